@@ -1,0 +1,89 @@
+"""The contract: all that a device or runner plugin imports. Importing it does not import torch.
+
+Only the names exported here are public; the modules that hold them may move.
+"""
+
+from bedplate.plugin.cache import PLAIN_LAYOUT, Cache
+from bedplate.plugin.config import Adjustment, Config
+from bedplate.plugin.device import Capabilities, Device, MemoryReading, Placement, Probe
+from bedplate.plugin.errors import (
+    BedplateError,
+    DeviceError,
+    EngineError,
+    ModelError,
+    OutOfMemoryError,
+    PluginError,
+    RequestError,
+    SettingsError,
+    UnsupportedError,
+)
+from bedplate.plugin.hookspecs import hookimpl
+from bedplate.plugin.log import Logger
+from bedplate.plugin.manifest import CONTRACT_VERSION, Manifest
+from bedplate.plugin.memory import BudgetItem, CacheCost, MemoryBudget, MemoryLimit, format_bytes
+from bedplate.plugin.model import Layer, Model
+from bedplate.plugin.ops import Ops
+from bedplate.plugin.runner import MemoryTag, Progress, Runner, RunStep, WarmUp
+from bedplate.plugin.sampling import LogitsProcessor, SamplingParams, SequenceStart
+from bedplate.plugin.settings import DTYPE_BYTES, DType, Options, Settings
+from bedplate.plugin.spec import Activation, AttentionSpec, LayerSpec, ModelSpec, RopeSpec
+from bedplate.plugin.step import Batch, SequenceShape, Step, StepKind
+from bedplate.plugin.weights import Weight, WeightRole, WeightSource, WeightSpec
+
+__all__ = [
+    "CONTRACT_VERSION",
+    "DTYPE_BYTES",
+    "PLAIN_LAYOUT",
+    "Activation",
+    "Adjustment",
+    "AttentionSpec",
+    "Batch",
+    "BedplateError",
+    "BudgetItem",
+    "Cache",
+    "CacheCost",
+    "Capabilities",
+    "Config",
+    "DType",
+    "Device",
+    "DeviceError",
+    "EngineError",
+    "Layer",
+    "LayerSpec",
+    "Logger",
+    "LogitsProcessor",
+    "Manifest",
+    "MemoryBudget",
+    "MemoryLimit",
+    "MemoryReading",
+    "MemoryTag",
+    "Model",
+    "ModelError",
+    "ModelSpec",
+    "Ops",
+    "Options",
+    "OutOfMemoryError",
+    "Placement",
+    "PluginError",
+    "Probe",
+    "Progress",
+    "RequestError",
+    "RopeSpec",
+    "RunStep",
+    "Runner",
+    "SamplingParams",
+    "SequenceShape",
+    "SequenceStart",
+    "Settings",
+    "SettingsError",
+    "Step",
+    "StepKind",
+    "UnsupportedError",
+    "WarmUp",
+    "Weight",
+    "WeightRole",
+    "WeightSource",
+    "WeightSpec",
+    "format_bytes",
+    "hookimpl",
+]

@@ -1,0 +1,62 @@
+"""The paged KV cache, in whatever layout the device likes."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+PLAIN_LAYOUT = "plain"
+"""Each of `Cache.layers` is `(keys, values)`, both `[num_blocks + 1, block_size, heads, size]`."""
+
+
+class Cache(ABC):
+    """Blocks 0 to `num_blocks - 1` belong to requests; one more, the scratch block, to nobody.
+
+    Position `p` of a sequence lies at row `p % block_size` of block `table[p // block_size]`.
+    A block is handed on without being cleared, so attention must mask what it did not write.
+    """
+
+    def __init__(
+        self,
+        *,
+        layout: str,
+        num_blocks: int,
+        block_size: int,
+        size_bytes: int,
+        layers: Sequence[Any],
+    ) -> None:
+        self.layout = layout
+        """A tag for the layout of `layers`. Only `PLAIN_LAYOUT` has a public meaning."""
+        self.num_blocks = num_blocks
+        self.block_size = block_size
+        self.size_bytes = size_bytes
+        """What was allocated. It must equal what `bedplate_cache_cost` predicted."""
+        self.layers = layers
+        """An entry for each of the model's layers, which reaches `Ops.attention` untouched."""
+
+    @property
+    def scratch_block(self) -> int:
+        """Where padding and dummy steps write. Its contents mean nothing."""
+        return self.num_blocks
+
+    @abstractmethod
+    def read_block(self, layer: int, block: int) -> tuple[Tensor, Tensor]:
+        """Return host copies of the keys and values, each `[block_size, kv_heads, head_size]`."""
+
+    @abstractmethod
+    def write_block(self, layer: int, block: int, keys: Tensor, values: Tensor) -> None:
+        """Store host tensors shaped as `read_block` returns them, touching no other block."""
+
+    def copy_blocks(self, pairs: Iterable[tuple[int, int]]) -> None:
+        """Copy each `(source, target)` in every layer. No block may be both."""
+        for source, target in pairs:
+            for layer in range(len(self.layers)):
+                self.write_block(layer, target, *self.read_block(layer, source))
+
+    def close(self) -> None:
+        """Free the memory. Runners have released the cache by now."""
+        self.layers = ()

@@ -1,0 +1,84 @@
+"""A device: finding it, placing a worker on it, and asking what it can do."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from bedplate.plugin.cache import PLAIN_LAYOUT
+from bedplate.plugin.settings import DType
+
+
+@dataclass(frozen=True, kw_only=True)
+class Probe:
+    """Whether a device plugin can run on this machine."""
+
+    present: bool
+    detail: str
+    """What was found or, if the device is absent, why, and what the user should do."""
+    priority: int = 100
+    """When no device is named, the present one with the highest wins. The host's own CPU is 0."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Placement:
+    """Where one worker stands among those of its engine."""
+
+    rank: int = 0
+    world_size: int = 1
+    local_rank: int = 0
+    """Its index among the workers on this machine: the card or NUMA node to take."""
+    local_world_size: int = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Capabilities:
+    """What a device supports. The core refuses anything else by name, before weights load."""
+
+    dtypes: tuple[DType, ...] = ("float32", "bfloat16", "float16")
+    kv_cache_dtypes: tuple[str, ...] = ("float32", "bfloat16", "float16")
+    quantizations: tuple[str, ...] = ()
+    cache_layout: str = PLAIN_LAYOUT
+    """The `Cache.layout` that `bedplate_allocate_cache` will return."""
+    batch_invariant: bool = False
+    """A token's logits are bit-identical whatever else is in the step, and however it is cut."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemoryReading:
+    """A device's memory at one moment."""
+
+    total_bytes: int
+    free_bytes: int
+    used_bytes: int
+    """Held by this process. Other processes account for the rest of what is not free."""
+
+
+class Device(ABC):
+    """One initialised device. The worker calls it, and all that runs on it, from one thread."""
+
+    torch_device: str = "cpu"
+    """Where tensors go, such as `cuda:0`."""
+    capabilities: Capabilities = Capabilities()
+    collective_backend: str = "gloo"
+    """The `torch.distributed` backend that joins ranks on this kind of device."""
+    profiler_activities: tuple[str, ...] = ("CPU",)
+    """Names in `torch.profiler.ProfilerActivity`."""
+
+    @abstractmethod
+    def memory(self) -> MemoryReading:
+        """Read the memory now. Raise `DeviceError` if the device cannot be asked."""
+
+    def synchronize(self) -> None:
+        """Return once all queued work is done."""
+
+    def seed(self, seed: int) -> None:
+        """Seed the device's own generator, after warm-up. Leave the host's generators alone."""
+
+    def describe(self) -> Mapping[str, str]:
+        """Return labelled facts for `bedplate plan`, such as the chip's name."""
+        return {}
+
+    def close(self) -> None:
+        """Give the device back. Called last, also after a start that failed."""

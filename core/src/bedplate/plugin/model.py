@@ -1,0 +1,85 @@
+"""A model architecture, written once for every device."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from bedplate.plugin.cache import Cache
+    from bedplate.plugin.config import Config
+    from bedplate.plugin.ops import Ops
+    from bedplate.plugin.spec import ModelSpec
+    from bedplate.plugin.step import Batch
+    from bedplate.plugin.weights import Weight, WeightSpec
+
+Layer: TypeAlias = "Callable[[Tensor, Batch, Any], Tensor]"
+"""Takes the hidden states, the batch and its entry in `Cache.layers`; returns hidden states."""
+
+
+class Model(ABC):
+    """Computes only through `ops`, keeps no state, and never looks at a tensor's values.
+
+    That is what lets a device compile, capture or record it, whole or layer by layer.
+    The class methods run before torch is imported, so its module must not import torch.
+    """
+
+    def __init__(self, config: Config, weights: Mapping[str, Weight], ops: Ops) -> None:
+        self.config = config
+        self.weights = weights
+        """By canonical name."""
+        self.ops = ops
+        self.layers: Sequence[Layer] = [
+            self.build_layer(index) for index in range(len(config.model.layers))
+        ]
+
+    @classmethod
+    @abstractmethod
+    def read_spec(cls, raw: Mapping[str, Any]) -> ModelSpec:
+        """Describe the model in a parsed `config.json`.
+
+        Raise `UnsupportedError`, naming it, for a feature that this class does not implement,
+        and `ModelError` for a value that is missing or makes no sense.
+        """
+
+    @classmethod
+    @abstractmethod
+    def weight_specs(cls, config: Config) -> Sequence[WeightSpec]:
+        """List the weights. A checkpoint tensor that none of them uses is an error."""
+
+    @classmethod
+    def source_name(cls, stored_name: str, spec: ModelSpec) -> str | None:
+        """Return what `weight_specs` calls a checkpoint's tensor, or None if it is of no use."""
+        return stored_name
+
+    @abstractmethod
+    def build_layer(self, index: int) -> Layer:
+        """Return one layer. It should hold its `Weight`s and not its index: a compiler can then
+        serve every layer with one graph.
+        """
+
+    @abstractmethod
+    def embed(self, batch: Batch) -> Tensor:
+        """Return the first layer's input, `[tokens, hidden]`."""
+
+    @abstractmethod
+    def final_norm(self, hidden: Tensor) -> Tensor:
+        """Normalise rows of the last layer's output."""
+
+    def logits(self, normed: Tensor) -> Tensor:
+        """Return `[rows, vocab]` for rows that have been through `final_norm`."""
+        return self.ops.logits(normed, self.weights["head"])
+
+    def forward(self, batch: Batch, cache: Cache) -> Tensor:
+        """Return the logits of `batch.rows`, and cache every token's keys and values."""
+        hidden = self.embed(batch)
+        for layer, layer_cache in zip(self.layers, cache.layers, strict=True):
+            hidden = layer(hidden, batch, layer_cache)
+        return self.logits(self.final_norm(self.ops.select_rows(hidden, batch.rows)))
+
+    def with_ops(self, ops: Ops) -> Model:
+        """Return a twin that shares these weights and computes through other ops."""
+        return type(self)(self.config, self.weights, ops)

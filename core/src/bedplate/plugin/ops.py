@@ -1,0 +1,122 @@
+"""The operations that models are written against."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from bedplate.plugin.cache import Cache
+    from bedplate.plugin.spec import Activation, AttentionSpec
+    from bedplate.plugin.step import Batch, Step
+    from bedplate.plugin.weights import Weight, WeightSpec
+
+
+class Ops:
+    """Override what the device does better; every other op goes to `fallback`.
+
+    Activations are `[tokens, features]` on the device, with heads side by side in the features.
+    Their dtype is the one that `embed` returns. They may be views whose rows are not adjacent.
+    No op changes its arguments, except that `attention` writes to the cache.
+
+    Ops that share data are replaced together: `prepare` with `attention` and the cache, and the
+    packing of a role with the ops that read it.
+    """
+
+    def __init__(self, fallback: Ops) -> None:
+        self.fallback = fallback
+
+    def describe(self) -> Mapping[str, str]:
+        """Return labelled facts for `bedplate plan`, such as which kernels run."""
+        return self.fallback.describe()
+
+    def pack(self, spec: WeightSpec, tensor: Tensor) -> Any:
+        """Return the weight in the device's own form, quantised if the settings say so.
+
+        `tensor` is on the host, in the checkpoint's dtype, and may be a view of the file:
+        copy it. It is called for one weight at a time, so the model is never in memory twice.
+        """
+        return self.fallback.pack(spec, tensor)
+
+    def unpack(self, weight: Weight) -> Tensor:
+        """Return the values that the device computes with, as a host tensor of `spec.shape`."""
+        return self.fallback.unpack(weight)
+
+    def prepare(self, step: Step, cache: Cache) -> Batch:
+        """Put a step on the device. All that depends on its values, not its shape, is done here."""
+        return self.fallback.prepare(step, cache)
+
+    def embed(self, ids: Tensor, table: Weight) -> Tensor:
+        """Return the table's rows at `ids`, which is `batch.token_ids` or `batch.positions`."""
+        return self.fallback.embed(ids, table)
+
+    def linear(self, x: Tensor, weight: Weight, bias: Weight | None = None) -> Tensor:
+        """Return `x @ weight.T + bias`."""
+        return self.fallback.linear(x, weight, bias)
+
+    def logits(self, x: Tensor, head: Weight) -> Tensor:
+        """Return `x @ head.T`, as `[rows, vocab]`."""
+        return self.fallback.logits(x, head)
+
+    def rms_norm(self, x: Tensor, weight: Weight, eps: float) -> Tensor:
+        """Return `x / sqrt(mean(x²) + eps) * weight`, over each run of `len(weight)` features.
+
+        So a weight as long as one head normalises every head by itself.
+        """
+        return self.fallback.rms_norm(x, weight, eps)
+
+    def layer_norm(self, x: Tensor, weight: Weight, bias: Weight, eps: float) -> Tensor:
+        """Return `(x - mean(x)) / sqrt(variance(x) + eps) * weight + bias`, over the features."""
+        return self.fallback.layer_norm(x, weight, bias, eps)
+
+    def rotary(self, x: Tensor, positions: Tensor, table: Weight, head_size: int) -> Tensor:
+        """Rotate each head by its token's row of the table, which is `size` wide.
+
+        Feature `i` pairs with `i + size / 2` (NeoX style). Features from `size` on pass through.
+        """
+        return self.fallback.rotary(x, positions, table, head_size)
+
+    def attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        batch: Batch,
+        layer_cache: Any,
+        spec: AttentionSpec,
+    ) -> Tensor:
+        """Cache the keys and values, then attend causally over each token's own sequence.
+
+        `layer_cache` is this layer's entry in `Cache.layers`. The result is shaped as `query`.
+        """
+        return self.fallback.attention(query, key, value, batch, layer_cache, spec)
+
+    def activation(self, x: Tensor, kind: Activation) -> Tensor:
+        """Return the named function of every element."""
+        return self.fallback.activation(x, kind)
+
+    def gated_activation(self, x: Tensor, kind: Activation) -> Tensor:
+        """Return `activation(first half of the features) * second half`."""
+        return self.fallback.gated_activation(x, kind)
+
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        """Return `x + y`, which have the same shape."""
+        return self.fallback.add(x, y)
+
+    def split(self, x: Tensor, sizes: Sequence[int]) -> Sequence[Tensor]:
+        """Cut the features into consecutive parts, which may be views."""
+        return self.fallback.split(x, sizes)
+
+    def select_rows(self, x: Tensor, rows: Tensor) -> Tensor:
+        """Return the tokens at `rows`, which is `batch.rows`."""
+        return self.fallback.select_rows(x, rows)
+
+    def apply(self, name: str, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+        """Return `function(*inputs)`: torch code for something that has no op of its own.
+
+        It must treat each token by itself, keep no state, and return `[tokens, features]` in the
+        dtype of its inputs. `name` is what `bedplate plan` calls it.
+        """
+        return self.fallback.apply(name, function, *inputs)

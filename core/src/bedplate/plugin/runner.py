@@ -1,0 +1,79 @@
+"""Runners turn steps into logits. Plugins stack them: graphs, foreign runtimes, observers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal, Protocol, TypeAlias
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from bedplate.plugin.cache import Cache
+    from bedplate.plugin.model import Model
+    from bedplate.plugin.step import SequenceShape, Step
+
+MemoryTag = Literal["weights", "kv_cache"]
+
+Progress: TypeAlias = Callable[[str, int, int], None]
+"""Call it with a task's name, the units done and the units in all. Let its exceptions pass:
+that is how a start is cancelled.
+"""
+
+
+class RunStep(Protocol):
+    """Runs a made-up step through every runner, in the scratch block, and waits for the device."""
+
+    def __call__(self, shapes: Sequence[SequenceShape] | None = None) -> None:
+        """Run these sequences or, given none, the largest step that the settings allow."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class WarmUp:
+    """What one plugin did to warm up."""
+
+    summary: str
+    """Such as "compiled 54 buckets", or why nothing was done."""
+    seconds: float = 0.0
+    by: str = ""
+    """The plugin's name. The core fills it in."""
+
+
+class Runner:
+    """Passes everything on to `inner`. An override should pass the call on too, except in `run`."""
+
+    def __init__(self, inner: Runner) -> None:
+        self.inner = inner
+
+    @property
+    def model(self) -> Model:
+        """The original model, under all the wrappers."""
+        return self.inner.model
+
+    def run(self, step: Step) -> Tensor:
+        """Return the logits of `step.rows`: `[rows, vocab]`, in order, on the device or the host.
+
+        It may split and pad the step, aiming padding at the scratch block. The result need only
+        stay valid until the next call.
+        """
+        return self.inner.run(step)
+
+    def bind(self, cache: Cache) -> None:
+        """Use this cache from now on. It comes before any step, and after each `release` of one."""
+        self.inner.bind(cache)
+
+    def release(self, tags: Collection[MemoryTag]) -> None:
+        """Drop every reference to this memory, captured addresses too: it is about to be freed."""
+        self.inner.release(tags)
+
+    def restore(self, tags: Collection[MemoryTag]) -> None:
+        """Take up released memory again. It is back, perhaps at other addresses."""
+        self.inner.restore(tags)
+
+    def describe(self) -> Mapping[str, str]:
+        """Return labelled facts for `bedplate plan`. Add yours to those of `inner`."""
+        return self.inner.describe()
+
+    def close(self) -> None:
+        """Free what the runner holds. No call follows."""
+        self.inner.close()

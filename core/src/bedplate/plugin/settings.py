@@ -1,0 +1,67 @@
+"""The one definition of the engine's settings, for Python, the CLI and the environment."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, ByteSize, Field
+
+from bedplate.plugin.validation import Integer, Number, UserInput
+
+DType = Literal["float32", "bfloat16", "float16"]
+DTYPE_BYTES: dict[DType, int] = {"float32": 4, "bfloat16": 2, "float16": 2}
+
+
+def _split_names(value: Any) -> Any:
+    return value.replace(",", " ").split() if isinstance(value, str) else value
+
+
+Names = Annotated[tuple[str, ...], BeforeValidator(_split_names)]
+Count = Annotated[Integer, Field(ge=1, le=2**24)]
+Bytes = Annotated[ByteSize, Field(ge=1), AfterValidator(int)]
+
+
+class Options(UserInput):
+    """The base of a plugin's own options: a pydantic model whose fields all have defaults.
+
+    Name the subclass in the plugin's `Manifest`; read it with `Config.options`.
+    """
+
+
+class Settings(UserInput):
+    """How an engine runs. Plugins see these after adjustment, in `Config.settings`."""
+
+    device: str | None = Field(None, description="Device plugin. Default: the best one present.")
+    runner: Names = Field((), description="Runner plugins to put around the device's own.")
+    disabled_plugins: Names = Field((), description="Installed plugins to leave out.")
+    simulate: bool = Field(False, description="Run the device plugin on its stand-in SDK.")
+    revision: str | None = Field(None, description="Branch, tag or commit of a hub model.")
+    dtype: Literal["auto"] | DType = Field(
+        "auto", description="Type of the weights. 'auto' keeps the checkpoint's."
+    )
+    quantization: str | None = Field(None, description="Quantise the weights while loading.")
+    max_model_len: Count | None = Field(
+        None, description="Most tokens in a prompt and its output. Default: the model's limit."
+    )
+    max_num_seqs: Count = Field(256, description="Most sequences in one step.")
+    max_num_batched_tokens: Count = Field(2048, description="Most tokens in one step.")
+    block_size: Count = Field(16, description="Tokens in one block of the KV cache.")
+    memory_utilization: Number = Field(
+        0.9, gt=0, le=1, description="Share of the device's memory that the engine may use."
+    )
+    kv_cache_memory_bytes: Bytes | None = Field(
+        None, description="Size of the KV cache, such as 2GiB. Default: the device decides."
+    )
+    kv_cache_dtype: Literal["auto", "fp8"] | DType = Field(
+        "auto", description="Type of cached keys and values. 'auto' lets the device decide."
+    )
+    enable_prefix_caching: bool = Field(True, description="Reuse the cache of shared prefixes.")
+    enable_chunked_prefill: bool = Field(True, description="Spread long prompts over steps.")
+    enforce_eager: bool = Field(False, description="Run op by op, with no graph or recording.")
+    tensor_parallel_size: Count = Field(1, description="Ranks that share each layer.")
+    pipeline_parallel_size: Count = Field(1, description="Stages that the layers are cut into.")
+    data_parallel_size: Count = Field(1, description="Replicas of the model.")
+    executor: str | None = Field(None, description="Where workers run. Default: as they need.")
+    seed: Annotated[Integer, Field(ge=0, lt=2**63)] | None = Field(
+        None, description="Seed for requests that bring none. Default: a random one."
+    )

@@ -1,0 +1,107 @@
+"""One pass through the model: as host data, then as device tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from bedplate.plugin.cache import Cache
+
+StepKind = Literal["real", "dummy", "profile"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class SequenceShape:
+    """The size of one sequence in a made-up step."""
+
+    query_len: int
+    cached_len: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Step:
+    """The new tokens of several sequences, end to end. Plain host data: read it, never change it.
+
+    Prompts, prompt chunks and single decoded tokens may be mixed in any order.
+    """
+
+    token_ids: Sequence[int]
+    query_lens: Sequence[int]
+    """Per sequence: its tokens in this step, at least one."""
+    cached_lens: Sequence[int]
+    """Per sequence: its tokens that earlier steps put in the cache."""
+    block_tables: Sequence[Sequence[int]]
+    """Per sequence: blocks for its cached and new tokens. Any beyond those go unread."""
+    rows: Sequence[int]
+    """Rising indices into `token_ids`, whose logits are wanted. There may be none."""
+    kind: StepKind = "real"
+    """A "dummy" step warms up and a "profile" step measures; both write only to scratch."""
+
+    @classmethod
+    def made_up(
+        cls, shapes: Sequence[SequenceShape], cache: Cache, kind: StepKind = "dummy"
+    ) -> Step:
+        """Return a step of this shape that lives in the scratch block and wants each last row."""
+        query_lens = [shape.query_len for shape in shapes]
+        blocks = (-(-(shape.cached_len + shape.query_len) // cache.block_size) for shape in shapes)
+        return cls(
+            token_ids=[0] * sum(query_lens),
+            query_lens=query_lens,
+            cached_lens=[shape.cached_len for shape in shapes],
+            block_tables=[[cache.scratch_block] * count for count in blocks],
+            rows=[end - 1 for end in accumulate(query_lens)],
+            kind=kind,
+        )
+
+    @property
+    def is_decode(self) -> bool:
+        """Whether every sequence brings exactly one token."""
+        return len(self.token_ids) == len(self.query_lens)
+
+    def positions(self) -> list[int]:
+        """Return each token's position in its sequence."""
+        return [
+            position
+            for cached, count in zip(self.cached_lens, self.query_lens, strict=True)
+            for position in range(cached, cached + count)
+        ]
+
+    def slots(self, block_size: int) -> list[int]:
+        """Return where each token is cached, as `block * block_size + row`."""
+        sequences = zip(self.cached_lens, self.query_lens, self.block_tables, strict=True)
+        return [
+            table[position // block_size] * block_size + position % block_size
+            for cached, count, table in sequences
+            for position in range(cached, cached + count)
+        ]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Batch:
+    """A step on the device, as `Ops.prepare` makes it. Models hand its parts back to `Ops`."""
+
+    token_ids: Tensor
+    """Integers, `[tokens]`."""
+    positions: Tensor
+    """Integers, `[tokens]`."""
+    rows: Tensor
+    """Integers, `[rows]`."""
+    attention: Any
+    """Whatever the device's attention needs. Keep its tensors in tuples, for `tensors` to find."""
+
+    def tensors(self) -> list[Tensor]:
+        """Return every tensor in a fixed order: what to refill before replaying a graph."""
+        return [self.token_ids, self.positions, self.rows, *_tensors_in(self.attention)]
+
+
+def _tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, tuple):
+        for part in value:
+            yield from _tensors_in(part)
+    elif hasattr(value, "copy_"):
+        yield value
