@@ -1,0 +1,26 @@
+"""Reading a checkpoint's JSON files."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any
+
+from bedplate.plugin import ModelError
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Return the object that the file holds. Raise `ModelError`, naming the file and the cause."""
+    try:
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise ModelError(
+            f"Cannot read {path}: {error.strerror}. Check that the checkpoint is complete."
+        ) from error
+    except (ValueError, RecursionError) as error:
+        raise ModelError(
+            f"{path} is not valid JSON: {error}. Correct it or download it again."
+        ) from error
+    if not isinstance(content, dict):
+        raise ModelError(f"{path} must hold a JSON object. Correct it or download it again.")
+    return content
