@@ -47,6 +47,10 @@ class Config:
             (found for found in self.plugin_options.values() if type(found) is kind), kind()
         )
 
+    def is_default(self, setting: str) -> bool:
+        """Whether neither the user nor any plugin has chosen this setting."""
+        return setting not in self.given and all(a.setting != setting for a in self.adjustments)
+
     @property
     def dtype(self) -> DType:
         """The type of the weights, with "auto" resolved."""

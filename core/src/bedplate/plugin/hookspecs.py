@@ -54,8 +54,8 @@ def bedplate_adjust_config(config: Config) -> Sequence[Adjustment] | None:
 
     Called in the driver, before torch is imported, and again after every round that changed
     something, so each plugin sees the final config. Answer from `config` alone; asking for a value
-    that is already set changes nothing. Offer a mere default only for a setting that is not in
-    `config.given`. Plugins that keep undoing each other are an error.
+    that is already set changes nothing. Offer a mere preference only where
+    `config.is_default`. Plugins that keep undoing each other are an error.
     Raise `UnsupportedError` to refuse what no adjustment can mend.
     """
 

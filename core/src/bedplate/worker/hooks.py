@@ -1,0 +1,143 @@
+"""The typed facade: the only place that calls a hook."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import cast
+
+from bedplate.plugin import (
+    Adjustment,
+    Cache,
+    CacheCost,
+    Config,
+    Device,
+    LogitsProcessor,
+    MemoryBudget,
+    MemoryLimit,
+    Model,
+    Ops,
+    Placement,
+    Probe,
+    Progress,
+    Runner,
+    RunStep,
+    SamplingParams,
+    SequenceStart,
+    SettingsError,
+    WarmUp,
+)
+from bedplate.worker import defaults
+from bedplate.worker.guard import Guard
+from bedplate.worker.plugins import Plugin, new_manager
+
+
+class Hooks:
+    """Calls `plugins`, whose first is the device; a later one is further out.
+
+    Guards have checked every answer, which is what makes the casts here true. Lists come back
+    innermost first, the reverse of pluggy's order, so that a later entry overrides an earlier.
+    """
+
+    def __init__(self, plugins: Sequence[Plugin], *, wrappers: bool = True) -> None:
+        self.plugins = plugins
+        manager = new_manager()
+        manager.register(defaults)
+        for plugin in plugins:
+            for name, impl in plugin.impls:
+                if wrappers or not impl.wrapper:
+                    guard = Guard(plugin, getattr(manager.hook, name), impl)
+                    manager.register(SimpleNamespace(guarded=guard.as_hookimpl()))
+        self._hook = manager.hook
+
+    def probe(self) -> Probe | None:
+        """Return None if the device's plugin failed; its `error` says how."""
+        return cast("Probe | None", self._hook.bedplate_probe())
+
+    def models(self) -> dict[str, type[Model]]:
+        answers = reversed(self._hook.bedplate_models())
+        return {name: model for answer in answers for name, model in answer.items()}
+
+    def adjust_config(self, config: Config) -> list[Adjustment]:
+        answers = reversed(self._hook.bedplate_adjust_config(config=config))
+        return [adjustment for answer in answers for adjustment in answer]
+
+    def environment(self, config: Config, placement: Placement) -> dict[str, str]:
+        merged: dict[str, str] = {}
+        for answer in self._hook.bedplate_environment(config=config, placement=placement):
+            for name, value in answer.items():
+                if merged.setdefault(name, value) != value:
+                    names = [p.name for p in self.plugins if p.implements("bedplate_environment")]
+                    raise SettingsError(
+                        f"The plugins {' and '.join(names)} want different values for {name}: "
+                        f"{merged[name]!r} and {value!r}. Disable one of them."
+                    )
+        return merged
+
+    def init_device(self, config: Config, placement: Placement) -> Device:
+        return cast(Device, self._hook.bedplate_init_device(config=config, placement=placement))
+
+    def ops(self, config: Config, device: Device, fallback: Ops) -> Ops:
+        return cast(Ops, self._hook.bedplate_ops(config=config, device=device, fallback=fallback))
+
+    def wrap_graph(self, config: Config, device: Device, runner: Runner) -> Runner:
+        answer = self._hook.bedplate_wrap_graph(config=config, device=device, runner=runner)
+        return cast(Runner, answer)
+
+    def cache_cost(self, config: Config, device: Device) -> CacheCost:
+        return cast(CacheCost, self._hook.bedplate_cache_cost(config=config, device=device))
+
+    def determine_memory(
+        self, config: Config, device: Device, runner: Runner, weights_bytes: int, run_step: RunStep
+    ) -> MemoryBudget:
+        answer = self._hook.bedplate_determine_memory(
+            config=config,
+            device=device,
+            runner=runner,
+            weights_bytes=weights_bytes,
+            run_step=run_step,
+        )
+        return cast(MemoryBudget, answer)
+
+    def limit_memory(
+        self, config: Config, device: Device, budget: MemoryBudget, cost: CacheCost
+    ) -> list[MemoryLimit]:
+        answers = self._hook.bedplate_limit_memory(
+            config=config, device=device, budget=budget, cost=cost
+        )
+        return list(reversed(answers))
+
+    def allocate_cache(self, config: Config, device: Device, num_blocks: int) -> Cache:
+        answer = self._hook.bedplate_allocate_cache(
+            config=config, device=device, num_blocks=num_blocks
+        )
+        return cast(Cache, answer)
+
+    def allocate_temporary_cache(self, config: Config, device: Device) -> Cache:
+        """Bypass wrappers, so that they see one allocation, in its place in the order."""
+        return Hooks(self.plugins, wrappers=False).allocate_cache(config, device, num_blocks=0)
+
+    def warm_up(
+        self,
+        config: Config,
+        device: Device,
+        runner: Runner,
+        cache: Cache,
+        run_step: RunStep,
+        progress: Progress,
+    ) -> list[WarmUp]:
+        answers = self._hook.bedplate_warm_up(
+            config=config,
+            device=device,
+            runner=runner,
+            cache=cache,
+            run_step=run_step,
+            progress=progress,
+        )
+        return list(reversed(answers))
+
+    def logits_processors(
+        self, params: SamplingParams, sequence: SequenceStart
+    ) -> list[LogitsProcessor]:
+        answers = self._hook.bedplate_logits_processor(params=params, sequence=sequence)
+        return list(reversed(answers))

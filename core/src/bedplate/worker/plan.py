@@ -1,0 +1,46 @@
+"""What start-up decided and what it cost."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from bedplate.plugin import Adjustment, CacheCost, Config, MemoryBudget, MemoryLimit, WarmUp
+from bedplate.worker.selection import PluginStatus
+
+
+@dataclass(frozen=True, kw_only=True)
+class Phase:
+    """One stage of start-up."""
+
+    name: str
+    seconds: float
+    memory_bytes: int
+    """How much the memory that this process holds on the device rose; negative if it fell."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """How an engine was set up. `bedplate plan` prints it."""
+
+    config: Config
+    device: str
+    plugins: tuple[PluginStatus, ...]
+    facts: Mapping[str, str]
+    """What the device, its ops and the runners say of themselves."""
+    adjustments: tuple[Adjustment, ...]
+    """Those of `config`, and any that the cache's size forced afterwards."""
+    budget: MemoryBudget
+    limits: tuple[MemoryLimit, ...]
+    cache_cost: CacheCost
+    num_blocks: int
+    max_model_len: int
+    """The context that requests get. It is below the config's only if the cache is too small."""
+    warm_ups: tuple[WarmUp, ...]
+    phases: tuple[Phase, ...]
+    seed: int
+
+    @property
+    def cache_bytes(self) -> int:
+        """The size of the cache that was allocated."""
+        return self.cache_cost.total_bytes(self.num_blocks)

@@ -1,0 +1,106 @@
+"""One plugin: loading it, and checking that it fits the contract."""
+
+from __future__ import annotations
+
+import inspect
+from dataclasses import dataclass, field
+from typing import Literal
+
+import pluggy
+
+from bedplate.plugin import CONTRACT_VERSION, Manifest, Options, PluginError, hookspecs
+from bedplate.plugin.errors import suggest
+
+PluginKind = Literal["device", "runner", "add-on"]
+
+HOOK_NAMES = tuple(name for name in vars(hookspecs) if name.startswith("bedplate_"))
+"""In the order in which they are called."""
+REQUIRED_OF_DEVICES = ("bedplate_probe", "bedplate_init_device", "bedplate_determine_memory")
+
+
+def new_manager() -> pluggy.PluginManager:
+    manager = pluggy.PluginManager(hookspecs.PROJECT_NAME)
+    manager.add_hookspecs(hookspecs)
+    return manager
+
+
+@dataclass(kw_only=True, eq=False)
+class Plugin:
+    name: str
+    kind: PluginKind
+    distribution: str | None = None
+    version: str | None = None
+    manifest: Manifest = field(default=Manifest(contract=CONTRACT_VERSION))
+    impls: list[tuple[str, pluggy.HookImpl]] = field(default_factory=list)
+    """Each with its hook's name."""
+    required: bool = False
+    """Its failure is the engine's. Any other plugin that fails is reported and left out."""
+    error: PluginError | None = None
+
+    def answers(self, hook_name: str) -> bool:
+        """Whether it answers the hook itself, as opposed to wrapping it."""
+        return any(name == hook_name and not impl.wrapper for name, impl in self.impls)
+
+    def implements(self, hook_name: str) -> bool:
+        return any(name == hook_name for name, _ in self.impls)
+
+    def adopt(self, implementation: object) -> None:
+        """Take the manifest and hooks of a module or object, or raise `PluginError`."""
+        self.manifest = self._read_manifest(implementation)
+        manager = new_manager()
+        try:
+            manager.register(implementation, self.name)
+        except pluggy.PluginValidationError as error:
+            reason = str(error).splitlines()[-1]
+            hook = str(error).splitlines()[0].rpartition(" ")[2]
+            raise self._unfit(f"implements {hook} wrongly: {reason}.") from error
+        self.impls = [
+            (caller.name, impl)
+            for caller in manager.get_hookcallers(implementation) or ()
+            for impl in caller.get_hookimpls()
+            # An optional hook belongs to a later contract than ours.
+            if caller.has_spec() or not impl.optionalhook
+        ]
+        self._check_hooks(implementation, manager)
+
+    def check_device_hooks(self) -> None:
+        if missing := [name for name in REQUIRED_OF_DEVICES if not self.answers(name)]:
+            raise self._unfit(f"is a device, so it must implement {' and '.join(missing)}.")
+
+    def _unfit(self, problem: str) -> PluginError:
+        return PluginError(self.name, problem)
+
+    def _read_manifest(self, implementation: object) -> Manifest:
+        manifest = getattr(implementation, "manifest", None)
+        if manifest is None and self.distribution is None:
+            return self.manifest
+        if not isinstance(manifest, Manifest):
+            raise self._unfit(
+                "does not state its contract version. "
+                f"Give it `manifest = Manifest(contract={CONTRACT_VERSION})`."
+            )
+        if manifest.contract not in range(1, CONTRACT_VERSION + 1):
+            raise self._unfit(
+                f"was written for contract version {manifest.contract!r}, but this Bedplate "
+                f"speaks version {CONTRACT_VERSION}. Upgrade bedplate-core, or install a version "
+                "of the plugin that matches."
+            )
+        options = manifest.options
+        if options is not None and not (inspect.isclass(options) and issubclass(options, Options)):
+            raise self._unfit("names options that are not a subclass of bedplate.plugin.Options.")
+        return manifest
+
+    def _check_hooks(self, implementation: object, manager: pluggy.PluginManager) -> None:
+        for name, impl in self.impls:
+            if name not in HOOK_NAMES:
+                raise self._unfit(f"has an unknown hook {name!r}. {suggest(name, HOOK_NAMES)}")
+            if impl.hookwrapper:
+                raise self._unfit(f"wraps {name} in pluggy's old style. Use `wrapper=True`.")
+        for name in HOOK_NAMES:
+            if hasattr(implementation, name) and (
+                manager.parse_hookimpl_opts(implementation, name) is None
+            ):
+                raise self._unfit(
+                    f"defines {name}, which would never be called. "
+                    "Make it a plain function or method, decorated with `@hookimpl`."
+                )

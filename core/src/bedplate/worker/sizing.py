@@ -1,0 +1,103 @@
+"""From a memory budget to a number of blocks, and the longest sequence that they hold."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from loguru import logger
+
+from bedplate.plugin import (
+    Adjustment,
+    CacheCost,
+    Config,
+    MemoryBudget,
+    MemoryLimit,
+    OutOfMemoryError,
+    SequenceShape,
+    format_bytes,
+)
+from bedplate.worker.defaults import CORE
+
+
+@dataclass(frozen=True, kw_only=True)
+class CacheSize:
+    num_blocks: int
+    max_model_len: int
+    limits: tuple[MemoryLimit, ...]
+    adjustments: tuple[Adjustment, ...]
+
+
+def largest_step(config: Config) -> list[SequenceShape]:
+    """Return the most tokens in the most sequences, the first of which ends a full context."""
+    settings, longest = config.settings, config.max_model_len
+    tokens = min(settings.max_num_batched_tokens, settings.max_num_seqs * longest)
+    shapes = []
+    for waiting in reversed(range(min(settings.max_num_seqs, tokens))):
+        query_len = min(longest, tokens - waiting)
+        cached_len = 0 if shapes else longest - query_len
+        shapes.append(SequenceShape(query_len=query_len, cached_len=cached_len))
+        tokens -= query_len
+    return shapes
+
+
+def size_cache(
+    config: Config, budget: MemoryBudget, limits: Sequence[MemoryLimit], cost: CacheCost
+) -> CacheSize:
+    if (wanted := config.settings.kv_cache_memory_bytes) is not None:
+        if wanted > budget.cache_bytes:
+            raise OutOfMemoryError(
+                f"kv_cache_memory_bytes asks for {format_bytes(wanted)}, but "
+                f"{_explain_budget(config, budget)}. Ask for less, or raise memory_utilization."
+            )
+        limits = [*limits, MemoryLimit(cache_bytes=wanted, reason="kv_cache_memory_bytes", by=CORE)]
+
+    tightest = min(limits, key=lambda limit: limit.cache_bytes, default=None)
+    if tightest and tightest.cache_bytes <= budget.cache_bytes:
+        cache_bytes = tightest.cache_bytes
+        cause = f"{tightest.by} limits the cache to {format_bytes(cache_bytes)} ({tightest.reason})"
+        remedy = "raise that limit"
+    else:
+        cache_bytes = budget.cache_bytes
+        cause = _explain_budget(config, budget)
+        remedy = "free some memory, raise memory_utilization or lower max_num_batched_tokens"
+
+    num_blocks = cost.blocks_within(cache_bytes)
+    capacity = num_blocks * config.settings.block_size
+    if num_blocks == 0:
+        raise OutOfMemoryError(
+            f"The smallest KV cache needs {format_bytes(cost.total_bytes(1))}, but {cause}. "
+            f"Use a smaller model, or {remedy}."
+        )
+    adjustments = []
+    if capacity < config.max_model_len:
+        if "max_model_len" in config.given:
+            needed = format_bytes(cost.total_bytes(config.max_blocks_per_seq))
+            raise OutOfMemoryError(
+                f"One sequence of {config.max_model_len} tokens needs a KV cache of {needed}, but "
+                f"{cause}. Set max_model_len to {capacity} or less, or {remedy}."
+            )
+        logger.warning("The context is cut to {} tokens, because {}.", capacity, cause)
+        adjustments.append(
+            Adjustment(
+                setting="max_model_len",
+                value=capacity,
+                previous=config.max_model_len,
+                reason="the cache holds no more",
+                by=CORE,
+            )
+        )
+    return CacheSize(
+        num_blocks=num_blocks,
+        max_model_len=min(capacity, config.max_model_len),
+        limits=tuple(limits),
+        adjustments=tuple(adjustments),
+    )
+
+
+def _explain_budget(config: Config, budget: MemoryBudget) -> str:
+    items = "".join(f"; {item.name} {format_bytes(item.size_bytes)}" for item in budget.items)
+    return (
+        f"device {config.settings.device!r} has {format_bytes(budget.cache_bytes)} left for it "
+        f"(total {format_bytes(budget.total_bytes)}{items})"
+    )
