@@ -1,0 +1,74 @@
+"""The parts of `config.json` that every built-in family spells alike."""
+
+from __future__ import annotations
+
+from bedplate.models.fields import Fields
+from bedplate.plugin import Activation, DType
+
+MOST_LAYERS = 4096
+
+_DTYPES: dict[str, DType] = {
+    "float32": "float32",
+    "bfloat16": "bfloat16",
+    "float16": "float16",
+    "float": "float32",
+    "half": "float16",
+}
+
+_ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "relu": "relu",
+    "gelu": "gelu",
+    "gelu_python": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_accurate": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu_python_tanh": "gelu_tanh",
+}
+
+# Each changes what a model computes, unless it is null, false or empty.
+_UNIMPLEMENTED = (
+    "add_cross_attention",
+    "alibi",
+    "attention_chunk_size",
+    "attn_logit_softcapping",
+    "clip_qkv",
+    "dual_chunk_attention_config",
+    "final_logit_softcapping",
+    "is_encoder_decoder",
+    "num_kv_shared_layers",
+    "per_layer_config",
+    "pruned_heads",
+    "rope_interleaved",
+    "use_mrope",
+)
+
+
+def refuse_unimplemented(fields: Fields) -> None:
+    for key in _UNIMPLEMENTED:
+        if fields.raw.get(key):
+            raise fields.unsupported(key)
+    if not fields.flag("is_causal", True):
+        raise fields.unsupported("is_causal", "Choose a model with causal attention.")
+
+
+def read_architecture(fields: Fields, default: str) -> str:
+    return next(iter(fields.texts("architectures")), default)
+
+
+def read_dtype(fields: Fields) -> DType | None:
+    """Return the dtype that the config states, if it states one."""
+    key = fields.spelling("dtype", "torch_dtype")
+    name = fields.text(key, "auto").removeprefix("torch.")
+    if name != "auto" and name not in _DTYPES:
+        raise fields.unsupported(key, "Choose a checkpoint in bfloat16, float16 or float32.")
+    return _DTYPES.get(name)
+
+
+def read_activation(fields: Fields, key: str, default: str) -> Activation:
+    name = fields.text(key, default)
+    if name not in _ACTIVATIONS:
+        raise fields.unsupported(key, f"It has: {', '.join(sorted(_ACTIVATIONS))}.")
+    return _ACTIVATIONS[name]

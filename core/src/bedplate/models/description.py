@@ -1,0 +1,99 @@
+"""From a checkpoint's `config.json` to its model class and spec, without torch."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from bedplate.models import BUILTIN_MODELS
+from bedplate.models.common_config import read_dtype
+from bedplate.models.fields import Fields
+from bedplate.models.files import read_json
+from bedplate.models.headers import FLOAT_DTYPES, list_tensors
+from bedplate.models.layout import CONFIG, weight_files
+from bedplate.plugin import DType, Model, ModelSpec, UnsupportedError
+
+
+def describe_model(
+    folder: Path, models: Mapping[str, type[Model]]
+) -> tuple[type[Model], ModelSpec]:
+    """Choose among `models`, or refuse the checkpoint. Its weights need not be there yet."""
+    fields = Fields(read_json(folder / CONFIG))
+    architecture = _choose_architecture(fields, models)
+    model_class = models[architecture]
+    _refuse_quantization(fields)
+    # A plugin's class may well be the port of a model's remote code, or of a variant.
+    if model_class is BUILTIN_MODELS.get(architecture):
+        _refuse_lookalike(fields, architecture)
+    settled = {
+        "architectures": [architecture],
+        "dtype": read_dtype(fields) or _stored_dtype(folder),
+    }
+    return model_class, model_class.read_spec({**fields.raw, **settled})
+
+
+def _choose_architecture(fields: Fields, models: Mapping[str, type[Model]]) -> str:
+    if named := fields.texts("architectures"):
+        asked = f"architecture {named[0]!r}"
+        found = next((name for name in named if name in models), None)
+    elif "model_type" in fields:
+        asked = f"model_type {fields.text('model_type')!r}"
+        found = _architecture_of(fields.text("model_type"), models)
+    else:
+        raise fields.invalid("architectures", "or model_type is required")
+    if found is None:
+        remote = ", and never runs a model's remote code" if _needs_remote_code(fields) else ""
+        raise UnsupportedError(
+            f"Bedplate does not implement the {asked}{remote}. Install a plugin that adds it, "
+            f"or choose a model of these: {', '.join(sorted(models))}."
+        )
+    return found
+
+
+def _architecture_of(model_type: str, architectures: Iterable[str]) -> str | None:
+    """Match by transformers' habit of naming: `qwen2_moe` is `Qwen2MoeForCausalLM`."""
+    stem = re.escape(re.sub("[-_]", "", model_type))
+    pattern = re.compile(f"{stem}(ForCausalLM|LMHeadModel)", re.IGNORECASE)
+    return next((name for name in architectures if pattern.fullmatch(name)), None)
+
+
+def _needs_remote_code(fields: Fields) -> bool:
+    auto_map = fields.section("auto_map")
+    return any(key in auto_map for key in ("AutoConfig", "AutoModel", "AutoModelForCausalLM"))
+
+
+def _refuse_quantization(fields: Fields) -> None:
+    # The second is compressed-tensors' older key, and the third is MLX's.
+    for key in ("quantization_config", "compression_config", "quantization"):
+        if stated := fields.raw.get(key):
+            method = stated.get("quant_method") if isinstance(stated, dict) else None
+            raise UnsupportedError(
+                f"config.json has a {key}: the checkpoint is quantised"
+                f"{f' with {method}' if method else ''}, which Bedplate does not read. "
+                "Use the unquantised model."
+            )
+
+
+def _refuse_lookalike(fields: Fields, architecture: str) -> None:
+    """Refuse a config that names a built-in architecture, but that transformers runs as another."""
+    if _needs_remote_code(fields):
+        raise UnsupportedError(
+            "config.json has an auto_map: the model brings remote code, which Bedplate never "
+            f"runs. If it is a plain {architecture}, remove auto_map from a local copy."
+        )
+    if _architecture_of(fields.text("model_type", ""), BUILTIN_MODELS) not in (None, architecture):
+        raise fields.invalid("model_type", f"contradicts architectures ({architecture})")
+
+
+def _stored_dtype(folder: Path) -> DType:
+    """Return the dtype of most of the values: norms and buffers are often kept in float32."""
+    if not all((folder / name).exists() for name in weight_files(folder)):
+        return "float32"
+    values: Counter[DType] = Counter()
+    for tensor in list_tensors(folder):
+        if tensor.dtype in FLOAT_DTYPES:
+            values[FLOAT_DTYPES[tensor.dtype]] += math.prod(tensor.shape)
+    return values.most_common(1)[0][0] if values else "float32"

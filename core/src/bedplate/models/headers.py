@@ -1,0 +1,51 @@
+"""What a checkpoint's safetensors files hold, read without torch and without the tensors."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+
+from bedplate.models.layout import weight_files
+from bedplate.plugin import DType, ModelError
+
+FLOAT_DTYPES: dict[str, DType] = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoredTensor:
+    path: Path
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    """As safetensors spells it, such as `BF16`."""
+
+    def __str__(self) -> str:
+        return f"{self.name!r} in {self.path}"
+
+
+def list_tensors(folder: Path) -> list[StoredTensor]:
+    """Raise `ModelError` for a file that is missing, or is not as long as its header says."""
+    return [tensor for name in weight_files(folder) for tensor in _read_header(folder / name)]
+
+
+def _read_header(path: Path) -> list[StoredTensor]:
+    if not path.is_file():
+        raise ModelError(f"{path} is missing. Copy or download the checkpoint again.")
+    try:
+        with safe_open(path, framework="numpy") as file:
+            views = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+            return [
+                StoredTensor(
+                    path=path, name=name, shape=tuple(view.get_shape()), dtype=view.get_dtype()
+                )
+                for name, view in views.items()
+            ]
+    except OSError as error:
+        raise ModelError(f"Cannot read {path}: {error}. Check its permissions.") from error
+    except SafetensorError as error:
+        raise ModelError(
+            f"{path} is truncated or damaged ({error}). Download it again; "
+            "in a git clone, run `git lfs pull`."
+        ) from error

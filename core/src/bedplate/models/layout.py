@@ -1,0 +1,109 @@
+"""Which files make a checkpoint, whether they lie in a folder or on the hub."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from pathlib import Path, PurePosixPath, PureWindowsPath
+
+from bedplate.models.files import read_json
+from bedplate.plugin import BedplateError, ModelError, UnsupportedError
+
+CONFIG = "config.json"
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+
+_TEXT_FILES = (
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+_OLDER_TOKENIZER_FILES = ("vocab.json", "merges.txt", "added_tokens.json", "tokenizer.model")
+
+_PICKLED = (
+    "pickled weights",
+    "Unpickling can run code, so Bedplate never does it. Load a model that you trust in "
+    "transformers and call save_pretrained, which writes safetensors.",
+)
+_USE_ORIGINAL = "Use the safetensors checkpoint that it was made from."
+_OTHER_FORMATS = {
+    **dict.fromkeys((".bin", ".pt", ".pth", ".ckpt"), _PICKLED),
+    ".gguf": ("GGUF weights", _USE_ORIGINAL),
+    ".onnx": ("ONNX weights", _USE_ORIGINAL),
+    ".h5": ("TensorFlow weights", _USE_ORIGINAL),
+    ".msgpack": ("Flax weights", _USE_ORIGINAL),
+}
+
+
+def check_contents(label: str, names: Collection[str]) -> None:
+    """Raise, saying what the files are instead, unless they are a checkpoint that we can read."""
+    if WEIGHTS not in names and INDEX not in names:
+        raise _explain_missing_weights(label, names)
+    if CONFIG not in names:
+        raise ModelError(f"{label} has no {CONFIG}. Copy it from where the weights came from.")
+
+
+def other_format(label: str, name: str) -> UnsupportedError | None:
+    """Return the refusal for a file in a format of weights that we know of and do not read."""
+    if known := _OTHER_FORMATS.get(PurePosixPath(name).suffix.lower()):
+        kind, advice = known
+        return UnsupportedError(f"{label} holds {kind} ({name}) and no safetensors. {advice}")
+    return None
+
+
+def small_files(names: Collection[str]) -> list[str]:
+    """Return those of a repository's files that we read, apart from the weights themselves."""
+    wanted = {CONFIG, *_TEXT_FILES}
+    if "tokenizer.json" not in names:
+        wanted.update(_OLDER_TOKENIZER_FILES)
+    if WEIGHTS not in names:
+        wanted.add(INDEX)
+    return [
+        name for name in names if name in wanted or name.startswith("additional_chat_templates/")
+    ]
+
+
+def weight_files(folder: Path) -> list[str]:
+    """Return the names of the files that hold the weights. They need not exist yet."""
+    index = folder / INDEX
+    if (folder / WEIGHTS).exists() or not index.exists():
+        return [WEIGHTS]
+    weight_map = read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise ModelError(f"{index} has no weight_map. Download it again.")
+    for name in weight_map.values():
+        if not isinstance(name, str) or not _is_shard_name(name):
+            raise ModelError(
+                f"{index} names {name!r}, which is not a safetensors file inside its folder. "
+                "Correct it or download it again."
+            )
+    return sorted(set(weight_map.values()))
+
+
+def _is_shard_name(name: str) -> bool:
+    # Judged by the name, since a hub snapshot's files are all links to somewhere else.
+    # Windows' rules know both kinds of slash, and drives.
+    path = PureWindowsPath(name)
+    return path.suffix == ".safetensors" and not path.anchor and ".." not in path.parts
+
+
+def _explain_missing_weights(label: str, names: Collection[str]) -> BedplateError:
+    if "adapter_config.json" in names:
+        return UnsupportedError(
+            f"{label} is a LoRA or other PEFT adapter, which Bedplate does not implement. "
+            "Merge it into its base model (merge_and_unload in peft) and load the result."
+        )
+    if strays := sorted(name for name in names if name.endswith(".safetensors")):
+        return ModelError(
+            f"{label} has {strays[0]}, but neither {WEIGHTS} nor {INDEX}. "
+            "Use a complete checkpoint in the form that transformers saves."
+        )
+    # Trainers leave their arguments in a pickle, beside weights of any kind.
+    for name in sorted(set(names) - {"training_args.bin"}, key=lambda name: ("/" in name, name)):
+        if refusal := other_format(label, name):
+            return refusal
+    return ModelError(
+        f"{label} has no {WEIGHTS} or {INDEX}. Give the folder that holds {CONFIG} and the weights."
+    )

@@ -1,0 +1,104 @@
+"""The rotary settings in `config.json`, in their old and new spellings."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from bedplate.models.fields import LARGEST_COUNT, Fields
+from bedplate.plugin import RopeSpec
+
+ORIGINAL_LEN = "original_max_position_embeddings"
+
+_SCALINGS = ("default", "linear", "dynamic", "yarn", "llama3")
+
+# Any other key may change the rotation, as `mrope_section` does.
+_KNOWN_KEYS = {
+    ORIGINAL_LEN,
+    "attention_factor",
+    "beta_fast",
+    "beta_slow",
+    "factor",
+    "finetuned",
+    "high_freq_factor",
+    "low_freq_factor",
+    "mscale",
+    "mscale_all_dim",
+    "partial_rotary_factor",
+    "rope_theta",
+    "rope_type",
+    "truncate",
+    "type",
+}
+
+
+def read_rope(fields: Fields, head_size: int, stated_len: int) -> RopeSpec:
+    """Return the spec with every default filled in. `stated_len` is `max_position_embeddings`."""
+    # With both present the old spelling wins, as in transformers: model cards say to add it.
+    rope = fields.section("rope_scaling")
+    if not rope.raw:
+        rope = fields.section("rope_parameters")
+    type_key = rope.spelling("rope_type", "type")
+    scaling = rope.text(type_key, None if "factor" in rope else "default")
+    if scaling not in _SCALINGS:
+        raise rope.unsupported(type_key, f"Its RoPE scalings are: {', '.join(_SCALINGS)}.")
+    for key in rope.raw:
+        if key in rope and key not in _KNOWN_KEYS:
+            raise rope.unsupported(key)
+    for holder in (rope, fields):
+        if holder.number("partial_rotary_factor", 1) != 1:
+            raise holder.unsupported("partial_rotary_factor")
+
+    holders = (rope, fields, fields.section("rope_parameters"))
+    theta_holder = next((holder for holder in holders if "rope_theta" in holder), fields)
+    original_len = fields.count(ORIGINAL_LEN, rope.count(ORIGINAL_LEN, stated_len))
+    return RopeSpec(
+        size=head_size,
+        theta=theta_holder.number("rope_theta", 10000, above=1),
+        scaling=scaling,
+        parameters=_read_parameters(rope, scaling, original_len, stated_len),
+    )
+
+
+def context_limit(rope: RopeSpec, stated_len: int) -> int:
+    """Return how many positions the model serves."""
+    if rope.scaling not in ("linear", "yarn"):
+        return stated_len
+    # These two are switched on by adding a factor, often with the stated length left as it was.
+    stretched_len = int(rope.parameters[ORIGINAL_LEN] * rope.parameters["factor"])
+    return min(max(stated_len, stretched_len), LARGEST_COUNT)
+
+
+def _read_parameters(
+    rope: Fields, scaling: str, original_len: int, stated_len: int
+) -> Mapping[str, Any]:
+    if scaling == "default":
+        return {}
+    factor = rope.number("factor", stated_len / original_len if scaling == "yarn" else None)
+    parameters = {"factor": factor, ORIGINAL_LEN: original_len}
+    if scaling == "llama3":
+        low = rope.number("low_freq_factor")
+        high = rope.number("high_freq_factor", above=low)
+        return parameters | {"low_freq_factor": low, "high_freq_factor": high}
+    if scaling == "yarn":
+        return parameters | {
+            "attention_factor": rope.number("attention_factor", _yarn_magnitude(rope, factor)),
+            "beta_fast": _unless_zero(rope, "beta_fast") or 32.0,
+            "beta_slow": _unless_zero(rope, "beta_slow") or 1.0,
+            "truncate": rope.flag("truncate", True),
+        }
+    return parameters
+
+
+def _yarn_magnitude(rope: Fields, factor: float) -> float:
+    growth = 0.1 * math.log(max(factor, 1))
+    mscale, mscale_all_dim = _unless_zero(rope, "mscale"), _unless_zero(rope, "mscale_all_dim")
+    if mscale and mscale_all_dim:
+        return (1 + growth * mscale) / (1 + growth * mscale_all_dim)
+    return 1 + growth
+
+
+def _unless_zero(rope: Fields, key: str) -> float | None:
+    """YaRN's configs write zero for a parameter that is not set."""
+    return None if rope.raw.get(key) in (None, 0) else rope.number(key)
