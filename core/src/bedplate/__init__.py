@@ -1,5 +1,75 @@
 """Bedplate: an LLM inference engine whose hardware support comes from plugins."""
 
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING
+
 from loguru import logger as _logger
 
+if TYPE_CHECKING:
+    from bedplate.engine.async_engine import AsyncEngine, AsyncStream
+    from bedplate.engine.engine import Engine, Stream
+    from bedplate.engine.outputs import Completion, Delta, Logprob, Output, Stats
+    from bedplate.plugin import (
+        BedplateError,
+        DeviceError,
+        EngineError,
+        ModelError,
+        OutOfMemoryError,
+        PluginError,
+        RequestError,
+        SamplingParams,
+        SettingsError,
+        UnsupportedError,
+    )
+    from bedplate.worker.plan import Plan
+
+    __version__: str
+
+__all__ = [
+    "AsyncEngine",
+    "AsyncStream",
+    "BedplateError",
+    "Completion",
+    "Delta",
+    "DeviceError",
+    "Engine",
+    "EngineError",
+    "Logprob",
+    "ModelError",
+    "OutOfMemoryError",
+    "Output",
+    "Plan",
+    "PluginError",
+    "RequestError",
+    "SamplingParams",
+    "SettingsError",
+    "Stats",
+    "Stream",
+    "UnsupportedError",
+    "__version__",
+]
+
+# Names load on first use, so a plugin that imports the contract does not import the engine.
+_HOMES = {
+    **dict.fromkeys(__all__, "plugin"),
+    **dict.fromkeys(["AsyncEngine", "AsyncStream"], "engine.async_engine"),
+    **dict.fromkeys(["Engine", "Stream"], "engine.engine"),
+    **dict.fromkeys(["Completion", "Delta", "Logprob", "Output", "Stats"], "engine.outputs"),
+    "Plan": "worker.plan",
+}
+
 _logger.disable(__name__)
+
+# Hidden from type checkers, which would otherwise accept any misspelt name.
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name == "__version__":
+            return _import_module("importlib_metadata").version("bedplate-core")
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(_import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,224 @@
+"""The API for asyncio."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import threading
+from collections.abc import Callable, Generator, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self
+
+from bedplate.engine.engine import BaseStream
+from bedplate.engine.outputs import Delta, Output, Stats
+from bedplate.engine.request import Generation, Request
+from bedplate.engine.service import Params, Prompt, Service
+from bedplate.plugin import EngineError, Progress, SamplingParams
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from bedplate.engine.chat import Conversation, Tools
+    from bedplate.worker.plan import Plan
+
+
+class AsyncEngine:
+    """`Engine` for asyncio, with the same arguments and results. Cancelling a call aborts it.
+
+    Text is tokenized in the event loop's executor; a request that waits or runs takes no thread.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        plugins: Sequence[object] = (),
+        options: Mapping[str, Any] | None = None,
+        progress: Progress | None = None,
+        **settings: Any,
+    ) -> None:
+        """Load the model, blocking meanwhile. Inside an event loop, await `start` instead."""
+        self._service = Service(model, settings, plugins, options, progress)
+
+    @classmethod
+    async def start(
+        cls,
+        model: str | os.PathLike[str],
+        *,
+        plugins: Sequence[object] = (),
+        options: Mapping[str, Any] | None = None,
+        progress: Progress | None = None,
+        **settings: Any,
+    ) -> Self:
+        """Load the model without blocking the event loop. Cancelling it cancels the loading."""
+        cancelled = threading.Event()
+
+        def report(task: str, done: int, total: int) -> None:
+            if cancelled.is_set():
+                raise EngineError("The engine's start was cancelled.")
+            if progress:
+                progress(task, done, total)
+
+        load = partial(cls, model, plugins=plugins, options=options, progress=report, **settings)
+        loading = asyncio.get_running_loop().run_in_executor(None, load)
+        try:
+            return await asyncio.shield(loading)
+        except asyncio.CancelledError:
+            cancelled.set()
+            await asyncio.wait([loading])
+            if not loading.exception():
+                await loading.result().close()
+            raise
+
+    @property
+    def plan(self) -> Plan:
+        """What was decided at start-up: the device, the settings, the memory."""
+        return self._service.loop.plan
+
+    @property
+    def closed(self) -> bool:
+        """Whether `close` or a failed step has ended the engine."""
+        return self._service.loop.is_closed
+
+    async def generate(
+        self, prompts: Prompt | Sequence[Prompt], params: Params = None
+    ) -> list[Output]:
+        """Return an output for each prompt, in order."""
+        return await self._run(await asyncio.to_thread(self._service.generations, prompts, params))
+
+    async def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        params: Params = None,
+        *,
+        tools: Tools | None = None,
+        template_args: Mapping[str, Any] | None = None,
+    ) -> list[Output]:
+        """Return the assistant's next turn in one conversation, or in each of a list of them."""
+        return await self._run(
+            await asyncio.to_thread(self._service.chats, messages, params, tools, template_args)
+        )
+
+    async def chat_prompt(
+        self,
+        messages: Conversation,
+        *,
+        tools: Tools | None = None,
+        template_args: Mapping[str, Any] | None = None,
+    ) -> list[int]:
+        """Return the prompt that `chat` would run."""
+        return await asyncio.to_thread(self._service.chat_prompt, messages, tools, template_args)
+
+    def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> AsyncStream:
+        """Return one request's tokens as they come. Await it or enter it to check it at once."""
+        return AsyncStream(self._service, partial(self._service.streamed, prompt, params))
+
+    async def logits(self, prompt: Prompt) -> Tensor:
+        """Return the logits after each token: float32, `[tokens, vocab]`, on the host."""
+        import torch
+
+        (logits,) = await self._run([await asyncio.to_thread(self._service.logits, prompt)])
+        return torch.from_numpy(logits)
+
+    async def tokenize(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        """Return the ids that `generate` would make of `text`."""
+        return await asyncio.to_thread(self._service.tokenize, text, add_special_tokens)
+
+    async def detokenize(
+        self, token_ids: Sequence[int], *, skip_special_tokens: bool = False
+    ) -> str:
+        """Return the text of these ids."""
+        return await asyncio.to_thread(self._service.detokenize, token_ids, skip_special_tokens)
+
+    def stats(self) -> Stats:
+        """Return the load and the totals. It never waits, so it may be a step behind."""
+        return self._service.loop.stats
+
+    async def close(self) -> None:
+        """Finish the present step and free the device. Open requests raise `EngineError`."""
+        self._service.loop.stop()
+        await asyncio.to_thread(self._service.loop.close)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    async def _run(self, requests: Sequence[Request]) -> list[Any]:
+        mailbox: asyncio.Queue[tuple[Request, Any]] = asyncio.Queue()
+        for request in requests:
+            request.send, request.event_loop = mailbox.put_nowait, asyncio.get_running_loop()
+        results: dict[Request, Any] = {}
+        try:
+            self._service.loop.submit(requests)
+            while len(results) < len(requests):
+                request, result = await mailbox.get()
+                if isinstance(result, Exception):
+                    raise result
+                results[request] = result
+        except BaseException:
+            self._service.loop.abort(requests)
+            raise
+        return [results[request] for request in requests]
+
+
+class AsyncStream(BaseStream):
+    """An asynchronous iterator of `Delta`.
+
+    The request is checked and started by the first `await`, `async with` or `async for`.
+    Closing it, leaving its block, cancelling a read or dropping it aborts the request.
+    """
+
+    def __init__(self, service: Service, prepare: Callable[[], Generation]) -> None:
+        """Streams come from `AsyncEngine.stream`."""
+        super().__init__(service)
+        self.prompt_token_ids: list[int] = []
+        """Empty until the request is started."""
+        self._prepare: Callable[[], Generation] | None = prepare
+        self._mailbox: asyncio.Queue[tuple[Request | None, Any]] = asyncio.Queue()
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        return self._start().__await__()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Delta:
+        if self._prepare:
+            await self._start()
+        try:
+            delta = None if self._is_over else self._accept((await self._mailbox.get())[1])
+        except BaseException:
+            self._abort()
+            raise
+        if delta is None:
+            raise StopAsyncIteration
+        return delta
+
+    async def aclose(self) -> None:
+        """Abort the request if it is unfinished, and end the iteration."""
+        self._abort()
+        self._mailbox.put_nowait((None, None))  # for a reader that is waiting
+
+    async def __aenter__(self) -> Self:
+        return await self._start()
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.aclose()
+
+    async def _start(self) -> Self:
+        prepare, self._prepare = self._prepare, None
+        if prepare is None or self._is_over:
+            return self
+        try:
+            request = await asyncio.to_thread(prepare)
+            self.prompt_token_ids = list(request.prompt)
+            request.send, request.event_loop = self._mailbox.put_nowait, asyncio.get_running_loop()
+            if not self._is_over:
+                self._request = request
+                self._service.loop.submit([request])
+        except BaseException:
+            await self.aclose()
+            raise
+        return self

@@ -1,0 +1,83 @@
+"""Who holds which block of the cache, and which blocks are worth keeping."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+
+
+class BlockPool:
+    """Counts each block's holders. A published block stays findable until it is needed again.
+
+    It keeps nothing for a block that was never used, so the pool's size costs nothing.
+    """
+
+    def __init__(self, num_blocks: int) -> None:
+        self.num_blocks = num_blocks
+        self._num_touched = 0
+        self._holders: dict[int, int] = {}
+        self._blank: list[int] = []
+        self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._block_by_hash: dict[bytes, int] = {}
+        self._hash_by_block: dict[int, bytes] = {}
+
+    @property
+    def num_used(self) -> int:
+        return len(self._holders)
+
+    @property
+    def num_free(self) -> int:
+        return self.num_blocks - len(self._holders)
+
+    def allocate(self) -> int:
+        """Return a block for the caller alone. One must be free."""
+        # Used blocks go first, since the system backs a page only once it is touched.
+        if self._blank:
+            block = self._blank.pop()
+        elif self._num_touched < self.num_blocks:
+            block = self._num_touched
+            self._num_touched += 1
+        else:
+            block, _ = self._evictable.popitem(last=False)
+            del self._block_by_hash[self._hash_by_block.pop(block)]
+        self._holders[block] = 1
+        return block
+
+    def publish(self, block: int, prefix_hash: bytes) -> None:
+        """Offer a full, computed block for reuse, unless an equal one is on offer."""
+        if prefix_hash not in self._block_by_hash:
+            self._block_by_hash[prefix_hash] = block
+            self._hash_by_block[block] = prefix_hash
+
+    def find(self, prefix_hashes: Iterable[bytes]) -> list[int]:
+        """Return the published blocks of these hashes, up to the first that has none."""
+        blocks = []
+        for prefix_hash in prefix_hashes:
+            block = self._block_by_hash.get(prefix_hash)
+            if block is None:
+                break
+            blocks.append(block)
+        return blocks
+
+    def count_unheld(self, blocks: Iterable[int]) -> int:
+        """Return how far `share` would lower `num_free`."""
+        return sum(block not in self._holders for block in blocks)
+
+    def share(self, blocks: Iterable[int]) -> None:
+        """Hold blocks that `find` returned."""
+        for block in blocks:
+            self._evictable.pop(block, None)
+            self._holders[block] = self._holders.get(block, 0) + 1
+
+    def release(self, blocks: Sequence[int]) -> None:
+        """Let go of one sequence's blocks."""
+        # Backwards, so that the tail is evicted first: it is of no use without the head.
+        for block in reversed(blocks):
+            self._holders[block] -= 1
+            if self._holders[block]:
+                continue
+            del self._holders[block]
+            if block in self._hash_by_block:
+                self._evictable[block] = None
+            else:
+                self._blank.append(block)

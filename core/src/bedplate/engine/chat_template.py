@@ -1,0 +1,126 @@
+"""A checkpoint's chat templates, rendered as transformers renders them."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2
+import jinja2.ext
+import jinja2.nodes
+import jinja2.parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from bedplate.engine.tokenizer import read_optional_json
+from bedplate.plugin import ModelError, RequestError
+
+
+class ChatTemplate:
+    """Reads its files at once, and compiles on first use: a broken template spoils only chat."""
+
+    def __init__(self, folder: Path) -> None:
+        self._sources = _read_sources(folder)
+        self._compiled: dict[str, jinja2.Template] = {}
+
+    def render(self, variables: Mapping[str, Any]) -> str:
+        has_tools = variables["tools"] is not None
+        template = self._get("tool_use" if has_tools and "tool_use" in self._sources else "default")
+        try:
+            return template.render(variables)
+        except Exception as error:  # A template is a program, and may fail in any way.
+            raise RequestError(
+                f"The model's chat template refused the conversation: {error}", "messages"
+            ) from error
+
+    def _get(self, name: str) -> jinja2.Template:
+        if name not in self._sources:
+            raise RequestError(
+                "This model has no default chat template. Give it a plain prompt, use an "
+                "instruction-tuned model, or put a chat_template.jinja in its folder.",
+                "messages",
+            )
+        if name not in self._compiled:
+            try:
+                self._compiled[name] = _make_environment().from_string(self._sources[name])
+            except jinja2.TemplateSyntaxError as error:
+                raise ModelError(
+                    f"The model's chat template is broken at line {error.lineno}: {error.message} "
+                    "Put a correct chat_template.jinja in its folder."
+                ) from error
+        return self._compiled[name]
+
+
+def _read_sources(folder: Path) -> dict[str, str]:
+    paths = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
+    if (default := folder / "chat_template.jinja").exists():
+        paths["default"] = default
+    if paths:
+        return {name: _read_text(path) for name, path in paths.items()}
+    for path in (folder / "tokenizer_config.json", folder / "chat_template.json"):
+        match read_optional_json(path).get("chat_template"):
+            case None:
+                continue
+            case str(source):
+                return {"default": source}
+            case dict(sources) if all(isinstance(source, str) for source in sources.values()):
+                return sources
+            case list(entries) if all(map(_is_named_template, entries)):
+                return {entry["name"]: entry["template"] for entry in entries}
+        raise ModelError(
+            f"chat_template in {path} is malformed. Make it a string, or a list of objects that "
+            "each have a name and a template."
+        )
+    return {}
+
+
+def _is_named_template(entry: Any) -> bool:
+    keys = ("name", "template")
+    return isinstance(entry, dict) and all(isinstance(entry.get(key), str) for key in keys)
+
+
+def _read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8")
+    except (OSError, UnicodeDecodeError) as error:
+        raise ModelError(f"Cannot read {path}: {error}. Download or save it again.") from error
+
+
+def _make_environment() -> jinja2.Environment:
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals["raise_exception"] = _raise_exception
+    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+    return environment
+
+
+class _GenerationTag(jinja2.ext.Extension):
+    """`{% generation %}` marks the assistant's words for training. Here it changes nothing."""
+
+    tags = {"generation"}  # noqa: RUF012 (jinja2 declares it as an instance variable)
+
+    def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return jinja2.nodes.Scope(body, lineno=line)
+
+
+def _to_json(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    """jinja2's own filter sorts keys and escapes HTML, which no model was trained on."""
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)

@@ -1,0 +1,199 @@
+"""The blocking API."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from queue import SimpleQueue
+from typing import TYPE_CHECKING, Any, Self
+
+from bedplate.engine.outputs import Delta, Output, Stats
+from bedplate.engine.request import Generation, Request
+from bedplate.engine.service import Params, Prompt, Service
+from bedplate.plugin import Progress, SamplingParams
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from bedplate.engine.chat import Conversation, Tools
+    from bedplate.worker.plan import Plan
+
+
+class Engine:
+    """A model, loaded on a device. Any thread may call it, and their requests share batches.
+
+    Invalid input raises `RequestError` before anything runs. A step that fails closes the engine:
+    open and later requests raise `EngineError`, with the failure as its cause.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        plugins: Sequence[object] = (),
+        options: Mapping[str, Any] | None = None,
+        progress: Progress | None = None,
+        **settings: Any,
+    ) -> None:
+        """Load `model`, a hub name or a folder. `settings` are the fields of `Settings`.
+
+        `plugins` adds plugin objects to the installed ones, and `options` sets plugins' own
+        options. `progress` hears of downloading and loading, on any thread.
+        """
+        self._service = Service(model, settings, plugins, options, progress)
+
+    @property
+    def plan(self) -> Plan:
+        """What was decided at start-up: the device, the settings, the memory."""
+        return self._service.loop.plan
+
+    @property
+    def closed(self) -> bool:
+        """Whether `close` or a failed step has ended the engine."""
+        return self._service.loop.is_closed
+
+    def generate(self, prompts: Prompt | Sequence[Prompt], params: Params = None) -> list[Output]:
+        """Return an output for each prompt, in order. A prompt is text or token ids.
+
+        Give one prompt or a list, and one `params` for all or one for each.
+        """
+        return self._run(self._service.generations(prompts, params))
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        params: Params = None,
+        *,
+        tools: Tools | None = None,
+        template_args: Mapping[str, Any] | None = None,
+    ) -> list[Output]:
+        """Return the assistant's next turn in one conversation, or in each of a list of them."""
+        return self._run(self._service.chats(messages, params, tools, template_args))
+
+    def chat_prompt(
+        self,
+        messages: Conversation,
+        *,
+        tools: Tools | None = None,
+        template_args: Mapping[str, Any] | None = None,
+    ) -> list[int]:
+        """Return the prompt that `chat` would run. A message cannot spell a special token."""
+        return self._service.chat_prompt(messages, tools, template_args)
+
+    def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> Stream:
+        """Check and start one request, and return its tokens as they come."""
+        return Stream(self._service, self._service.streamed(prompt, params))
+
+    def logits(self, prompt: Prompt) -> Tensor:
+        """Return the logits after each token: float32, `[tokens, vocab]`, on the host."""
+        import torch
+
+        return torch.from_numpy(self._run([self._service.logits(prompt)])[0])
+
+    def tokenize(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        """Return the ids that `generate` would make of `text`."""
+        return self._service.tokenize(text, add_special_tokens)
+
+    def detokenize(self, token_ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
+        """Return the text of these ids."""
+        return self._service.detokenize(token_ids, skip_special_tokens)
+
+    def stats(self) -> Stats:
+        """Return the load and the totals. It never waits, so it may be a step behind."""
+        return self._service.loop.stats
+
+    def close(self) -> None:
+        """Finish the present step and free the device. Open requests raise `EngineError`."""
+        self._service.loop.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _run(self, requests: Sequence[Request]) -> list[Any]:
+        mailbox: SimpleQueue[tuple[Request, Any]] = SimpleQueue()
+        for request in requests:
+            request.send = mailbox.put
+        results: dict[Request, Any] = {}
+        try:
+            self._service.loop.submit(requests)
+            while len(results) < len(requests):
+                request, result = mailbox.get()
+                if isinstance(result, Exception):
+                    raise result
+                results[request] = result
+        except BaseException:
+            self._service.loop.abort(requests)
+            raise
+        return [results[request] for request in requests]
+
+
+class BaseStream:
+    """What the blocking and the asynchronous stream have in common."""
+
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._request: Generation | None = None
+        self._is_over = False
+        self.output: Output | None = None
+        """The whole answer, once iteration has run to its end."""
+
+    def _accept(self, news: Any) -> Delta | None:
+        """Return the next delta, or None at the end."""
+        if isinstance(news, Delta):
+            return news
+        self._is_over = True
+        if isinstance(news, Exception):
+            raise news
+        self.output = news
+        return None
+
+    def _abort(self) -> None:
+        if self._request and not self._is_over:
+            self._service.loop.abort([self._request])
+        self._is_over = True
+
+    def __del__(self) -> None:
+        self._abort()
+
+
+class Stream(BaseStream):
+    """An iterator of `Delta`. The request runs whether or not anyone reads.
+
+    Closing it, leaving its `with` block or dropping it aborts the request.
+    """
+
+    def __init__(self, service: Service, request: Generation) -> None:
+        """Streams come from `Engine.stream`."""
+        super().__init__(service)
+        self.prompt_token_ids = list(request.prompt)
+        self._mailbox: SimpleQueue[tuple[Request | None, Any]] = SimpleQueue()
+        self._request = request
+        request.send = self._mailbox.put
+        service.loop.submit([request])
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Delta:
+        try:
+            delta = None if self._is_over else self._accept(self._mailbox.get()[1])
+        except BaseException:
+            self.close()
+            raise
+        if delta is None:
+            raise StopIteration
+        return delta
+
+    def close(self) -> None:
+        """Abort the request if it is unfinished, and end the iteration. Any thread may call it."""
+        self._abort()
+        self._mailbox.put((None, None))  # for a reader that is waiting
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

@@ -1,0 +1,93 @@
+"""What callers get back."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Logprob:
+    """One position under the model's own distribution, before any penalty or truncation."""
+
+    token_id: int
+    logprob: float
+    top: dict[int, float]
+    """The likeliest tokens there, likeliest first. `token_id` need not be among them."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Completion:
+    """One of a request's `n` answers."""
+
+    index: int
+    text: str
+    """Without the stop string or the token that ended it."""
+    token_ids: list[int]
+    """Every generated token, the one that ended it included."""
+    finish_reason: FinishReason
+    stop_reason: str | int | None
+    """The member of `stop` or `stop_token_ids` that ended it, if one did."""
+    logprobs: list[Logprob] | None
+    """One for each of `token_ids`, if they were asked for."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Output:
+    """The answer to one prompt. Its properties are those of the first completion."""
+
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[Logprob | None] | None
+    """One for each prompt token, if they were asked for. Nothing predicts the first: it is None."""
+    num_cached_tokens: int
+    """Prompt tokens that the prefix cache supplied."""
+    completions: list[Completion]
+
+    @property
+    def text(self) -> str:
+        return self.completions[0].text
+
+    @property
+    def token_ids(self) -> list[int]:
+        return self.completions[0].token_ids
+
+    @property
+    def finish_reason(self) -> FinishReason:
+        return self.completions[0].finish_reason
+
+    @property
+    def logprobs(self) -> list[Logprob] | None:
+        return self.completions[0].logprobs
+
+
+@dataclass(frozen=True, kw_only=True)
+class Delta:
+    """What one step added to a completion. A completion's deltas add up to it exactly."""
+
+    index: int
+    text: str
+    """Empty while a character is incomplete or a stop string may be starting."""
+    token_ids: list[int]
+    logprobs: list[Logprob] | None
+    finish_reason: FinishReason | None
+    """Set in a completion's last delta."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stats:
+    """The engine's load after its latest step, and its totals since it started."""
+
+    running: int
+    """Sequences, of which a request has `n`."""
+    waiting: int
+    used_blocks: int
+    """Those that sequences hold. Blocks that only the prefix cache keeps count as free."""
+    total_blocks: int
+    preemptions: int
+    prompt_tokens: int
+    """Counted once for each request, when it first runs."""
+    cached_tokens: int
+    """Those of `prompt_tokens` that the prefix cache supplied."""
+    generated_tokens: int

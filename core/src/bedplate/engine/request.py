@@ -1,0 +1,187 @@
+"""Requests in flight: what their sequences do with the logits that they are owed."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from bedplate.engine.detokenizer import Detokenizer, StopFilter
+from bedplate.engine.outputs import Completion, Delta, FinishReason, Logprob, Output
+from bedplate.engine.sampler import Floats, Sampler, score
+from bedplate.engine.sequence import SequenceState
+from bedplate.plugin import SamplingParams
+
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
+
+
+class Request(ABC):
+    """One prompt's work. From its submission until its result is sent, the loop alone uses it."""
+
+    def __init__(self, prompt: list[int]) -> None:
+        self.prompt = prompt
+        self.members: list[Member] = []
+        """Its unfinished sequences. It is over when there are none."""
+        self.is_streamed = False
+        self.has_run = False
+        self.send: Callable[[tuple[Request, Any]], object]
+        """Takes each `Delta` if it is streamed, then the result or an error. It must not block."""
+        self.event_loop: AbstractEventLoop | None = None
+        """Where `send` must be called. None means on any thread."""
+
+    @abstractmethod
+    def result(self) -> Any:
+        """Return what the caller gets once every sequence has finished."""
+
+
+class Member(SequenceState, ABC):
+    """One sequence of a request."""
+
+    request: Request
+    is_finished = False
+
+    @abstractmethod
+    def consume(self, position: int, rows: Floats) -> Delta | None:
+        """Take the logits of the positions from `position` on. Return what there is to stream."""
+
+
+class LogitsRequest(Request):
+    """Collects the logits of every position."""
+
+    def __init__(self, prompt: list[int], vocab_size: int) -> None:
+        super().__init__(prompt)
+        self._logits = np.empty((len(prompt), vocab_size), np.float32)
+        self.members.append(_Collector(self, self._logits))
+
+    def result(self) -> Floats:
+        return self._logits
+
+
+class _Collector(Member):
+    def __init__(self, request: Request, logits: Floats) -> None:
+        super().__init__(request.prompt, max_len=len(logits), wants_every_row=True)
+        self.request = request
+        self._logits = logits
+
+    def consume(self, position: int, rows: Floats) -> None:
+        self._logits[position : position + len(rows)] = rows
+        self.is_finished = position + len(rows) == len(self._logits)
+
+
+class Generation(Request):
+    """Makes `params.n` completions. Its members are `Choice`s."""
+
+    def __init__(
+        self, prompt: list[int], params: SamplingParams, max_tokens: int, ends: Collection[int]
+    ) -> None:
+        super().__init__(prompt)
+        self.params = params
+        self.max_tokens = max_tokens
+        self.ends = ends
+        """The tokens that end a completion."""
+        self.prompt_logprobs: list[Logprob | None] = [None]
+        self.num_cached_tokens = 0
+        self.completions: list[Completion] = []
+
+    def result(self) -> Output:
+        is_scored = self.params.prompt_logprobs is not None
+        return Output(
+            prompt_token_ids=self.prompt,
+            prompt_logprobs=self.prompt_logprobs if is_scored else None,
+            num_cached_tokens=self.num_cached_tokens,
+            completions=sorted(self.completions, key=lambda completion: completion.index),
+        )
+
+
+class Choice(Member):
+    """One completion in the making. The first also scores the prompt."""
+
+    request: Generation
+
+    def __init__(
+        self, request: Generation, index: int, sampler: Sampler, detokenizer: Detokenizer | None
+    ) -> None:
+        super().__init__(
+            request.prompt,
+            # The last generated token is never fed back.
+            max_len=len(request.prompt) + max(0, request.max_tokens - 1),
+            wants_every_row=index == 0 and request.params.prompt_logprobs is not None,
+        )
+        self.request = request
+        self._index = index
+        self._sampler = sampler
+        self._detokenizer = detokenizer
+        self._stops = StopFilter(request.params.stop)
+        self._generated: list[int] = []
+        self._texts: list[str] = []
+        self._logprobs: list[Logprob] | None = None if request.params.logprobs is None else []
+
+    def consume(self, position: int, rows: Floats) -> Delta | None:
+        request = self.request
+        num_known = len(self.token_ids) - 1 - position
+        if num_known:
+            num_top = request.params.prompt_logprobs or 0
+            known = self.token_ids[position + 1 : position + 1 + len(rows)]
+            request.prompt_logprobs += [
+                score(row, token, num_top) for row, token in zip(rows, known, strict=False)
+            ]
+            if len(rows) <= num_known:
+                return None
+
+        text, finish_reason = self._generate(rows[-1]) if request.max_tokens else ("", "length")
+        self._texts.append(text)
+        if finish_reason:
+            self._finish(finish_reason)
+        if not request.is_streamed:
+            return None
+        return Delta(
+            index=self._index,
+            text=text,
+            token_ids=self._generated[-1:],
+            logprobs=None if self._logprobs is None else self._logprobs[-1:],
+            finish_reason=finish_reason,
+        )
+
+    def _generate(self, logits: Floats) -> tuple[str, FinishReason | None]:
+        request, params = self.request, self.request.params
+        token = self._sampler.sample(logits, self._generated)
+        if self._logprobs is not None:
+            self._logprobs.append(score(logits, token, params.logprobs or 0))
+        self.token_ids.append(token)
+        self._generated.append(token)
+
+        is_end = token in request.ends
+        is_last = is_end or len(self._generated) == request.max_tokens
+        text = ""
+        if self._detokenizer:
+            text = "" if is_end else self._detokenizer.push(token)
+            if is_last:
+                text += self._detokenizer.flush()
+            text = self._stops.push(text, may_stop=len(self._generated) > params.min_tokens)
+            if is_last:
+                text += self._stops.flush()
+        if is_end or self._stops.found:
+            return text, "stop"
+        return text, "length" if is_last else None
+
+    def _finish(self, finish_reason: FinishReason) -> None:
+        request = self.request
+        stop_reason: str | int | None = self._stops.found
+        if self._generated and self._generated[-1] in request.params.stop_token_ids:
+            stop_reason = self._generated[-1]
+        if self._index == 0:
+            request.num_cached_tokens = self.num_reused or 0
+        request.completions.append(
+            Completion(
+                index=self._index,
+                text="".join(self._texts),
+                token_ids=self._generated,
+                finish_reason=finish_reason,
+                stop_reason=stop_reason,
+                logprobs=self._logprobs,
+            )
+        )
+        self.is_finished = True

@@ -1,0 +1,34 @@
+"""A run of tokens, and how much of it is in the cache."""
+
+from __future__ import annotations
+
+import hashlib
+from array import array
+from collections.abc import Sequence
+
+
+class SequenceState:
+    """All that the scheduler knows of a sequence. Its owner appends each generated token."""
+
+    def __init__(self, prompt: Sequence[int], *, max_len: int, wants_every_row: bool) -> None:
+        self.token_ids = list(prompt)
+        self.max_len = max_len
+        """It never has more tokens in the cache."""
+        self.next_row = 0 if wants_every_row else len(prompt) - 1
+        """The first position whose logits are still owed. Preemption does not move it back."""
+        self.num_computed = 0
+        self.num_reused: int | None = None
+        """Tokens that the prefix cache supplied when it first ran."""
+        self.blocks: list[int] = []
+        self._hashes: list[bytes] = []
+
+    def prefix_hashes(self, block_size: int) -> list[bytes]:
+        """Return, for each full block, a hash of every token up to its end."""
+        hashes = self._hashes
+        for index in range(len(hashes), len(self.token_ids) // block_size):
+            tokens = array("q", self.token_ids[index * block_size : (index + 1) * block_size])
+            # Cryptographic, since a collision would serve one user another's context.
+            digest = hashlib.sha256(hashes[-1] if hashes else b"")
+            digest.update(tokens)
+            hashes.append(digest.digest())
+        return hashes
