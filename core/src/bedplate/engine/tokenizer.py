@@ -31,7 +31,13 @@ class Tokenizer:
         config = read_optional_json(folder / "tokenizer_config.json")
         self.named_tokens = _read_named_tokens(folder, config, self.backend)
         """Spellings, by such names as `eos_token`."""
-        _add_missing_tokens(self.backend, config, self.named_tokens)
+        try:
+            _add_missing_tokens(self.backend, config, self.named_tokens)
+        except (KeyError, TypeError, ValueError) as error:
+            raise ModelError(
+                f"The added tokens in {folder / 'tokenizer_config.json'} are malformed: {error!r}. "
+                "Download or save it again."
+            ) from error
         _modernise_llama(self.backend, config)
         self.special_tokens: dict[int, tokenizers.AddedToken] = {
             token_id: token
