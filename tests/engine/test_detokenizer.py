@@ -1,0 +1,79 @@
+from random import Random
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from bedplate.engine.detokenizer import Detokenizer, StopFilter
+from bedplate.engine.tokenizer import Tokenizer
+
+
+@pytest.fixture(scope="module")
+def tokenizer(text_folder):
+    return Tokenizer(text_folder)
+
+
+def pieces(tokenizer, prompt, token_ids, skip=True):
+    detokenizer = Detokenizer(tokenizer, prompt, skip_special_tokens=skip)
+    return [*map(detokenizer.push, token_ids), detokenizer.flush()]
+
+
+@settings(derandomize=True, deadline=None, database=None)
+@given(st.lists(st.sampled_from([" ", "  ", "\n", "hi", " hi", "🦉", "é", "語", "\ufffd", "."])))
+def test_the_pieces_are_what_the_tokens_add_to_the_prompt(tokenizer, words):
+    prompt = tokenizer.encode("hi", add_special_tokens=True)
+    token_ids = tokenizer.encode("".join(words), add_special_tokens=False)
+    whole = tokenizer.decode(prompt + token_ids, skip_special_tokens=True)
+    assert "hi" + "".join(pieces(tokenizer, prompt, token_ids)) == whole
+
+
+def test_a_character_is_sent_whole_and_at_once(tokenizer):
+    token_ids = tokenizer.encode("a🦉🦉🦉", add_special_tokens=False)
+    sent = pieces(tokenizer, [300], token_ids[1:])
+    assert [piece for piece in sent if piece] == ["🦉"] * 3
+    assert sent[-2:] == ["🦉", ""]
+    assert "".join(pieces(tokenizer, [300], token_ids[1:-1])) == "🦉🦉\ufffd"
+
+
+def test_any_ids_give_the_text_that_the_library_gives(smollm_folder):
+    tokenizer, random = Tokenizer(smollm_folder), Random(0)
+    # Special tokens, single bytes, words, and the padding of a larger embedding.
+    choices = [*range(260), *range(20_000, 20_050), 49_200]
+    for skip in (True, False) * 150:
+        token_ids = random.choices(choices, k=12)
+        expected = tokenizer.decode(token_ids, skip_special_tokens=skip)
+        assert "".join(pieces(tokenizer, [300], token_ids, skip)) == expected
+
+
+def test_a_marked_space_is_dropped_only_at_the_start_of_the_text(llama2_folder):
+    tokenizer = Tokenizer(llama2_folder)
+    bos, hi = tokenizer.encode("hi", add_special_tokens=True)
+    assert pieces(tokenizer, [bos], [hi, hi]) == ["hi", " hi", ""]
+    assert pieces(tokenizer, [bos, hi, bos], [hi, bos, hi]) == [" hi", "", " hi", ""]
+
+
+@settings(derandomize=True, deadline=None, database=None, max_examples=500)
+@given(
+    stops=st.lists(st.text("abc", min_size=1, max_size=4), min_size=1, max_size=3),
+    tokens=st.lists(st.text("abc", max_size=3), max_size=12),
+    min_tokens=st.integers(0, 4),
+)
+def test_text_ends_before_the_first_stop_and_waits_only_while_it_must(stops, tokens, min_tokens):
+    stop_filter, sent, text = StopFilter(stops), "", ""
+    for count, token in enumerate(tokens, 1):
+        old, text = len(text), text + token
+        sent += stop_filter.push(token, may_stop=count > min_tokens)
+        starts = [
+            start
+            for stop in stops
+            for start in range(len(text))
+            if text.startswith(stop, start) and start + len(stop) > old and count > min_tokens
+        ]
+        if starts:
+            assert sent + stop_filter.flush() == text[: min(starts)]
+            assert text.startswith(stop_filter.found, min(starts))
+            return
+        assert stop_filter.found is None
+        beginnings = [stop[:size] for stop in stops for size in range(len(stop))]
+        assert sent == text.removesuffix(max(filter(text.endswith, beginnings), key=len))
+    assert sent + stop_filter.flush() == text
