@@ -1,0 +1,28 @@
+"""Ctrl-C where a `KeyboardInterrupt` would do harm."""
+
+from __future__ import annotations
+
+import os
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+INTERRUPTED = 128 + signal.SIGINT
+"""The exit status that shells use for Ctrl-C."""
+
+
+def exit_at_once_on_interrupt() -> None:
+    # A shell starts background jobs with the signal ignored, and that must stay so.
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, lambda number, frame: os._exit(INTERRUPTED))
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """Libraries swallow an interrupt in mid-import, or call it an ImportError. So raise none."""
+    previous = signal.getsignal(signal.SIGINT)
+    exit_at_once_on_interrupt()
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)

@@ -1,0 +1,140 @@
+"""A plan as people read it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from rich.console import Console, ConsoleOptions, RenderableType
+from rich.measure import Measurement
+from rich.text import Text
+
+from bedplate import Plan
+from bedplate.cli.report import Section, plain, print_report, table
+from bedplate.plugin import format_bytes
+
+_BAR_WIDTH = 24
+
+
+def print_plan(model: str, plan: Plan) -> None:
+    print_report(
+        [
+            _model(model, plan),
+            _device(plan),
+            _adjustments(plan),
+            _memory(plan),
+            _cache(plan),
+            _warm_ups(plan),
+            _phases(plan),
+        ]
+    )
+
+
+def _model(model: str, plan: Plan) -> Section:
+    config, settings = plan.config, plan.config.settings
+    quantised = f", quantised to {settings.quantization}" if settings.quantization else ""
+    rows = [
+        ("architecture", f"{config.model.architecture}, {len(config.model.layers)} layers"),
+        ("weights", config.dtype + quantised),
+        ("context", f"{plan.max_model_len:,} tokens"),
+        (
+            "largest step",
+            f"{settings.max_num_batched_tokens:,} tokens in {settings.max_num_seqs:,} sequences",
+        ),
+    ]
+    return Section(f"Model {model}", table(rows, "<<"))
+
+
+def _device(plan: Plan) -> Section:
+    plugins = ", ".join(f"{plugin.name} {plugin.version}" for plugin in plan.plugins)
+    simulated = " (simulated)" if plan.config.settings.simulate else ""
+    rows = [*plan.facts.items(), ("plugins", plugins)]
+    return Section(f"Device {plan.device}{simulated}", table(rows, "<<"))
+
+
+def _adjustments(plan: Plan) -> Section:
+    rows = [
+        (
+            each.setting,
+            f"{_show(each.previous)} -> {_show(each.value)}, by {each.by}: {each.reason}",
+        )
+        for each in plan.adjustments
+    ]
+    return Section("Adjusted settings", table(rows or [("none",)], "<<"))
+
+
+def _show(value: object) -> str:
+    if isinstance(value, tuple):
+        return ",".join(value) or "none"
+    return "unset" if value is None else str(value)
+
+
+def _memory(plan: Plan) -> Section:
+    budget = plan.budget
+    parts = [(item.name, item.size_bytes, "blue") for item in budget.items]
+    parts.append(("KV cache", plan.cache_bytes, "green"))
+    if unused_bytes := budget.cache_bytes - plan.cache_bytes:
+        parts.append(("not used", unused_bytes, "dim"))
+    rows: list[tuple[RenderableType, ...]] = []
+    for name, size_bytes, style in parts:
+        share = size_bytes / budget.total_bytes
+        rows.append((name, format_bytes(size_bytes), f"{share:.1%}", _Bar(share, style)))
+    rows.append((plain("total", "bold"), plain(format_bytes(budget.total_bytes), "bold")))
+    return Section("Memory", table(rows, "<>><"))
+
+
+def _cache(plan: Plan) -> Section:
+    block_size, cost = plan.config.settings.block_size, plan.cache_cost
+    rows = [
+        ("size", f"{format_bytes(plan.cache_bytes)} of {plan.config.kv_cache_dtype}"),
+        ("holds", f"{plan.num_blocks * block_size:,} tokens"),
+        (
+            "blocks",
+            f"{plan.num_blocks:,} of {block_size} tokens, {format_bytes(cost.bytes_per_block)} "
+            f"each, and {format_bytes(cost.fixed_bytes)} fixed",
+        ),
+        *(
+            ("limit", f"{format_bytes(limit.cache_bytes)}, by {limit.by}: {limit.reason}")
+            for limit in plan.limits
+        ),
+    ]
+    return Section("KV cache", table(rows, "<<"))
+
+
+def _warm_ups(plan: Plan) -> Section:
+    rows = [(each.by, *_timing(plan, each.seconds), each.summary) for each in plan.warm_ups]
+    return Section("Warm-up", table(rows, "<<<"))
+
+
+def _phases(plan: Plan) -> Section:
+    rows = [
+        (phase.name, *_timing(plan, phase.seconds), _signed_bytes(phase.memory_bytes))
+        for phase in plan.phases
+    ]
+    return Section("Start-up", table(rows, "<>>"))
+
+
+def _timing(plan: Plan, seconds: float) -> list[str]:
+    """A simulator's speed says nothing of the device's."""
+    return [] if plan.config.settings.simulate else [f"{seconds:.2f} s"]
+
+
+def _signed_bytes(size_bytes: int) -> str:
+    return ("-" if size_bytes < 0 else "+") + format_bytes(abs(size_bytes))
+
+
+@dataclass(frozen=True)
+class _Bar:
+    """Unlike rich's own bars, it shows its whole length without colour, and in ASCII."""
+
+    share: float
+    style: str
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[Text]:
+        width = options.max_width
+        full, empty = "#." if options.ascii_only else "█·"
+        filled = max(round(self.share * width), self.share > 0)
+        yield Text.assemble((full * filled, self.style), (empty * (width - filled), "dim"))
+
+    def __rich_measure__(self, console: Console, options: ConsoleOptions) -> Measurement:
+        return Measurement(1, _BAR_WIDTH)

@@ -1,0 +1,32 @@
+"""The script's entry: what is set for the whole process, from its start to its exit."""
+
+from __future__ import annotations
+
+import gc
+import io
+import sys
+from typing import NoReturn
+
+from bedplate.cli import interrupts
+
+# Importing torch makes some hundred thousand objects that never die. At Python's own threshold
+# the collector searches them again and again, which is a tenth of the import's time.
+_ALLOCATIONS_PER_COLLECTION = 50_000
+
+
+def main() -> NoReturn:
+    """Run the command line in `sys.argv`, and exit."""
+    try:
+        gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            # A model can say things that the locale's encoding cannot.
+            sys.stdout.reconfigure(errors="replace")
+        with interrupts.importing():
+            from bedplate.cli.app import execute
+        sys.exit(execute(sys.argv[1:]))
+    except KeyboardInterrupt:
+        sys.exit(interrupts.INTERRUPTED)
+    finally:
+        interrupts.exit_at_once_on_interrupt()
+        # Exit handlers still run, but the last collection, which takes longest, finds no work.
+        gc.freeze()

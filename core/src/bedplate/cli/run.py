@@ -1,0 +1,112 @@
+"""`bedplate run`: one prompt, one answer."""
+
+from __future__ import annotations
+
+import sys
+import time
+from typing import Annotated, Any
+
+import typer
+
+from bedplate import Engine, Plan, RequestError, SamplingParams
+from bedplate.cli.answer import Answer, explain_cut, opening_messages, stream_answer
+from bedplate.cli.arguments import AsJson, ModelName, SystemMessage
+from bedplate.cli.engine_flags import EngineFlags
+from bedplate.cli.terminal import note, read_lines, write, write_json
+
+
+def run(
+    model: ModelName,
+    prompt: Annotated[
+        str | None,
+        typer.Argument(metavar="PROMPT", help="Leave it out, or give -, to read it from stdin."),
+    ] = None,
+    *,
+    raw: Annotated[
+        bool, typer.Option("--raw", help="Continue the text, without the chat template.")
+    ] = False,
+    system: SystemMessage = None,
+    as_json: AsJson = False,
+    params: SamplingParams,
+    flags: EngineFlags,
+) -> None:
+    """Stream the answer to one prompt to stdout, and its timings to stderr."""
+    if raw and system is not None:
+        raise RequestError("--system needs the chat template, which --raw leaves out. Drop one.")
+    text = _read_prompt(prompt)
+    started = time.perf_counter()
+    with flags.start(model) as engine:
+        load_seconds = time.perf_counter() - started
+        request = text if raw else _apply_template(engine, text, system)
+        if as_json:
+            answer = stream_answer(engine, request, params, on_text=lambda text: None)
+            write_json({"model": model, **_describe(answer, engine.plan, load_seconds)})
+            return
+        answer = _print_answer(engine, request, params)
+        if answer.output.finish_reason == "length":
+            note(explain_cut(engine, params))
+        note(_summarise(answer, engine.plan, load_seconds))
+
+
+def _read_prompt(prompt: str | None) -> str:
+    if prompt is None and sys.stdin.isatty():
+        raise RequestError(
+            "Give a PROMPT, or pipe one in. For a conversation, use `bedplate chat`."
+        )
+    if prompt is None or prompt == "-":
+        # The newline that ends a file is not part of the prompt, and would change the answer.
+        prompt = "".join(read_lines()).rstrip("\n")
+    if not prompt:
+        raise RequestError("The prompt is empty. Give some text, as PROMPT or on stdin.")
+    return prompt
+
+
+def _apply_template(engine: Engine, text: str, system: str | None) -> str | list[int]:
+    try:
+        return engine.chat_prompt([*opening_messages(system), {"role": "user", "content": text}])
+    except RequestError as error:
+        if system is None and str(error).startswith("This model has no default chat template"):
+            return text
+        raise
+
+
+def _print_answer(engine: Engine, prompt: str | list[int], params: SamplingParams) -> Answer:
+    try:
+        answer = stream_answer(engine, prompt, params, write)
+    except KeyboardInterrupt:
+        note("")  # The shell's prompt should not follow half a line.
+        raise
+    write("\n")
+    return answer
+
+
+def _summarise(answer: Answer, plan: Plan, load_seconds: float) -> str:
+    output = answer.output
+    tokens = f"{len(output.prompt_token_ids)} tokens in, {len(output.token_ids)} out"
+    if plan.config.settings.simulate:
+        return f"{plan.device} (simulated): {tokens}"
+    timings = [f"load {load_seconds:.1f} s"]
+    if answer.first_token_seconds is not None:
+        timings.append(f"first token {answer.first_token_seconds * 1000:.0f} ms")
+    if answer.tokens_per_second is not None:
+        timings.append(f"{answer.tokens_per_second:.1f} tokens/s")
+    return f"{plan.device}: {tokens}; {', '.join(timings)}"
+
+
+def _describe(answer: Answer, plan: Plan, load_seconds: float) -> dict[str, Any]:
+    output, simulated = answer.output, plan.config.settings.simulate
+    timings = {
+        "load_seconds": load_seconds,
+        "first_token_seconds": answer.first_token_seconds,
+        "tokens_per_second": answer.tokens_per_second,
+    }
+    return {
+        "device": plan.device,
+        "simulated": simulated,
+        "text": output.text,
+        "finish_reason": output.finish_reason,
+        "stop_reason": output.completions[0].stop_reason,
+        "token_ids": output.token_ids,
+        "prompt_token_ids": output.prompt_token_ids,
+        "timings": None if simulated else timings,
+    }
