@@ -7,6 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 from bedplate.models import BUILTIN_MODELS
 from bedplate.models.common_config import read_dtype
@@ -14,7 +15,7 @@ from bedplate.models.fields import Fields
 from bedplate.models.files import read_json
 from bedplate.models.headers import FLOAT_DTYPES, list_tensors
 from bedplate.models.layout import CONFIG, weight_files
-from bedplate.plugin import DType, Model, ModelSpec, UnsupportedError
+from bedplate.plugin import BedplateError, DType, Model, ModelError, ModelSpec, UnsupportedError
 
 
 def describe_model(
@@ -32,7 +33,22 @@ def describe_model(
         "architectures": [architecture],
         "dtype": read_dtype(fields) or _stored_dtype(folder),
     }
-    return model_class, model_class.read_spec({**fields.raw, **settled})
+    return model_class, _read_spec(model_class, {**fields.raw, **settled})
+
+
+def _read_spec(model_class: type[Model], raw: Mapping[str, Any]) -> ModelSpec:
+    """The class may be a plugin's, so a fault in it gets its name."""
+    culprit = f"{model_class.__module__}.{model_class.__qualname__}.read_spec"
+    advice = "Check config.json, or update the plugin that supplies this class."
+    try:
+        spec = model_class.read_spec(raw)
+    except BedplateError:
+        raise
+    except Exception as error:
+        raise ModelError(f"{culprit} failed with {error!r}. {advice}") from error
+    if not isinstance(spec, ModelSpec):
+        raise ModelError(f"{culprit} returned a {type(spec).__name__}, not a ModelSpec. {advice}")
+    return spec
 
 
 def _choose_architecture(fields: Fields, models: Mapping[str, type[Model]]) -> str:

@@ -22,7 +22,9 @@ def download(name: str, revision: str, progress: Progress, vet: Callable[[Path],
     """Fetch what the cache lacks and return the snapshot's folder. Progress counts bytes."""
     api = HfApi()
     with _explained(name, revision):
-        entries = api.list_repo_tree(name, revision=revision, recursive=True)
+        # With no network this fails at once, while the listing retries for over twenty seconds.
+        commit = api.model_info(name, revision=revision).sha
+        entries = api.list_repo_tree(name, revision=commit, recursive=True)
         sizes = {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}
     check_contents(name, sizes)
     with _explained(name, revision):
@@ -48,8 +50,10 @@ def download(name: str, revision: str, progress: Progress, vet: Callable[[Path],
 
 
 class _HiddenBar(tqdm):
+    monitor_interval = 0  # Or tqdm leaves a thread behind.
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs | {"disable": True})
+        super().__init__(*args, **kwargs | {"disable": True})  # type: ignore[no-untyped-call]
 
 
 class _Meter:

@@ -31,13 +31,20 @@ def load_weights(
             _check_duplicate(stored[name], tensor, reader)
     _check_sources(folder, specs, stored)
 
-    weights = {}
+    weights: dict[str, Weight] = {}
     done, total = 0, sum(math.prod(spec.shape) for spec in specs)
     progress(_TASK, done, total)
-    for spec in specs:
-        weights[spec.name] = Weight(spec=spec, data=ops.pack(spec, _assemble(spec, stored, reader)))
-        done += math.prod(spec.shape)
-        progress(_TASK, done, total)
+    try:
+        for spec in specs:
+            weights[spec.name] = Weight(
+                spec=spec, data=ops.pack(spec, _assemble(spec, stored, reader))
+            )
+            done += math.prod(spec.shape)
+            progress(_TASK, done, total)
+    except BaseException:
+        # The traceback holds this frame, and a caller may retry while it holds the traceback.
+        weights.clear()
+        raise
     return weights
 
 
