@@ -78,8 +78,8 @@ def paged_attention(
         parts = [
             _attend(part.float(), part_positions, keys, values, spec)
             for part, part_positions in zip(
-                queries.split(_MOST_QUERIES, dim=1),
-                query_positions.split(_MOST_QUERIES, dim=1),
+                torch.split(queries, _MOST_QUERIES, dim=1),
+                torch.split(query_positions, _MOST_QUERIES, dim=1),
                 strict=True,
             )
         ]

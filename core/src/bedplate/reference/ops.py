@@ -69,7 +69,7 @@ class ReferenceOps(Ops):
         return functional.linear(x, head.data)
 
     def rms_norm(self, x: Tensor, weight: Weight, eps: float) -> Tensor:
-        runs = x.float().unflatten(1, (-1, weight.spec.shape[0]))
+        runs = torch.unflatten(x.float(), 1, (-1, weight.spec.shape[0]))
         normed: Tensor = (
             runs * torch.rsqrt(runs.square().mean(-1, keepdim=True) + eps) * weight.data
         )
@@ -82,8 +82,8 @@ class ReferenceOps(Ops):
     def rotary(self, x: Tensor, positions: Tensor, table: Weight, head_size: int) -> Tensor:
         cos, sin = torch.index_select(table.data, 0, positions)[:, None].chunk(2, dim=-1)
         half = table.spec.shape[1] // 2
-        heads = x.float().unflatten(1, (-1, head_size))
-        first, second, rest = heads.split([half, half, head_size - 2 * half], dim=-1)
+        heads = torch.unflatten(x.float(), 1, (-1, head_size))
+        first, second, rest = torch.split(heads, [half, half, head_size - 2 * half], dim=-1)
         rotated = torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)
         return rotated.flatten(1).to(x.dtype)
 
