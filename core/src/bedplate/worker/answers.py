@@ -60,6 +60,9 @@ def _models(answer: Any, _: Arguments) -> None:
         ),
         "a mapping from architecture names to subclasses of Model",
     )
+    for model in answer.values():
+        missing = ", ".join(sorted(model.__abstractmethods__))
+        _expect(not missing, f"{model.__name__} to implement {missing}")
 
 
 def _adjust_config(answer: Any, _: Arguments) -> None:
@@ -82,6 +85,9 @@ def _environment(answer: Any, _: Arguments) -> None:
         and all(isinstance(text, str) for pair in answer.items() for text in pair),
         "a mapping from names to strings",
     )
+    for name, value in answer.items():
+        settable = name and "=" not in name and "\0" not in name + value
+        _expect(settable, f"only variables that can be set, unlike {name!r}")
 
 
 def _init_device(answer: Any, _: Arguments) -> None:

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from importlib_metadata import EntryPoint, entry_points
 
 from bedplate.plugin import PluginError, SettingsError
-from bedplate.worker.plugins import Plugin, PluginKind
+from bedplate.worker.plugins import Plugin, PluginKind, summarise
 
 GROUPS: dict[PluginKind, str] = {
     "device": "bedplate.devices",
@@ -47,8 +46,7 @@ class Installed:
         try:
             self._check_name(required)
             plugin.adopt(self._import())
-            if self.kind == "device":
-                plugin.check_device_hooks()
+            plugin.check_kind()
         except PluginError as error:
             if required:
                 raise
@@ -69,7 +67,7 @@ class Installed:
         except (Exception, SystemExit) as error:
             raise PluginError(
                 self.name,
-                f"failed to import {self.entry.value}: {type(error).__name__}: {error}. "
+                f"failed to import {self.entry.value}: {summarise(error)}. "
                 f"Reinstall or uninstall {_distribution(self.entry)}.",
             ) from error
 
@@ -81,12 +79,15 @@ def _distribution(entry: EntryPoint) -> str:
 def find_installed() -> list[Installed]:
     """Return every installed plugin, in an order that does not depend on the file system."""
     everything = entry_points()
-    found = []
+    found: list[Installed] = []
     for kind, group in GROUPS.items():
         entries = sorted(everything.select(group=group), key=lambda e: (e.name, _distribution(e)))
+        # Options go by name alone, so a name is also taken if an earlier group has it.
+        claims = [*(installed.entry for installed in found), *entries]
         for entry in entries:
-            rivals = (_distribution(e) for e in entries if e.name == entry.name and e is not entry)
-            found.append(Installed(kind=kind, entry=entry, rivals=tuple(rivals)))
+            claimants = {_distribution(claim) for claim in claims if claim.name == entry.name}
+            rivals = tuple(claimants - {_distribution(entry)})
+            found.append(Installed(kind=kind, entry=entry, rivals=rivals))
     return found
 
 
@@ -97,8 +98,6 @@ def adopt_objects(objects: Sequence[object], runner_names: Sequence[str]) -> lis
     plugins: list[Plugin] = []
     for implementation in objects:
         name = _name_of(implementation, taken=[plugin.name for plugin in plugins])
-        if inspect.isclass(implementation):
-            raise PluginError(name, f"is a class. Pass an instance: `plugins=[{name}()]`.")
         kind: PluginKind = "runner" if name in runner_names else "add-on"
         plugin = Plugin(name=name, kind=kind, required=True)
         plugin.adopt(implementation)
@@ -106,7 +105,7 @@ def adopt_objects(objects: Sequence[object], runner_names: Sequence[str]) -> lis
             raise PluginError(name, "has no hooks. Pass an object with `@hookimpl` methods.")
         if plugin.answers("bedplate_probe"):
             plugin.kind = "device"
-            plugin.check_device_hooks()
+        plugin.check_kind()
         plugins.append(plugin)
     return plugins
 

@@ -7,17 +7,21 @@ answer where it is given, and lets a plugin that nobody asked for fail without s
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 import pluggy
 from loguru import logger
 
-from bedplate.plugin import BedplateError, PluginError, hookimpl
+from bedplate.plugin import BedplateError, Cache, Device, PluginError, Runner, hookimpl
 from bedplate.worker.answers import Arguments, BadAnswerError, accept, show
-from bedplate.worker.plugins import REQUIRED_OF_DEVICES, Plugin
+from bedplate.worker.plugins import REQUIRED_OF_DEVICES, Plugin, summarise
 
 Wrapping: TypeAlias = Generator[None, Any, Any]
+
+# Vendors' SDKs are known to call `sys.exit`.
+_FAULTS = (Exception, SystemExit)
 
 
 class Guard:
@@ -62,14 +66,15 @@ class Guard:
             answer = self._call(arguments)
             owed = self._plugin.kind == "device" and self._hook in REQUIRED_OF_DEVICES
             return None if answer is None and not owed else self._accept(answer, arguments)
-        except Exception as error:
+        except _FAULTS as error:
             self._blame(error, arguments)
             return None
 
     def _fold(self, arguments: Arguments) -> Wrapping:
         """pluggy cannot hand one answer to the next plugin, but nested wrappers can."""
         inner = yield
-        outer = self._answer({**arguments, "runner": inner})
+        with _closed_on_failure(inner):
+            outer = self._answer({**arguments, "runner": inner})
         return inner if outer is None else outer
 
     def _wrap(self, arguments: Arguments) -> Wrapping:
@@ -78,7 +83,7 @@ class Guard:
         try:
             generator = self._call(arguments)
             next(generator)
-        except Exception as error:
+        except _FAULTS as error:
             self._blame(error, arguments)
             return (yield)
 
@@ -87,11 +92,16 @@ class Guard:
             inner = yield
         except BaseException as error:
             inner_error = error
-        try:
-            return self._accept_whole(_resume(generator, inner, inner_error), arguments)
-        except Exception as error:
-            if error is not inner_error:
-                self._blame(error, arguments)
+        with _closed_on_failure(inner):
+            try:
+                result = _resume(generator, inner, inner_error)
+                # The probe of a broken device gives None, which is no fault of its wrappers.
+                if result is None and inner is None and inner_error is None:
+                    return None
+                return self._accept_whole(result, arguments)
+            except _FAULTS as error:
+                if error is not inner_error:
+                    self._blame(error, arguments)
         if inner_error:
             raise inner_error
         return inner
@@ -112,27 +122,42 @@ class Guard:
         except BadAnswerError as expected:
             raise _AnswerError(f"{show(answer)}; expected {expected}") from None
 
-    def _blame(self, cause: Exception, arguments: Arguments) -> None:
+    def _blame(self, cause: BaseException, arguments: Arguments) -> None:
         """Raise, unless the engine can do without this plugin."""
         if isinstance(cause, BedplateError) and self._hook != "bedplate_probe":
             raise cause
         if isinstance(cause, _AnswerError):
             problem = f"answered {self._hook} with {cause}."
         else:
-            problem = f"failed in {self._hook}: {type(cause).__name__}: {cause}."
+            problem = f"failed in {self._hook}: {summarise(cause)}."
         error = PluginError(self._plugin.name, f"{problem} Update or disable the plugin.")
         params = arguments.get("params")
         if self._plugin.required or (params and self._plugin.name in params.extra):
             raise error from cause
-        # One request must not switch a plugin off for the others.
-        if params is None:
-            self._plugin.error = error
         logger.opt(exception=cause).debug("{}", error)
-        logger.warning("{} Going on without it.", error)
+        if params is None:
+            self._plugin.leave_out(error)
+        else:
+            # One request must not switch a plugin off for the others.
+            logger.warning("{} This request goes on without it.", error)
 
 
 class _AnswerError(Exception):
     """Its message is the answer, and what was expected."""
+
+
+@contextmanager
+def _closed_on_failure(answer: object) -> Iterator[None]:
+    """An answer that an outer plugin's failure cuts off never reaches the worker's clean-up."""
+    try:
+        yield
+    except BaseException:
+        if isinstance(answer, Device | Runner | Cache):
+            try:
+                answer.close()
+            except Exception as error:
+                logger.warning("Cleaning up after a failed start: {}.", summarise(error))
+        raise
 
 
 def _resume(generator: Wrapping, result: Any, error: BaseException | None) -> Any:

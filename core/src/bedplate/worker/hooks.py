@@ -42,13 +42,18 @@ class Hooks:
     def __init__(self, plugins: Sequence[Plugin], *, wrappers: bool = True) -> None:
         self.plugins = plugins
         manager = new_manager()
-        manager.register(defaults)
         for plugin in plugins:
-            for name, impl in plugin.impls:
+            for name, impl in () if plugin.error else plugin.impls:
                 if wrappers or not impl.wrapper:
                     guard = Guard(plugin, getattr(manager.hook, name), impl)
                     manager.register(SimpleNamespace(guarded=guard.as_hookimpl()))
+        # Of those marked `trylast`, pluggy asks the newest last.
+        manager.register(defaults)
         self._hook = manager.hook
+
+    def implementers(self, hook_name: str) -> list[str]:
+        """Return the names of the working plugins that answer or wrap a hook."""
+        return [p.name for p in self.plugins if p.implements(hook_name) and not p.error]
 
     def probe(self) -> Probe | None:
         """Return None if the device's plugin failed; its `error` says how."""
@@ -67,7 +72,7 @@ class Hooks:
         for answer in self._hook.bedplate_environment(config=config, placement=placement):
             for name, value in answer.items():
                 if merged.setdefault(name, value) != value:
-                    names = [p.name for p in self.plugins if p.implements("bedplate_environment")]
+                    names = self.implementers("bedplate_environment")
                     raise SettingsError(
                         f"The plugins {' and '.join(names)} want different values for {name}: "
                         f"{merged[name]!r} and {value!r}. Disable one of them."

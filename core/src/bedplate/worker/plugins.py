@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 import pluggy
+from loguru import logger
 
 from bedplate.plugin import CONTRACT_VERSION, Manifest, Options, PluginError, hookspecs
 from bedplate.plugin.errors import suggest
@@ -16,6 +17,17 @@ PluginKind = Literal["device", "runner", "add-on"]
 HOOK_NAMES = tuple(name for name in vars(hookspecs) if name.startswith("bedplate_"))
 """In the order in which they are called."""
 REQUIRED_OF_DEVICES = ("bedplate_probe", "bedplate_init_device", "bedplate_determine_memory")
+_ANSWERED_BY_DEVICES = (
+    *REQUIRED_OF_DEVICES,
+    "bedplate_ops",
+    "bedplate_cache_cost",
+    "bedplate_allocate_cache",
+)
+
+
+def summarise(error: BaseException) -> str:
+    """Return an exception's kind and message, to go inside a sentence."""
+    return f"{type(error).__name__}: {error}".rstrip(".: \n")
 
 
 def new_manager() -> pluggy.PluginManager:
@@ -46,7 +58,35 @@ class Plugin:
 
     def adopt(self, implementation: object) -> None:
         """Take the manifest and hooks of a module or object, or raise `PluginError`."""
-        self.manifest = self._read_manifest(implementation)
+        if inspect.isclass(implementation):
+            raise self._unfit(f"is a class. Give an instance: `{implementation.__name__}()`.")
+        try:
+            self.manifest = self._read_manifest(implementation)
+            self._read_hooks(implementation)
+        except PluginError:
+            raise
+        except Exception as error:
+            # Looking at attributes runs the plugin's code, if it loads them lazily.
+            raise self._unfit(f"cannot be inspected: {summarise(error)}.") from error
+
+    def check_kind(self) -> None:
+        """Raise `PluginError` unless its hooks suit its kind."""
+        if self.kind == "device":
+            if missing := [name for name in REQUIRED_OF_DEVICES if not self.answers(name)]:
+                raise self._unfit(f"is a device, so it must implement {' and '.join(missing)}.")
+        # It would be asked before the device, and so take its place unnoticed.
+        elif taken := [name for name in _ANSWERED_BY_DEVICES if self.answers(name)]:
+            raise self._unfit(
+                f"answers {taken[0]}, which only a device may do. Wrap the hook with "
+                "`@hookimpl(wrapper=True)`, or make the plugin a device."
+            )
+
+    def leave_out(self, error: PluginError) -> None:
+        """Call none of its hooks from now on."""
+        self.error = error
+        logger.warning("{} Going on without it.", error)
+
+    def _read_hooks(self, implementation: object) -> None:
         manager = new_manager()
         try:
             manager.register(implementation, self.name)
@@ -62,10 +102,6 @@ class Plugin:
             if caller.has_spec() or not impl.optionalhook
         ]
         self._check_hooks(implementation, manager)
-
-    def check_device_hooks(self) -> None:
-        if missing := [name for name in REQUIRED_OF_DEVICES if not self.answers(name)]:
-            raise self._unfit(f"is a device, so it must implement {' and '.join(missing)}.")
 
     def _unfit(self, problem: str) -> PluginError:
         return PluginError(self.name, problem)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -47,11 +47,11 @@ def status_of(plugin: Plugin, state: PluginState, detail: str = "") -> PluginSta
 
 
 def select_plugins(
-    settings: Settings, objects: Sequence[object], addressed: Collection[str]
+    settings: Settings, objects: Sequence[object], addressed: Callable[[str], bool]
 ) -> list[Plugin]:
     """Return the device, the runners and the add-ons, innermost first.
 
-    `addressed` names the plugins that were given options, which counts as asking for them.
+    `addressed` says whether a plugin was given options, which counts as asking for it.
     """
     everything = find_installed()
     _check_known("plugin", settings.disabled_plugins, [entry.name for entry in everything])
@@ -65,11 +65,13 @@ def select_plugins(
                 "or put the name in `disabled_plugins`.",
             )
 
-    add_ons = [e.load(required=e.name in addressed) for e in installed if e.kind == "add-on"]
+    add_ons = [e.load(required=addressed(e.name)) for e in installed if e.kind == "add-on"]
     _warn_of_broken(add_ons)
     add_ons += [plugin for plugin in given if plugin.kind == "add-on"]
     runners = [_named("runner", name, installed, given) for name in dict.fromkeys(settings.runner)]
-    device = _select_device(settings.device, installed, given, add_ons)
+    if "device" not in {entry.kind for entry in everything} | {plugin.kind for plugin in given}:
+        raise DeviceError(_NO_DEVICE_PLUGIN)
+    device = _select_device(settings.device, installed, given, add_ons, addressed)
     return [device, *runners, *add_ons]
 
 
@@ -100,15 +102,18 @@ def _select_device(
     installed: Sequence[Installed],
     given: Sequence[Plugin],
     add_ons: Sequence[Plugin],
+    addressed: Callable[[str], bool],
 ) -> Plugin:
     given_devices = [plugin for plugin in given if plugin.kind == "device"]
     installed_devices = [entry for entry in installed if entry.kind == "device"]
     if not given_devices and not installed_devices:
-        raise DeviceError(_NO_DEVICE_PLUGIN)
+        raise SettingsError("Every device plugin is in `disabled_plugins`. Leave one enabled.")
     if name is not None:
         candidates = [_named("device", name, installed, given)]
     else:
-        candidates = given_devices or [entry.load() for entry in installed_devices]
+        candidates = given_devices or [
+            entry.load(required=addressed(entry.name)) for entry in installed_devices
+        ]
         _warn_of_broken(candidates)
 
     probes = _probe_all(candidates, add_ons)

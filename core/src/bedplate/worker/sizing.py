@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from loguru import logger
 
 from bedplate.plugin import (
     Adjustment,
+    Cache,
     CacheCost,
     Config,
     MemoryBudget,
     MemoryLimit,
     OutOfMemoryError,
     SequenceShape,
+    Step,
+    StepKind,
     format_bytes,
 )
 from bedplate.worker.defaults import CORE
@@ -28,11 +31,19 @@ class CacheSize:
     adjustments: tuple[Adjustment, ...]
 
 
-def largest_step(config: Config) -> list[SequenceShape]:
+def largest_step(config: Config, cache: Cache, kind: StepKind) -> Step:
+    """Return the step that needs the most memory: it also wants as many logits as any can."""
+    step = Step.made_up(_largest_shapes(config), cache, kind)
+    last_rows = set(step.rows)
+    others = [row for row in range(len(step.token_ids)) if row not in last_rows]
+    return replace(step, rows=sorted([*last_rows, *others][: config.max_rows]))
+
+
+def _largest_shapes(config: Config) -> list[SequenceShape]:
     """Return the most tokens in the most sequences, the first of which ends a full context."""
     settings, longest = config.settings, config.max_model_len
     tokens = min(settings.max_num_batched_tokens, settings.max_num_seqs * longest)
-    shapes = []
+    shapes: list[SequenceShape] = []
     for waiting in reversed(range(min(settings.max_num_seqs, tokens))):
         query_len = min(longest, tokens - waiting)
         cached_len = 0 if shapes else longest - query_len

@@ -25,6 +25,8 @@ def read_settings(arguments: Mapping[str, Any]) -> Settings:
     for name, value in _variables().items():
         if name in Settings.model_fields:
             values[name] = value
+        elif "__" in name:  # A plugin's option.
+            continue
         # Only a near miss is ours: Kubernetes, for one, sets BEDPLATE_PORT for a service so named.
         elif near := difflib.get_close_matches(name, Settings.model_fields, n=1, cutoff=0.8):
             raise SettingsError(
@@ -33,36 +35,54 @@ def read_settings(arguments: Mapping[str, Any]) -> Settings:
             )
     given = {k: v for k, v in arguments.items() if v is not None or k not in Settings.model_fields}
     sources = {name: f"{_PREFIX}{name.upper()}" for name in values.keys() - given.keys()}
-    return _validate(Settings, values | given, "setting", sources=sources)
+    return _validate(Settings, values | given, "setting", sources)
 
 
-def read_options(arguments: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    """Group `plugin.option` values, and `BEDPLATE_PLUGIN__OPTION` variables, by plugin."""
-    if not isinstance(arguments, Mapping):
-        raise SettingsError("`options` takes a dict, such as {'plugin.option': 1}.")
-    variables = {k.replace("__", ".", 1): v for k, v in _variables().items() if "__" in k}
-    grouped: dict[str, dict[str, Any]] = {}
-    for key, value in {**variables, **arguments}.items():
-        plugin, _, option = str(key).rpartition(".")
-        if not plugin or not option:
-            raise SettingsError(f"Write the option {key!r} with its plugin, as `plugin.option`.")
-        grouped.setdefault(plugin, {})[option.replace("-", "_")] = value
-    return grouped
+class OptionValues:
+    """`plugin.option` arguments and `BEDPLATE_PLUGIN__OPTION` variables, grouped by plugin."""
+
+    def __init__(self, arguments: Mapping[str, Any]) -> None:
+        if not isinstance(arguments, Mapping):
+            raise SettingsError("`options` takes a dict, such as {'plugin.option': 1}.")
+        self._values: dict[str, dict[str, Any]] = {}
+        self._sources: dict[str, dict[str, str]] = {}
+        for name, value in _variables().items():
+            plugin, _, option = name.partition("__")
+            if plugin and option:
+                self._values.setdefault(plugin, {})[option] = value
+                self._sources.setdefault(plugin, {})[option] = f"{_PREFIX}{name.upper()}"
+        for key, value in arguments.items():
+            plugin, _, option = str(key).rpartition(".")
+            if not plugin or not option:
+                raise SettingsError(f"Write the option {key!r} with its plugin: `plugin.option`.")
+            plugin, option = _as_in_variables(plugin), option.replace("-", "_")
+            self._values.setdefault(plugin, {})[option] = value
+            self._sources.setdefault(plugin, {}).pop(option, None)
+
+    def addresses(self, plugin_name: str) -> bool:
+        return _as_in_variables(plugin_name) in self._values
+
+    def validate(self, plugins: Sequence[Plugin]) -> dict[str, Options]:
+        """Return the typed options of each plugin that was given any, by its name."""
+        kinds = {p.name: p.manifest.options for p in plugins if p.manifest.options and not p.error}
+        names = {_as_in_variables(name): name for name in kinds}
+        typed = {}
+        for key, values in self._values.items():
+            sources = self._sources[key]
+            if key not in names:
+                origin = f" in {', '.join(sources.values())}" if sources else ""
+                raise SettingsError(
+                    f"Options were given for {key!r}{origin}, but no active plugin of that name "
+                    f"takes any. {suggest(key, kinds)}"
+                )
+            name = names[key]
+            typed[name] = _validate(kinds[name], values, "option", sources, prefix=f"{name}.")
+        return typed
 
 
-def validate_options(
-    grouped: Mapping[str, Mapping[str, Any]], plugins: Sequence[Plugin]
-) -> dict[str, Options]:
-    kinds = {plugin.name: plugin.manifest.options for plugin in plugins if plugin.manifest.options}
-    for name in grouped.keys() - kinds.keys():
-        raise SettingsError(
-            f"Options were given for {name!r}, but no active plugin of that name takes any. "
-            f"{suggest(name, kinds)}"
-        )
-    return {
-        name: _validate(kinds[name], values, "option", prefix=f"{name}.")
-        for name, values in grouped.items()
-    }
+def _as_in_variables(plugin_name: str) -> str:
+    """A variable's name can hold neither hyphens nor dots, and has no case."""
+    return plugin_name.lower().replace("-", "_").replace(".", "_")
 
 
 def _variables() -> dict[str, str]:
@@ -77,13 +97,13 @@ def _validate(
     kind: type[ModelT],
     values: Mapping[str, Any],
     noun: str,
+    sources: Mapping[str, str],
     prefix: str = "",
-    sources: Mapping[str, str] | None = None,
 ) -> ModelT:
     try:
         return kind.model_validate(values)
     except ValidationError as error:
         message, field = explain(error, kind, noun, prefix)
-        if sources and field in sources:
+        if field is not None and field in sources:
             message += f" It comes from {sources[field]}."
         raise SettingsError(message) from None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 import secrets
 import sys
@@ -28,13 +29,14 @@ from bedplate.plugin import (
     SequenceShape,
     Step,
     StepKind,
-    UnsupportedError,
     Weight,
     format_bytes,
 )
+from bedplate.worker.capabilities import check_capabilities
 from bedplate.worker.eager import EagerRunner
 from bedplate.worker.launch import Launch
 from bedplate.worker.plan import Phase, Plan
+from bedplate.worker.plugins import summarise
 from bedplate.worker.selection import status_of
 from bedplate.worker.sizing import largest_step, size_cache
 
@@ -61,9 +63,12 @@ class Worker:
     def start(self, progress: Progress) -> Plan:
         """Run the start-up hooks in order. A start that fails gives back all that it took."""
         try:
-            return self._start(progress)
+            return self._start(_cancelling(progress))
+        except _Cancelled as cancelled:
+            self._give_back()
+            raise cancelled.reason from None
         except BaseException:
-            self.close()
+            self._give_back()
             raise
 
     def run(self, step: Step) -> NDArray[np.float32]:
@@ -80,13 +85,22 @@ class Worker:
     def close(self) -> None:
         self._cleanup.close()
 
+    def _give_back(self) -> None:
+        """Close after a failure, which a second one must not hide."""
+        try:
+            self.close()
+        except Exception as error:
+            logger.warning("Cleaning up after a failed start: {}.", summarise(error))
+
     def _start(self, progress: Progress) -> Plan:
         config, hooks = self._config, self._hooks
         with self._phase("initialise the device"):
             self._set_environment()
             device = self._device = hooks.init_device(config, self._placement)
             self._cleanup.callback(device.close)
-            self._check_capabilities(device)
+            check_capabilities(device.capabilities, config, hooks.plugins)
+            # Plugins have had their say about its environment. Later, it would count as weights.
+            importlib.import_module("torch")
         with self._phase("load the weights"):
             model = self._load_model(device, progress)
         weights_bytes = max(0, self._phases[-1].memory_bytes)
@@ -108,12 +122,14 @@ class Worker:
             # Seeding last keeps a run's draws the same however much was warmed up.
             seed = secrets.randbits(63) if config.settings.seed is None else config.settings.seed
             device.seed(seed)
+        with self._reporting("describe itself"):
+            facts = {**device.describe(), **model.ops.describe(), **runner.describe()}
 
         return Plan(
             config=config,
             device=self._device_name,
             plugins=tuple(status_of(plugin, "active") for plugin in hooks.plugins),
-            facts={**device.describe(), **model.ops.describe(), **runner.describe()},
+            facts=facts,
             adjustments=config.adjustments + size.adjustments,
             budget=budget,
             limits=size.limits,
@@ -127,16 +143,13 @@ class Worker:
 
     @contextmanager
     def _phase(self, name: str) -> Iterator[None]:
-        started, used_before = time.perf_counter(), self._used_bytes()
         with self._reporting(name):
+            started, used_before = time.perf_counter(), self._used_bytes()
             yield
             if self._device:
                 self._device.synchronize()
-        phase = Phase(
-            name=name,
-            seconds=time.perf_counter() - started,
-            memory_bytes=self._used_bytes() - used_before,
-        )
+            seconds, memory_bytes = time.perf_counter() - started, self._used_bytes() - used_before
+        phase = Phase(name=name, seconds=seconds, memory_bytes=memory_bytes)
         self._phases.append(phase)
         logger.info("{0.name}: {0.seconds:.2f} s, {0.memory_bytes:+,} bytes", phase)
 
@@ -148,9 +161,13 @@ class Worker:
         except BedplateError:
             raise
         except Exception as error:
-            raise DeviceError(
-                f"Device {self._device_name!r} failed to {task}: {type(error).__name__}: {error}"
-            ) from error
+            message = f"Device {self._device_name!r} failed to {task}: {summarise(error)}."
+            # A runner or a model may be another plugin's, and an exception does not say whose.
+            hooks = ("bedplate_wrap_graph", "bedplate_models")
+            suppliers = {name for hook in hooks for name in self._hooks.implementers(hook)}
+            if others := sorted(suppliers - {self._device_name}):
+                message += f" The fault may also lie with these plugins: {', '.join(others)}."
+            raise DeviceError(message) from error
 
     def _used_bytes(self) -> int:
         return self._device.memory().used_bytes if self._device else 0
@@ -166,30 +183,8 @@ class Worker:
             )
         os.environ.update(changes)
 
-    def _check_capabilities(self, device: Device) -> None:
-        config, offered = self._config, device.capabilities
-        wishes: list[tuple[str, str | None, Sequence[str]]] = [
-            ("dtype", config.dtype, offered.dtypes),
-            ("kv_cache_dtype", config.kv_cache_dtype, offered.kv_cache_dtypes),
-            ("quantization", config.settings.quantization, offered.quantizations),
-        ]
-        for setting, wanted, supported in wishes:
-            if wanted is not None and wanted not in supported:
-                remedy = f"Choose from: {', '.join(supported)}." if supported else "Leave it out."
-                raise UnsupportedError(
-                    f"Device {self._device_name!r} does not support {setting}={wanted!r}. {remedy}"
-                )
-        for plugin in self._hooks.plugins:
-            layouts = plugin.manifest.cache_layouts
-            if layouts is not None and offered.cache_layout not in layouts:
-                raise UnsupportedError(
-                    f"Plugin {plugin.name!r} needs the cache layout {' or '.join(layouts)}, but "
-                    f"device {self._device_name!r} has {offered.cache_layout}. "
-                    "Choose another device, or leave the plugin out."
-                )
-
     def _load_model(self, device: Device, progress: Progress) -> Model:
-        # Only now may torch be imported: plugins have had their say about its environment.
+        # These import torch.
         from bedplate.models.loading import load_weights
         from bedplate.reference.ops import ReferenceOps
 
@@ -228,10 +223,30 @@ class Worker:
     def _step_runner(self, device: Device, cache: Cache, kind: StepKind) -> RunStep:
         def run_step(shapes: Sequence[SequenceShape] | None = None) -> None:
             with self._reporting(f"run a {kind} step"):
-                self._runner.run(Step.made_up(shapes or largest_step(self._config), cache, kind))
+                if shapes:
+                    self._runner.run(Step.made_up(shapes, cache, kind))
+                else:
+                    self._runner.run(largest_step(self._config, cache, kind))
                 device.synchronize()
 
         return run_step
+
+
+class _Cancelled(BaseException):
+    """Carries the caller's exception past plugins and guards, which would take it for a fault."""
+
+    def __init__(self, reason: BaseException) -> None:
+        self.reason = reason
+
+
+def _cancelling(progress: Progress) -> Progress:
+    def report(task: str, done: int, total: int) -> None:
+        try:
+            progress(task, done, total)
+        except BaseException as reason:
+            raise _Cancelled(reason) from None
+
+    return report
 
 
 def _drop(weights: dict[str, Weight]) -> None:

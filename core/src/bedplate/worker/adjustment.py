@@ -1,0 +1,78 @@
+"""Changing the settings until every plugin, and the core, can work with them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import reduce
+
+from loguru import logger
+
+from bedplate.plugin import Adjustment, Config, Settings, SettingsError
+from bedplate.worker.defaults import CORE
+from bedplate.worker.hooks import Hooks
+
+_MOST_ROUNDS = 16
+
+
+def settle(config: Config, hooks: Hooks) -> Config:
+    """Apply adjustments until nobody wants another."""
+    starts = []
+    for _ in range(_MOST_ROUNDS):
+        starts.append(len(config.adjustments))
+        changed = reduce(_apply, hooks.adjust_config(config), config)
+        # The core waits for the plugins, whose changes may remove the need for its own.
+        if changed is config:
+            changed = reduce(_apply, _core_adjustments(config), config)
+        if changed is config:
+            _log(config)
+            return config
+        config = changed
+    # Rivals may take turns, so the last round alone can show only one of them.
+    raise _disagreement(config.adjustments[starts[_MOST_ROUNDS // 2] :])
+
+
+def _core_adjustments(config: Config) -> list[Adjustment]:
+    settings = config.settings
+    tokens = settings.max_num_batched_tokens
+    if not settings.enable_chunked_prefill and tokens < config.max_model_len:
+        if "max_num_batched_tokens" in config.given:
+            raise SettingsError(
+                f"Without chunked prefill a step must hold a whole prompt, but "
+                f"max_num_batched_tokens is {tokens} and max_model_len is {config.max_model_len}. "
+                "Raise the first, lower the second, or enable chunked prefill."
+            )
+        setting, value = "max_num_batched_tokens", config.max_model_len
+        reason = "without chunked prefill, a step must hold a whole prompt"
+    elif settings.max_num_seqs > tokens:
+        setting, value = "max_num_seqs", tokens
+        reason = "every sequence in a step brings at least one token"
+    else:
+        return []
+    return [Adjustment(setting=setting, value=value, reason=reason, by=CORE)]
+
+
+def _apply(config: Config, adjustment: Adjustment) -> Config:
+    name = adjustment.setting
+    value = getattr(Settings.model_validate({name: adjustment.value}), name)
+    previous = getattr(config.settings, name)
+    if value == previous:
+        return config
+    return replace(
+        config,
+        settings=config.settings.model_copy(update={name: value}),
+        adjustments=(*config.adjustments, replace(adjustment, value=value, previous=previous)),
+    )
+
+
+def _log(config: Config) -> None:
+    for item in config.adjustments:
+        level = "WARNING" if item.setting in config.given else "INFO"
+        message = "{0.by} changed {0.setting} from {0.previous} to {0.value}: {0.reason}"
+        logger.log(level, message, item)
+
+
+def _disagreement(adjustments: Sequence[Adjustment]) -> SettingsError:
+    latest = {(item.by, item.setting): item for item in adjustments}.values()
+    wishes = "; ".join(f"{a.by} wants {a.setting}={a.value} ({a.reason})" for a in latest)
+    return SettingsError(f"The plugins cannot agree: {wishes}. Disable one of them.")
