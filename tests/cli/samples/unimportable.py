@@ -1,0 +1,1 @@
+raise ImportError("the SDK is missing")

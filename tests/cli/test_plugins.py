@@ -1,0 +1,40 @@
+import pytest
+
+
+@pytest.fixture
+def _troubled(install, monkeypatch):
+    install("troubled", devices={"card": "devices:absent", "wreck": "unimportable"})
+    monkeypatch.setenv("BEDPLATE_DEVICE", "host")
+
+
+@pytest.mark.usefixtures("_troubled")
+def test_each_plugin_is_listed_with_its_state_and_reason(bedplate):
+    result = bedplate("plugins")
+    sections = [" ".join(section.split()) for section in result.stdout.split("\n\n")]
+    text = {section.split()[0]: section for section in sections}
+    assert text["host"] == (
+        "host (device) state active found the host, on plain torch version 1.5 (samples) "
+        "hooks probe, init_device, determine_memory"
+    )
+    assert "state absent reason no card: [bold]x[/red] :smile: \\x1b[2J" in text["card"]
+    assert "state broken reason failed to import" in text["wreck"]
+    assert "the SDK is missing" in text["wreck"]
+    assert result.status == 0
+    assert "No device plugin" not in result.stderr
+
+
+@pytest.mark.usefixtures("_troubled")
+def test_json_lists_the_same(bedplate, monkeypatch):
+    monkeypatch.setenv("BEDPLATE_DISABLED_PLUGINS", "card")
+    found = {plugin["name"]: plugin for plugin in bedplate("plugins", "--json").json()}
+    states = [found[name]["state"] for name in ("host", "puppet", "card", "wreck")]
+    assert states == ["active", "available", "disabled", "broken"]
+    assert found["puppet"]["version"] == "1.5"
+    assert "bedplate_warm_up" in found["puppet"]["hooks"]
+
+
+def test_without_a_device_plugin_it_says_how_to_get_one(bedplate, tiny, monkeypatch):
+    monkeypatch.setattr("bedplate.worker.discovery.GROUPS", {})
+    assert "pip install" in bedplate("plugins").stderr
+    assert bedplate("plugins", "--json").json() == []
+    assert "pip install" in bedplate("run", tiny, "Hi").error()
