@@ -4,6 +4,7 @@ import re
 import signal
 import socket
 import subprocess
+import sys
 
 import pytest
 
@@ -72,6 +73,12 @@ def test_a_closed_pipe_ends_quietly_whatever_its_encoding(spawn, tiny, monkeypat
     child.process.stdout.close()
     assert child.process.stderr.read() == b"The vendor's SDK says hello\n"
     assert child.finish() == 1
+
+
+def test_a_closed_stdin_is_an_empty_one():
+    command = ["sh", "-c", '"$0" -m bedplate run ./missing <&-', sys.executable]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert result.stderr.startswith("Error: The prompt is empty.")
 
 
 def test_in_a_chat_ctrl_c_stops_the_answer_and_ctrl_d_leaves(spawn, tiny):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import io
+import os
 import sys
 from typing import NoReturn
 
@@ -18,9 +19,7 @@ def main() -> NoReturn:
     """Run the command line in `sys.argv`, and exit."""
     try:
         gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
-        if isinstance(sys.stdout, io.TextIOWrapper):
-            # A model can say things that the locale's encoding cannot.
-            sys.stdout.reconfigure(errors="replace")
+        _prepare_streams()
         with interrupts.importing():
             from bedplate.cli.app import execute
         sys.exit(execute(sys.argv[1:]))
@@ -30,3 +29,12 @@ def main() -> NoReturn:
         interrupts.exit_at_once_on_interrupt()
         # Exit handlers still run, but the last collection, which takes longest, finds no work.
         gc.freeze()
+
+
+def _prepare_streams() -> None:
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:  # The parent closed it, as with `2>&-`.
+            setattr(sys, name, open(os.devnull, mode))  # noqa: PTH123, SIM115
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A model can say things that the locale's encoding cannot.
+        sys.stdout.reconfigure(errors="replace")
