@@ -5,13 +5,13 @@ import pytest
 from bedplate import SamplingParams
 from cli.samples.devices import HOSTILE
 
-GREEDY = SamplingParams(max_tokens=8, temperature=0)
+GREEDY = SamplingParams(max_tokens=8, temperature=0, ignore_eos=True)
 
 
 @pytest.fixture
 def run(bedplate, tiny):
     def run(*arguments, model=tiny, **streams):
-        flags = "--device", "host", "--max-tokens", 8, "--temperature", 0
+        flags = "--device", "host", "--max-tokens", 8, "--temperature", 0, "--ignore-eos"
         return bedplate("run", model, *flags, *arguments, **streams)
 
     return run
@@ -43,7 +43,7 @@ def test_raw_leaves_out_the_template(run, library):
     answer = result.json()
     assert answer["prompt_token_ids"] == expected.prompt_token_ids
     assert (answer["text"], answer["token_ids"]) == (expected.text, expected.token_ids)
-    assert (answer["finish_reason"], answer["simulated"]) == (expected.finish_reason, False)
+    assert (answer["finish_reason"], answer["simulated"]) == ("length", False)
     assert all(figure > 0 for figure in answer["timings"].values())
     assert result.stderr == ""
 
