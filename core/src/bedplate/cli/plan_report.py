@@ -133,7 +133,8 @@ class _Bar:
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[Text]:
         width = options.max_width
         full, empty = "#." if options.ascii_only else "█·"
-        filled = max(round(self.share * width), self.share > 0)
+        # Whatever does not read as 0.0% gets a cell.
+        filled = max(round(self.share * width), self.share >= 0.0005)
         yield Text.assemble((full * filled, self.style), (empty * (width - filled), "dim"))
 
     def __rich_measure__(self, console: Console, options: ConsoleOptions) -> Measurement:
