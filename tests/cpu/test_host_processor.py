@@ -4,7 +4,7 @@ import platform
 
 import pytest
 
-from bedplate_cpu.host import Architecture, find_architecture, is_amd, processor_name
+from bedplate_cpu.host import Architecture, find_architecture, processor_name
 from support.fake_host import FakeHost
 
 
@@ -52,14 +52,13 @@ def test_any_other_apple_chip_refuses_bfloat16_and_says_why(sysctl, command):
     assert "FEAT_BF16" in refusals["bfloat16"]
 
 
-@pytest.mark.parametrize(("vendor", "amd"), [("AuthenticAMD", True), ("GenuineIntel", False)])
-def test_name_and_maker_come_from_the_first_entry(tmp_path, vendor, amd):
+def test_the_name_comes_from_the_first_entry(tmp_path):
     FakeHost(tmp_path).write(
         "proc/cpuinfo",
-        f"processor\t: 0\nvendor_id\t: {vendor}\nmodel\t\t: 2\nmodel name\t: Chip: 9000\n\n"
+        "processor\t: 0\nvendor_id\t: Maker\nmodel\t\t: 2\nmodel name\t: Chip: 9000\n\n"
         "processor\t: 1\nvendor_id\t: Other\nmodel name\t: Other\n",
     )
-    assert (processor_name(tmp_path), is_amd(tmp_path)) == ("Chip: 9000", amd)
+    assert processor_name(tmp_path) == "Chip: 9000"
 
 
 @pytest.mark.parametrize("cpuinfo", [None, "processor\t: 0\nCPU implementer\t: 0x41\n"])
@@ -71,4 +70,4 @@ def test_without_a_model_name_the_platform_is_asked(
         FakeHost(tmp_path).write("proc/cpuinfo", cpuinfo)
     monkeypatch.setattr(platform, "processor", lambda: processor)
     monkeypatch.setattr(platform, "machine", lambda: "aarch64")
-    assert (processor_name(tmp_path), is_amd(tmp_path)) == (name, False)
+    assert processor_name(tmp_path) == name

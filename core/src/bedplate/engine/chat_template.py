@@ -83,7 +83,7 @@ def _is_named_template(entry: Any) -> bool:
 
 def _read_text(path: Path) -> str:
     try:
-        return path.read_text(encoding="utf-8")
+        return path.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
         raise ModelError(f"Cannot read {path}: {error}. Download or save it again.") from error
 

@@ -1,7 +1,10 @@
 """The hooks, in the order in which they are called.
 
 An implementation names only the arguments that it needs. Any plugin may put a pluggy wrapper
-around any hook. A `BedplateError` raised in a hook reaches the user as it is; any other exception,
+around any hook, but only the device itself answers `probe`, `init_device`, `ops`, `cache_cost`,
+`determine_memory` and `allocate_cache`.
+
+A `BedplateError` raised in a hook reaches the user as it is; any other exception,
 or an answer of the wrong kind, becomes a `PluginError` that names the plugin.
 """
 

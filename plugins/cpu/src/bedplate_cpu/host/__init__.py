@@ -5,14 +5,13 @@
 
 from bedplate_cpu.host.cores import Cores, find_cores
 from bedplate_cpu.host.memory import read_memory
-from bedplate_cpu.host.processor import Architecture, find_architecture, is_amd, processor_name
+from bedplate_cpu.host.processor import Architecture, find_architecture, processor_name
 
 __all__ = [
     "Architecture",
     "Cores",
     "find_architecture",
     "find_cores",
-    "is_amd",
     "processor_name",
     "read_memory",
 ]

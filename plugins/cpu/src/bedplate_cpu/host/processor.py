@@ -50,11 +50,6 @@ def processor_name(root: Path = Path("/")) -> str:
     return _first_cpu(root).get("model name") or platform.processor() or platform.machine()
 
 
-def is_amd(root: Path = Path("/")) -> bool:
-    """Return whether this is an x86 processor made by AMD."""
-    return _first_cpu(root).get("vendor_id") == "AuthenticAMD"
-
-
 def _apple_chip_has_bf16() -> bool:
     # A service's PATH often lacks /usr/sbin.
     command = [shutil.which("sysctl") or "/usr/sbin/sysctl", "-n", "hw.optional.arm.FEAT_BF16"]

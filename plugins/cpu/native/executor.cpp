@@ -1,0 +1,107 @@
+#include "executor.h"
+
+#include <omp.h>
+
+#include <algorithm>
+
+#ifdef __linux__
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
+#include "require.h"
+
+namespace bedplate {
+
+namespace portable { extern const Kernels kernels; }
+namespace avx2 { extern const Kernels kernels; }
+namespace avx2_vnni { extern const Kernels kernels; }
+namespace avx512 { extern const Kernels kernels; }
+namespace avx512_vnni { extern const Kernels kernels; }
+
+namespace {
+
+struct Level {
+  const char* name;
+  const Kernels* kernels;
+};
+
+std::vector<Level> find_levels() {
+  std::vector<Level> levels{{"portable", &portable::kernels}};
+#ifdef __x86_64__
+  // The builtin also asks whether the system saves the registers, but lacks some names.
+  unsigned a = 0, b = 0, c = 0, d = 0;
+  const bool has_f16c = __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
+  if (!(has_f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))) return levels;
+  levels.push_back({"avx2", &avx2::kernels});
+#ifdef BEDPLATE_HAS_AVX2_VNNI
+  if (__get_cpuid_count(7, 1, &a, &b, &c, &d) && (a & bit_AVXVNNI)) {
+    levels.push_back({"avx2_vnni", &avx2_vnni::kernels});
+  }
+#endif
+  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+    levels.push_back({"avx512", &avx512::kernels});
+    if (__builtin_cpu_supports("avx512vnni")) levels.push_back({"avx512_vnni", &avx512_vnni::kernels});
+  }
+#endif
+  return levels;
+}
+
+const Kernels& kernels_named(const std::string& name) {
+  for (const Level& level : find_levels()) {
+    if (name == level.name) return *level.kernels;
+  }
+  throw std::invalid_argument("this processor cannot run the level " + name);
+}
+
+}  // namespace
+
+std::vector<std::string> supported_levels() {
+  std::vector<std::string> names;
+  for (const Level& level : find_levels()) names.push_back(level.name);
+  return names;
+}
+
+Executor::Executor(const std::string& level, int threads)
+    : kernels_(kernels_named(level)), threads_(threads) {
+  require(threads >= 1, "an executor needs a thread");
+}
+
+void Executor::run(std::span<const Call> calls) {
+  const std::lock_guard lock(running_);
+  Size lines = 0;
+  for (const Call& call : calls) lines = std::max(lines, kernels_.scratch_bytes(call) / kCacheLine);
+  if (Size(scratch_.size()) < lines * threads_) scratch_ = std::vector<Line>(lines * threads_);
+
+  Team team;
+#pragma omp parallel num_threads(threads_)
+  {
+    // OpenMP may give fewer threads than were asked for.
+    const int index = omp_get_thread_num();
+    auto* scratch = reinterpret_cast<std::byte*>(scratch_.data() + index * lines);
+    Thread thread(team, index, omp_get_num_threads(), scratch);
+    for (const Call& call : calls) {
+      if (&call != calls.data()) thread.wait_for_all();
+      kernels_.run(call, thread);
+    }
+  }
+}
+
+void Executor::adopt_calling_thread() const { omp_set_num_threads(threads_); }
+
+std::vector<long> Executor::thread_ids() const {
+  std::vector<long> ids;
+#ifdef __linux__
+  ids.resize(threads_);
+#pragma omp parallel num_threads(threads_)
+  ids[omp_get_thread_num()] = syscall(SYS_gettid);
+  std::erase(ids, 0);
+#endif
+  return ids;
+}
+
+}  // namespace bedplate

@@ -1,0 +1,39 @@
+// Runs calls on a team of threads, with the kernels of one instruction set.
+#pragma once
+
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "calls.h"
+#include "team.h"
+
+namespace bedplate {
+
+// The levels that this processor can run, from the lowest to the best.
+std::vector<std::string> supported_levels();
+
+class Executor {
+ public:
+  Executor(const std::string& level, int threads);
+
+  // One parallel region, with a barrier between calls.
+  void run(std::span<const Call> calls);
+
+  // Gives whatever else the calling thread does with OpenMP, torch included, the same team.
+  void adopt_calling_thread() const;
+  // The kernel's ids for the calling thread's team, where the system has such ids.
+  std::vector<long> thread_ids() const;
+
+ private:
+  struct alignas(kCacheLine) Line {
+    std::byte bytes[kCacheLine];
+  };
+
+  const Kernels& kernels_;
+  const int threads_;
+  std::mutex running_;
+  std::vector<Line> scratch_;
+};
+
+}  // namespace bedplate

@@ -1,0 +1,81 @@
+// Exponentials, activations and norms.
+#pragma once
+
+#include <cmath>
+#include <numbers>
+
+#include "../calls.h"
+#include "simd.h"
+
+namespace bedplate::BEDPLATE_LEVEL {
+
+constexpr float kLog2E = std::numbers::log2e_v<float>;
+
+// Adding this leaves a float's nearest integer in its low bits.
+constexpr float kRounder = 0x1.8p23f;
+
+template <class... Rest>
+ALWAYS_INLINE Floats polynomial(Floats x, float constant, Rest... rest) {
+  if constexpr (sizeof...(rest) == 0) return splat(constant);
+  else return multiply_add(polynomial(x, rest...), x, splat(constant));
+}
+
+// 2 to the x, for x up to 127. Exactly 1 at 0, and exactly 0 far below: denormals are slow.
+ALWAYS_INLINE Floats exp2(Floats x) {
+  const Floats rounded = x + kRounder;
+  const Floats fraction = x - (rounded - kRounder);
+  const Floats power = polynomial(fraction, 1.f, 0.69314720f, 0.24022648f, 0.05550332f,
+                                  0.00961844f, 0.00133989f, 0.00015353f);
+  return x < -100.f ? Floats{} : power * Floats((Words(rounded) + 127) << 23);
+}
+
+ALWAYS_INLINE Floats times_sigmoid(Floats x, Floats argument) {
+  return x / (1.f + exp2(min(argument * -kLog2E, splat(100.f))));
+}
+
+// Formula 7.1.26 of Abramowitz and Stegun gives erfc to 1.5e-7.
+ALWAYS_INLINE Floats gelu(Floats x) {
+  const Floats z = abs(x) * (std::numbers::sqrt2_v<float> / 2);
+  const Floats t = 1.f / polynomial(z, 1.f, 0.3275911f);
+  const Floats series =
+      t * polynomial(t, 0.254829592f, -0.284496736f, 1.421413741f, -1.453152027f, 1.061405429f);
+  const Floats tail = 0.5f * series * exp2(z * z * -kLog2E);
+  return x * (x < 0.f ? tail : 1.f - tail);
+}
+
+ALWAYS_INLINE Floats activate(Floats x, Activation activation) {
+  constexpr float kTwiceRootOfTwoOverPi = 1.5957691216f;
+  switch (activation) {
+    case Activation::silu: return times_sigmoid(x, x);
+    case Activation::gelu: return gelu(x);
+    case Activation::gelu_tanh:
+      return times_sigmoid(x, kTwiceRootOfTwoOverPi * x * polynomial(x * x, 1.f, 0.044715f));
+    case Activation::relu: return max(x, Floats{});
+    case Activation::none: break;
+  }
+  return x;
+}
+
+// Normalises `norm.size` features.
+inline void normalize(const float* x, const Norm& norm, float* out) {
+  float mean = 0;
+  if (norm.bias) {
+    Floats sums{};
+    for_vectors(norm.size, [&](Size i, Size count) { sums += load(x + i, count); });
+    mean = sum_of(sums) / norm.size;
+  }
+  Floats squares{};
+  for_vectors(norm.size, [&](Size i, Size count) {
+    Floats centred = load(x + i, count) - mean;
+    if (count < kLanes) centred = lane_numbers() < int(count) ? centred : Floats{};
+    squares = multiply_add(centred, centred, squares);
+  });
+  const float scale = 1 / std::sqrt(sum_of(squares) / norm.size + norm.eps);
+  for_vectors(norm.size, [&](Size i, Size count) {
+    Floats y = (load(x + i, count) - mean) * scale * load(norm.weight + i, count);
+    if (norm.bias) y += load(norm.bias + i, count);
+    store(out + i, y, count);
+  });
+}
+
+}  // namespace bedplate::BEDPLATE_LEVEL

@@ -1,0 +1,149 @@
+// Linear layers, with the norm before and the activation and residual after.
+#pragma once
+
+#include "../team.h"
+#include "product.h"
+
+namespace bedplate::BEDPLATE_LEVEL {
+
+// Several far-apart streams read memory faster than one, so a tile's strips are not neighbours.
+constexpr Size kStreams = 4;
+constexpr Size kMostStagedRows = 192;
+constexpr Size kFewestRowsToSplit = 64;
+constexpr Size kStreamingPrefetchBytes = 2048;
+
+// Multiplies some rows by some strips.
+template <class Codec>
+class LinearBlock {
+  using Input = typename Codec::Input;
+  using Unit = typename Codec::Unit;
+  static constexpr Size kTileWidth = kStreams * kStrip;
+  static constexpr Size kStepBytes = kStrip * sizeof(Unit);
+  static constexpr Size kSegmentSteps = kSegment / Codec::kDepth;
+
+ public:
+  LinearBlock(const Linear& call, Scratch& scratch)
+      : call_(call),
+        steps_(divide_up(call.matrix.inputs, Codec::kDepth)),
+        // The extra line keeps rows of a round size from sharing a set of the cache.
+        input_stride_(round_up(steps_ * Codec::kParts, kStrip) + kStrip) {
+    const Size rows = std::min(call.out.count, kMostStagedRows);
+    normed_ = scratch.take<float>(call.norm.size);
+    inputs_ = scratch.take<Input>(rows * input_stride_);
+    row_scales_ = scratch.take<float>(rows);
+    sums_ = scratch.take<float>(rows * kTileWidth);
+  }
+
+  // `strips` are those of the output. If it is gated, each comes from two of the matrix.
+  void run(Range rows, Range strips) {
+    if (strips.size() == 0) return;
+    stage(rows);
+    const Size tiles = divide_up(strips.size(), call_.gated ? kStreams / 2 : kStreams);
+    for (Size first = strips.begin; first < strips.begin + tiles; ++first) {
+      Size sources[kStreams], count = 0;
+      for (Size strip = first; strip < strips.end; strip += tiles) {
+        sources[count++] = strip;
+        if (call_.gated) sources[count++] = strip + call_.matrix.strips() / 2;
+      }
+      sum_products(rows.size(), sources, count);
+      for (Size i = 0; i < count; i += call_.gated ? 2 : 1) finish(rows, sources + i, i * kStrip);
+    }
+  }
+
+ private:
+  void stage(Range rows) {
+    for (Size r = 0; r < rows.size(); ++r) {
+      const float* x = call_.x[rows.begin + r];
+      if (call_.norm.weight) {
+        normalize(x, call_.norm, normed_);
+        x = normed_;
+      }
+      Input* inputs = inputs_ + r * input_stride_;
+      inputs[steps_ * Codec::kParts - 1] = Input{};  // an odd size leaves half a step
+      row_scales_[r] = Codec::stage(x, call_.matrix.inputs, inputs);
+    }
+  }
+
+  void sum_products(Size rows, const Size* sources, Size count) {
+    const Size passes = divide_up(rows, kTileRows);
+    // With several passes over a segment, each fetches its share of the next one.
+    const Size lead_bytes =
+        passes == 1 ? kStreamingPrefetchBytes : std::min(steps_, kSegmentSteps) * kStepBytes;
+    const Size prefetch_stride = divide_up(kStepBytes, passes);
+    for (Size start = 0; start < steps_; start += kSegmentSteps) {
+      const Size steps = std::min(kSegmentSteps, steps_ - start);
+      const Unit* strips[kStreams];
+      for (Size i = 0; i < count; ++i) {
+        strips[i] = reinterpret_cast<const Unit*>(call_.matrix.strip(sources[i])) + start * kStrip;
+      }
+      for (Size pass = 0; pass < passes; ++pass) {
+        const Range tile = Range{0, rows}.part(pass, passes);
+        const Product<Codec> product{
+            .inputs = inputs_ + tile.begin * input_stride_ + start * Codec::kParts,
+            .input_stride = input_stride_,
+            .strips = strips,
+            .step_stride = kStrip,
+            .steps = steps,
+            .prefetch_bytes = lead_bytes + steps * kStepBytes * pass / passes,
+            .prefetch_stride_bytes = prefetch_stride,
+            .sums = sums_ + tile.begin * kTileWidth,
+            .sums_stride = kTileWidth,
+            .continues = start > 0,
+        };
+        multiply(product, tile.size(), count);
+      }
+    }
+  }
+
+  // Writes one strip of the output, whose sums start at `column` of the tile.
+  void finish(Range rows, const Size* sources, Size column) {
+    const Linear call = call_;  // a copy, which the stores below cannot be thought to change
+    const float* const scales = call.matrix.scales();
+    const Size first = sources[0] * kStrip, second = call.gated ? sources[1] * kStrip : first;
+    for_vectors(std::min(kStrip, call.out.width - first), [&](Size i, Size count) {
+      const auto bias = [&](Size at) { return call.bias ? load(call.bias + at, count) : Floats{}; };
+      const Floats first_scale = load(scales + first + i), first_bias = bias(first + i);
+      const Floats second_scale = load(scales + second + i), second_bias = bias(second + i);
+      const float* sums = sums_ + column + i;
+      const float* row_scale = row_scales_;
+      for (Size row = rows.begin; row < rows.end; ++row, ++row_scale, sums += kTileWidth) {
+        Floats y = multiply_add(load(sums) * *row_scale, first_scale, first_bias);
+        y = activate(y, call.activation);
+        if (call.gated) y *= multiply_add(load(sums + kStrip) * *row_scale, second_scale, second_bias);
+        if (call.residual.data) y += load(call.residual[row] + first + i, count);
+        store(call.out[row] + first + i, y, count);
+      }
+    });
+  }
+
+  const Linear& call_;
+  const Size steps_, input_stride_;
+  float* normed_;
+  Input* inputs_;
+  float* row_scales_;
+  float* sums_;
+};
+
+inline void reserve(const Linear& call, Scratch& scratch) {
+  with_codec(call.matrix.format, [&]<class Codec>(Codec) { LinearBlock<Codec>(call, scratch); });
+}
+
+inline void run(const Linear& call, Thread& thread) {
+  const Range rows{0, call.out.count}, strips{0, divide_up(call.out.width, kStrip)};
+  // Threads that share rows all stage them, and threads that share strips all read them.
+  Size row_groups = std::clamp<Size>(rows.size() / kFewestRowsToSplit, 1, thread.count);
+  while (thread.count % row_groups) --row_groups;
+  const Size row_blocks = row_groups * divide_up(rows.size(), row_groups * kMostStagedRows);
+  const Size strip_blocks = thread.count / row_groups;
+
+  with_codec(call.matrix.format, [&]<class Codec>(Codec) {
+    Scratch scratch(thread.scratch);
+    LinearBlock<Codec> block(call, scratch);
+    thread.claim_each(row_blocks * strip_blocks, [&](Size item) {
+      block.run(rows.part(item / strip_blocks, row_blocks),
+                strips.part(item % strip_blocks, strip_blocks));
+    });
+  });
+}
+
+}  // namespace bedplate::BEDPLATE_LEVEL

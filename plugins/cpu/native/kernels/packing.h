@@ -1,0 +1,83 @@
+// Putting a weight into strips, and reading rows out of them.
+#pragma once
+
+#include "../team.h"
+#include "codecs.h"
+
+namespace bedplate::BEDPLATE_LEVEL {
+
+// One output of a matrix, on its way in or out.
+template <class Codec>
+class MatrixRow {
+  using Unit = typename Codec::Unit;
+
+ public:
+  MatrixRow(const Matrix& matrix, Scratch& scratch)
+      : matrix_(matrix),
+        steps_(matrix.strip_bytes() / (kStrip * Size{sizeof(Unit)})),
+        units_(scratch.take<Unit>(steps_)),
+        values_(scratch.take<float>(matrix.inputs)) {}
+
+  // The rows that pad the last strip have no source.
+  template <class T>
+  void pack(Size row, const T* source) {
+    if (source) convert(source, values_, matrix_.inputs);
+    else std::fill_n(values_, matrix_.inputs, 0.f);
+    units_[steps_ - 1] = Unit{};
+    matrix_.scales()[row] = Codec::encode(values_, matrix_.inputs, units_);
+    Unit* const column = column_of(row);
+    const Unit* const units = units_;
+    for (Size step = 0, steps = steps_; step < steps; ++step) column[step * kStrip] = units[step];
+  }
+
+  void unpack(Size row, float* out) {
+    const Unit* const column = column_of(row);
+    Unit* const units = units_;
+    for (Size step = 0, steps = steps_; step < steps; ++step) units[step] = column[step * kStrip];
+    Codec::decode(units_, matrix_.inputs, out);
+    const float scale = matrix_.scales()[row];
+    for_vectors(matrix_.inputs, [&](Size i, Size n) { store(out + i, load(out + i, n) * scale, n); });
+  }
+
+ private:
+  Unit* column_of(Size row) const {
+    return reinterpret_cast<Unit*>(matrix_.strip(row / kStrip)) + row % kStrip;
+  }
+
+  const Matrix matrix_;
+  const Size steps_;
+  Unit* const units_;
+  float* const values_;
+};
+
+template <class Visit>
+void with_row(const Matrix& matrix, Scratch& scratch, Visit visit) {
+  with_codec(matrix.format, [&]<class Codec>(Codec) { visit(MatrixRow<Codec>(matrix, scratch)); });
+}
+
+inline void reserve(const Pack& call, Scratch& scratch) { with_row(call.matrix, scratch, [](auto) {}); }
+inline void reserve(const Embed& call, Scratch& scratch) { with_row(call.table, scratch, [](auto) {}); }
+
+inline void run(const Pack& call, Thread& thread) {
+  const Matrix& matrix = call.matrix;
+  const Range strips = thread.share(matrix.strips());
+  Scratch scratch(thread.scratch);
+  with_row(matrix, scratch, [&](auto row) {
+    with_element(call.element, [&]<class T>(T) {
+      const T* source = reinterpret_cast<const T*>(call.source);
+      for (Size r = strips.begin * kStrip; r < strips.end * kStrip; ++r) {
+        row.pack(r, r < matrix.outputs ? source + r * matrix.inputs : nullptr);
+      }
+    });
+  });
+}
+
+inline void run(const Embed& call, Thread& thread) {
+  const Range rows = thread.share(call.out.count);
+  Scratch scratch(thread.scratch);
+  with_row(call.table, scratch, [&](auto row) {
+    for (Size r = rows.begin; r < rows.end; ++r) row.unpack(call.ids[r], call.out[r]);
+  });
+}
+
+}  // namespace bedplate::BEDPLATE_LEVEL

@@ -1,0 +1,211 @@
+// The vector types. This is the only file that knows one instruction set from another.
+#pragma once
+
+#include <bit>
+#include <cstring>
+#include <utility>
+
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
+#include "../layout.h"
+
+#define ALWAYS_INLINE inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16")
+
+namespace bedplate::BEDPLATE_LEVEL {
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16, kRegisters = 32;
+#define INTRINSIC(name) _mm512_##name
+using NativeInts = __m512i;
+using NativeShorts = __m256i;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8, kRegisters = 16;
+#define INTRINSIC(name) _mm256_##name
+using NativeInts = __m256i;
+using NativeShorts = __m128i;
+#elif defined(__x86_64__)
+constexpr int kLanes = 4, kRegisters = 16;
+#else
+constexpr int kLanes = 4, kRegisters = 32;
+#endif
+
+constexpr int kVectorsPerStrip = kStrip / kLanes;
+
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Ints = std::int32_t __attribute__((vector_size(4 * kLanes)));
+using Words = std::uint32_t __attribute__((vector_size(4 * kLanes)));
+using Shorts = std::uint16_t __attribute__((vector_size(2 * kLanes)));
+
+struct BFloat16 { std::uint16_t bits; };
+struct Float16 { std::uint16_t bits; };
+
+// Subtracting zero compiles to nothing; adding it would not, because of negative zero.
+ALWAYS_INLINE Floats splat(float value) { return value - Floats{}; }
+ALWAYS_INLINE Words splat(std::uint32_t value) { return value - Words{}; }
+
+// Lanes from `count` on read as zero, and their memory is not touched.
+template <class Vector>
+ALWAYS_INLINE Vector read(const void* source, Size count = kLanes) {
+  Vector vector{};
+  if (count == kLanes) {
+    std::memcpy(&vector, source, sizeof vector);
+    return vector;
+  }
+  Vector partial{};  // a second variable, so that the first need never leave its register
+  std::memcpy(&partial, source, count * (sizeof partial / kLanes));
+  return partial;
+}
+
+template <class Vector>
+ALWAYS_INLINE void write(void* target, Vector vector, Size count = kLanes) {
+  if (count == kLanes) {
+    std::memcpy(target, &vector, sizeof vector);
+  } else {
+    const Vector partial = vector;
+    std::memcpy(target, &partial, count * (sizeof partial / kLanes));
+  }
+}
+
+// Calls visit(start, count) for each vector's worth of `size` elements.
+template <class Visit>
+ALWAYS_INLINE void for_vectors(Size size, Visit visit) {
+  Size start = 0;
+  for (; start + kLanes <= size; start += kLanes) visit(start, Size{kLanes});
+  if (start < size) visit(start, size - start);
+}
+
+// The compiler may not fuse on its own, since it could choose differently for each tile shape.
+ALWAYS_INLINE Floats multiply_add(Floats a, Floats b, Floats addend) {
+#if defined(INTRINSIC)
+  return INTRINSIC(fmadd_ps)(a, b, addend);
+#elif defined(__FP_FAST_FMAF) || defined(__aarch64__)
+  Floats result;
+  UNROLLED for (int i = 0; i < kLanes; ++i) result[i] = __builtin_fmaf(a[i], b[i], addend[i]);
+  return result;
+#else
+  return a * b + addend;
+#endif
+}
+
+// Each lane holds two int16; adds both products to the lane's int32.
+ALWAYS_INLINE Words dot_pairs(Words a, Words b, Words sums) {
+#if defined(__AVX512VNNI__)
+  // As assembly, because GCC copies every accumulator around the intrinsic.
+  asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+  return sums;
+#elif defined(__AVXVNNI__)
+  asm("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b));
+  return sums;
+#elif defined(INTRINSIC)
+  return sums + Words(INTRINSIC(madd_epi16)(NativeInts(a), NativeInts(b)));
+#else
+  const auto low = [](Words pairs) { return Words(Ints(pairs << 16) >> 16); };
+  const auto high = [](Words pairs) { return Words(Ints(pairs) >> 16); };
+  return sums + low(a) * low(b) + high(a) * high(b);
+#endif
+}
+
+// Both return `a` if it is NaN.
+ALWAYS_INLINE Floats max(Floats a, Floats b) { return b > a ? b : a; }
+ALWAYS_INLINE Floats min(Floats a, Floats b) { return b < a ? b : a; }
+ALWAYS_INLINE Floats abs(Floats x) { return Floats(Words(x) & 0x7fffffff); }
+ALWAYS_INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
+
+ALWAYS_INLINE Ints lane_numbers() {
+  Ints numbers;
+  UNROLLED for (int i = 0; i < kLanes; ++i) numbers[i] = i;
+  return numbers;
+}
+
+template <int Distance, int... Lane>
+ALWAYS_INLINE Floats swap_lanes(Floats x, std::integer_sequence<int, Lane...>) {
+  return Floats{x[Lane ^ Distance]...};
+}
+
+template <int Distance = kLanes / 2, class Combine>
+ALWAYS_INLINE float reduce(Floats x, Combine combine) {
+  x = combine(x, swap_lanes<Distance>(x, std::make_integer_sequence<int, kLanes>{}));
+  if constexpr (Distance == 1) return x[0];
+  else return reduce<Distance / 2>(x, combine);
+}
+
+ALWAYS_INLINE float sum_of(Floats x) { return reduce(x, [](Floats a, Floats b) { return a + b; }); }
+ALWAYS_INLINE float max_of(Floats x) { return reduce(x, [](Floats a, Floats b) { return max(a, b); }); }
+
+ALWAYS_INLINE Words widen(Shorts x) {
+#ifdef INTRINSIC
+  return Words(INTRINSIC(cvtepu16_epi32)(NativeShorts(x)));
+#else
+  return __builtin_convertvector(x, Words);
+#endif
+}
+
+ALWAYS_INLINE Shorts low_halves(Words x) { return __builtin_convertvector(x, Shorts); }
+
+ALWAYS_INLINE Floats from_float16(Shorts halves) {
+#ifdef INTRINSIC
+  return INTRINSIC(cvtph_ps)(NativeShorts(halves));
+#else
+  const Words bits = widen(halves), size = bits & 0x7fff;
+  const Words tiny = Words(to_floats(Ints(size)) * 0x1p-24f);
+  const Words rebias = size >= 0x7c00 ? splat(224u << 23) : splat(112u << 23);
+  return Floats((size < 0x400 ? tiny : (size << 13) + rebias) | (bits & 0x8000) << 16);
+#endif
+}
+
+// Saturates: one large key should blur its own score, not turn a whole answer into NaN.
+ALWAYS_INLINE Shorts to_float16(Floats x) {
+  x = min(max(x, splat(-65504.f)), splat(65504.f));
+#ifdef INTRINSIC
+  return Shorts(INTRINSIC(cvtps_ph)(x, _MM_FROUND_TO_NEAREST_INT));
+#else
+  const Words size = Words(abs(x));
+  const Words tiny = Words(abs(x) + 0.5f) - Words(splat(0.5f));
+  const Words normal = (size - (112u << 23) + 0xfff + (size >> 13 & 1)) >> 13;
+  const Words half = x != x ? splat(0x7e00u) : abs(x) < 0x1p-14f ? tiny : normal;
+  return low_halves(half | (Words(x) >> 16 & 0x8000));
+#endif
+}
+
+ALWAYS_INLINE Shorts to_bfloat16(Floats x) {
+  const Words rounded = (Words(x) + 0x7fff + (Words(x) >> 16 & 1)) >> 16;
+  return low_halves(x != x ? splat(0x7fc0u) : rounded);
+}
+
+ALWAYS_INLINE Floats load(const float* source, Size count = kLanes) {
+  return read<Floats>(source, count);
+}
+ALWAYS_INLINE Floats load(const BFloat16* source, Size count = kLanes) {
+  return Floats(widen(read<Shorts>(source, count)) << 16);
+}
+ALWAYS_INLINE Floats load(const Float16* source, Size count = kLanes) {
+  return from_float16(read<Shorts>(source, count));
+}
+
+ALWAYS_INLINE void store(float* target, Floats x, Size count = kLanes) { write(target, x, count); }
+ALWAYS_INLINE void store(BFloat16* target, Floats x, Size count = kLanes) {
+  write(target, to_bfloat16(x), count);
+}
+ALWAYS_INLINE void store(Float16* target, Floats x, Size count = kLanes) {
+  write(target, to_float16(x), count);
+}
+
+template <class From, class To>
+void convert(const From* source, To* target, Size size) {
+  for_vectors(size, [&](Size i, Size count) { store(target + i, load(source + i, count), count); });
+}
+
+// Calls visit with a value of the element's type.
+template <class Visit>
+void with_element(Element element, Visit visit) {
+  switch (element) {
+    case Element::float32: return visit(float{});
+    case Element::bfloat16: return visit(BFloat16{});
+    case Element::float16: return visit(Float16{});
+  }
+}
+
+}  // namespace bedplate::BEDPLATE_LEVEL

@@ -1,0 +1,68 @@
+// How activations, weights and the KV cache lie in memory. It is the same at every level.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace bedplate {
+
+using Size = std::int64_t;
+
+constexpr Size divide_up(Size count, Size unit) { return (count + unit - 1) / unit; }
+constexpr Size round_up(Size count, Size unit) { return divide_up(count, unit) * unit; }
+
+// Outputs of a matrix, and keys of the cache, are stored this many side by side.
+constexpr Size kStrip = 16;
+
+enum class Element { float32, bfloat16, float16 };
+
+constexpr Size element_bytes(Element element) { return element == Element::float32 ? 4 : 2; }
+
+// Activations: a row of floats for each token.
+struct Rows {
+  float* data = nullptr;
+  Size count = 0, width = 0, stride = 0;
+
+  float* operator[](Size row) const { return data + row * stride; }
+};
+
+enum class Format { float32, bfloat16, float16, int16 };
+
+// Strips of kStrip outputs, with the inputs running down each; then a scale for every output.
+// Each output is therefore summed in one order, whatever the number of rows or threads.
+struct Matrix {
+  Format format = Format::float32;
+  Size outputs = 0, inputs = 0;
+  std::byte* data = nullptr;
+
+  Size strips() const { return divide_up(outputs, kStrip); }
+  Size strip_bytes() const {
+    return kStrip * (format == Format::float32 ? 4 * inputs : 2 * round_up(inputs, 2));
+  }
+  Size size_bytes() const { return strips() * (strip_bytes() + kStrip * Size{sizeof(float)}); }
+  std::byte* strip(Size index) const { return data + index * strip_bytes(); }
+  float* scales() const { return reinterpret_cast<float*>(strip(strips())); }
+};
+
+// For each block and head: keys as [block_size / kStrip][head_size][kStrip], then values as
+// [block_size][padded_size]. Both products of attention can then use the matrices' kernel.
+struct KvLayer {
+  Element element = Element::float32;
+  Size blocks = 0, block_size = 0, heads = 0, head_size = 0;
+  std::byte* data = nullptr;
+
+  Size padded_size() const { return round_up(head_size, kStrip); }
+  Size head_elements() const { return block_size * (head_size + padded_size()); }
+  Size size_bytes() const { return blocks * heads * head_elements() * element_bytes(element); }
+
+  template <class T>
+  T* keys(Size block, Size head) const {
+    return reinterpret_cast<T*>(data) + (block * heads + head) * head_elements();
+  }
+  template <class T>
+  T* values(Size block, Size head) const {
+    return keys<T>(block, head) + block_size * head_size;
+  }
+};
+
+}  // namespace bedplate

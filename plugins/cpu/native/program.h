@@ -1,0 +1,53 @@
+// A list of ops over numbered buffers, which runs in one call.
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <tuple>
+
+#include "executor.h"
+#include "storage.h"
+
+namespace bedplate {
+
+using Buffer = nb::ndarray<float, nb::ndim<2>, nb::device::cpu>;
+using IndexList = nb::ndarray<const std::int64_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using Vector = nb::ndarray<const float, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using Table = nb::ndarray<float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+
+// A buffer's number, the first feature, and how many.
+using Operand = std::tuple<Size, Size, Size>;
+// The weight, the bias of a layer norm, and epsilon.
+using NormWeights = std::tuple<Vector, std::optional<Vector>, float>;
+
+class Frame;
+
+// Nothing is checked until `run`, which checks every op against the actual buffers before it
+// starts any. `ids`, `positions` and `rows` are numbers of index lists.
+class Program {
+ public:
+  void embed(Operand out, Size ids, StoredMatrix table);
+  void linear(Operand out, Operand x, StoredMatrix matrix, std::optional<Vector> bias,
+              std::optional<NormWeights> norm, Activation activation, bool gated,
+              std::optional<Operand> residual);
+  void normalize(Operand out, Operand x, NormWeights norm);
+  void rotary(Operand out, Operand x, Size positions, Table table, Size head_size);
+  void attention(Operand out, Operand query, Operand key, Operand value, Size layer, float scale,
+                 std::optional<Size> window);
+  void activate(Operand out, Operand x, Activation activation, bool gated);
+  void add(Operand out, Operand x, Operand y);
+  void select_rows(Operand out, Operand x, Size rows);
+
+  void run(Executor& executor, const std::vector<Buffer>& buffers,
+           const std::vector<IndexList>& indices, const Sequences* sequences) const;
+
+ private:
+  std::vector<std::function<Call(const Frame&)>> ops_;
+};
+
+using SourceBytes = nb::ndarray<const std::uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+
+// Fills the matrix from a row-major weight of the same shape.
+void pack(Executor& executor, const StoredMatrix& target, SourceBytes source, Element element);
+
+}  // namespace bedplate

@@ -1,0 +1,80 @@
+#include "storage.h"
+
+#include <algorithm>
+
+#include "require.h"
+
+namespace bedplate {
+namespace {
+
+void require_dimensions(std::initializer_list<Size> dimensions) {
+  double product = 1;
+  for (Size dimension : dimensions) {
+    require(dimension >= 1, "a dimension must be positive");
+    product *= dimension;
+  }
+  require(product < 0x1p50, "the dimensions are too large");
+}
+
+std::byte* bytes_of(const Bytes& storage, Size size_bytes) {
+  require(Size(storage.size()) == size_bytes, "the storage has the wrong size");
+  require(std::uintptr_t(storage.data()) % alignof(float) == 0, "the storage is not aligned");
+  return reinterpret_cast<std::byte*>(storage.data());
+}
+
+}  // namespace
+
+Size matrix_bytes(Format format, Size outputs, Size inputs) {
+  require_dimensions({outputs, inputs});
+  return Matrix{format, outputs, inputs}.size_bytes();
+}
+
+StoredMatrix::StoredMatrix(Format format, Size outputs, Size inputs, Bytes storage)
+    : matrix{format, outputs, inputs, bytes_of(storage, matrix_bytes(format, outputs, inputs))},
+      storage(storage) {}
+
+Size kv_layer_bytes(Element element, Size blocks, Size block_size, Size heads, Size head_size) {
+  require_dimensions({blocks, block_size, heads, head_size});
+  require(block_size % kStrip == 0, "the block size must be a multiple of the strip");
+  return KvLayer{element, blocks, block_size, heads, head_size}.size_bytes();
+}
+
+KvCache::KvCache(Element element, Size blocks, Size block_size) : shared{element, blocks, block_size} {
+  require_dimensions({blocks, block_size});
+}
+
+void KvCache::add_layer(Size heads, Size head_size, Bytes bytes) {
+  const Size size = kv_layer_bytes(shared.element, shared.blocks, shared.block_size, heads, head_size);
+  layers.push_back({shared.element, shared.blocks, shared.block_size, heads, head_size,
+                    bytes_of(bytes, size)});
+  storage.push_back(bytes);
+}
+
+Sequences::Sequences(std::shared_ptr<const KvCache> kv_cache, const std::vector<Size>& query_lens,
+                     const std::vector<Size>& cached_lens,
+                     std::vector<std::vector<std::int32_t>> block_tables)
+    : cache(std::move(kv_cache)), tables(std::move(block_tables)) {
+  require(query_lens.size() == tables.size() && cached_lens.size() == tables.size(),
+          "each sequence needs a query length, a cached length and a block table");
+  const KvLayer& layout = cache->shared;
+  for (std::size_t i = 0; i < tables.size(); ++i) {
+    const Size fresh = query_lens[i], cached = cached_lens[i];
+    require(fresh >= 1 && cached >= 0, "a sequence needs a new token, and no negative length");
+    require(fresh <= Size(tables[i].size()) * layout.block_size - cached,
+            "a block table is too short for its sequence");
+    for (Size block = 0; block < divide_up(cached + fresh, layout.block_size); ++block) {
+      require(tables[i][block] >= 0 && tables[i][block] < layout.blocks,
+              "a block is outside the cache");
+    }
+    for (Size done = 0; done < fresh; done += Piece::kMostTokens) {
+      const Size count = std::min(Piece::kMostTokens, fresh - done);
+      pieces.push_back({tokens + done, cached + done, count, tables[i].data()});
+    }
+    tokens += fresh;
+  }
+  std::ranges::stable_sort(pieces, std::greater{}, [](const Piece& piece) {
+    return piece.tokens * (piece.first_position + piece.tokens);
+  });
+}
+
+}  // namespace bedplate

@@ -1,0 +1,82 @@
+"""The host as a device: its kernels, its threads and its memory."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+
+import torch
+
+from bedplate.plugin import (
+    DTYPE_BYTES,
+    Capabilities,
+    Device,
+    DeviceError,
+    Logger,
+    MemoryReading,
+    Placement,
+)
+from bedplate_cpu import _native
+from bedplate_cpu.cache import LAYOUT
+from bedplate_cpu.host import find_architecture, find_cores, processor_name, read_memory
+from bedplate_cpu.options import CpuOptions
+
+_log = Logger("cpu")
+
+
+class CpuDevice(Device):
+    def __init__(self, options: CpuOptions, placement: Placement) -> None:
+        self._architecture = find_architecture()
+        self.capabilities = Capabilities(
+            dtypes=tuple(name for name in DTYPE_BYTES if name not in self._architecture.refusals),
+            cache_layout=LAYOUT,
+            batch_invariant=True,
+        )
+        self.level = _choose_level(options.kernels)
+        cores = self._cores = find_cores(placement, options.numa_nodes)
+        self._threads = options.threads or cores.threads
+        self._threads_reason = "cpu.threads" if options.threads else cores.reason
+        self.executor = _native.Executor(self.level, self._threads)
+
+        torch.get_num_threads()  # Its first call on a thread resets OpenMP, so let that come first.
+        self.executor.adopt_calling_thread()
+        binds = cores.machine_nodes > 1 if options.bind_threads is None else options.bind_threads
+        self._is_bound = binds and self._bind_threads()
+
+    def memory(self) -> MemoryReading:
+        cores = self._cores
+        return read_memory(cores.nodes if len(cores.nodes) < cores.machine_nodes else None)
+
+    def describe(self) -> Mapping[str, str]:
+        bound = ", bound" if self._is_bound else ""
+        return {
+            "processor": f"{processor_name()} ({self._architecture.name})",
+            "threads": f"{self._threads}{bound} ({self._threads_reason})",
+            "NUMA nodes": ", ".join(map(str, self._cores.nodes)),
+        }
+
+    def _bind_threads(self) -> bool:
+        """Pages go to the node that first touches them, so this places the memory too."""
+        cpus, thread_ids = self._cores.cpus, self.executor.thread_ids()
+        try:
+            if not thread_ids:
+                raise OSError("this system cannot bind threads")
+            for index, thread_id in enumerate(thread_ids):
+                # Under a quota, every container would otherwise crowd the same first cores.
+                own = [cpus[index]] if len(thread_ids) == len(cpus) else cpus
+                os.sched_setaffinity(thread_id, own)
+        except OSError as error:
+            _log.warning(f"The threads are not bound to cores, which may cost speed: {error}.")
+            return False
+        return True
+
+
+def _choose_level(wanted: str) -> str:
+    levels = _native.supported_levels()
+    if wanted == "auto":
+        return levels[-1]
+    if wanted not in levels:
+        raise DeviceError(
+            f"This processor cannot run cpu.kernels={wanted}. Choose from: {', '.join(levels)}."
+        )
+    return wanted

@@ -1,0 +1,107 @@
+"""The entry point. What needs torch or the kernels is imported inside the hook that uses it."""
+
+from __future__ import annotations
+
+import time
+from typing import TYPE_CHECKING
+
+from bedplate.plugin import (
+    Adjustment,
+    Cache,
+    CacheCost,
+    Config,
+    Device,
+    Manifest,
+    MemoryBudget,
+    MemoryLimit,
+    Ops,
+    Placement,
+    Probe,
+    Runner,
+    RunStep,
+    SequenceShape,
+    WarmUp,
+    hookimpl,
+)
+from bedplate_cpu.adjustments import adjustments, refuse_unsupported
+from bedplate_cpu.budget import itemise_memory, limit_to_need
+from bedplate_cpu.host import find_architecture, processor_name
+from bedplate_cpu.options import CpuOptions
+
+if TYPE_CHECKING:
+    from bedplate_cpu.device import CpuDevice
+
+manifest = Manifest(contract=1, options=CpuOptions)
+
+
+@hookimpl
+def bedplate_probe() -> Probe:
+    return Probe(
+        present=True, detail=f"{processor_name()} ({find_architecture().name})", priority=0
+    )
+
+
+@hookimpl
+def bedplate_adjust_config(config: Config) -> list[Adjustment]:
+    refuse_unsupported(config)
+    return list(adjustments(config))
+
+
+@hookimpl
+def bedplate_init_device(config: Config, placement: Placement) -> Device:
+    # Before the kernels, so that they bind to the OpenMP runtime that torch brings.
+    import torch  # noqa: F401
+
+    from bedplate_cpu.device import CpuDevice
+
+    return CpuDevice(config.options(CpuOptions), placement)
+
+
+@hookimpl
+def bedplate_ops(config: Config, device: CpuDevice, fallback: Ops) -> Ops:
+    from bedplate_cpu.eager import CpuOps
+
+    return CpuOps(fallback, config, device)
+
+
+@hookimpl
+def bedplate_wrap_graph(config: Config, runner: Runner) -> Runner | None:
+    from bedplate_cpu.replay import ReplayRunner
+
+    return None if config.settings.enforce_eager else ReplayRunner(runner)
+
+
+@hookimpl
+def bedplate_cache_cost(config: Config) -> CacheCost:
+    from bedplate_cpu.cache import cache_cost
+
+    return cache_cost(config)
+
+
+@hookimpl
+def bedplate_determine_memory(
+    config: Config, device: Device, runner: Runner, weights_bytes: int
+) -> MemoryBudget:
+    from bedplate_cpu.replay import activation_bytes
+
+    return itemise_memory(config, device.memory(), weights_bytes, activation_bytes(runner))
+
+
+@hookimpl
+def bedplate_limit_memory(config: Config, cost: CacheCost) -> MemoryLimit | None:
+    return limit_to_need(config, cost)
+
+
+@hookimpl
+def bedplate_allocate_cache(config: Config, num_blocks: int) -> Cache:
+    from bedplate_cpu.cache import CpuCache
+
+    return CpuCache(config, num_blocks)
+
+
+@hookimpl
+def bedplate_warm_up(run_step: RunStep) -> WarmUp:
+    started = time.perf_counter()
+    run_step([SequenceShape(query_len=1)])
+    summary = "ran one token; the kernels take any shape"
+    return WarmUp(summary=summary, seconds=time.perf_counter() - started)

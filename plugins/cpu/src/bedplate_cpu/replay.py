@@ -1,0 +1,88 @@
+"""The runner that replays a recorded step."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+
+from torch import Tensor
+
+from bedplate.plugin import BedplateError, Cache, Logger, MemoryTag, Runner, Step
+from bedplate_cpu.eager import CpuOps
+from bedplate_cpu.fusion import fuse
+from bedplate_cpu.graph import Graph
+from bedplate_cpu.recording import record
+
+_log = Logger("cpu")
+
+
+class ReplayRunner(Runner):
+    """A model that cannot be recorded runs op by op, and `describe` says why."""
+
+    def __init__(self, inner: Runner) -> None:
+        super().__init__(inner)
+        self._cache: Cache | None = None
+        self.graph: Graph | None = None
+        self._summary = ""
+        self._record()
+
+    def run(self, step: Step) -> Tensor:
+        if self.graph and self._cache and self.graph.holds(step):
+            return self.graph.run(step, self._cache)
+        return self.inner.run(step)
+
+    def bind(self, cache: Cache) -> None:
+        self._cache = cache
+        super().bind(cache)
+
+    def release(self, tags: Collection[MemoryTag]) -> None:
+        if "kv_cache" in tags:
+            self._cache = None
+        if "weights" in tags:
+            self.graph = None
+        super().release(tags)
+
+    def restore(self, tags: Collection[MemoryTag]) -> None:
+        super().restore(tags)
+        if "weights" in tags:
+            self._record()
+
+    def describe(self) -> Mapping[str, str]:
+        return {**super().describe(), "graph": self._summary}
+
+    def close(self) -> None:
+        self._cache = self.graph = None
+        super().close()
+
+    def _record(self) -> None:
+        model, ops = self.model, self.model.ops
+        if not isinstance(ops, CpuOps):
+            self._summary = f"none: a plugin put {type(ops).__qualname__} around the kernels"
+            return
+        try:
+            recording = record(model, ops)
+        except BedplateError:
+            raise
+        except Exception as error:  # A plugin's model may have done anything to the stand-ins.
+            self._summary = f"none: the model cannot be recorded ({error})"
+            _log.warning(f"The model runs op by op, because it cannot be recorded: {error}.")
+            return
+        graph = self.graph = Graph(fuse(recording), model.config, ops.executor)
+        calls = (
+            "one native call" if graph.num_programs == 1 else f"{graph.num_programs} native calls"
+        )
+        self._summary = f"{graph.num_kernels} recorded ops, replayed in {calls}"
+
+
+def activation_bytes(runner: Runner) -> int:
+    """Return the memory of the largest step. Running one would add seconds to the start."""
+    config = runner.model.config
+    while not isinstance(runner, ReplayRunner) and hasattr(runner, "inner"):
+        runner = runner.inner
+    if isinstance(runner, ReplayRunner) and runner.graph:
+        return runner.graph.size_bytes
+    # Op by op, a layer holds the gate, the up projection and their product, and a few states.
+    spec = config.model
+    per_token = 3 * spec.intermediate_size + 8 * spec.hidden_size
+    return 4 * (
+        config.settings.max_num_batched_tokens * per_token + config.max_rows * spec.vocab_size
+    )

@@ -1,0 +1,122 @@
+import random
+from itertools import pairwise
+
+import pytest
+import torch
+from torch.nn import functional
+
+from bedplate.plugin import AttentionSpec, Step
+from bedplate_cpu.cache import CpuCache, cache_cost
+from support.cpu_ops import make_config, make_ops, randn
+
+DTYPES = ["float32", "float16", "bfloat16"]
+SPECS = {
+    "grouped": AttentionSpec(num_heads=9, num_kv_heads=3, head_size=64, scale=0.125),
+    "odd": AttentionSpec(num_heads=7, num_kv_heads=1, head_size=10, scale=0.9),
+    "wide": AttentionSpec(num_heads=1, num_kv_heads=1, head_size=272, scale=0.06),
+    "window": AttentionSpec(
+        num_heads=4, num_kv_heads=2, head_size=24, scale=0.2, sliding_window=37
+    ),
+    "self": AttentionSpec(num_heads=2, num_kv_heads=2, head_size=16, scale=0.2, sliding_window=1),
+}
+LENGTH = 530  # past two chunks of keys
+
+
+def poisoned_cache(spec, dtype, block_size, num_blocks):
+    cache = CpuCache(make_config([spec], kv_cache_dtype=dtype, block_size=block_size), num_blocks)
+    nans = torch.full((block_size, spec.num_kv_heads, spec.head_size), torch.nan)
+    for block in range(num_blocks + 1):
+        cache.write_block(0, block, nans, nans)
+    return cache
+
+
+def make_inputs(spec, length, seed=0):
+    heads = spec.num_heads, spec.num_kv_heads, spec.num_kv_heads
+    return [randn(length, n * spec.head_size, seed=seed + i) for i, n in enumerate(heads)]
+
+
+def attend(ops, cache, spec, parts):
+    """Run one step of `(inputs, block table, start, end)` for each sequence."""
+    lens = [end - start for *_, start, end in parts]
+    step = Step(
+        token_ids=[0] * sum(lens),
+        query_lens=lens,
+        cached_lens=[start for *_, start, _ in parts],
+        block_tables=[table for _, table, *_ in parts],
+        rows=[],
+    )
+    joined = [
+        torch.cat([inputs[i][start:end] for inputs, _, start, end in parts]) for i in range(3)
+    ]
+    return ops.attention(*joined, ops.prepare(step, cache), cache.layers[0], spec).split(lens)
+
+
+def dense_attention(spec, dtype, query, key, value):
+    stored = [x.to(getattr(torch, dtype)) for x in (key, value)]
+    heads = [
+        x.double().unflatten(1, (-1, spec.head_size)).transpose(0, 1) for x in (query, *stored)
+    ]
+    age = torch.arange(len(query))[:, None] - torch.arange(len(query))
+    mask = (age >= 0) & (age < (spec.sliding_window or len(query)))
+    out = functional.scaled_dot_product_attention(*heads, mask, scale=spec.scale, enable_gqa=True)
+    return out.transpose(0, 1).flatten(1)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("name", SPECS)
+def test_paged_attention_matches_dense_attention(level, name, dtype):
+    spec = SPECS[name]
+    inputs, table = make_inputs(spec, LENGTH), random.Random(0).sample(range(20), 12)
+    cache = poisoned_cache(spec, dtype, 48, 20)
+    (actual,) = attend(make_ops(level), cache, spec, [(inputs, table, 0, LENGTH)])
+    expected = dense_attention(spec, dtype, *inputs)
+    torch.testing.assert_close(actual.double(), expected, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", SPECS)
+def test_bits_do_not_depend_on_cuts_blocks_threads_or_neighbours(level, name):
+    spec, generator = SPECS[name], random.Random(name)
+    inputs, other = make_inputs(spec, LENGTH), make_inputs(spec, 9, seed=5)
+    cache = poisoned_cache(spec, "float16", 16, 34)
+    (whole,) = attend(make_ops(level, threads=1), cache, spec, [(inputs, range(34), 0, LENGTH)])
+    for threads, block_size in [(2, 16), (3, 80), (5, 512)]:
+        ops, blocks = make_ops(level, threads=threads), -(-LENGTH // block_size)
+        cache = poisoned_cache(spec, "float16", block_size, blocks + 1)
+        table = generator.sample(range(blocks), blocks)
+        cuts = {0, *generator.sample(range(LENGTH), 9), 255, 256, 257, *range(525, LENGTH + 1)}
+        pieces = [
+            attend(ops, cache, spec, [(other, [blocks], 0, 9), (inputs, table, start, end)])[1]
+            for start, end in pairwise(sorted(cuts))
+        ]
+        assert torch.equal(torch.cat(pieces), whole)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_cache_holds_what_torch_would_round_to_and_no_more(level, dtype):
+    spec = SPECS["window"]
+    cache = poisoned_cache(spec, dtype, 32, 3)
+    query, key, value = make_inputs(spec, 20)
+    key = key * 10 ** torch.linspace(-9, 3, 20)[:, None]  # down among the denormals
+    attend(make_ops(level), cache, spec, [((query, key, value), [1], 0, 20)])
+    for stored, given in zip(cache.read_block(0, 1), (key, value), strict=True):
+        assert torch.equal(stored[:20].flatten(1), given.to(getattr(torch, dtype)))
+        assert stored[20:].isnan().all()
+    assert all(half.isnan().all() for block in (0, 2, 3) for half in cache.read_block(0, block))
+
+
+def test_a_float16_cache_saturates(level):
+    spec = SPECS["self"]
+    query, key, value = make_inputs(spec, 2)
+    cache = poisoned_cache(spec, "float16", 16, 1)
+    (out,) = attend(make_ops(level), cache, spec, [((query, key * 1e9, value * 1e12), [0], 0, 2)])
+    assert torch.equal(out, value.sign() * 65504)
+
+
+def test_blocks_can_be_copied_and_cost_what_was_predicted():
+    config = make_config([SPECS["odd"], SPECS["grouped"]], kv_cache_dtype="float32", block_size=32)
+    cache = CpuCache(config, 3)
+    keys, values = randn(32, 3, 64), randn(32, 3, 64, seed=1)
+    cache.write_block(1, 2, keys, values)
+    cache.copy_blocks([(2, 0)])
+    assert all(map(torch.equal, cache.read_block(1, 0), (keys, values)))
+    assert cache.size_bytes == cache_cost(config).total_bytes(3)

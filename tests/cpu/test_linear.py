@@ -1,0 +1,92 @@
+import pytest
+import torch
+
+from support.cpu_ops import make_ops, packed, randn
+
+FORMATS = [
+    ("float32", "float32"),
+    ("bfloat16", "float32"),
+    ("float16", "float32"),
+    ("bfloat16", "int16"),
+]
+# Rows, outputs and inputs: below, at and past a tile, a strip, a segment and a staged block.
+SHAPES = [(1, 1, 1), (2, 17, 3), (5, 48, 31), (7, 130, 64), (13, 200, 1025), (401, 70, 2100)]
+
+
+@pytest.fixture(params=FORMATS, ids="-".join)
+def form(request):
+    return request.param
+
+
+def rounded(tensor, dtype):
+    return tensor.to(getattr(torch, dtype)).double()
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_linear_matches_float64(level, form, shape):
+    rows, outputs, inputs = shape
+    ops = make_ops(level, *form)
+    x, weight, bias = randn(rows, inputs), randn(outputs, inputs, seed=1), randn(outputs, seed=2)
+    actual = ops.linear(x, packed(ops, "linear", weight), packed(ops, "bias", bias))
+    expected = x.double() @ rounded(weight, form[0]).T + rounded(bias, form[0])
+    # Rounding to int16 adds 0.0003 of a typical output, so this is seven deviations.
+    tolerance = inputs**0.5 * (2e-3 if form[1] == "int16" else 2e-5)
+    torch.testing.assert_close(actual.double(), expected, rtol=0, atol=tolerance)
+
+
+def test_a_row_has_the_same_bits_in_any_company_on_any_threads(level, form):
+    x, weight = randn(200, 1100), randn(100, 1100, seed=1)
+    ops = make_ops(level, *form, threads=1)
+    matrix = packed(ops, "linear", weight)
+    alone = torch.cat([ops.linear(row[None], matrix) for row in x])
+    for threads in (1, 2, 3, 8):
+        ops = make_ops(level, *form, threads=threads)
+        for count in (2, 3, 4, 5, 6, 17, 200):
+            assert torch.equal(ops.linear(x[:count], matrix), alone[:count])
+
+
+@pytest.mark.parametrize("inputs", [2, 3, 1024, 5000])
+@pytest.mark.parametrize("size", [1e-18, 1.0, 1e15])
+def test_integer_sums_do_not_overflow_when_a_row_meets_itself(level, inputs, size):
+    ops = make_ops(level, "bfloat16", "int16")
+    x = torch.stack([torch.ones(inputs), -torch.ones(inputs), randn(inputs)]) * size
+    x = x.bfloat16().float()
+    actual = ops.linear(x, packed(ops, "linear", x)).double()
+    expected = x.double() @ x.double().T
+    torch.testing.assert_close(actual, expected, rtol=0, atol=2e-3 * expected.abs().max().item())
+
+
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+def test_a_bad_value_spoils_its_own_row_and_no_other(level, form, poison):
+    ops = make_ops(level, *form)
+    x = randn(3, 70)
+    x[1, 40] = poison
+    x[2] = 0
+    out = ops.linear(x, packed(ops, "linear", randn(20, 70)))
+    assert out[0].isfinite().all()
+    assert not out[1].isfinite().any()
+    assert not out[2].any()
+
+
+def test_no_rows_give_no_logits(level):
+    ops = make_ops(level)
+    assert ops.logits(torch.empty(0, 8), packed(ops, "head", randn(20, 8))).shape == (0, 20)
+
+
+@pytest.mark.parametrize("role", ["embedding", "head"])
+def test_packed_rows_can_be_read_back(level, form, role):
+    ops = make_ops(level, *form)
+    table = randn(37, 51)
+    weight, ids = packed(ops, role, table), torch.tensor([36, 0, 16, 16])
+    is_scaled = form[1] == "int16" and role == "head"
+    torch.testing.assert_close(
+        ops.unpack(weight).double(), rounded(table, form[0]), rtol=0, atol=2e-4 if is_scaled else 0
+    )
+    assert torch.equal(ops.embed(ids, weight), ops.unpack(weight)[ids])
+
+
+def test_every_finite_float16_survives_packing(level):
+    values = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.float16)
+    table = values[values.isfinite()].reshape(-1, 64)
+    ops = make_ops(level, "float16")
+    assert torch.equal(ops.unpack(packed(ops, "linear", table)), table.float())

@@ -1,0 +1,43 @@
+"""The CPU plugin's ops and cache, without an engine around them."""
+
+import torch
+
+from bedplate.plugin import Config, ModelSpec, Placement, Settings, Weight, WeightSpec
+from bedplate.reference.ops import ReferenceOps
+from bedplate_cpu.device import CpuDevice
+from bedplate_cpu.eager import CpuOps
+from bedplate_cpu.options import CpuOptions
+
+
+def make_config(layers=(), options=None, **settings):
+    spec = ModelSpec(
+        architecture="Test",
+        dtype="float32",
+        vocab_size=8,
+        hidden_size=8,
+        intermediate_size=8,
+        max_positions=4096,
+        layers=tuple(layers),
+        norm_eps=1e-5,
+        activation="silu",
+    )
+    plugin_options = {"cpu": options or CpuOptions()}
+    return Config(model=spec, settings=Settings(**settings), plugin_options=plugin_options)
+
+
+def make_ops(level, dtype="float32", arithmetic="float32", threads=2):
+    options = CpuOptions(kernels=level, arithmetic=arithmetic, threads=threads, bind_threads=False)
+    config = make_config(options=options, dtype=dtype)
+    threads_before = torch.get_num_threads()
+    device = CpuDevice(options, Placement())
+    torch.set_num_threads(threads_before)  # An engine has a thread of its own for this.
+    return CpuOps(ReferenceOps("cpu", dtype), config, device)
+
+
+def packed(ops, role, tensor):
+    spec = WeightSpec(name="weight", role=role, shape=tuple(tensor.shape))
+    return Weight(spec=spec, data=ops.pack(spec, tensor))
+
+
+def randn(*shape, seed=0):
+    return torch.randn(*shape, generator=torch.Generator().manual_seed(seed + sum(shape)))
