@@ -109,7 +109,7 @@ def test_the_contexts_edge():
     with opened(max_model_len=64) as engine:
         assert len(engine.generate([100] * 63, greedy(1))[0].token_ids) == 1
         for call in (engine.generate, engine.stream):
-            with pytest.raises(RequestError, match=r"64 tokens.* 1\b.*64"):
+            with pytest.raises(RequestError, match=r"64 tokens and max_tokens=1 .* holds 64"):
                 call([100] * 64, greedy(1))
 
 
@@ -117,14 +117,18 @@ def test_a_prompt_that_can_never_fit(engine):
     size = cache_of(engine, 128)
     with pytest.raises(OutOfMemoryError, match="max_model_len to 128"):
         Engine(MODEL, device="cpu", kv_cache_memory_bytes=size, max_model_len=256)
-    with opened(kv_cache_memory_bytes=size) as small, pytest.raises(RequestError, match="200.*128"):
+    with (
+        opened(kv_cache_memory_bytes=size) as small,
+        pytest.raises(RequestError, match=r"200.*128"),
+    ):
         small.generate([100] * 200, greedy(1))
 
 
 def test_a_full_cache(engine):
     prompts, params = [P, *OTHERS], greedy(100, ignore_eos=True)
     alone = [engine.generate(prompt, params)[0].text for prompt in prompts]
-    with opened(kv_cache_memory_bytes=cache_of(engine, 256)) as small:
+    # In blocks of 16, more requests start than can finish.
+    with opened(kv_cache_memory_bytes=cache_of(engine, 256), block_size=16) as small:
         assert [output.text for output in small.generate(prompts, params)] == alone
         assert small.stats().preemptions
 

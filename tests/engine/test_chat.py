@@ -65,6 +65,12 @@ def test_the_helpers_match_transformers(bare, args):
     assert encode(bare, TALK, TOOLS, **args) == oracle(bare, TALK, tools=TOOLS, **args)
 
 
+def test_a_template_saved_on_windows_gives_the_same_prompt(tiny, bare):
+    source = (tiny / "chat_template.jinja").read_text()
+    (bare / "chat_template.jinja").write_text(source, encoding="utf-8-sig", newline="\r\n")
+    assert encode(bare, TALK) == oracle(tiny, TALK)
+
+
 def test_each_place_for_a_template_is_read_in_order_of_precedence(bare):
     def rendered():
         tokenizer = Tokenizer(bare)

@@ -9,7 +9,7 @@ from dataclasses import asdict
 
 from bedplate.cli.arguments import AsJson
 from bedplate.cli.terminal import note, write_json
-from bedplate.worker.selection import _NO_DEVICE_PLUGIN, PluginStatus, survey_plugins
+from bedplate.worker.selection import NO_DEVICE_PLUGIN, PluginStatus, survey_plugins
 from bedplate.worker.user_settings import read_settings
 
 _STYLES = {"active": "green", "absent": "yellow", "broken": "red", "disabled": "dim"}
@@ -24,7 +24,7 @@ def plugins(*, as_json: AsJson = False) -> None:
     elif found:
         _print_statuses(found)
     if not any(status.kind == "device" for status in found):
-        note(_NO_DEVICE_PLUGIN)
+        note(NO_DEVICE_PLUGIN)
 
 
 def _print_statuses(statuses: Sequence[PluginStatus]) -> None:

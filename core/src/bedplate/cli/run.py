@@ -37,7 +37,10 @@ def run(
     started = time.perf_counter()
     with flags.start(model) as engine:
         load_seconds = time.perf_counter() - started
-        request = text if raw else _apply_template(engine, text, system)
+        request: str | list[int] = text
+        if system is not None or (engine.has_chat_template and not raw):
+            turn = {"role": "user", "content": text}
+            request = engine.chat_prompt([*opening_messages(system), turn])
         if as_json:
             answer = stream_answer(engine, request, params, on_text=lambda text: None)
             write_json({"model": model, **_describe(answer, engine.plan, load_seconds)})
@@ -59,15 +62,6 @@ def _read_prompt(prompt: str | None) -> str:
     if not prompt:
         raise RequestError("The prompt is empty. Give some text, as PROMPT or on stdin.")
     return prompt
-
-
-def _apply_template(engine: Engine, text: str, system: str | None) -> str | list[int]:
-    try:
-        return engine.chat_prompt([*opening_messages(system), {"role": "user", "content": text}])
-    except RequestError as error:
-        if system is None and str(error).startswith("This model has no default chat template"):
-            return text
-        raise
 
 
 def _print_answer(engine: Engine, prompt: str | list[int], params: SamplingParams) -> Answer:

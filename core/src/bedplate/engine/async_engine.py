@@ -76,6 +76,11 @@ class AsyncEngine:
         return self._service.loop.plan
 
     @property
+    def has_chat_template(self) -> bool:
+        """Whether the checkpoint says how to lay out a conversation, as `chat` needs."""
+        return self._service.has_chat_template
+
+    @property
     def closed(self) -> bool:
         """Whether `close` or a failed step has ended the engine."""
         return self._service.loop.is_closed

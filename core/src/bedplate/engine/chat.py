@@ -29,7 +29,7 @@ class ChatEncoder:
     """
 
     def __init__(self, folder: Path, tokenizer: Tokenizer) -> None:
-        self._template = ChatTemplate(folder)
+        self.template = ChatTemplate(folder)
         self._tokenizer = tokenizer
         # Digits pass unchanged through a template's filters, and no caller can guess these.
         self._nonce = f"{secrets.randbits(96):029d}"
@@ -45,7 +45,7 @@ class ChatEncoder:
         template_args: Mapping[str, Any] | None,
         max_model_len: int,
     ) -> list[int]:
-        text = self._template.render(
+        text = self.template.render(
             {
                 **self._tokenizer.named_tokens,
                 "add_generation_prompt": True,

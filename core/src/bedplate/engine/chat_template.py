@@ -25,6 +25,10 @@ class ChatTemplate:
         self._sources = _read_sources(folder)
         self._compiled: dict[str, jinja2.Template] = {}
 
+    @property
+    def exists(self) -> bool:
+        return "default" in self._sources
+
     def render(self, variables: Mapping[str, Any]) -> str:
         has_tools = variables["tools"] is not None
         template = self._get("tool_use" if has_tools and "tool_use" in self._sources else "default")

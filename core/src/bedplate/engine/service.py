@@ -49,6 +49,10 @@ class Service:
         self._max_model_len = self.loop.plan.max_model_len
         self._seeds = Random(self.loop.plan.seed)
 
+    @property
+    def has_chat_template(self) -> bool:
+        return self._chat is not None and self._chat.template.exists
+
     def tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
         if not isinstance(text, str):
             raise RequestError(f"text is a {type(text).__name__}. Pass a string.", "text")

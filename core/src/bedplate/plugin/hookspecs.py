@@ -4,8 +4,8 @@ An implementation names only the arguments that it needs. Any plugin may put a p
 around any hook, but only the device itself answers `probe`, `init_device`, `ops`, `cache_cost`,
 `determine_memory` and `allocate_cache`.
 
-A `BedplateError` raised in a hook reaches the user as it is; any other exception,
-or an answer of the wrong kind, becomes a `PluginError` that names the plugin.
+A `BedplateError` raised in a hook reaches the user as it is; any other exception, or an answer
+of the wrong kind, becomes a `PluginError` that names the plugin.
 """
 
 # mypy: disable-error-code="empty-body"

@@ -36,7 +36,7 @@ class Settings(UserInput):
     disabled_plugins: Names = Field((), description="Installed plugins to leave out.")
     simulate: bool = Field(False, description="Run the device plugin on its stand-in SDK.")
     revision: str | None = Field(None, description="Branch, tag or commit of a hub model.")
-    dtype: Literal["auto"] | DType = Field(
+    dtype: Literal["auto", DType] = Field(
         "auto", description="Type of the weights. 'auto' keeps the checkpoint's."
     )
     quantization: str | None = Field(None, description="Quantise the weights while loading.")
@@ -52,7 +52,7 @@ class Settings(UserInput):
     kv_cache_memory_bytes: Bytes | None = Field(
         None, description="Size of the KV cache, such as 2GiB. Default: the device decides."
     )
-    kv_cache_dtype: Literal["auto", "fp8"] | DType = Field(
+    kv_cache_dtype: Literal["auto", DType, "fp8"] = Field(
         "auto", description="Type of cached keys and values. 'auto' lets the device decide."
     )
     enable_prefix_caching: bool = Field(True, description="Reuse the cache of shared prefixes.")

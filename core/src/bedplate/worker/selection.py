@@ -16,7 +16,7 @@ from bedplate.worker.plugins import HOOK_NAMES, Plugin, PluginKind
 
 PluginState = Literal["active", "available", "absent", "disabled", "broken"]
 
-_NO_DEVICE_PLUGIN = (
+NO_DEVICE_PLUGIN = (
     "No device plugin is installed, so there is nothing to run a model on. Install one: "
     "`pip install ./plugins/cpu` in a clone of Bedplate gives bedplate-cpu, which runs anywhere."
 )
@@ -70,7 +70,7 @@ def select_plugins(
     add_ons += [plugin for plugin in given if plugin.kind == "add-on"]
     runners = [_named("runner", name, installed, given) for name in dict.fromkeys(settings.runner)]
     if "device" not in {entry.kind for entry in everything} | {plugin.kind for plugin in given}:
-        raise DeviceError(_NO_DEVICE_PLUGIN)
+        raise DeviceError(NO_DEVICE_PLUGIN)
     device = _select_device(settings.device, installed, given, add_ons, addressed)
     return [device, *runners, *add_ons]
 

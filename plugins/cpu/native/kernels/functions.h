@@ -30,7 +30,8 @@ ALWAYS_INLINE Floats exp2(Floats x) {
 }
 
 ALWAYS_INLINE Floats times_sigmoid(Floats x, Floats argument) {
-  return x / (1.f + exp2(min(argument * -kLog2E, splat(100.f))));
+  const Floats exponent = argument * -kLog2E;
+  return exponent > 100.f ? Floats{} : x / (1.f + exp2(exponent));
 }
 
 // Formula 7.1.26 of Abramowitz and Stegun gives erfc to 1.5e-7.
