@@ -16,7 +16,9 @@ TOKENS = [(37 * i + i * i) % 300 for i in range(200)]
 def test_real_models_at_default_settings(model):
     token_ids = prose_tokens(model, 512)
     with Engine(model, device="cpu") as engine:
-        assert mean_kl(oracle_logits(model, token_ids), engine.logits(token_ids)) < 0.0002
+        divergence = mean_kl(oracle_logits(model, token_ids), engine.logits(token_ids))
+    print(f"\n{model}: mean KL {divergence:.1e}")  # the figure in docs/performance.md
+    assert divergence < 0.0002
 
 
 @pytest.fixture(scope="module")

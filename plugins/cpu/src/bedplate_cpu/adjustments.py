@@ -31,7 +31,7 @@ def refuse_unsupported(config: Config) -> None:
 def adjustments(config: Config) -> Iterator[Adjustment]:
     settings = config.settings
     if config.is_default("block_size"):
-        reason = "attention is quicker over longer runs of keys"
+        reason = "attention reads longer runs of adjacent keys"
         yield Adjustment(setting="block_size", value=_BEST_BLOCK_SIZE, reason=reason)
     elif shortfall := -settings.block_size % _KEYS_PER_STRIP:
         reason = f"the cache stores keys {_KEYS_PER_STRIP} side by side"

@@ -1,0 +1,49 @@
+# Every target sets up what it needs, in .venv.
+PYTHON ?= python3
+# An index that has a CPU-only torch saves gigabytes of CUDA libraries.
+TORCH_INDEX_URL ?=
+
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PARTS := core $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/pyproject.toml))
+NATIVE := plugins/cpu/CMakeLists.txt $(shell find plugins/cpu/native -type f)
+
+.PHONY: run test lint dist
+
+run: .venv/engine.stamp
+	$(BIN)/bedplate run HuggingFaceTB/SmolLM2-135M-Instruct "What is a bedplate in an engine?" \
+		--temperature 0 --max-tokens 256
+
+test: .venv/tools.stamp
+	$(BIN)/pytest
+
+lint: .venv/tools.stamp
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+dist: .venv/pip.stamp
+	rm -rf dist
+	$(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir dist $(addprefix ./,$(PARTS))
+	@ls dist
+
+.venv/pip.stamp:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit( \
+		"Bedplate needs Python 3.11 or newer. Name one: make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+	@touch $@
+
+.venv/torch.stamp: .venv/pip.stamp constraints.txt
+	@echo "Installing torch, which may take some minutes."
+	$(INSTALL) $(if $(TORCH_INDEX_URL),--index-url '$(TORCH_INDEX_URL)') torch
+	@touch $@
+
+.venv/engine.stamp: .venv/torch.stamp core/pyproject.toml plugins/cpu/pyproject.toml $(NATIVE)
+	@echo "Installing Bedplate and compiling its kernels, which takes a minute or two."
+	$(INSTALL) --editable core --editable plugins/cpu
+	@touch $@
+
+.venv/tools.stamp: .venv/engine.stamp requirements-dev.txt
+	$(INSTALL) --requirement requirements-dev.txt
+	@touch $@
