@@ -72,7 +72,7 @@ def test_other_variables_are_not_taken_for_misspelt_settings(monkeypatch, name):
         ({"max_model_len": 257}, SettingsError, "257.*256"),
         ({"tensor_parallel_size": 2}, UnsupportedError, "tensor_parallel_size"),
         ({"executor": "ray"}, UnsupportedError, "'ray'"),
-        ({"simulate": True}, UnsupportedError, "'fake' has no simulator"),
+        ({"simulate": True, "device": "fake"}, UnsupportedError, "'fake' has no simulator"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused(launch, settings, error, words):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from pydantic_core import to_jsonable_python
@@ -15,6 +15,8 @@ from bedplate.cli.terminal import write_json
 
 def plan(model: ModelName, *, as_json: AsJson = False, flags: EngineFlags) -> None:
     """Load a model, and show its device, the settings that plugins changed, and its memory."""
+    # Compiling can take an hour, and the plan is how one learns that beforehand.
+    flags = replace(flags, settings={"warm_up": False, **flags.settings})
     with flags.start(model) as engine:
         decided = engine.plan
     if as_json:

@@ -6,7 +6,8 @@ import atexit
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from queue import SimpleQueue
+from dataclasses import replace
+from queue import Empty, SimpleQueue
 
 from loguru import logger
 
@@ -14,11 +15,13 @@ from bedplate.engine.batcher import Batcher
 from bedplate.engine.outputs import Stats
 from bedplate.engine.request import Request
 from bedplate.plugin import EngineError, Progress
+from bedplate.worker.executor import make_executor
 from bedplate.worker.launch import Launch
 from bedplate.worker.plan import Plan
-from bedplate.worker.worker import Worker
 
 _Command = Callable[[Batcher], None]
+
+_IDLE_CHECK_S = 1.0
 
 _loops: weakref.WeakSet[Loop] = weakref.WeakSet()
 
@@ -57,7 +60,7 @@ class Loop:
 
     @property
     def stats(self) -> Stats:
-        return self._batcher.stats
+        return replace(self._batcher.stats, counters=self._worker.counters)
 
     def submit(self, requests: Sequence[Request]) -> None:
         """Queue requests, to start in the same step. Each is sure of a result or an error."""
@@ -93,7 +96,7 @@ class Loop:
     def _main(self, launch: Launch, started: SimpleQueue[BaseException | None]) -> None:
         try:
             try:
-                worker = Worker(launch)
+                worker = self._worker = make_executor(launch, lambda: self.is_closed)
                 self.plan = worker.start(self._report)
             except BaseException as error:
                 started.put(error)
@@ -121,20 +124,28 @@ class Loop:
         try:
             while not self.is_closed:
                 if batcher.is_idle or not self._inbox.empty():
-                    self._inbox.get()(batcher)
+                    self._await_command()(batcher)
                     self._obey()
                     batcher.publish()
                 if not (batcher.is_idle or self.is_closed):
                     batcher.step()
                     batcher.publish()
         except BaseException as error:
-            logger.opt(exception=error).error("A step failed, so the engine is closing")
+            logger.opt(exception=error).error("The worker failed, so the engine is closing")
             self._failure = error
             self.is_closed = True
             batcher.fail_all(self._make_error)
         self._obey()
         batcher.fail_all(self._make_error)
         batcher.publish()
+
+    def _await_command(self) -> _Command:
+        """An idle engine should not look healthy once its worker has died."""
+        while True:
+            try:
+                return self._inbox.get(timeout=_IDLE_CHECK_S)
+            except Empty:
+                self._worker.check_alive()
 
     def _obey(self) -> None:
         while not self._inbox.empty():
@@ -145,7 +156,7 @@ class Loop:
         if self._failure is None:
             return EngineError("The engine is closed. Create a new one.")
         error = EngineError(
-            f"A step failed, which closed the engine: {type(self._failure).__name__}: "
+            f"The worker failed, which closed the engine: {type(self._failure).__name__}: "
             f"{self._failure}"
         )
         error.__cause__ = self._failure

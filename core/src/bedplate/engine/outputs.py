@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Literal
 
 FinishReason = Literal["stop", "length"]
@@ -91,3 +92,5 @@ class Stats:
     cached_tokens: int
     """Those of `prompt_tokens` that the prefix cache supplied."""
     generated_tokens: int
+    counters: Mapping[str, int] = field(default_factory=dict)
+    """The plugins' own totals, such as "compiles"."""

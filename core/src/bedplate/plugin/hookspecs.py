@@ -156,7 +156,8 @@ def bedplate_warm_up(
 
     Called last, with the cache bound. `run_step(shapes)` runs a dummy step of any shape.
     It must be idempotent: a second call redoes nothing, and one after a failure finishes the job.
-    Leave live blocks and the host's random state alone.
+    Leave live blocks and the host's random state alone. If `config.settings.warm_up` is off, only
+    report what there is to do, and do each part when a step first needs it.
     """
 
 

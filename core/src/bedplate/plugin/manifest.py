@@ -22,3 +22,7 @@ class Manifest:
     """Its options. Users set them as `-o name.field=value`."""
     cache_layouts: tuple[str, ...] | None = None
     """The `Cache.layout` tags that its runner can use. None means any."""
+    own_process: bool = False
+    """Its state is process-wide, so by default its worker runs in a process of its own."""
+    simulator: str | None = None
+    """For `simulate`: the import path of an add-on that puts a stand-in SDK beneath this plugin."""

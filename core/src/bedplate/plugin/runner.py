@@ -74,6 +74,14 @@ class Runner:
         """Return labelled facts for `bedplate plan`. Add yours to those of `inner`."""
         return self.inner.describe()
 
+    def counters(self) -> Mapping[str, int]:
+        """Return running totals for `Engine.stats`, without waiting for the device.
+
+        Add yours to those of `inner`. A runner that compiles or captures counts each graph under
+        "compiles", those of warm-up included.
+        """
+        return self.inner.counters()
+
     def close(self) -> None:
         """Free what the runner holds. No call follows."""
         self.inner.close()

@@ -37,6 +37,7 @@ class Installed:
             kind=self.kind,
             distribution=_distribution(self.entry),
             version=self.entry.dist.version if self.entry.dist else None,
+            import_path=f"{self.entry.module}:{self.entry.attr or ''}",
         )
 
     def load(self, *, required: bool = False) -> Plugin:

@@ -40,5 +40,8 @@ class EagerRunner(Runner):
     def describe(self) -> Mapping[str, str]:
         return {"graph": "none: the model runs op by op"}
 
+    def counters(self) -> Mapping[str, int]:
+        return {}
+
     def close(self) -> None:
         self._cache = None

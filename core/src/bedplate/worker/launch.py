@@ -63,7 +63,7 @@ def prepare_launch(
     option_values = OptionValues(options)
     selected = select_plugins(chosen, plugins, addressed=option_values.addresses)
     plugin_options = option_values.validate(selected)
-    _refuse_unimplemented(chosen, selected[0].name)
+    _refuse_unimplemented(chosen)
     hooks = Hooks(selected)
     models = hooks.models()
 
@@ -86,11 +86,11 @@ def prepare_launch(
     return Launch(config=config, folder=folder, model_class=model_class, hooks=hooks)
 
 
-def _refuse_unimplemented(settings: Settings, device: str) -> None:
+def _refuse_unimplemented(settings: Settings) -> None:
     for name in ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"):
         if getattr(settings, name) > 1:
             raise UnsupportedError(f"An engine runs on one rank, so {name} must be 1.")
-    if settings.executor not in (None, "in-process"):
-        raise UnsupportedError(f"There is no executor {settings.executor!r}. Use 'in-process'.")
-    if settings.simulate:
-        raise UnsupportedError(f"Device {device!r} has no simulator. Leave out `simulate`.")
+    if settings.executor not in (None, "in-process", "mp"):
+        raise UnsupportedError(
+            f"There is no executor {settings.executor!r}. Use 'in-process' or 'mp'."
+        )

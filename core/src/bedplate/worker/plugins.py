@@ -42,6 +42,9 @@ class Plugin:
     kind: PluginKind
     distribution: str | None = None
     version: str | None = None
+    import_path: str | None = None
+    """None for an object that was passed in."""
+    implementation: object = None
     manifest: Manifest = field(default=Manifest(contract=CONTRACT_VERSION))
     impls: list[tuple[str, pluggy.HookImpl]] = field(default_factory=list)
     """Each with its hook's name."""
@@ -60,6 +63,7 @@ class Plugin:
         """Take the manifest and hooks of a module or object, or raise `PluginError`."""
         if inspect.isclass(implementation):
             raise self._unfit(f"is a class. Give an instance: `{implementation.__name__}()`.")
+        self.implementation = implementation
         try:
             self.manifest = self._read_manifest(implementation)
             self._read_hooks(implementation)

@@ -13,6 +13,7 @@ from bedplate.plugin.errors import suggest
 from bedplate.worker.discovery import Installed, adopt_objects, find_installed
 from bedplate.worker.hooks import Hooks
 from bedplate.worker.plugins import HOOK_NAMES, Plugin, PluginKind
+from bedplate.worker.simulators import load_simulators
 
 PluginState = Literal["active", "available", "absent", "disabled", "broken"]
 
@@ -71,6 +72,9 @@ def select_plugins(
     runners = [_named("runner", name, installed, given) for name in dict.fromkeys(settings.runner)]
     if "device" not in {entry.kind for entry in everything} | {plugin.kind for plugin in given}:
         raise DeviceError(NO_DEVICE_PLUGIN)
+    if settings.simulate:
+        device = _device_to_simulate(settings.device, installed, given)
+        return [device, *runners, *add_ons, *load_simulators(device, runners)]
     device = _select_device(settings.device, installed, given, add_ons, addressed)
     return [device, *runners, *add_ons]
 
@@ -125,6 +129,18 @@ def _select_device(
         for plugin in candidates
     ]
     raise DeviceError("\n".join(reasons))
+
+
+def _device_to_simulate(
+    name: str | None, installed: Sequence[Installed], given: Sequence[Plugin]
+) -> Plugin:
+    """It is not probed, since its hardware need not be here."""
+    if name is not None:
+        return _named("device", name, installed, given)
+    devices = [entry.load() for entry in installed if entry.kind == "device"]
+    names = [plugin.name for plugin in (*given, *devices) if plugin.manifest.simulator]
+    offer = f"These have a simulator: {', '.join(names)}." if names else "None has a simulator."
+    raise SettingsError(f"`simulate` needs `device`, to say which one. {offer}")
 
 
 def _probe_all(devices: Sequence[Plugin], add_ons: Sequence[Plugin]) -> dict[Plugin, Probe]:

@@ -7,7 +7,7 @@ import os
 import secrets
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
@@ -51,6 +51,8 @@ class Worker:
     _runner: Runner
 
     def __init__(self, launch: Launch) -> None:
+        self.counters: Mapping[str, int] = {}
+        """The runners', as of the latest step."""
         self._launch = launch
         self._config = launch.config
         self._hooks = launch.hooks
@@ -65,10 +67,10 @@ class Worker:
         try:
             return self._start(_cancelling(progress))
         except _Cancelled as cancelled:
-            self._give_back()
+            self.give_back()
             raise cancelled.reason from None
         except BaseException:
-            self._give_back()
+            self.give_back()
             raise
 
     def run(self, step: Step) -> NDArray[np.float32]:
@@ -80,17 +82,21 @@ class Worker:
                 f"The runner {type(self._runner).__qualname__} returned logits of shape {shape}, "
                 f"not {expected}. Update or disable the plugin that supplies it."
             )
+        self.counters = dict(self._runner.counters())
         return logits.cpu().float().numpy()
+
+    def check_alive(self) -> None:
+        """It is, since it shares the caller's process."""
 
     def close(self) -> None:
         self._cleanup.close()
 
-    def _give_back(self) -> None:
+    def give_back(self) -> None:
         """Close after a failure, which a second one must not hide."""
         try:
             self.close()
         except Exception as error:
-            logger.warning("Cleaning up after a failed start: {}.", summarise(error))
+            logger.warning("Cleaning up after a failure: {}.", summarise(error))
 
     def _start(self, progress: Progress) -> Plan:
         config, hooks = self._config, self._hooks
@@ -124,6 +130,7 @@ class Worker:
             device.seed(seed)
         with self._reporting("describe itself"):
             facts = {**device.describe(), **model.ops.describe(), **runner.describe()}
+            self.counters = dict(runner.counters())
 
         return Plan(
             config=config,

@@ -100,7 +100,9 @@ def bedplate_allocate_cache(config: Config, num_blocks: int) -> Cache:
 
 
 @hookimpl
-def bedplate_warm_up(run_step: RunStep) -> WarmUp:
+def bedplate_warm_up(config: Config, run_step: RunStep) -> WarmUp:
+    if not config.settings.warm_up:
+        return WarmUp(summary="nothing to compile; the kernels take any shape")
     started = time.perf_counter()
     run_step([SequenceShape(query_len=1)])
     summary = "ran one token; the kernels take any shape"
