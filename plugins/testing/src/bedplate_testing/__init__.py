@@ -1,0 +1,1 @@
+"""The conformance kit for Bedplate plugins, and a simulated torch device."""

@@ -1,0 +1,134 @@
+"""Which checks there are, known without importing any of them."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from bedplate.plugin import SettingsError
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    function: str
+    """`module:name` within `checks`."""
+    promise: str
+    where: str
+    """What to look at when it fails."""
+
+
+# Neighbours share an engine where they can. `probe` needs a process that has no torch yet, and
+# `compiles` an engine that has run nothing since its warm-up.
+_IN_ORDER = (
+    Check(
+        "probe",
+        "probe:check_probe",
+        "Probing imports neither torch nor an SDK",
+        "the entry module's imports, and the hooks before bedplate_init_device",
+    ),
+    Check(
+        "ops",
+        "ops:check_ops",
+        "Each op matches the reference, in each dtype and on awkward shapes",
+        "the Ops that bedplate_ops returns",
+    ),
+    Check(
+        "attention",
+        "attention:check_attention",
+        "Attention caches what it is given and matches the reference",
+        "Ops.prepare and Ops.attention",
+    ),
+    Check(
+        "compiles",
+        "warm_up:check_compiles",
+        "Nothing compiles after warm-up",
+        "bedplate_warm_up, and how the runner chooses a graph for a step",
+    ),
+    Check(
+        "cache",
+        "cache:check_cache",
+        "A write to one block touches no other",
+        "the Cache that bedplate_allocate_cache returns",
+    ),
+    Check(
+        "padding",
+        "isolation:check_padding",
+        "A step and its padding leave other blocks and random state alone",
+        "how the runner and Ops.prepare pad: aim padding at cache.scratch_block",
+    ),
+    Check(
+        "dummy-steps",
+        "isolation:check_dummy_steps",
+        "Dummy steps leave live blocks and random state alone",
+        "what the runner and Ops.prepare do with a step that lives in the scratch block",
+    ),
+    Check(
+        "graph",
+        "graph:check_graph",
+        "The wrapped model equals the eager one as the inputs change",
+        "the Runner that bedplate_wrap_graph returns",
+    ),
+    Check(
+        "invariance",
+        "graph:check_invariance",
+        "Logits do not depend on the batch, if the device says so",
+        "Capabilities.batch_invariant, and kernels whose order of summing depends on the batch",
+    ),
+    Check(
+        "generation",
+        "generation:check_generation",
+        "Generations match the reference through chunking, prefix hits and preemption",
+        "state that the runner or the cache keeps between steps",
+    ),
+    Check(
+        "warm-up",
+        "warm_up:check_warm_up",
+        "Warm-up is idempotent, resumes after a failure, and leaves blocks and random state alone",
+        "bedplate_warm_up",
+    ),
+    Check(
+        "models",
+        "models:check_models",
+        "Each kind of model matches the reference, or is refused",
+        "the runner, and bedplate_adjust_config, which should refuse what the device cannot run",
+    ),
+    Check(
+        "capabilities",
+        "capabilities:check_capabilities",
+        "Each declared capability works, and each other is refused",
+        "Device.capabilities, and the hooks that read the setting",
+    ),
+    Check(
+        "budget",
+        "memory:check_budget",
+        "The cache fits the budget, and the largest step then runs",
+        "bedplate_determine_memory, bedplate_cache_cost and bedplate_allocate_cache",
+    ),
+    Check(
+        "long-context",
+        "models:check_long_context",
+        "A long sequence in the highest blocks of a full-sized cache matches the reference",
+        "the width of slot numbers and offsets, and limits on the length of a block table",
+    ),
+    Check(
+        "close",
+        "memory:check_close",
+        "Closing frees the memory",
+        "Cache.close, Runner.release, Runner.close, Device.close and module-level state",
+    ),
+)
+CHECKS = {check.name: check for check in _IN_ORDER}
+
+
+def select_checks(names: Collection[str]) -> list[Check]:
+    """Return these checks in the order in which they must run. No names means all."""
+    for name in names:
+        if name not in CHECKS:
+            nearest = difflib.get_close_matches(name, CHECKS, n=1)
+            advice = (
+                f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(CHECKS)}."
+            )
+            raise SettingsError(f"There is no check named {name!r}. {advice}")
+    return [check for check in _IN_ORDER if check.name in names or not names]

@@ -1,0 +1,35 @@
+"""The plugins under test, as their entry points give them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from importlib.metadata import EntryPoint, entry_points
+from types import FrameType
+from typing import Any
+
+import pluggy
+
+
+def find_entries(device: str, runners: Iterable[str]) -> list[EntryPoint]:
+    """Return the device's entry point, then the runners'. The engine reports an unknown name."""
+    wanted = [("bedplate.devices", device), *(("bedplate.runners", name) for name in runners)]
+    everything = entry_points()
+    return [e for group, name in wanted for e in everything.select(group=group, name=name)]
+
+
+def add_on_names() -> list[str]:
+    return [entry.name for entry in entry_points(group="bedplate.plugins")]
+
+
+def call_hook(entries: Iterable[EntryPoint], hook: str, **arguments: Any) -> None:
+    """Call a hook once more, on the same plugin objects that the engine has."""
+    manager = pluggy.PluginManager("bedplate")
+    for entry in entries:
+        manager.register(entry.load(), entry.name)
+    if caller := getattr(manager.hook, hook, None):
+        caller(**arguments)
+
+
+def package_of(frame: FrameType) -> str:
+    """Return the top-level package whose code the frame runs."""
+    return str(frame.f_globals.get("__name__", "")).partition(".")[0]

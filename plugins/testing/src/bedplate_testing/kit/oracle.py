@@ -1,0 +1,97 @@
+"""The truth: the core's reference ops, in float32 on the host."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from bedplate import Engine
+from bedplate.plugin import (
+    AttentionSpec,
+    Device,
+    Manifest,
+    MemoryBudget,
+    MemoryReading,
+    Probe,
+    Step,
+    hookimpl,
+)
+from bedplate_testing.kit.installed import add_on_names
+from bedplate_testing.kit.spy import Spy
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_NOMINAL_BYTES = 1 << 40
+
+
+class _Host(Device):
+    """A device plugin that replaces nothing."""
+
+    manifest = Manifest(contract=1, name="conformance-oracle")
+
+    def memory(self) -> MemoryReading:
+        return MemoryReading(total_bytes=_NOMINAL_BYTES, free_bytes=_NOMINAL_BYTES, used_bytes=0)
+
+    @hookimpl
+    def bedplate_probe(self) -> Probe:
+        return Probe(present=True, detail="the host")
+
+    @hookimpl
+    def bedplate_init_device(self) -> Device:
+        return self
+
+    @hookimpl
+    def bedplate_determine_memory(self) -> MemoryBudget:
+        return MemoryBudget(total_bytes=_NOMINAL_BYTES, items=())
+
+
+class Oracle:
+    """It imports torch, so start the device first. Any thread may then use it."""
+
+    def __init__(self, folder: Path) -> None:
+        spy = Spy(lambda config, cost: cost.total_bytes(config.max_blocks_per_seq))
+        with _without_our_variables():
+            self._engine = Engine(
+                folder,
+                plugins=[_Host(), spy],
+                disabled_plugins=add_on_names(),
+                dtype="float32",
+                enable_prefix_caching=False,
+                executor="in-process",
+            )
+        self.ops, self._cache = spy.parts.ops, spy.parts.cache
+
+    def logits(self, token_ids: Sequence[int]) -> Tensor:
+        return self._engine.logits(token_ids)
+
+    def attention(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """Attend over one whole sequence."""
+        spec = self._engine.plan.config.model.layers[layer]
+        assert isinstance(spec, AttentionSpec)
+        step = Step(
+            token_ids=[0] * len(query),
+            query_lens=[len(query)],
+            cached_lens=[0],
+            block_tables=[range(-(-len(query) // self._cache.block_size))],
+            rows=[],
+        )
+        batch = self.ops.prepare(step, self._cache)
+        return self.ops.attention(query, key, value, batch, self._cache.layers[layer], spec)
+
+    def close(self) -> None:
+        self._engine.close()
+
+
+@contextmanager
+def _without_our_variables() -> Iterator[None]:
+    """`BEDPLATE_*` settings and options are meant for the device under test."""
+    names = [name for name in os.environ if name.startswith("BEDPLATE_")]
+    hidden = {name: os.environ.pop(name) for name in names}
+    try:
+        yield
+    finally:
+        os.environ.update(hidden)
