@@ -1,0 +1,25 @@
+"""A simulated torch device, for stand-in SDKs to build on. Importing it does not import torch.
+
+Only the names exported here are public; the modules that hold them may move.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from bedplate_testing.simulation.device import SimulatedDevice, active_device, install_device
+from bedplate_testing.simulation.options import SimulatorOptions
+
+if TYPE_CHECKING:
+    from bedplate_testing.simulation.graph import Graph
+else:
+
+    def __getattr__(name):
+        if name != "Graph":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from bedplate_testing.simulation.graph import Graph
+
+        return Graph
+
+
+__all__ = ["Graph", "SimulatedDevice", "SimulatorOptions", "active_device", "install_device"]
