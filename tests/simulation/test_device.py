@@ -65,6 +65,7 @@ def test_asking_for_the_device_imports_no_torch():
 def test_options_read_sizes_and_default_to_a_free_card_of_2_gib():
     assert SimulatorOptions(memory="512MiB").memory == 512 * MIB
     assert (SimulatorOptions().memory, SimulatorOptions().busy) == (2048 * MIB, False)
+    assert type(SimulatorOptions().memory) is int
     with pytest.raises(ValueError, match="memory"):
         SimulatorOptions(memory=0)
 
