@@ -42,7 +42,8 @@ def test_check(name: str, outcome: _Outcome, request: pytest.FixtureRequest) -> 
     if name in gaps:
         request.applymarker(pytest.mark.xfail(reason=gaps[name], strict=True))
     (result,) = (result for result in report.results if result.name == name)
-    print(*result.notes, sep="\n")
+    for note in result.notes:
+        print(note)
     if result.failure:
         pytest.fail(f"{result.failure}\n\n{result.failure.trace}".rstrip(), pytrace=False)
 

@@ -20,7 +20,8 @@ class Check:
 
 
 # Neighbours share an engine where they can. `probe` needs a process that has no torch yet, and
-# `compiles` an engine that has run nothing since its warm-up.
+# `compiles` an engine that has run nothing since its warm-up. `close` comes before the engine
+# that takes all the memory, which would leave it none if that leaked.
 _IN_ORDER = (
     Check(
         "probe",
@@ -101,6 +102,12 @@ _IN_ORDER = (
         "Device.capabilities, and the hooks that read the setting",
     ),
     Check(
+        "close",
+        "memory:check_close",
+        "Closing frees the memory",
+        "Cache.close, Runner.release, Runner.close, Device.close and module-level state",
+    ),
+    Check(
         "budget",
         "memory:check_budget",
         "The cache fits the budget, and the largest step then runs",
@@ -111,12 +118,6 @@ _IN_ORDER = (
         "models:check_long_context",
         "A long sequence in the highest blocks of a full-sized cache matches the reference",
         "the width of slot numbers and offsets, and limits on the length of a block table",
-    ),
-    Check(
-        "close",
-        "memory:check_close",
-        "Closing frees the memory",
-        "Cache.close, Runner.release, Runner.close, Device.close and module-level state",
     ),
 )
 CHECKS = {check.name: check for check in _IN_ORDER}

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import gc
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from loguru import logger
 
 from bedplate import SamplingParams
-from bedplate.plugin import PLAIN_LAYOUT, format_bytes
+from bedplate.plugin import PLAIN_LAYOUT, OutOfMemoryError, format_bytes
 from bedplate_testing.kit.blocks import make_mark
-from bedplate_testing.kit.lab import Lab
+from bedplate_testing.kit.lab import Lab, tight_cache
 from bedplate_testing.kit.spy import Parts, Spy
 from bedplate_testing.kit.verdict import CheckError, expecting
 from bedplate_testing.simulation import active_device
@@ -82,8 +82,10 @@ def check_close(lab: Lab) -> None:
         kept, allowed = simulator.allocated_bytes - simulated_before, _KEPT_CONSTANTS_BYTES
     else:
         # A closed device cannot be asked, but its successor can.
-        successor = lab.start(warm_up=False, enforce_eager=True)
-        kept, allowed = successor.spy.memory_at_start.used_bytes - used_before, noticeable // 3
+        successor = Spy(tight_cache)
+        with suppress(OutOfMemoryError):  # A leak may leave it no room.
+            lab.start(spy=successor, warm_up=False, enforce_eager=True)
+        kept, allowed = successor.memory_at_start.used_bytes - used_before, noticeable // 3
     if kept > allowed:
         raise CheckError(
             f"Closing gives back the {format_bytes(used - used_before)} that the engine took.",

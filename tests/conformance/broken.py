@@ -1,0 +1,418 @@
+"""The sound device, spoilt in one way at a time. Each is installed under its name in `PLUGINS`."""
+
+import os
+import random
+import signal
+import threading
+from contextlib import suppress
+from dataclasses import replace
+
+from bedplate.plugin import (
+    Adjustment,
+    DeviceError,
+    Manifest,
+    MemoryBudget,
+    Probe,
+    Runner,
+    SequenceShape,
+    hookimpl,
+)
+from conformance.sound import TOTAL_BYTES, Acme, Blocks, Card, Graphs, Kernels, allocate
+
+PLUGINS = {}
+_hoard = []
+
+
+def spoils(name):
+    """Install `Acme` under this name, with the decorated class in place of its base."""
+    slots = {Card: "card", Kernels: "kernels", Blocks: "blocks", Graphs: "graphs"}
+
+    def register(part):
+        slot = slots.get(part.__base__)
+        plugin = type(part.__name__, (Acme,), {slot: part})() if slot else part()
+        PLUGINS[name] = plugin
+        globals()[name.replace("-", "_")] = plugin
+        return part
+
+    return register
+
+
+# Probing
+
+
+@spoils("probes-with-torch")
+class ProbesWithTorch(Acme):
+    def probe(self):
+        import torch  # noqa: F401
+
+        return super().probe()
+
+
+@spoils("probes-with-sdk")
+class ProbesWithSdk(Acme):
+    def probe(self):
+        with suppress(ImportError):
+            import acme_sdk  # noqa: F401
+        return super().probe()
+
+
+@spoils("hangs")
+class Hangs(Acme):
+    def probe(self):
+        threading.Event().wait()
+
+
+# Ops
+
+
+@spoils("forgets-eps")
+class ForgetsEps(Kernels):
+    def rms_norm(self, x, weight, eps):
+        return super().rms_norm(x, weight, 1e-6)
+
+
+@spoils("approximates-gelu")
+class ApproximatesGelu(Kernels):
+    def activation(self, x, kind):
+        return super().activation(x, kind.replace("gelu_tanh", "gelu"))
+
+
+@spoils("drops-the-tail")
+class DropsTheTail(Kernels):
+    def linear(self, x, weight, bias=None):
+        x = x.clone()
+        x[:, x.shape[1] // 8 * 8 :] = 0
+        return super().linear(x, weight, bias)
+
+
+@spoils("wrong-in-bfloat16")
+class WrongInBfloat16(Kernels):
+    def add(self, x, y):
+        return super().add(x, y * 1.1 if self.config.dtype == "bfloat16" else y)
+
+
+@spoils("adds-in-place")
+class AddsInPlace(Kernels):
+    def add(self, x, y):
+        return x.add_(y)
+
+
+@spoils("borrows-the-file")
+class BorrowsTheFile(Kernels):
+    def pack(self, spec, tensor):
+        return tensor if tensor.dtype == super().pack(spec, tensor).dtype else tensor.bfloat16()
+
+
+@spoils("ignores-the-window")
+class IgnoresTheWindow(Kernels):
+    def attention(self, query, key, value, batch, layer_cache, spec):
+        spec = replace(spec, sliding_window=None)
+        return super().attention(query, key, value, batch, layer_cache, spec)
+
+
+@spoils("reads-stale-rows")
+class ReadsStaleRows(Kernels):
+    def attention(self, query, key, value, batch, layer_cache, spec):
+        batch = replace(batch, positions=batch.positions + 1)
+        return super().attention(query, key, value, batch, layer_cache, spec)
+
+
+@spoils("narrow-slots")
+class NarrowSlots(Kernels):
+    def prepare(self, step, cache):
+        batch = super().prepare(step, cache)
+        return replace(
+            batch, attention=batch.attention._replace(slots=batch.attention.slots % 4096)
+        )
+
+
+@spoils("skips-quantising")
+class SkipsQuantising(Kernels):
+    def quantise(self, matrix):
+        return matrix
+
+
+@spoils("quantises-badly")
+class QuantisesBadly(Kernels):
+    def quantise(self, matrix):
+        return super().quantise(matrix) * 127 / 100
+
+
+# The cache
+
+
+@spoils("aliased-blocks")
+class AliasedBlocks(Blocks):
+    def __init__(self, config, device, num_blocks):
+        super().__init__(config, device, num_blocks)
+        self.layers = [tuple(map(self.overlap, layer)) for layer in self.layers]
+
+    def overlap(self, tensor):
+        """Each block begins on the last row of the one before."""
+        block, row, *rest = tensor.stride()
+        return tensor.as_strided(tensor.shape, (block - row, row, *rest))
+
+
+@spoils("shared-layers")
+class SharedLayers(Blocks):
+    def __init__(self, config, device, num_blocks):
+        super().__init__(config, device, num_blocks)
+        self.layers = [self.layers[0]] * len(self.layers)
+
+
+@spoils("copies-backwards")
+class CopiesBackwards(Blocks):
+    def copy_blocks(self, pairs):
+        super().copy_blocks((target, source) for source, target in pairs)
+
+
+@spoils("lends-its-blocks")
+class LendsItsBlocks(Blocks):
+    def read_block(self, layer, block):
+        return tuple(tensor[block] for tensor in self.layers[layer])
+
+
+@spoils("not-so-plain")
+class NotSoPlain(Blocks):
+    def read_block(self, layer, block):
+        return super().read_block(layer, block)[::-1]
+
+    def write_block(self, layer, block, keys, values):
+        super().write_block(layer, block, values, keys)
+
+
+@spoils("understated-cache")
+class UnderstatedCache(Blocks):
+    def __init__(self, config, device, num_blocks):
+        super().__init__(config, device, num_blocks)
+        self.scales = allocate((2 * self.size_bytes // 4,), "float32", device)
+
+
+@spoils("hoards-its-cache")
+class HoardsItsCache(Blocks):
+    def close(self):
+        _hoard.append(self.layers)
+        super().close()
+
+
+@spoils("fails-to-close")
+class FailsToClose(Blocks):
+    def close(self):
+        super().close()
+        if self.num_blocks:
+            raise RuntimeError("double free")
+
+
+@spoils("crashes")
+class Crashes(Blocks):
+    def copy_blocks(self, pairs):
+        print("acme: fatal fault in the copy engine", flush=True)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+# Graphs
+
+
+@spoils("stale-inputs")
+class StaleInputs(Graphs):
+    def refill(self, captured, batch):
+        super().refill(captured, replace(batch, positions=captured.positions))
+
+
+@spoils("pads-into-block-0")
+class PadsIntoBlock0(Graphs):
+    def padding_block(self, step):
+        return 0
+
+
+@spoils("pads-into-a-neighbour")
+class PadsIntoANeighbour(Graphs):
+    def padding_block(self, step):
+        return step.block_tables[-1][0]
+
+
+@spoils("dummies-in-block-0")
+class DummiesInBlock0(Graphs):
+    def run(self, step):
+        if step.kind == "dummy":
+            step = replace(step, block_tables=[[0] * len(table) for table in step.block_tables])
+        return super().run(step)
+
+
+@spoils("random-dummies")
+class RandomDummies(Graphs):
+    def run(self, step):
+        if step.kind == "dummy":
+            step = replace(step, token_ids=random.choices(range(9), k=len(step.token_ids)))
+        return super().run(step)
+
+
+@spoils("clears-on-first-sight")
+class ClearsOnFirstSight(Graphs):
+    """Takes a sequence that was not in the last step for a new one, as a prefix hit is not."""
+
+    seen = frozenset()
+
+    def run(self, step):
+        for table in step.block_tables if step.kind == "real" else ():
+            if table[0] not in self.seen:
+                for keys, _ in self.cache.layers:
+                    keys[list(table)] = 0
+        self.seen = {table[0] for table in step.block_tables}
+        return super().run(step)
+
+
+@spoils("mishandles-gpt2")
+class MishandlesGpt2(Graphs):
+    def run(self, step):
+        if "rotary_table" not in self.model.weights:
+            step = replace(step, token_ids=[token // 2 for token in step.token_ids])
+        return super().run(step)
+
+
+@spoils("small-workspace")
+class SmallWorkspace(Graphs):
+    def run(self, step):
+        if len(step.token_ids) > 1024:
+            raise MemoryError("the workspace holds 1024 tokens")
+        return super().run(step)
+
+
+@spoils("hides-its-compiles")
+class HidesItsCompiles(Graphs):
+    def run(self, step):
+        self.captured.pop(4, None)
+        return super().run(step)
+
+    def counters(self):
+        return {"compiles": 0}
+
+
+@spoils("hoards-its-weights")
+class HoardsItsWeights(Graphs):
+    def close(self):
+        _hoard.extend(weight.data for weight in self.model.weights.values())
+        super().close()
+
+
+# Warm-up
+
+
+@spoils("misses-a-bucket")
+class MissesABucket(Acme):
+    def warm_up(self, graphs, run_step):
+        for size in graphs.sizes[:-1]:
+            run_step([SequenceShape(query_len=1)] * size)
+
+
+@spoils("warms-up-again")
+class WarmsUpAgain(Acme):
+    def warm_up(self, graphs, run_step):
+        graphs.captured.clear()
+        super().warm_up(graphs, run_step)
+
+
+@spoils("half-warm")
+class HalfWarm(Acme):
+    def warm_up(self, graphs, run_step):
+        if not graphs.captured:
+            super().warm_up(graphs, run_step)
+
+
+@spoils("reseeds-the-host")
+class ReseedsTheHost(Acme):
+    def warm_up(self, graphs, run_step):
+        import torch
+
+        super().warm_up(graphs, run_step)
+        torch.manual_seed(torch.initial_seed() // 2 + 12345)
+
+
+@spoils("warms-up-on-live-blocks")
+class WarmsUpOnLiveBlocks(Acme):
+    def warm_up(self, graphs, run_step):
+        super().warm_up(graphs, run_step)
+        graphs.cache.copy_blocks([(0, 1)])
+
+
+# The device
+
+
+@spoils("overstated-budget")
+class OverstatedBudget(Acme):
+    def budget(self, config, device):
+        return MemoryBudget(total_bytes=2 * TOTAL_BYTES, items=())
+
+
+@spoils("ignores-utilization")
+class IgnoresUtilization(Acme):
+    def budget(self, config, device):
+        budget = super().budget(config, device)
+        return replace(budget, items=budget.items[:1])
+
+
+@spoils("blind-to-memory")
+class BlindToMemory(Card):
+    def used_bytes(self):
+        return 0
+
+
+@spoils("claims-invariance")
+class ClaimsInvariance(Acme):
+    class card(Card):  # noqa: N801
+        capabilities = replace(Card.capabilities, batch_invariant=True)
+
+    class kernels(Kernels):  # noqa: N801
+        def linear(self, x, weight, bias=None):
+            """Single tokens take another path, which rounds otherwise."""
+            if len(x) > 1:
+                return super().linear(x, weight, bias)
+            return super().linear(x * 3, weight, bias) / 3
+
+
+@spoils("overrules-what-it-declares")
+class OverrulesWhatItDeclares(Acme):
+    def adjust(self, config):
+        return [Adjustment(setting="dtype", value="bfloat16", reason="it is quicker")]
+
+
+@spoils("trips-over-fp8")
+class TripsOverFp8(Acme):
+    def adjust(self, config):
+        {"float32": 4, "bfloat16": 2, "float16": 2}[config.kv_cache_dtype]
+
+
+@spoils("absent")
+class Absent(Acme):
+    def probe(self):
+        return Probe(present=False, detail="No card was found. Load the acme driver.")
+
+
+@spoils("busy")
+class Busy(Card):
+    def __init__(self, config):
+        raise DeviceError("Another process holds the card. End it, and try again.")
+
+
+@spoils("dies-at-start")
+class DiesAtStart(Card):
+    def __init__(self, config):
+        print("acme: no licence", flush=True)
+        os._exit(3)
+
+
+class Reversing:
+    """A runner plugin that returns its rows in the wrong order."""
+
+    manifest = Manifest(contract=1)
+
+    class Reversed(Runner):
+        def run(self, step):
+            return self.inner.run(step).flip(0)
+
+    @hookimpl
+    def bedplate_wrap_graph(self, runner):
+        return self.Reversed(runner)
+
+
+reversing = Reversing()
