@@ -55,7 +55,7 @@ def require_close(
     if errors.max() > bound:
         worst = tuple(int(i) for i in torch.unravel_index(errors.argmax(), errors.shape))
         raise CheckError(
-            f"{expected}, within {bound:.2g}.",
+            f"{expected}, within {bound:.3g}.",
             f"{int((errors > bound).sum())} of {errors.numel()} values are further off. "
             f"At {list(worst)} it is {actual[worst]:.6g}, not {wanted[worst]:.6g}: "
             f"an error of {errors[worst]:.2g}.",

@@ -1,0 +1,75 @@
+"""The tutorial works as it is written, and the kit's page names what exists."""
+
+import os
+import re
+import site
+import subprocess
+import sysconfig
+import venv
+from pathlib import Path
+
+import pytest
+
+from bedplate_testing.kit.catalog import CHECKS
+from bedplate_testing.kit.tolerance import COARSE, TOLERANCES
+
+DOCS = Path(__file__).parents[2] / "docs"
+TUTORIAL, KIT = ((DOCS / name).read_text("utf-8") for name in ("tutorial.md", "conformance.md"))
+BLOCK = re.compile(
+    r"(?:(?P<verb>Save as|Add to) `(?P<path>[^`]+)`:\n\n)?"
+    r"```(?P<language>\w+)\n(?P<body>.*?)```\n(?:\n```text\n(?P<shown>.*?)```)?",
+    re.DOTALL,
+)
+
+
+@pytest.fixture
+def python(tmp_path):
+    """An environment that has our packages, and keeps to itself what is installed in it."""
+    home = tmp_path / "venv"
+    venv.create(home, symlinks=True)
+    packages = Path(sysconfig.get_path("purelib", "venv", {"base": home}))
+    lines = [f"import site; site.addsitedir({folder!r})\n" for folder in site.getsitepackages()]
+    (packages / "ours.pth").write_text("".join(lines))
+    return home / "bin" / "python"
+
+
+def test_the_tutorial_ends_in_a_plugin_that_passes(python, tmp_path):
+    folder = tmp_path / "slate"
+    # pip reads the second variable as "build isolation: off".
+    offline = {**os.environ, "PIP_NO_INDEX": "1", "PIP_NO_BUILD_ISOLATION": "0"}
+    commands = []
+    for block in BLOCK.finditer(TUTORIAL):
+        if block["path"]:
+            path = folder / block["path"]
+            path.parent.mkdir(parents=True, exist_ok=True)
+            earlier = path.read_text() + "\n\n" if block["verb"] == "Add to" else ""
+            path.write_text(earlier + block["body"])
+            continue
+        assert block["language"] == "sh", f"no file is named for: {block['body']}"
+        shown = block["shown"] or ""
+        for command in block["body"].splitlines():
+            done = subprocess.run(
+                f"'{python}' -m {command}",
+                shell=True,
+                cwd=folder,
+                env=offline,
+                capture_output=True,
+                text=True,
+            )
+            assert done.returncode == int("FAIL" in shown), done.stdout + done.stderr
+            commands.append(command)
+        pattern = r"\s*".join(map(re.escape, shown.split())).replace(re.escape("..."), ".*")
+        assert re.search(pattern, done.stdout, re.DOTALL), done.stdout
+    assert "bedplate check --device slate" in commands
+
+
+def test_the_table_of_checks_is_the_catalog():
+    table = KIT.partition("## The checks")[2].partition("## Tolerances")[0]
+    assert re.findall(r"(?m)^\| `([\w-]+)` \|", table) == list(CHECKS)
+
+
+def test_the_table_of_tolerances_is_what_the_kit_uses():
+    rows = re.findall(r"(?m)^\| (?:`(\w+)`|Any other.*) \| ([\d.]+) \| ([\d.]+) \|$", KIT)
+    documented = {name: (float(op), float(logits)) for name, op, logits in rows}
+    used = {**TOLERANCES, "": COARSE}
+    assert documented == {name: pytest.approx(tuple(row), rel=0.03) for name, row in used.items()}
