@@ -33,6 +33,8 @@ def site(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _installed(site, monkeypatch):
     monkeypatch.syspath_prepend(site)
+    # The models are so small that a child's threads would only spin.
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
 
 
 @pytest.fixture

@@ -21,6 +21,9 @@ def test_cpu_passes_every_check(check):
     ]
     assert (report["device"], report["simulated"], report["passed"]) == ("cpu", False, True)
     assert (done.returncode, done.stderr) == (0, "")
+    # By itself it would take a cache so small that a leak of it could not be told from noise.
+    notes = {each["name"]: each["notes"] for each in report["checks"]}
+    assert notes["close"] == ["With a cache of 160.0 MiB"]
 
 
 def test_a_failure_says_what_was_expected_what_happened_and_where_to_look(check):

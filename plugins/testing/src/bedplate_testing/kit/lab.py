@@ -42,6 +42,8 @@ class Lab:
     """Importing it imports no torch. `open` comes before all but `configure`."""
 
     capabilities: Capabilities
+    budget_bytes: int
+    """What the device had for a cache when it first started."""
 
     def __init__(self, target: Target, folder: Path) -> None:
         self._target = target
@@ -84,6 +86,7 @@ class Lab:
         else:
             raise refusals[0]
         self.capabilities = rig.spy.parts.device.capabilities
+        self.budget_bytes = rig.engine.plan.budget.cache_bytes
         settings = rig.config.settings
         return Subject(
             device=self._target.device,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import pkgutil
 import traceback
 from collections.abc import Iterator
@@ -52,8 +53,10 @@ def run_check(check: Check, lab: Lab) -> Result:
         failure = Failure(
             expected=error.expected, happened=error.happened, where=where, trace=trace
         )
-        # The engine's state is unknown, and the next check is not to blame for it.
+    if failure:
+        # The next check is not to blame for the engine's state, or for what a traceback held.
         lab.stop()
+        gc.collect()
     notes = list(dict.fromkeys(lab.notes))
     return Result(name=check.name, promise=check.promise, failure=failure, notes=notes)
 

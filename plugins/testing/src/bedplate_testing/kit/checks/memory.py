@@ -18,6 +18,8 @@ from bedplate_testing.simulation import active_device
 
 # Allocators round up, and a host's reading also moves with the interpreter.
 _ROUNDING_BYTES = 16 << 20
+# How far that reading may move from one engine to the next, should a limit keep the cache small.
+_DRIFT_BYTES = 4 << 20
 # Each tensor of a plain cache is then so large that a host's allocator returns it to the system.
 _VISIBLE_CACHE_BYTES = 160 << 20
 # A simulator counts exactly, but an SDK may keep a few constants. The weights are ten times this.
@@ -60,7 +62,10 @@ def check_close(lab: Lab) -> None:
     simulator = active_device()
     simulated_before = simulator.allocated_bytes if simulator else 0
 
-    rig = lab.start(spy=Spy(lambda config, cost: _VISIBLE_CACHE_BYTES), warm_up=False)
+    # Ask for the size, since a device may otherwise take only what these small limits need.
+    wanted_bytes = min(_VISIBLE_CACHE_BYTES, lab.budget_bytes * 3 // 4)
+    rig = lab.start(spy=Spy(None), kv_cache_memory_bytes=wanted_bytes, warm_up=False)
+    lab.notes.append(f"With a cache of {format_bytes(rig.engine.plan.cache_bytes)}")
     rig.engine.generate([[1, 2, 3]], SamplingParams(max_tokens=3, ignore_eos=True))
     used_before = rig.spy.memory_at_start.used_bytes
     noticeable = rig.engine.plan.cache_bytes // 2
@@ -85,7 +90,8 @@ def check_close(lab: Lab) -> None:
         successor = Spy(tight_cache)
         with suppress(OutOfMemoryError):  # A leak may leave it no room.
             lab.start(spy=successor, warm_up=False, enforce_eager=True)
-        kept, allowed = successor.memory_at_start.used_bytes - used_before, noticeable // 3
+        kept = successor.memory_at_start.used_bytes - used_before
+        allowed = max(noticeable // 3, _DRIFT_BYTES)
     if kept > allowed:
         raise CheckError(
             f"Closing gives back the {format_bytes(used - used_before)} that the engine took.",
