@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+_PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten.bmm.default)
+
 
 class Traits(NamedTuple):
     written: tuple[tuple[int, str], ...]
@@ -81,7 +83,15 @@ class Call(NamedTuple):
             kwargs = kwargs | {"generator": generator}
         if any(at < len(args) and not torch.is_tensor(args[at]) for at in traits.tensor_positions):
             op = op.overloadpacket
+        if op in _PRODUCTS and device_type == "cpu" and _is_slow_on_host(args):
+            return op(*(factor.float() for factor in args), **kwargs).to(args[0].dtype)
         return op(*args, **kwargs)
+
+
+def _is_slow_on_host(factors: tuple[Tensor, ...]) -> bool:
+    """Most processors multiply 16-bit matrices slowly. Either way, the sums are float32."""
+    dtypes = {factor.dtype for factor in factors}
+    return dtypes in ({torch.bfloat16}, {torch.float16}) and factors[-2].shape[-2] > 8
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:

@@ -1,0 +1,1 @@
+"""Intel Gaudi as a Bedplate device."""

@@ -1,0 +1,46 @@
+"""The settings that this device changes or refuses, before torch is imported."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from bedplate.plugin import Adjustment, AttentionSpec, Config, UnsupportedError
+from bedplate_hpu.variables import is_switched_on, read_options, read_variable
+
+_BEST_BLOCK_SIZE = 128
+
+
+def refuse_unsupported(config: Config) -> None:
+    if read_variable("QUANT_CONFIG"):
+        raise UnsupportedError(
+            "QUANT_CONFIG asks for Intel Neural Compressor's FP8, which device 'hpu' does not "
+            "implement. Unset it to run in bfloat16."
+        )
+    if is_switched_on("VLLM_USE_FAKE_HPU") and not config.settings.simulate:
+        raise UnsupportedError("VLLM_USE_FAKE_HPU is not read. Unset it, and use --simulate.")
+    for layer in config.model.layers:
+        if not isinstance(layer, AttentionSpec):
+            raise UnsupportedError(
+                f"Device 'hpu' has no cache for a {type(layer).__name__} layer. "
+                "Update bedplate-hpu, or choose another device."
+            )
+
+
+def adjustments(config: Config) -> Iterator[Adjustment]:
+    options = read_options(config)
+    if config.dtype != "bfloat16":
+        reason = f"Gaudi's matrix engine and fused kernels run in bfloat16, not {config.dtype}"
+        yield Adjustment(setting="dtype", value="bfloat16", reason=reason)
+    if config.settings.kv_cache_dtype in ("float16", "float32"):
+        reason = "attention multiplies the cache as it is stored"
+        yield Adjustment(setting="kv_cache_dtype", value="bfloat16", reason=reason)
+    if config.is_default("block_size"):
+        reason = "smaller blocks leave the matrix engine partly idle"
+        yield Adjustment(setting="block_size", value=_BEST_BLOCK_SIZE, reason=reason)
+    if options.mode == "eager":
+        yield Adjustment(setting="enforce_eager", value=True, reason="hpu.mode is eager")
+    if options.contiguous:
+        reason = "in contiguous mode a block has one owner"
+        yield Adjustment(setting="enable_prefix_caching", value=False, reason=reason)
+    if is_switched_on("VLLM_SKIP_WARMUP") and config.is_default("warm_up"):
+        yield Adjustment(setting="warm_up", value=False, reason="VLLM_SKIP_WARMUP is set")

@@ -1,0 +1,21 @@
+"""Putting the SDK's failures in words that say what to do."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from bedplate.plugin import OutOfMemoryError
+
+SMALLER_STEPS = "Lower max_num_batched_tokens, max_num_seqs or max_model_len."
+MORE_RESERVE = "Raise hpu.graph_reserve, or lower memory_utilization."
+
+
+@contextmanager
+def explaining_memory(task: str, remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if "Allocation failed for size::" not in str(error):
+            raise
+        raise OutOfMemoryError(f"The Gaudi card ran out of memory {task}. {remedy}") from error

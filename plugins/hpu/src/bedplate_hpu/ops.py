@@ -1,0 +1,87 @@
+"""Gaudi's fused ops. The rest is plain torch, which its compiler fuses."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, cast
+
+import torch
+from habana_frameworks.torch.hpex.kernels import RotaryPosEmbeddingMode, apply_rotary_pos_emb
+from habana_frameworks.torch.hpex.normalization import FusedRMSNorm
+from torch import Tensor
+
+from bedplate.plugin import AttentionSpec, Batch, Cache, Ops, Step, Weight, WeightSpec
+from bedplate_hpu.attention import attend
+from bedplate_hpu.buckets import DecodeBucket, PromptBucket
+from bedplate_hpu.cache import HpuCache
+from bedplate_hpu.chunks import split_step
+from bedplate_hpu.errors import explaining_memory
+from bedplate_hpu.padding import pad_decodes, pad_prompt
+
+
+class HpuOps(Ops):
+    def describe(self) -> Mapping[str, str]:
+        return {"kernels": "FusedSDPA, flat paged attention, fused norm and rotary; else torch"}
+
+    def pack(self, spec: WeightSpec, tensor: Tensor) -> Any:
+        with explaining_memory(f"for the weight {spec.name}", "Use a smaller model."):
+            return self.fallback.pack(spec, tensor)
+
+    def prepare(self, step: Step, cache: Cache) -> Batch:
+        """Keep the step's own shape. The runner does not come this way, since it pads."""
+        cache = cast(HpuCache, cache)
+        chunks = split_step(step, cache.block_size, cache.places)
+        if step.is_decode:
+            shape = DecodeBucket(len(chunks), sum(len(chunk.places) for chunk in chunks))
+            parts = [pad_decodes(chunks, shape, cache, contiguous=False)]
+        else:
+            size = cache.block_size
+            parts = [
+                pad_prompt(
+                    each, PromptBucket(len(each.token_ids), each.context_blocks(size)), 0, cache
+                )
+                for each in chunks
+            ]
+        return Batch(
+            token_ids=torch.cat([part.token_ids for part in parts]),
+            positions=torch.cat([part.positions for part in parts]),
+            rows=torch.tensor(step.rows, dtype=torch.int64).to(cache.torch_device),
+            attention=tuple(part.attention[0] for part in parts),
+        )
+
+    def rms_norm(self, x: Tensor, weight: Weight, eps: float) -> Tensor:
+        runs = x.reshape(x.shape[0], x.shape[1] // weight.spec.shape[0], weight.spec.shape[0])
+        normed: Tensor = FusedRMSNorm.apply(runs, weight.data, eps)
+        return normed.reshape(x.shape)
+
+    def rotary(self, x: Tensor, positions: Tensor, table: Weight, head_size: int) -> Tensor:
+        size = table.spec.shape[1]
+        if size != head_size:
+            return self.fallback.rotary(x, positions, table, head_size)
+        cos, sin = torch.index_select(table.data, 0, positions)[:, None].chunk(2, dim=-1)
+        rotated: Tensor = apply_rotary_pos_emb(
+            x.reshape(x.shape[0], -1, head_size),
+            torch.cat([cos, cos], dim=-1),
+            torch.cat([sin, sin], dim=-1),
+            None,
+            0,
+            RotaryPosEmbeddingMode.BLOCKWISE,
+        )
+        # The table is float32, and so the result is.
+        return rotated.flatten(1).to(x.dtype)
+
+    def attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        batch: Batch,
+        layer_cache: Any,
+        spec: AttentionSpec,
+    ) -> Tensor:
+        if len(batch.attention) == 1:
+            return attend(query, key, value, batch.attention[0], layer_cache, spec)
+        lengths = [len(metadata.slots) for metadata in batch.attention]
+        queries, keys, values = (torch.split(x, lengths) for x in (query, key, value))
+        parts = zip(queries, keys, values, batch.attention, strict=True)
+        return torch.cat([attend(*part, layer_cache, spec) for part in parts])

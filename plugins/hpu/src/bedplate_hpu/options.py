@@ -1,0 +1,56 @@
+"""The plugin's own options."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import Field, field_validator
+
+from bedplate.plugin import Options
+
+Size = Annotated[int, Field(ge=1, le=2**24)]
+
+
+class HpuOptions(Options):
+    mode: Literal["compile", "lazy", "eager"] = Field(
+        "compile", description="torch.compile, HPU graphs in lazy mode, or op by op."
+    )
+    graph_reserve: float = Field(
+        0.1, ge=0, lt=1, description="Share of the usable memory that is kept for graphs."
+    )
+    contiguous: bool | None = Field(
+        None, description="Decode from a slice of the cache. Default: if prefix caching is off."
+    )
+    full_graph: bool = Field(False, description="Fail if a layer does not compile to one graph.")
+    layers_per_launch: Size = Field(1, description="In lazy mode, layers for each `mark_step`.")
+    recipe_cache: Path | None = Field(None, description="A folder that keeps compiled graphs.")
+    recipe_cache_mb: Size = Field(8192, description="The most that the folder may hold.")
+
+    bucketing: Literal["exponential", "linear"] = Field(
+        "exponential", description="How the sizes on each axis are spaced."
+    )
+    prompt_query_min: Size | None = None
+    prompt_query_step: Size | None = None
+    prompt_query_max: Size | None = None
+    prompt_context_min: int | None = Field(None, ge=0, le=2**24)
+    prompt_context_step: Size | None = None
+    prompt_context_max: int | None = Field(None, ge=0, le=2**24)
+    decode_batch_min: Size | None = None
+    decode_batch_step: Size | None = None
+    decode_batch_max: Size | None = None
+    decode_blocks_min: Size | None = None
+    decode_blocks_step: Size | None = None
+    decode_blocks_max: Size | None = None
+
+    @field_validator("bucketing", mode="before")
+    @classmethod
+    def _spell_out(cls, value: object) -> object:
+        return {"exp": "exponential", "lin": "linear"}.get(str(value), value)
+
+    @field_validator("recipe_cache")
+    @classmethod
+    def _check_folder(cls, folder: Path | None) -> Path | None:
+        if folder is not None and "," in str(folder := folder.expanduser().absolute()):
+            raise ValueError("the Gaudi software cannot take a path that has a comma")
+        return folder

@@ -1,0 +1,101 @@
+"""A pass as device tensors of a bucket's shape. All padding writes to the pad block."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from bedplate.plugin import Batch
+from bedplate_hpu.buckets import DecodeBucket, PromptBucket
+from bedplate_hpu.cache import HpuCache
+from bedplate_hpu.chunks import Chunk
+
+
+class PromptMetadata(NamedTuple):
+    slots: Tensor
+    context: Tensor | None
+    """The blocks that hold the cached tokens. None for a fresh prompt."""
+    cached_len: Tensor
+    """A tensor, since a graph would be compiled again for each value of an int."""
+
+
+class DecodeMetadata(NamedTuple):
+    """All block tables as one list."""
+
+    slots: Tensor
+    blocks: Tensor | None
+    """None in contiguous mode, where the list is the start of the cache."""
+    owners: Tensor
+    """For each block, its sequence's row. Padding belongs to the row after the last."""
+    usage: Tensor
+    """For each block, the owner's tokens from the block's start on, later blocks' included."""
+
+
+def pad_prompt(chunk: Chunk | None, bucket: PromptBucket, num_rows: int, cache: HpuCache) -> Batch:
+    """Without a chunk, it is all padding."""
+    cached_len = chunk.cached_len if chunk else 0
+    token_ids, positions, slots = _pad_tokens([chunk] if chunk else [], bucket.query, cache)
+    context = None
+    if bucket.blocks:
+        # One more than the whole blocks, since the context may end inside a block.
+        count = bucket.blocks + 1
+        context = _upload(chunk.places[:count] if chunk else [], count, cache.scratch_block, cache)
+    return Batch(
+        token_ids=token_ids,
+        positions=positions,
+        rows=_upload(chunk.rows if chunk else [], num_rows, 0, cache),
+        attention=(PromptMetadata(slots, context, _upload([], 1, cached_len, cache)),),
+    )
+
+
+def pad_decodes(
+    chunks: Sequence[Chunk], bucket: DecodeBucket, cache: HpuCache, *, contiguous: bool
+) -> Batch:
+    token_ids, positions, slots = _pad_tokens(chunks, bucket.batch, cache)
+    entries = [
+        (place, row, chunk.cached_len + 1 - index * cache.block_size)
+        for row, chunk in enumerate(chunks)
+        for index, place in enumerate(chunk.places)
+    ]
+    unowned = (cache.scratch_block, bucket.batch, 0)
+    if contiguous:
+        by_place = {entry[0]: entry for entry in entries}
+        entries = [by_place.get(place, unowned) for place in range(bucket.blocks)]
+    blocks, owners, usage = (
+        _upload([entry[column] for entry in entries], bucket.blocks, fill, cache)
+        for column, fill in enumerate(unowned)
+    )
+    return Batch(
+        token_ids=token_ids,
+        positions=positions,
+        rows=_upload(range(bucket.batch), bucket.batch, 0, cache),
+        attention=(DecodeMetadata(slots, None if contiguous else blocks, owners, usage),),
+    )
+
+
+def _pad_tokens(
+    chunks: Sequence[Chunk], length: int, cache: HpuCache
+) -> tuple[Tensor, Tensor, Tensor]:
+    size = cache.block_size
+    token_ids: list[int] = []
+    positions: list[int] = []
+    slots: list[int] = []
+    for chunk in chunks:
+        span = range(chunk.cached_len, chunk.cached_len + len(chunk.token_ids))
+        token_ids += chunk.token_ids
+        positions += span
+        slots += (chunk.places[position // size] * size + position % size for position in span)
+    slots += (cache.pad_slot + index % size for index in range(length - len(slots)))
+    return (
+        _upload(token_ids, length, 0, cache),
+        _upload(positions, length, 0, cache),
+        _upload(slots, length, 0, cache),
+    )
+
+
+def _upload(values: Sequence[int], length: int, fill: int, cache: HpuCache) -> Tensor:
+    padded = [*values, *[fill] * (length - len(values))]
+    return torch.tensor(padded, dtype=torch.int64).to(cache.torch_device)

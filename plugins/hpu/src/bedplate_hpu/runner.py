@@ -1,0 +1,190 @@
+"""Runs a step as padded passes, and watches for compiles that a request has to wait for."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import cast
+
+import torch
+from habana_frameworks.torch.core import mark_step
+from habana_frameworks.torch.hpu.metrics import metric_localcontext
+from torch import Tensor
+
+from bedplate.plugin import Cache, Config, Logger, MemoryTag, Runner, Step
+from bedplate_hpu.buckets import Bucket, Buckets, DecodeBucket, Limits
+from bedplate_hpu.cache import HpuCache
+from bedplate_hpu.chunks import Chunk, split_step
+from bedplate_hpu.defragmenter import plan_swaps
+from bedplate_hpu.errors import MORE_RESERVE, SMALLER_STEPS, explaining_memory
+from bedplate_hpu.graphs import CompiledLayers, EagerLayers, GraphedLayers
+from bedplate_hpu.options import HpuOptions
+from bedplate_hpu.padding import pad_decodes, pad_prompt
+from bedplate_hpu.passes import Pass, decode_passes, prompt_passes
+
+_log = Logger("hpu")
+
+
+class BucketRunner(Runner):
+    buckets: Buckets
+    cache: HpuCache
+    _layers: EagerLayers
+
+    def __init__(self, inner: Runner, config: Config, options: HpuOptions) -> None:
+        super().__init__(inner)
+        self._config = config
+        self._options = options
+        self._counters = Counter(compiles=0, compiles_while_serving=0, missed_buckets=0)
+        self._is_bound = False
+        self.warmed: set[str] = set()
+        """The warm-up tasks that have finished, with the cache that is bound."""
+
+    @property
+    def is_contiguous(self) -> bool:
+        return bool(self._options.contiguous) and not self._is_profiling
+
+    @property
+    def _is_profiling(self) -> bool:
+        """The temporary cache has nothing to slice, and a graph made for it would be wasted."""
+        return self.cache.num_blocks == 0
+
+    def bind(self, cache: Cache) -> None:
+        self.inner.bind(cache)
+        self.cache = cast(HpuCache, cache)
+        kind = GraphedLayers if self._options.mode == "lazy" else CompiledLayers
+        is_eager = self._is_profiling or self._config.settings.enforce_eager
+        self._layers = (EagerLayers if is_eager else kind)(self.model, cache, self._options)
+        self._is_bound = True
+        self.size_buckets(max(1, cache.num_blocks))
+
+    def size_buckets(self, num_blocks: int) -> None:
+        settings = self._config.settings
+        limits = Limits(
+            block_size=settings.block_size,
+            # The core cuts the context to what the cache holds.
+            max_model_len=min(self._config.max_model_len, num_blocks * settings.block_size),
+            max_tokens=settings.max_num_batched_tokens,
+            max_seqs=settings.max_num_seqs,
+            num_blocks=num_blocks,
+        )
+        self.buckets = Buckets(limits, self._options)
+        self._layers.expect(len(self.buckets))
+
+    def release(self, tags: Collection[MemoryTag]) -> None:
+        if self._is_bound:
+            self._layers.clear()
+            self.warmed.clear()
+            if "kv_cache" in tags:
+                self._is_bound = False
+                del self._layers, self.cache
+        self.inner.release(tags)
+
+    def close(self) -> None:
+        self.release({"kv_cache"})
+        self.inner.close()
+
+    def counters(self) -> Mapping[str, int]:
+        return {**self.inner.counters(), **self._counters}
+
+    def describe(self) -> Mapping[str, str]:
+        return {
+            **self.inner.describe(),
+            "graph": self._layers.summary,
+            "shapes": f"{self.buckets}, {self._options.bucketing}",
+            "decoding": "slices the cache" if self.is_contiguous else "gathers blocks",
+        }
+
+    def run(self, step: Step) -> Tensor:
+        logits = torch.empty(len(step.rows), self._config.model.vocab_size)
+        remedy = SMALLER_STEPS if self._is_profiling else MORE_RESERVE
+        before = self._counters["compiles"]
+        with explaining_memory("in a step", remedy), self.counting_compiles():
+            if self.is_contiguous:
+                self._defragment(step)
+            for each in self._plan(step):
+                if each.is_miss and not self._is_profiling:
+                    self._note_miss(each.bucket)
+                _collect(each, self.run_pass(each), logits)
+        if step.kind == "real" and (count := self._counters["compiles"] - before):
+            self._note_compiles(count, step)
+        return logits
+
+    def run_pass(self, each: Pass, *, is_scoring: bool = False) -> Tensor:
+        """Return the logits, padding and all. They are on the host, where slicing is free."""
+        bucket, chunks, _ = each
+        if isinstance(bucket, DecodeBucket):
+            batch = pad_decodes(chunks, bucket, self.cache, contiguous=self.is_contiguous)
+        else:
+            chunk = chunks[0] if chunks else None
+            wanted = len(chunk.rows) if chunk else 0
+            most = min(bucket.query, self._config.max_rows)
+            num_rows = max(most, wanted) if is_scoring or wanted > 1 else 1
+            batch = pad_prompt(chunk, bucket, num_rows, self.cache)
+        model = self.model
+        hidden = model.ops.select_rows(self._layers.run(batch), batch.rows)
+        return model.logits(model.final_norm(hidden)).cpu()
+
+    def swap(self, pairs: Sequence[tuple[int, int]]) -> None:
+        self.cache.swap(pairs)
+        mark_step()
+
+    @contextmanager
+    def counting_compiles(self) -> Iterator[None]:
+        """What runs inside must end by waiting for the device."""
+        with metric_localcontext("graph_compilation") as metric:
+            yield
+        self._counters["compiles"] += dict(metric.stats())["TotalNumber"]
+
+    def _plan(self, step: Step) -> Iterator[Pass]:
+        chunks = split_step(step, self.cache.block_size, self.cache.places)
+        for chunk in chunks:
+            if len(chunk.token_ids) > 1:
+                yield from prompt_passes(chunk, self.buckets, self.cache.block_size)
+        decodes = [chunk for chunk in chunks if len(chunk.token_ids) == 1]
+        yield from decode_passes(decodes, self.buckets, self._count_blocks)
+
+    def _count_blocks(self, chunks: Sequence[Chunk]) -> int:
+        if self.is_contiguous:
+            return max(self._real_places(chunks), default=0) + 1
+        return sum(len(chunk.places) for chunk in chunks)
+
+    def _real_places(self, chunks: Sequence[Chunk]) -> set[int]:
+        return {place for chunk in chunks for place in chunk.places} - {self.cache.scratch_block}
+
+    def _defragment(self, step: Step) -> None:
+        chunks = split_step(step, self.cache.block_size, self.cache.places)
+        if pairs := plan_swaps(self._real_places(chunks)):
+            self.swap(pairs)
+            self._counters["blocks_moved"] += len(pairs)
+
+    def _note_miss(self, bucket: Bucket) -> None:
+        self._counters["missed_buckets"] += 1
+        self._layers.expect(len(self.buckets))
+        _log.warning(
+            f"No bucket held a sequence, so {bucket} was added. "
+            "Raise or unset hpu.prompt_context_max and hpu.decode_blocks_max."
+        )
+
+    def _note_compiles(self, count: int, step: Step) -> None:
+        self._counters["compiles_while_serving"] += count
+        # Where warm-up was left out on purpose, compiling is what the user asked for.
+        log = _log.warning if self.warmed else _log.info
+        log(
+            f"A step of {len(step.token_ids)} tokens in {len(step.query_lens)} sequences waited "
+            f"for {count} graph{'s' * (count > 1)} to compile."
+        )
+
+
+def _collect(each: Pass, padded: Tensor, logits: Tensor) -> None:
+    """A prompt's rows come first in its pass, and each decode has the row of its index."""
+    for index, chunk in enumerate(each.chunks):
+        count = len(chunk.rows)
+        logits[chunk.first_result : chunk.first_result + count] = padded[index : index + count]
+
+
+def find_runner(runner: Runner) -> BucketRunner:
+    """Return ours, from beneath any that other plugins put around it."""
+    while not isinstance(runner, BucketRunner):
+        runner = runner.inner
+    return runner
