@@ -4,8 +4,9 @@ project(bedplate_cpu LANGUAGES NONE)
 set(WHAT_TO_INSTALL
     "  Debian, Ubuntu:  sudo apt install g++ python3-dev\n"
     "  Fedora, RHEL:    sudo dnf install gcc-c++ python3-devel\n"
-    "  macOS:           xcode-select --install; brew install libomp; "
-    "export OpenMP_ROOT=$(brew --prefix libomp)\n")
+    "  macOS:           xcode-select --install\n"
+    "                   brew install libomp\n"
+    "                   export OpenMP_ROOT=$(brew --prefix libomp)\n")
 
 include(CheckLanguage)
 check_language(CXX)

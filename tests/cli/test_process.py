@@ -5,6 +5,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -63,6 +64,17 @@ def test_streaming_and_ctrl_c_while_generating(spawn, tiny):
     child = spawn("run", tiny, "Hi", *stalling("answer"))
     child.expect("Well")
     interrupt_cleanly(child)
+
+
+@pytest.mark.parametrize("gap_s", [0.01, 0.03, 0.1])
+def test_a_second_ctrl_c_is_as_clean(spawn, tiny, gap_s):
+    child = spawn("run", tiny, "Hi", *stalling("answer"))
+    child.expect("Well")
+    child.process.send_signal(signal.SIGINT)
+    time.sleep(gap_s)
+    child.process.send_signal(signal.SIGINT)
+    assert child.finish() in (130, -signal.SIGINT)
+    assert not re.search("Traceback|KeyboardInterrupt|Error", child.seen), child.seen
 
 
 def test_a_closed_pipe_ends_quietly_whatever_its_encoding(spawn, tiny, monkeypatch):

@@ -7,7 +7,13 @@ from functools import partial
 import pytest
 from loguru import logger
 
-from bedplate import DeviceError, Engine, OutOfMemoryError, SettingsError, UnsupportedError
+from bedplate import (
+    DeviceError,
+    Engine,
+    OutOfMemoryError,
+    SettingsError,
+    UnsupportedError,
+)
 from bedplate.plugin import LayerSpec, MemoryReading, hookimpl
 from bedplate_cpu import _native, adjustments, device, host
 from support.cpu_ops import make_config
@@ -63,6 +69,12 @@ def test_vllms_variable_sizes_the_cache_unless_the_setting_does(tiny, monkeypatc
     assert plan_of(tiny, kv_cache_memory_bytes="1MiB").cache_bytes <= 1 << 20
 
 
+def test_a_cache_that_is_too_large_is_traced_to_vllms_variable(tiny, monkeypatch):
+    monkeypatch.setenv("VLLM_CPU_KVCACHE_SPACE", "400000")
+    with pytest.raises(OutOfMemoryError, match="VLLM_CPU_KVCACHE_SPACE is 400000"):
+        plan_of(tiny)
+
+
 @pytest.mark.parametrize("value", ["1.5", "4GiB", "-1", "9" * 5000])
 def test_a_bad_value_of_vllms_variable_is_named(tiny, monkeypatch, value):
     monkeypatch.setenv("VLLM_CPU_KVCACHE_SPACE", value)
@@ -82,9 +94,9 @@ def test_threads_and_cache_follow_a_containers_limits(tiny, tmp_path, monkeypatc
     limits = {"memory.max": 100 << 20, "cpu.max": "300000 100000"}
     box.cgroup("box", {**limits, "memory.current": 10 << 20, "memory.stat": {"inactive_file": 0}})
     monkeypatch.setattr(device, "read_memory", partial(host.read_memory, root=tmp_path))
-    monkeypatch.setattr(
-        device, "find_cores", partial(host.find_cores, root=tmp_path, mask=range(8))
-    )
+    monkeypatch.setattr(device, "find_cores", partial(host.find_cores, root=tmp_path))
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(8), raising=False)
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     plan = plan_of(tiny, max_num_seqs=2048)
     assert plan.facts["threads"].startswith("3 (a CPU quota")
     assert plan.budget.total_bytes == 100 << 20
@@ -152,6 +164,16 @@ def test_a_binding_that_fails_only_warns(tiny, monkeypatch, warnings):
     monkeypatch.setattr(os, "sched_setaffinity", refuse)
     assert "bound" not in plan_of(tiny, options={"cpu.bind_threads": True}).facts["threads"]
     assert any("not allowed" in message for message in warnings)
+
+
+@on_linux
+def test_openmps_variables_bind_and_count_threads(tiny, monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    usual = plan_of(tiny).facts["threads"]
+    monkeypatch.setenv("OMP_PROC_BIND", "close")
+    assert plan_of(tiny, executor="mp").facts["threads"] == usual
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    assert plan_of(tiny).facts["threads"].startswith(("1 (", "1, bound"))
 
 
 def test_probing_loads_neither_torch_nor_the_kernels():

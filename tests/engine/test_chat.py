@@ -187,3 +187,9 @@ def test_a_template_that_fails_gives_its_reason(bare, template, error, complaint
     (bare / "chat_template.jinja").write_text(template)
     with pytest.raises(error, match=complaint):
         encode(bare, HI)
+
+
+def test_an_empty_template_is_none(bare):
+    (bare / "chat_template.jinja").write_text("\n")
+    with pytest.raises(RequestError, match="no default chat template"):
+        encode(bare, HI)

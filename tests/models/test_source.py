@@ -230,3 +230,8 @@ def test_a_hub_that_is_down_is_named_without_a_wait(hub, monkeypatch):
     hub.server_close()
     with pytest.raises(ModelError, match=f"connection to {hub.url}"):
         find()
+
+
+def test_a_model_that_is_no_name_is_refused():
+    with pytest.raises(ModelError, match="NoneType"):
+        find_checkpoint(None, None, ignore, ignore)

@@ -66,6 +66,16 @@ std::vector<std::string> supported_levels() {
   return names;
 }
 
+std::vector<int> cpus_of_places() {
+  std::vector<int> cpus;
+  for (int place = 0; place < omp_get_num_places(); ++place) {
+    const std::size_t before = cpus.size();
+    cpus.resize(before + omp_get_place_num_procs(place));
+    omp_get_place_proc_ids(place, cpus.data() + before);
+  }
+  return cpus;
+}
+
 Executor::Executor(const std::string& level, int threads)
     : kernels_(kernels_named(level)), threads_(threads) {
   require(threads >= 1, "an executor needs a thread");

@@ -13,6 +13,9 @@ namespace bedplate {
 // The levels that this processor can run, from the lowest to the best.
 std::vector<std::string> supported_levels();
 
+// The CPUs that OpenMP binds its threads to. Empty unless a variable such as OMP_PLACES asks it to.
+std::vector<int> cpus_of_places();
+
 class Executor {
  public:
   Executor(const std::string& level, int threads);

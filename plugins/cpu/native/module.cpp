@@ -34,6 +34,7 @@ NB_MODULE(_native, module) {
 
   module.attr("STRIP") = kStrip;
   module.def("supported_levels", supported_levels);
+  module.def("cpus_of_places", cpus_of_places);
   module.def("matrix_bytes", matrix_bytes);
   module.def("kv_layer_bytes", kv_layer_bytes);
 

@@ -13,6 +13,7 @@ from bedplate import Engine, RequestError, SamplingParams
 from bedplate.cli.answer import explain_cut, opening_messages, stream_answer
 from bedplate.cli.arguments import ModelName, SystemMessage
 from bedplate.cli.engine_flags import EngineFlags
+from bedplate.cli.interrupts import raise_on_first_interrupt
 from bedplate.cli.terminal import note, read_lines, write
 
 _HELP = "/clear forgets the conversation. Ctrl-C stops an answer. /exit or Ctrl-D leaves."
@@ -48,6 +49,7 @@ def chat(
                     note("")
                     if not is_interactive:
                         raise
+                    raise_on_first_interrupt()
     # A person has seen each refusal, but a script sees only the status.
     if conversation.has_refused and not is_interactive:
         raise typer.Exit(1)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import signal
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 INTERRUPTED = 128 + signal.SIGINT
@@ -12,9 +12,23 @@ INTERRUPTED = 128 + signal.SIGINT
 
 
 def exit_at_once_on_interrupt() -> None:
+    _handle(lambda: os._exit(INTERRUPTED))
+
+
+def raise_on_first_interrupt() -> None:
+    """A second exception would land in the clean-up that the first began."""
+
+    def interrupt() -> None:
+        exit_at_once_on_interrupt()
+        raise KeyboardInterrupt
+
+    _handle(interrupt)
+
+
+def _handle(action: Callable[[], None]) -> None:
     # A shell starts background jobs with the signal ignored, and that must stay so.
-    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
-        signal.signal(signal.SIGINT, lambda number, frame: os._exit(INTERRUPTED))
+    if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:
+        signal.signal(signal.SIGINT, lambda number, frame: action())
 
 
 @contextmanager

@@ -20,6 +20,7 @@ def main() -> NoReturn:
     try:
         gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
         _prepare_streams()
+        interrupts.raise_on_first_interrupt()
         with interrupts.importing():
             from bedplate.cli.app import execute
         sys.exit(execute(sys.argv[1:]))

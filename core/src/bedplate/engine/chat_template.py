@@ -22,7 +22,7 @@ class ChatTemplate:
     """Reads its files at once, and compiles on first use: a broken template spoils only chat."""
 
     def __init__(self, folder: Path) -> None:
-        self._sources = _read_sources(folder)
+        self._sources = {name: text for name, text in _read_sources(folder).items() if text.strip()}
         self._compiled: dict[str, jinja2.Template] = {}
 
     @property

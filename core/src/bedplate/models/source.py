@@ -24,6 +24,8 @@ def find_checkpoint(
 
     `vet` is called only before weights are downloaded, on a folder that has all the other files.
     """
+    if not isinstance(model, str | os.PathLike):
+        raise ModelError(f"The model is a {type(model).__name__}. Give a folder or a hub name.")
     name = os.fspath(model)
     if not name:
         raise ModelError("The model's name is empty. Give a folder or a hub name.")

@@ -155,7 +155,7 @@ def bedplate_warm_up(
     """Compile or capture now, so that no request waits for it, and report what was done.
 
     Called last, with the cache bound. `run_step(shapes)` runs a dummy step of any shape.
-    It must be idempotent: a second call redoes nothing, and one after a failure finishes the job.
+    It must be idempotent: a second call compiles nothing, and one after a failure finishes it.
     Leave live blocks and the host's random state alone. If `config.settings.warm_up` is off, only
     report what there is to do, and do each part when a step first needs it.
     """

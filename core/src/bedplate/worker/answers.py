@@ -44,7 +44,7 @@ def _expect(condition: object, expected: str) -> None:
 
 
 def _is_size(value: object, least: int = 0) -> bool:
-    return type(value) is int and value >= least
+    return isinstance(value, int) and not isinstance(value, bool) and value >= least
 
 
 def _probe(answer: Any, _: Arguments) -> None:

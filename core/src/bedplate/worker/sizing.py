@@ -57,8 +57,10 @@ def size_cache(
 ) -> CacheSize:
     if (wanted := config.settings.kv_cache_memory_bytes) is not None:
         if wanted > budget.cache_bytes:
+            changes = (a for a in config.adjustments if a.setting == "kv_cache_memory_bytes")
+            origin = "".join(f" ({change.reason})" for change in changes)
             raise OutOfMemoryError(
-                f"kv_cache_memory_bytes asks for {format_bytes(wanted)}, but "
+                f"kv_cache_memory_bytes asks for {format_bytes(wanted)}{origin}, but "
                 f"{_explain_budget(config, budget)}. Ask for less, or raise memory_utilization."
             )
         limits = [*limits, MemoryLimit(cache_bytes=wanted, reason="kv_cache_memory_bytes", by=CORE)]

@@ -19,6 +19,7 @@ from bedplate.plugin import (
 from bedplate_cpu import _native
 from bedplate_cpu.cache import LAYOUT
 from bedplate_cpu.host import find_architecture, find_cores, processor_name, read_memory
+from bedplate_cpu.host.cores import Cores
 from bedplate_cpu.options import CpuOptions
 
 _log = Logger("cpu")
@@ -33,9 +34,10 @@ class CpuDevice(Device):
             batch_invariant=True,
         )
         self.level = _choose_level(options.kernels)
-        cores = self._cores = find_cores(placement, options.numa_nodes)
-        self._threads = options.threads or cores.threads
-        self._threads_reason = "cpu.threads" if options.threads else cores.reason
+        # If OpenMP binds threads, it has already cut this one's mask down to a single place.
+        mask = _native.cpus_of_places() or None
+        cores = self._cores = find_cores(placement, options.numa_nodes, mask=mask)
+        self._threads, self._threads_reason = _choose_threads(options, cores)
         self.executor = _native.Executor(self.level, self._threads)
 
         torch.get_num_threads()  # Its first call on a thread resets OpenMP, so let that come first.
@@ -69,6 +71,15 @@ class CpuDevice(Device):
             _log.warning(f"The threads are not bound to cores, which may cost speed: {error}.")
             return False
         return True
+
+
+def _choose_threads(options: CpuOptions, cores: Cores) -> tuple[int, str]:
+    if options.threads:
+        return options.threads, "cpu.threads"
+    outermost = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    if outermost.isdecimal() and 0 < int(outermost) < cores.threads:
+        return int(outermost), "OMP_NUM_THREADS"
+    return cores.threads, cores.reason
 
 
 def _choose_level(wanted: str) -> str:
