@@ -6,6 +6,7 @@ TORCH_INDEX_URL ?=
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PARTS := core $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/pyproject.toml))
+OTHERS := $(filter-out core plugins/cpu,$(PARTS)) examples/cuda
 NATIVE := plugins/cpu/CMakeLists.txt $(shell find plugins/cpu/native -type f)
 
 .PHONY: run test lint dist
@@ -15,7 +16,7 @@ run: .venv/engine.stamp
 		--temperature 0 --max-tokens 256
 
 test: .venv/tools.stamp
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 lint: .venv/tools.stamp
 	$(BIN)/ruff check
@@ -44,6 +45,6 @@ dist: .venv/pip.stamp
 	$(INSTALL) --editable core --editable plugins/cpu
 	@touch $@
 
-.venv/tools.stamp: .venv/engine.stamp requirements-dev.txt
-	$(INSTALL) --requirement requirements-dev.txt
+.venv/tools.stamp: .venv/engine.stamp requirements-dev.txt $(OTHERS:=/pyproject.toml)
+	$(INSTALL) --requirement requirements-dev.txt $(addprefix --editable ,$(OTHERS))
 	@touch $@
