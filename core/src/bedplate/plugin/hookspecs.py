@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from bedplate.plugin.ops import Ops
     from bedplate.plugin.runner import Progress, Runner, RunStep, WarmUp
     from bedplate.plugin.sampling import LogitsProcessor, SamplingParams, SequenceStart
+    from bedplate.plugin.weights import WeightSpec
 
 PROJECT_NAME = "bedplate"
 hookspec = pluggy.HookspecMarker(PROJECT_NAME)
@@ -82,11 +83,13 @@ def bedplate_init_device(config: Config, placement: Placement) -> Device:
 
 
 @hookspec(firstresult=True)
-def bedplate_ops(config: Config, device: Device, fallback: Ops) -> Ops | None:
+def bedplate_ops(
+    config: Config, device: Device, fallback: Ops, weights: Sequence[WeightSpec]
+) -> Ops | None:
     """Return the device's ops: a subclass of `Ops` that is given `fallback`.
 
     `fallback` is the plain-torch reference on `device.torch_device`; None means just that.
-    The weights are loaded next, through `Ops.pack`.
+    `weights` are loaded next, through `Ops.pack`. Raise `UnsupportedError` to refuse one.
     """
 
 

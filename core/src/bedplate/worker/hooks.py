@@ -26,6 +26,7 @@ from bedplate.plugin import (
     SequenceStart,
     SettingsError,
     WarmUp,
+    WeightSpec,
 )
 from bedplate.worker import defaults
 from bedplate.worker.guard import Guard
@@ -82,8 +83,13 @@ class Hooks:
     def init_device(self, config: Config, placement: Placement) -> Device:
         return cast(Device, self._hook.bedplate_init_device(config=config, placement=placement))
 
-    def ops(self, config: Config, device: Device, fallback: Ops) -> Ops:
-        return cast(Ops, self._hook.bedplate_ops(config=config, device=device, fallback=fallback))
+    def ops(
+        self, config: Config, device: Device, fallback: Ops, weights: Sequence[WeightSpec]
+    ) -> Ops:
+        answer = self._hook.bedplate_ops(
+            config=config, device=device, fallback=fallback, weights=weights
+        )
+        return cast(Ops, answer)
 
     def wrap_graph(self, config: Config, device: Device, runner: Runner) -> Runner:
         answer = self._hook.bedplate_wrap_graph(config=config, device=device, runner=runner)

@@ -196,7 +196,8 @@ class Worker:
         from bedplate.reference.ops import ReferenceOps
 
         config, launch = self._config, self._launch
-        ops = self._hooks.ops(config, device, ReferenceOps(device.torch_device, config.dtype))
+        fallback = ReferenceOps(device.torch_device, config.dtype)
+        ops = self._hooks.ops(config, device, fallback, launch.model_class.weight_specs(config))
         weights = load_weights(launch.folder, launch.model_class, config, ops, progress)
         self._cleanup.callback(_drop, weights)
         return launch.model_class(config, weights, ops)
