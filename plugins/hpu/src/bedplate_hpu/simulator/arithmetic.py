@@ -3,33 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, ParamSpec
+from functools import wraps
+from typing import ParamSpec
 
 import torch
 from torch import Tensor
 
-P = ParamSpec("P")
+from bedplate_testing.simulation import define_kernel, require
 
-_library: Any = torch.library.Library("hpu", "FRAGMENT")  # type: ignore[no-untyped-call]
+P = ParamSpec("P")
 
 
 def _fused(check: Callable[P, Tensor], compute: Callable[P, Tensor]) -> Callable[P, Tensor]:
     """Make an op. `check` returns an empty result; `compute` gets host views, and may use fp32."""
-    name = f"stand_in{compute.__name__}"
 
+    @wraps(compute)
     def on_device(*args: P.args, **kwargs: P.kwargs) -> Tensor:
         return check(*args, **kwargs).copy_(compute(*args, **kwargs))
 
-    _library.define(name + torch.library.infer_schema(compute, mutates_args=()))
-    _library.impl(name, check, "Meta")
-    _library.impl(name, on_device, "CPU")
-    op: Callable[P, Tensor] = getattr(torch.ops.hpu, name).default
-    return op
-
-
-def _require(condition: bool, problem: str) -> None:
-    if not condition:
-        raise RuntimeError(problem)
+    return define_kernel("hpu", on_device, predict=check)
 
 
 def _check_attention(
@@ -43,32 +35,32 @@ def _check_attention(
     lengths: Tensor | None,
     padding: str,
 ) -> Tensor:
-    _require(q.ndim == k.ndim == v.ndim == 4, "FusedSDPA takes (batch, heads, seq, dim) tensors.")
-    _require(q.dtype == k.dtype == v.dtype, "FusedSDPA needs q, k and v in one dtype.")
+    require(q.ndim == k.ndim == v.ndim == 4, "FusedSDPA takes (batch, heads, seq, dim) tensors.")
+    require(q.dtype == k.dtype == v.dtype, "FusedSDPA needs q, k and v in one dtype.")
     batch, heads, queries, size = q.shape
-    _require(
+    require(
         k.shape[:3] == v.shape[:3]
         and (k.shape[0], k.shape[3]) == (batch, size)
         and heads % k.shape[1] == 0,
         "The shapes of FusedSDPA's q, k and v do not match.",
     )
     modes = ("none", "fast", "fp32") if q.dtype == torch.bfloat16 else ("none", "fast")
-    _require(softmax_mode.lower() in modes, f"No softmax mode {softmax_mode!r} for {q.dtype}.")
-    _require(padding.lower() in ("left", "right"), f"No padding type {padding!r}.")
+    require(softmax_mode.lower() in modes, f"No softmax mode {softmax_mode!r} for {q.dtype}.")
+    require(padding.lower() in ("left", "right"), f"No padding type {padding!r}.")
     if mask is not None:
         full = (batch, heads, queries, k.shape[2])
-        _require(not is_causal, "FusedSDPA takes a mask or is_causal, not both.")
-        _require(
+        require(not is_causal, "FusedSDPA takes a mask or is_causal, not both.")
+        require(
             mask.ndim == 4 and all(n in (1, m) for n, m in zip(mask.shape, full, strict=True)),
             "FusedSDPA's mask must be 4-D and broadcast to (batch, heads, queries, keys).",
         )
-        _require(
+        require(
             mask.dtype == torch.bool or mask.is_floating_point(),
             "FusedSDPA's mask must be additive or bool.",
         )
     if lengths is not None:
-        _require(is_causal, "valid_seq_len needs is_causal and no mask.")
-        _require(lengths.shape == (batch,), "valid_seq_len must hold one length per sequence.")
+        require(is_causal, "valid_seq_len needs is_causal and no mask.")
+        require(lengths.shape == (batch,), "valid_seq_len must hold one length per sequence.")
     return q.new_empty(batch, heads, queries, v.shape[3])
 
 
@@ -102,8 +94,8 @@ def _attention(
 
 
 def _check_rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    _require(x.ndim == 3, "FusedRMSNorm takes 3-D input.")
-    _require(weight.shape == x.shape[2:], "FusedRMSNorm's weight must span the last axis.")
+    require(x.ndim == 3, "FusedRMSNorm takes 3-D input.")
+    require(weight.shape == x.shape[2:], "FusedRMSNorm's weight must span the last axis.")
     return x.new_empty(x.shape, dtype=torch.promote_types(x.dtype, weight.dtype))
 
 
@@ -113,7 +105,7 @@ def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 
 def _check_rotary(x: Tensor, cos: Tensor, sin: Tensor, mode: int) -> Tensor:
-    _require(
+    require(
         x.ndim == 3 and x.shape[2] % 2 == 0 and cos.shape == sin.shape == x[:, :1].shape,
         "apply_rotary_pos_emb takes x as (tokens, heads, dim), cos and sin as (tokens, 1, dim).",
     )

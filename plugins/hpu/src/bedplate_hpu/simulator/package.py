@@ -2,13 +2,7 @@
 
 from __future__ import annotations
 
-import importlib
-import sys
-from collections.abc import Sequence
 from functools import cache, partial
-from importlib.abc import Loader, MetaPathFinder
-from importlib.machinery import ModuleSpec
-from types import ModuleType
 from typing import Any
 
 from bedplate_hpu.simulator import kernels
@@ -16,7 +10,7 @@ from bedplate_hpu.simulator.card import Card
 from bedplate_hpu.simulator.compiler import register_backend
 from bedplate_hpu.simulator.graphs import wrap_in_hpu_graph
 from bedplate_hpu.simulator.metrics import metric_localcontext
-from bedplate_testing.simulation import SimulatedDevice
+from bedplate_testing.simulation import ServedModule, SimulatedDevice, names_from, serve_modules
 
 _ROOT = "habana_frameworks.torch"
 _CARD_CALLS = (
@@ -47,57 +41,31 @@ def install_package(device: SimulatedDevice, *, busy: bool) -> None:
 def _publish(device: SimulatedDevice) -> Card:
     card = Card(device)
     register_backend(card)
-    sys.meta_path.insert(0, _Importer(card))
+    modules = {
+        f"{_ROOT}.{path}": ServedModule(names, into=device.module if path == "hpu" else None)
+        for path, names in _contents(card).items()
+    }
+    root = ServedModule(imports=[path for path in modules if not path.startswith(f"{_ROOT}.hpex")])
+    serve_modules({"habana_frameworks": ServedModule(), _ROOT: root, **modules})
     return card
 
 
 def _contents(card: Card) -> dict[str, dict[str, Any]]:
     """Return each module's names, by its path under the root."""
     return {
-        "core": _taken(card, "mark_step"),
+        "core": names_from(card, "mark_step"),
         "distributed": {},
-        "distributed.hccl": _taken(card, "initialize_distributed_hpu"),
+        "distributed.hccl": names_from(card, "initialize_distributed_hpu"),
         "hpex": {},
-        "hpex.kernels": _taken(
+        "hpex.kernels": names_from(
             kernels, "FusedSDPA", "RotaryPosEmbeddingMode", "apply_rotary_pos_emb"
         ),
-        "hpex.normalization": _taken(kernels, "FusedRMSNorm"),
-        "hpu": _taken(card, *_CARD_CALLS),
+        "hpex.normalization": names_from(kernels, "FusedRMSNorm"),
+        "hpu": names_from(card, *_CARD_CALLS),
         "hpu.metrics": {"metric_localcontext": partial(metric_localcontext, card.simulated)},
-        "hpu.random": _taken(card, "manual_seed_all"),
+        "hpu.random": names_from(card, "manual_seed_all"),
         "internal": {},
-        "internal.bridge_config": _taken(card, "env_setting"),
+        "internal.bridge_config": names_from(card, "env_setting"),
         "utils": {},
-        "utils.internal": _taken(card, "is_lazy"),
+        "utils.internal": names_from(card, "is_lazy"),
     }
-
-
-def _taken(owner: object, *names: str) -> dict[str, Any]:
-    return {name: getattr(owner, name) for name in names}
-
-
-class _Importer(MetaPathFinder, Loader):
-    """Comes before an installed SDK. Importing the root brings every module but those of hpex."""
-
-    def __init__(self, card: Card) -> None:
-        self._torch_hpu = card.simulated.module
-        self._modules: dict[str, dict[str, Any]] = {"habana_frameworks": {}, _ROOT: {}}
-        self._modules |= {f"{_ROOT}.{path}": names for path, names in _contents(card).items()}
-
-    def find_spec(
-        self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        return ModuleSpec(fullname, self, is_package=True) if fullname in self._modules else None
-
-    def create_module(self, spec: ModuleSpec) -> ModuleType | None:
-        if spec.name != f"{_ROOT}.hpu":
-            return None
-        self._torch_hpu.__name__ = spec.name
-        return self._torch_hpu
-
-    def exec_module(self, module: ModuleType) -> None:
-        vars(module).update(self._modules[module.__name__])
-        if module.__name__ == _ROOT:
-            for name in self._modules:
-                if name.startswith(f"{_ROOT}.") and not name.startswith(f"{_ROOT}.hpex"):
-                    importlib.import_module(name)

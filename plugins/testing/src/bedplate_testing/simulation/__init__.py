@@ -8,6 +8,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from bedplate_testing.simulation.device import SimulatedDevice, active_device, install_device
+from bedplate_testing.simulation.kernels import define_kernel, require
+from bedplate_testing.simulation.modules import ServedModule, names_from, serve_modules
 from bedplate_testing.simulation.options import SimulatorOptions
 
 if TYPE_CHECKING:
@@ -22,4 +24,15 @@ else:
         return Graph
 
 
-__all__ = ["Graph", "SimulatedDevice", "SimulatorOptions", "active_device", "install_device"]
+__all__ = [
+    "Graph",
+    "ServedModule",
+    "SimulatedDevice",
+    "SimulatorOptions",
+    "active_device",
+    "define_kernel",
+    "install_device",
+    "names_from",
+    "require",
+    "serve_modules",
+]

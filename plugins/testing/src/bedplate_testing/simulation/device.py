@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 from types import ModuleType
 from typing import TYPE_CHECKING, Protocol
 
 from bedplate.plugin import DeviceError, format_bytes
 
 if TYPE_CHECKING:
-    from torch import Generator
+    from torch import Generator, dtype
 
     from bedplate_testing.simulation.graph import Graph
 
@@ -48,6 +48,10 @@ class SimulatedDevice:
         """Makes the error for an allocation of this many bytes. Replace it with the vendor's."""
         self.launching = True
         """While false, ops write nothing and return garbage. Copies to and from the host work."""
+        self.missing_dtypes: Collection[dtype] = ()
+        """Making a device tensor of one of these is an error."""
+        self.missing_ops: Collection[str] = ()
+        """Calling one of these, named as in `aten::index_fill_`, is an error."""
         self.watcher: Watcher | None = None
         self.capturing: Graph | None = None
 

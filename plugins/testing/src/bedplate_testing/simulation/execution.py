@@ -33,6 +33,8 @@ class Executor:
         self._predictions: dict[Hashable, _Outcome] = {}
 
     def compute(self, call: Call) -> Any:
+        if call.op._schema.name in self._device.missing_ops:
+            raise RuntimeError(f"This {self._device.name} device has no kernel for {call.op}.")
         uploads = self._check_devices(call)
         if call.needs_values():
             self._await_values(call)

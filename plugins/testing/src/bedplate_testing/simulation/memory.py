@@ -86,6 +86,8 @@ def place(
 
     A meta tensor has none, so it gets garbage, or zeros. `into` is re-pointed and returned.
     """
+    if source.dtype in device.missing_dtypes:
+        raise RuntimeError(f"This {device.name} device does not support {source.dtype}.")
     host = source.untyped_storage()
     size_bytes = host.nbytes()
     reservation = device.reserve(size_bytes)
