@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Protocol
 from bedplate.plugin import DeviceError, format_bytes
 
 if TYPE_CHECKING:
-    from torch import Generator, dtype
+    from torch import Generator, Tensor, dtype
 
     from bedplate_testing.simulation.graph import Graph
 
@@ -63,6 +63,12 @@ class SimulatedDevice:
         if self.allocated_bytes + size_bytes > self.capacity_bytes:
             raise self.out_of_memory(size_bytes)
         return _Reservation(self, size_bytes)
+
+    def host_view(self, tensor: Tensor) -> Tensor:
+        """Return a host tensor on a device tensor's memory, for a runtime that takes pointers."""
+        from bedplate_testing.simulation.memory import host_view
+
+        return host_view(tensor)
 
     def _describe_shortage(self, size_bytes: int) -> Exception:
         import torch

@@ -1,0 +1,144 @@
+"""The methods of `Model`, and what they refuse."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bedplate_ascend.simulator.chip import active_chip
+from bedplate_testing.simulation import require
+from bedplate_xlite.simulator.attributes import Bound
+from bedplate_xlite.simulator.forward_pass import Sequences, run_forward_pass
+from bedplate_xlite.simulator.runtime import Runtime
+from bedplate_xlite.simulator.weights import Weights, raw_memory, take_weights
+
+Caches = Sequence[Sequence[Tensor]]
+
+
+def model_methods(version: str) -> dict[str, Any]:
+    # rc4 refuses a tensor that is not contiguous, where rc0 misreads it.
+    checks_strides = version == "rc4"
+
+    def init(self: Bound, config: Bound, rank: int = 0) -> None:
+        if rank:
+            raise NotImplementedError("The stand-in Xlite runs on one chip.")
+        settings = SimpleNamespace(**config.fields)
+        self.fields["weights"] = take_weights(settings, self.fields, checks_strides=checks_strides)
+
+    def forward_rc0(
+        self: Bound,
+        rt: Runtime,
+        input: Tensor,
+        attn_meta: Bound,
+        kv_cache: Caches,
+        freqs_cis: Tensor,
+        output: Tensor,
+        curr_stream: int = 0,
+    ) -> None:
+        _check_runtime(self, rt, curr_stream)
+        _forward(_weights_of(self), input, attn_meta, kv_cache, freqs_cis, output, checks_strides)
+
+    def forward_rc4(
+        self: Bound,
+        rt: Runtime,
+        input: Tensor,
+        attn_meta: Bound,
+        kv_cache: Caches,
+        freqs_cis: Tensor,
+        output: Tensor,
+        aux_outputs: Sequence[Tensor] | None = None,
+        curr_stream: int = 0,
+    ) -> None:
+        if aux_outputs is not None:
+            if not isinstance(aux_outputs, Sequence):
+                raise TypeError("forward(): incompatible function arguments: aux_outputs")
+            raise NotImplementedError("The stand-in Xlite captures no aux_outputs.")
+        forward_rc0(self, rt, input, attn_meta, kv_cache, freqs_cis, output, curr_stream)
+
+    forward = forward_rc4 if version == "rc4" else forward_rc0
+    return {"init": init, "get_tensor_pool_size": _pool_mib, "forward": forward}
+
+
+def _weights_of(model: Bound) -> Weights:
+    require("weights" in model.fields, "Model.init has not been called.")
+    weights: Weights = model.fields["weights"]
+    return weights
+
+
+def _pool_mib(self: Bound, dbg: int = 0) -> int:
+    """Room for the widest activations of `max_m` tokens, and for a tile of attention scores."""
+    config = _weights_of(self).config
+    qkv = (config.n_heads + 2 * config.n_kv_heads) * config.head_dim
+    per_token = 2 * config.hidden_size + max(2 * qkv, 3 * config.intermediate_size)
+    size_bytes: int = 2 * (config.max_m * per_token + 128 * config.max_seq_len)
+    return -(-size_bytes >> 20)
+
+
+def _check_runtime(model: Bound, runtime: Runtime, stream: int) -> None:
+    chip = active_chip()
+    require(runtime.pool_mib > 0, "xlite runtime not inited: it has no tensor pool.")
+    require(runtime.pool_mib >= _pool_mib(model), "The tensor pool is too small for this model.")
+    require(stream in (0, chip.current_stream().npu_stream), f"{stream!r} is not a stream.")
+    require(not chip.simulated.capturing, "Xlite runs on its own stream, outside any capture.")
+
+
+def _forward(
+    weights: Weights,
+    input: Tensor,
+    meta: Bound,
+    kv_cache: Caches,
+    freqs_cis: Tensor,
+    output: Tensor,
+    checks_strides: bool,
+) -> None:
+    config, dtype = weights.config, weights.embed.dtype
+    read = partial(raw_memory, checks_strides=checks_strides)
+    sequences = _plan(config, meta)
+    count = len(sequences.slots)
+    # Whatever their type, the kernel reads ids as 32-bit.
+    ids = read("input", input, (torch.int32, torch.int64), [count]).view(torch.int32)[:count]
+    require(bool(((ids >= 0) & (ids < config.vocab_size)).all()), "A token id is out of range.")
+    hidden = read("output", output, dtype, [None, config.hidden_size])
+    require(len(hidden) >= count, f"input's size {count} > output's size {len(hidden)}")
+    table = read("freqs_cis", freqs_cis, dtype, [None, config.rope_head_dim])
+    require(len(table) >= config.max_seq_len, "freqs_cis must have max_seq_len rows.")
+    positions = read("positions", meta.fields["positions"], torch.int64, [count])
+    require(
+        len(kv_cache) == config.n_layers and all(len(pair) == 2 for pair in kv_cache),
+        f"check kv cache failed: it must be {config.n_layers} pairs of tensors.",
+    )
+    shape = [None, config.block_size, config.n_kv_heads, config.head_dim]
+    caches = [[read("kv_cache", half, dtype, shape) for half in pair] for pair in kv_cache]
+    hidden[:count] = run_forward_pass(weights, ids, table[positions], sequences, caches)
+
+
+def _plan(config: SimpleNamespace, meta: Bound) -> Sequences:
+    """Derive the slots from the block tables: no token can opt out of being cached."""
+    lens, cached_lens, tables = (
+        meta.fields[name] for name in ("lens", "cached_lens", "block_tables_cpu")
+    )
+    require(
+        0 < len(lens) == len(cached_lens) == len(tables) <= config.max_batch_size,
+        f"invalid batchSize: {len(lens)}, with max_batch_size {config.max_batch_size}.",
+    )
+    require(
+        0 < sum(lens) <= config.max_m,
+        f"invalid attnMeta batched tokens({sum(lens)}), with max_m {config.max_m}.",
+    )
+    size = config.block_size
+    contexts = [cached + length for cached, length in zip(cached_lens, lens, strict=True)]
+    require(max(contexts) <= config.max_seq_len, f"{max(contexts)} tokens exceed max_seq_len.")
+    slots = []
+    for cached, context, table in zip(cached_lens, contexts, tables, strict=True):
+        require(len(table) * size >= context, f"block table too small for {context} tokens.")
+        slots += [table[at // size] * size + at % size for at in range(cached, context)]
+    width = max(map(len, tables))
+    padded = [[*table, *[0] * (width - len(table))] for table in tables]
+    return Sequences(
+        lens, *(torch.tensor(part, device="cpu") for part in (contexts, padded, slots))
+    )
