@@ -171,7 +171,13 @@ class Lab:
     def _make_engine(self, model: str, add_on: object, settings: Mapping[str, Any]) -> Engine:
         folder = write_checkpoint(self._folder, model, self._positions)
         chosen = {**self._settings, **settings}
-        return Engine(folder, plugins=[add_on], options=self._target.options, **chosen)
+        options = self._target.options
+        if settings.get("runner") == ():
+            # Options of an absent runner, or of a simulator that is named after it, are an error.
+            absent = [entry.name for entry in self.entries if entry.group == "bedplate.runners"]
+            prefixes = tuple(f"{name}{end}" for name in absent for end in (".", "-simulator."))
+            options = {key: value for key, value in options.items() if not key.startswith(prefixes)}
+        return Engine(folder, plugins=[add_on], options=options, **chosen)
 
 
 class _HaltedError(BedplateError):

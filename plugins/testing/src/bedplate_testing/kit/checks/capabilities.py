@@ -52,11 +52,16 @@ def _start_declared(lab: Lab, setting: str, value: str) -> Rig:
     """A runner may do less than its device, if it says so."""
     choice: dict[str, Any] = {setting: value, "warm_up": False}
     try:
-        return lab.start(**choice)
+        rig = lab.start(**choice)
+        if (settled := _settled(rig.config, setting)) == value:
+            return rig
+        note = f"A runner changes {setting}={value} to {settled}"
     except UnsupportedError as refusal:
-        rig = lab.start(**choice, runner=())
-        lab.notes.append(f"A runner refuses {setting}={value}: {refusal}")
-        return rig
+        note = f"A runner refuses {setting}={value}: {refusal}"
+    rig = lab.start(**choice, runner=())
+    if _settled(rig.config, setting) == value:
+        lab.notes.append(note)
+    return rig
 
 
 def _require_refusal(lab: Lab, setting: str, value: str) -> None:

@@ -13,6 +13,9 @@ from importlib.metadata import (
     packages_distributions,
     requires,
 )
+from pathlib import Path
+
+from importlib_metadata import distributions
 
 from bedplate.plugin import BedplateError
 from bedplate_testing.kit.installed import call_hook, package_of
@@ -81,9 +84,16 @@ def _is_required(package: str, entries: Iterable[EntryPoint]) -> bool:
             with suppress(PackageNotFoundError):
                 lines = [line for line in requires(name) or () if "extra ==" not in line]
                 waiting += [re.split(r"[^\w.-]", line)[0] for line in lines]
-    # An editable install does not say which packages it has, so go by its name too.
-    providers = [package, *packages_distributions().get(package, ())]
-    return not required.isdisjoint(map(_normalise, providers))
+    if providers := packages_distributions().get(package):
+        return not required.isdisjoint(map(_normalise, providers))
+    # An editable install does not say which packages it has, so go by its name or its folder.
+    file = getattr(sys.modules.get(package), "__file__", None)
+    address = Path(file).resolve().as_uri() if file else ""
+    return _normalise(package) in required or any(
+        _normalise(each.name) in required and address.startswith(f"{each.origin.url}/")
+        for each in distributions()
+        if each.origin
+    )
 
 
 def _normalise(distribution: str) -> str:
