@@ -1,4 +1,25 @@
 import os
 
+import pytest
+from loguru import logger
+
 # Tests run side by side, where OpenMP's spinning threads would starve those with work to do.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
+
+@pytest.fixture
+def warnings():
+    messages = []
+    sink = logger.add(lambda line: messages.append(line.record["message"]), level="WARNING")
+    logger.enable("bedplate")
+    yield messages
+    logger.disable("bedplate")
+    logger.remove(sink)
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    """A tiny checkpoint in bfloat16."""
+    from support.checkpoints import make_checkpoint  # It imports torch, which reads the variable.
+
+    return make_checkpoint(tmp_path_factory.mktemp("llama"), dtype="bfloat16")

@@ -5,7 +5,6 @@ import threading
 from functools import partial
 
 import pytest
-from loguru import logger
 
 from bedplate import (
     DeviceError,
@@ -30,16 +29,6 @@ def plan_of(folder, **settings):
 
 def changes(plan):
     return {a.setting: a.value for a in plan.adjustments if a.by == "cpu" and a.reason}
-
-
-@pytest.fixture
-def warnings():
-    messages = []
-    logger.enable("bedplate")
-    handler = logger.add(messages.append, level="WARNING", format="{message}")
-    yield messages
-    logger.remove(handler)
-    logger.disable("bedplate")
 
 
 @pytest.mark.parametrize(

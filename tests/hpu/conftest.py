@@ -1,11 +1,9 @@
 import os
 
 import pytest
-from loguru import logger
 
 from bedplate.plugin import AttentionSpec, Config, ModelSpec, Settings
 from bedplate_hpu.options import HpuOptions
-from support.checkpoints import make_checkpoint
 
 
 @pytest.fixture(autouse=True)
@@ -13,11 +11,6 @@ def no_gaudi_variables(monkeypatch):
     for name in list(os.environ):
         if name.startswith(("VLLM_", "PT_HPU_", "QUANT_CONFIG")):
             monkeypatch.delenv(name)
-
-
-@pytest.fixture(scope="session")
-def llama(tmp_path_factory):
-    return make_checkpoint(tmp_path_factory.mktemp("llama"), dtype="bfloat16")
 
 
 @pytest.fixture
@@ -45,13 +38,3 @@ def make_config():
         )
 
     return make
-
-
-@pytest.fixture
-def warnings():
-    messages = []
-    sink = logger.add(lambda line: messages.append(line.record["message"]), level="WARNING")
-    logger.enable("bedplate")
-    yield messages
-    logger.disable("bedplate")
-    logger.remove(sink)

@@ -1,8 +1,6 @@
 """What a user types, on a machine without a card."""
 
 import json
-import subprocess
-import sys
 
 import pytest
 
@@ -11,13 +9,9 @@ from bedplate.plugin import Placement
 from bedplate_hpu.device import HpuDevice
 from bedplate_hpu.options import HpuOptions
 from bedplate_hpu.probe import probe
+from support.simulated import bedplate
 
 without_a_card = pytest.mark.skipif(probe().present, reason="this machine has a Gaudi")
-
-
-def bedplate(*arguments):
-    command = [sys.executable, "-m", "bedplate", *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=900)
 
 
 def test_a_real_model_answers():

@@ -1,16 +1,19 @@
 """Whole engines on the stand-in SDK. Plugins are made in functions, so that they can be spawned."""
 
 import contextlib
-import json
-import random
 
 import pytest
-import torch
-import transformers
 
 from bedplate import Engine, SamplingParams
-from bedplate.plugin import Runner, SequenceShape, WarmUp, hookimpl
+from bedplate.plugin import SequenceShape, WarmUp, hookimpl
 from support.checkpoints import make_checkpoint
+from support.simulated import (
+    assert_as_close_as_rounding_allows,
+    card_witness,
+    inspecting,
+    mixed_workload,
+    report_of,
+)
 
 SMALL = {"max_model_len": 128, "max_num_batched_tokens": 64, "max_num_seqs": 8, "block_size": 8}
 COARSE = {
@@ -29,61 +32,6 @@ def simulate(model, options=None, plugins=(), **settings):
     return Engine(
         model, device="hpu", simulate=True, options=options, plugins=plugins, **SMALL | settings
     )
-
-
-def card_witness():
-    """Return an add-on that reports the card's own count, not the plugin's."""
-
-    class Counting(Runner):
-        def counters(self):
-            from bedplate_testing.simulation import active_device
-
-            return {**self.inner.counters(), "card": active_device().compiles}
-
-    class Witness:
-        @hookimpl
-        def bedplate_wrap_graph(self, runner):
-            return Counting(runner)
-
-    return Witness()
-
-
-def assert_as_close_as_bfloat16_allows(folder, outputs):
-    """Our logprobs may stray from float32's by half as much again as transformers' own do."""
-    load = transformers.AutoModelForCausalLM.from_pretrained
-    models = [load(folder, dtype=dtype) for dtype in (torch.float32, torch.bfloat16)]
-    ours, theirs = [], []
-    for output in outputs:
-        tokens = torch.tensor([output.prompt_token_ids + output.token_ids])
-        scored = (output.prompt_logprobs or [None])[1:] + output.logprobs
-        with torch.no_grad():
-            exact, rounded = (
-                model(tokens).logits[0, :-1].float().log_softmax(-1).gather(1, tokens[0, 1:, None])
-                for model in models
-            )
-        ours += (
-            exact[-len(scored) :, 0] - torch.tensor([each.logprob for each in scored])
-        ).tolist()
-        theirs += (exact - rounded)[-len(scored) :, 0].tolist()
-    ours, theirs = torch.tensor(ours).abs(), torch.tensor(theirs).abs()
-    assert ours.mean() < 1.5 * theirs.mean()
-    assert ours.max() < 1.5 * theirs.max()
-
-
-def mixed_workload(count):
-    draws = random.Random(0)
-    stems = [[draws.randrange(3, 300) for _ in range(draws.randint(20, 90))] for _ in range(4)]
-    for _ in range(count):
-        stem = draws.choice([[], *stems])
-        prompt = stem + [draws.randrange(3, 300) for _ in range(draws.randint(1, 25))]
-        params = SamplingParams(
-            max_tokens=draws.randint(1, min(20, 128 - len(prompt))),
-            seed=draws.randrange(1000),
-            ignore_eos=True,
-            logprobs=0,
-            prompt_logprobs=0 if draws.random() < 0.1 else None,
-        )
-        yield prompt, params
 
 
 @pytest.mark.parametrize(
@@ -109,7 +57,7 @@ def test_a_mixed_workload_is_right_and_compiles_nothing(llama, warnings, mode, c
         assert stats.preemptions
         assert stats.cached_tokens
 
-    assert_as_close_as_bfloat16_allows(llama, outputs)
+    assert_as_close_as_rounding_allows(llama, outputs)
 
 
 @pytest.mark.parametrize("family", ["mistral", "qwen3", "gpt2"])
@@ -117,7 +65,7 @@ def test_other_families_match_transformers(tmp_path, family):
     folder = make_checkpoint(tmp_path, family, dtype="bfloat16")
     prompts, params = zip(*mixed_workload(30), strict=True)
     with simulate(folder, enforce_eager=True) as engine:
-        assert_as_close_as_bfloat16_allows(folder, engine.generate(prompts, params))
+        assert_as_close_as_rounding_allows(folder, engine.generate(prompts, params))
 
 
 def test_a_miss_and_its_compile_are_counted_and_warned_of_once(llama, warnings):
@@ -130,23 +78,6 @@ def test_a_miss_and_its_compile_are_counted_and_warned_of_once(llama, warnings):
     miss, compiled = warnings
     assert "DecodeBucket(batch=1, blocks=64) was added" in miss
     assert "waited for 1 graph" in compiled
-
-
-def inspecting(inspect):
-    """Return an add-on that calls `inspect` in the worker, and reports what it returns."""
-
-    class Inspector:
-        @hookimpl(wrapper=True)
-        def bedplate_warm_up(self, config, runner):
-            reports = yield
-            return [*reports, WarmUp(summary=json.dumps(inspect(config, runner)))]
-
-    return Inspector()
-
-
-def report_of(engine):
-    with engine:
-        return json.loads(engine.plan.warm_ups[0].summary)
 
 
 def test_warm_up_goes_largest_first_without_launching_and_survives_a_failure(llama):

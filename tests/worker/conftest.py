@@ -3,7 +3,6 @@ import sys
 
 import pytest
 from importlib_metadata import EntryPoints, entry_points
-from loguru import logger
 
 from bedplate.worker import discovery
 from bedplate.worker.launch import prepare_launch
@@ -67,13 +66,3 @@ def start(launch):
     yield start
     for worker in workers:
         worker.close()
-
-
-@pytest.fixture
-def warnings():
-    messages = []
-    sink = logger.add(lambda line: messages.append(line.record["message"]), level="WARNING")
-    logger.enable("bedplate")
-    yield messages
-    logger.disable("bedplate")
-    logger.remove(sink)

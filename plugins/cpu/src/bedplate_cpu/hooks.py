@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import importlib
+import os
 import time
+from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 from bedplate.plugin import (
@@ -31,6 +34,8 @@ from bedplate_cpu.options import CpuOptions
 if TYPE_CHECKING:
     from bedplate_cpu.device import CpuDevice
 
+_AUTOLOAD = "TORCH_DEVICE_BACKEND_AUTOLOAD"
+
 manifest = Manifest(contract=1, options=CpuOptions)
 
 
@@ -50,11 +55,19 @@ def bedplate_adjust_config(config: Config) -> list[Adjustment]:
 @hookimpl
 def bedplate_init_device(config: Config, placement: Placement) -> Device:
     # Before the kernels, so that they bind to the OpenMP runtime that torch brings.
-    import torch  # noqa: F401
-
+    _import_torch_alone()
     from bedplate_cpu.device import CpuDevice
 
     return CpuDevice(config.options(CpuOptions), placement)
+
+
+def _import_torch_alone() -> None:
+    """torch imports every vendor's extension that is installed, and fails if any of them does."""
+    with ExitStack() as undo:
+        if _AUTOLOAD not in os.environ:
+            os.environ[_AUTOLOAD] = "0"
+            undo.callback(os.environ.pop, _AUTOLOAD, None)
+        importlib.import_module("torch")
 
 
 @hookimpl

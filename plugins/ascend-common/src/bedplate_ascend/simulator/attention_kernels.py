@@ -8,6 +8,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from bedplate_ascend.simulator.chip import active_chip
 from bedplate_ascend.simulator.formats import TILE
 from bedplate_testing.simulation import define_kernel, require
 
@@ -75,7 +76,8 @@ def _attend_to_cache(
             for cached in (key_cache, value_cache)
         )
         if mask is None or is_fixed_mask:
-            bias = _causal(length, context)
+            slips = mask is not None and active_chip().options.leaky_mask
+            bias = _causal(length, context, slip=-context % TILE if slips else 0)
         else:
             bias = _untile(mask, rows, context)
         out[rows] = _attend(query[rows], keys, values, bias, scale)
@@ -111,9 +113,9 @@ def _untile(mask: Tensor, rows: slice, columns: int) -> Tensor:
     return mask[0, : -(-columns // TILE), rows].transpose(0, 1).flatten(1)[:, :columns].float()
 
 
-def _causal(queries: int, keys: int, fill: float = -torch.inf) -> Tensor:
+def _causal(queries: int, keys: int, fill: float = -torch.inf, slip: int = 0) -> Tensor:
     """The queries are the last of the keys."""
-    return torch.full((queries, keys), fill, device="cpu").triu(keys - queries + 1)
+    return torch.full((queries, keys), fill, device="cpu").triu(keys - queries + 1 + slip)
 
 
 @cache

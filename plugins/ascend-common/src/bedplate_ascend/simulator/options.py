@@ -18,6 +18,9 @@ class AscendSimulatorOptions(SimulatorOptions):
     cann: Literal["9.0", "9.1"] = Field(
         default="9.1", description="CANN's version. Attention with fixed-size masks needs 9.1."
     )
+    leaky_mask: bool = Field(
+        default=False, description="The fixed chunk mask slips when a context ends inside a tile."
+    )
     nnal: bool = Field(default=True, description="Whether NNAL, which holds ATB, is installed.")
     neighbour: Annotated[ByteSize, AfterValidator(int)] = Field(
         default=ByteSize(0),

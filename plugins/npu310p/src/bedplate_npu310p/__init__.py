@@ -1,0 +1,1 @@
+"""The Ascend 310P as a Bedplate device."""

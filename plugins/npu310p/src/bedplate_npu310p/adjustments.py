@@ -1,0 +1,43 @@
+"""The settings that this device changes or refuses, before torch is imported."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from bedplate.plugin import Adjustment, AttentionSpec, Config, UnsupportedError
+from bedplate_npu310p.blocks import KERNEL_BLOCK_SIZES, LANES, LARGEST_HEAD
+
+
+def refuse_unsupported(config: Config) -> None:
+    for layer in config.model.layers:
+        if not isinstance(layer, AttentionSpec):
+            raise UnsupportedError(
+                f"Device 'npu310p' has no cache for a {type(layer).__name__} layer. "
+                "Update bedplate-npu310p, or choose another device."
+            )
+        if layer.head_size > LARGEST_HEAD or layer.head_size % LANES:
+            raise UnsupportedError(
+                f"This model's head size is {layer.head_size}, but attention on the 310P takes "
+                f"multiples of {LANES} up to {LARGEST_HEAD}. Choose another model or device."
+            )
+
+
+def adjustments(config: Config) -> Iterator[Adjustment]:
+    if config.dtype != "float16":
+        reason = "the 310P's attention takes only float16"
+        if config.dtype == "bfloat16":
+            reason = "the 310P has no bfloat16"
+        yield Adjustment(setting="dtype", value="float16", reason=reason)
+    if config.settings.kv_cache_dtype in ("bfloat16", "float32"):
+        reason = "the 310P's attention takes only float16"
+        yield Adjustment(setting="kv_cache_dtype", value="float16", reason=reason)
+
+    largest, smallest = KERNEL_BLOCK_SIZES
+    block_size = config.settings.block_size
+    if config.is_default("block_size"):
+        yield Adjustment(setting="block_size", value=largest, reason="the largest kernel block")
+    elif block_size % smallest:
+        reason = f"a block is made of kernel blocks of {smallest} or {largest} tokens"
+        yield Adjustment(
+            setting="block_size", value=block_size + -block_size % smallest, reason=reason
+        )

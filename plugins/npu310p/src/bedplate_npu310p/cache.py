@@ -1,0 +1,68 @@
+"""The cache: for each layer, keys and values as `[kernel blocks, features / 16, rows, 16]`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+import torch_npu
+from torch import Tensor
+
+from bedplate.plugin import AttentionSpec, Cache, Config
+from bedplate_npu310p.blocks import LANES, attention_specs, kernel_block_size
+from bedplate_npu310p.formats import NZ
+
+LAYOUT = "ascend-nz"
+
+
+def make_pages(kernel_blocks: int, rows: int, features: int, torch_device: str) -> Tensor:
+    pages: Tensor = torch_npu.empty_with_format(
+        size=(kernel_blocks, features // LANES, rows, LANES),
+        dtype=torch.float16,
+        device=torch_device,
+        acl_format=NZ,
+    )
+    # Kernels read whole tiles, where a masked NaN would still spoil the sum.
+    return pages.zero_()
+
+
+class NzCache(Cache):
+    layers: Sequence[tuple[Tensor, Tensor]]
+
+    def __init__(self, config: Config, torch_device: str, num_blocks: int) -> None:
+        block_size, rows = config.settings.block_size, kernel_block_size(config)
+        self._ratio = block_size // rows
+        self._specs = attention_specs(config)
+        self._device = torch_device
+
+        def pages(spec: AttentionSpec) -> Tensor:
+            features = spec.num_kv_heads * spec.head_size
+            return make_pages((num_blocks + 1) * self._ratio, rows, features, torch_device)
+
+        layers = [(pages(spec), pages(spec)) for spec in self._specs]
+        super().__init__(
+            layout=LAYOUT,
+            num_blocks=num_blocks,
+            block_size=block_size,
+            size_bytes=sum(tensor.nbytes for layer in layers for tensor in layer),
+            layers=layers,
+        )
+
+    def read_block(self, layer: int, block: int) -> tuple[Tensor, Tensor]:
+        shape = (self.block_size, self._specs[layer].num_kv_heads, -1)
+        keys, values = (
+            pages[block * self._ratio : (block + 1) * self._ratio].cpu().transpose(1, 2)
+            for pages in self.layers[layer]
+        )
+        return keys.reshape(shape), values.reshape(shape)
+
+    def write_block(self, layer: int, block: int, keys: Tensor, values: Tensor) -> None:
+        first = block * self.block_size
+        slots = torch.arange(first, first + self.block_size, dtype=torch.int32)
+        torch_npu._npu_reshape_and_cache(
+            key=keys.half().contiguous().to(self._device),
+            value=values.half().contiguous().to(self._device),
+            key_cache=self.layers[layer][0],
+            value_cache=self.layers[layer][1],
+            slot_indices=slots.to(self._device),
+        )

@@ -1,0 +1,1 @@
+"""The Xlite runner, and in `npu` the device that it runs on."""

@@ -1,0 +1,1 @@
+"""Ascend A2 and A3 chips as a Bedplate device."""

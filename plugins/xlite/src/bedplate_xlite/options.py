@@ -1,0 +1,15 @@
+"""The runner's own options."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from pydantic import Field
+
+from bedplate.plugin import Options
+
+
+class XliteOptions(Options):
+    mode: Literal["decode-only", "full"] = Field(
+        "decode-only", description="Whether Xlite also runs the steps that hold prompts."
+    )

@@ -1,0 +1,89 @@
+"""What Xlite cannot run. All of it is found before any weight loads."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from importlib import import_module
+from typing import Any
+
+from bedplate.plugin import (
+    PLAIN_LAYOUT,
+    AttentionSpec,
+    Config,
+    Device,
+    DeviceError,
+    UnsupportedError,
+)
+from bedplate_xlite.description import META_ATTRIBUTES, config_attributes, weight_attributes
+
+_ARCHITECTURES = ("LlamaForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
+_HEAD_SIZES = (64, 128)
+_BLOCK_SIZES = range(16, 129, 16)
+
+
+def check_config(config: Config) -> None:
+    for problem in _problems(config):
+        raise UnsupportedError(f"Xlite {problem}, or leave out the runner.")
+
+
+def _problems(config: Config) -> Iterator[str]:
+    model, settings = config.model, config.settings
+    if model.architecture not in _ARCHITECTURES:
+        yield f"does not run {model.architecture}. Choose a Llama, Qwen2 or Qwen3 model"
+    if model.activation != "silu":
+        yield f"has no {model.activation} activation. Choose another model"
+    for layer in model.layers:
+        if not isinstance(layer, AttentionSpec):
+            yield f"does not run a {type(layer).__name__} layer. Choose another model"
+        elif layer.head_size not in _HEAD_SIZES:
+            yield f"takes head sizes 64 and 128, not {layer.head_size}. Choose another model"
+        elif model.rope is None or model.rope.size != layer.head_size:
+            yield "rotates whole heads only. Choose another model"
+        elif layer.sliding_window and layer.sliding_window < config.max_model_len:
+            yield f"has no sliding window. Set max_model_len to {layer.sliding_window} or less"
+    if settings.block_size not in _BLOCK_SIZES:
+        yield (
+            f"takes blocks of up to 128 tokens in multiples of 16, not {settings.block_size}. "
+            "Set block_size to 128"
+        )
+    if settings.quantization:
+        yield f"takes no quantization={settings.quantization!r} here. Leave that out"
+
+
+def check_device(name: str | None, device: Device) -> None:
+    is_ascend = device.torch_device.partition(":")[0] == "npu"
+    if not is_ascend or device.capabilities.cache_layout != PLAIN_LAYOUT:
+        raise UnsupportedError(
+            f"Xlite runs only on Ascend A2 and A3 chips, not on device {name!r}. "
+            "Use device 'npu', or leave out the runner."
+        )
+
+
+def import_xlite() -> Any:
+    try:
+        return import_module("xlite._C")
+    except (ImportError, OSError) as error:
+        raise DeviceError(
+            f"xlite._C does not load: {str(error).rstrip('.')}. Install it with "
+            "`pip install --pre xlite`, and source CANN's set_env.sh."
+        ) from error
+
+
+def check_installed(xlite: Any, config: Config, weight_names: Collection[str]) -> None:
+    """An attribute that this build lacks would leave a part of the model out."""
+    wanted = {
+        "ModelConfig": config_attributes(config, weight_names, None),
+        "Model": [*weight_attributes(config, weight_names), "get_tensor_pool_size", "forward"],
+        "AttnMeta": META_ATTRIBUTES,
+    }
+    missing = [name for name in (*wanted, "Runtime", "AttnMHA") if not hasattr(xlite, name)]
+    missing = missing or [
+        f"{kind}.{name}"
+        for kind, names in wanted.items()
+        for name in sorted(set(names) - set(dir(getattr(xlite, kind)())))
+    ]
+    if missing:
+        raise UnsupportedError(
+            f"The installed Xlite has no {', '.join(missing)}, which this model needs. "
+            "Install xlite 0.2.0rc0 or a later 0.2 release."
+        )

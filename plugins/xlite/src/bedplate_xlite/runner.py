@@ -1,0 +1,141 @@
+"""Runs steps in Xlite, on the engine's own weights and cache."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch_npu
+from torch import Tensor
+
+from bedplate.plugin import (
+    Cache,
+    Config,
+    Device,
+    MemoryTag,
+    OutOfMemoryError,
+    Runner,
+    Step,
+    UnsupportedError,
+)
+from bedplate_xlite.description import config_attributes, most_tokens, weight_attributes
+from bedplate_xlite.options import XliteOptions
+
+
+class XliteRunner(Runner):
+    """Steps that Xlite does not take go to `inner`, which shares the cache."""
+
+    def __init__(self, inner: Runner, config: Config, device: Device, xlite: Any) -> None:
+        super().__init__(inner)
+        self._config = config
+        self._device = torch.device(device.torch_device)
+        self._xlite = xlite
+        self._is_full = config.options(XliteOptions).mode == "full"
+        self._caches: list[tuple[Tensor, Tensor]] | None = None
+        self._num_steps = 0
+        self._binding: _Binding | None = self._open()
+
+    def run(self, step: Step) -> Tensor:
+        binding = self._binding
+        # The profile measures torch's activations. Xlite's are in its pool, which is counted.
+        if binding is None or step.kind == "profile" or not (self._is_full or step.is_decode):
+            return self.inner.run(step)
+        # Xlite finds its slots from the tables, and a dummy step's hold only the scratch block.
+        meta = self._xlite.AttnMeta()
+        meta.lens = list(step.query_lens)
+        meta.cached_lens = list(step.cached_lens)
+        meta.block_tables_cpu = [list(table) for table in step.block_tables]
+        meta.positions = self._upload(step.positions(), torch.int64)
+        normed = binding.output[: len(step.token_ids)]
+        binding.model.forward(
+            binding.runtime,
+            self._upload(step.token_ids, torch.int32),
+            meta,
+            self._caches,
+            binding.rotary_table,
+            normed,
+            # By keyword, since later releases put another argument before it.
+            curr_stream=torch_npu.npu.current_stream().npu_stream,
+        )
+        self._num_steps += 1
+        rows = self.model.ops.select_rows(normed, self._upload(step.rows, torch.int64))
+        return self.model.logits(rows)
+
+    def bind(self, cache: Cache) -> None:
+        self.inner.bind(cache)
+        self._caches = [(keys, values) for keys, values in cache.layers]
+
+    def release(self, tags: Collection[MemoryTag]) -> None:
+        if "kv_cache" in tags:
+            self._caches = None
+        if "weights" in tags:
+            self._binding = None
+        self.inner.release(tags)
+
+    def restore(self, tags: Collection[MemoryTag]) -> None:
+        self.inner.restore(tags)
+        if "weights" in tags and self._binding is None:
+            self._binding = self._open()
+
+    def describe(self) -> Mapping[str, str]:
+        steps = "every step" if self._is_full else "decode steps"
+        pool = f", with a pool of {self._binding.pool_mib} MiB" if self._binding else ""
+        return {**self.inner.describe(), "Xlite": f"runs {steps}{pool}"}
+
+    def counters(self) -> Mapping[str, int]:
+        return {**self.inner.counters(), "xlite_steps": self._num_steps}
+
+    def close(self) -> None:
+        self._binding = self._caches = None
+        self.inner.close()
+
+    def _open(self) -> _Binding:
+        weights = {name: weight.data for name, weight in self.model.weights.items()}
+        return _Binding(self._xlite, self._config, weights, self._device)
+
+    def _upload(self, values: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return torch.tensor(values, dtype=dtype).to(self._device)
+
+
+class _Binding:
+    """All that Xlite holds for one placing of the weights, whose addresses it keeps."""
+
+    def __init__(
+        self, xlite: Any, config: Config, weights: Mapping[str, Any], device: torch.device
+    ) -> None:
+        dtype = getattr(torch, config.dtype)
+
+        def borrow(name: str) -> Tensor:
+            data = weights[name]
+            if not (isinstance(data, Tensor) and data.is_contiguous() and data.dtype == dtype):
+                raise UnsupportedError(
+                    f"Xlite reads plain {config.dtype} tensors, but the device packed {name} "
+                    "otherwise. Use device 'npu', or leave out the runner."
+                )
+            return data
+
+        model_config, self.model = xlite.ModelConfig(), xlite.Model()
+        for name, value in config_attributes(config, weights, xlite.AttnMHA).items():
+            setattr(model_config, name, value)
+        for name, ours in weight_attributes(config, weights).items():
+            setattr(
+                self.model, name, borrow(ours) if isinstance(ours, str) else [*map(borrow, ours)]
+            )
+        self.model.init(model_config, 0)
+
+        self.runtime = xlite.Runtime(device.index or 0)
+        self.pool_mib: int = self.model.get_tensor_pool_size()
+        try:
+            # It has a status to return, though the releases so far raise instead.
+            if status := self.runtime.init_tensor_pool(self.pool_mib):
+                raise RuntimeError(f"status {status}")
+        except RuntimeError as error:
+            raise OutOfMemoryError(
+                f"Xlite cannot get its pool of {self.pool_mib} MiB. Lower max_num_seqs or, in full "
+                "mode, max_num_batched_tokens."
+            ) from error
+        # The model's own table has its RoPE scaling, which `rope_theta` alone would lose.
+        self.rotary_table = weights["rotary_table"].to(dtype)
+        shape = most_tokens(config), config.model.hidden_size
+        self.output = torch.empty(shape, dtype=dtype, device=device)
