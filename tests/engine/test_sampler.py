@@ -74,6 +74,22 @@ def test_ties_go_to_the_lowest_ids():
     assert chances(np.zeros(7, np.float32), top_p=1e-300).tolist() == [1, 0, 0, 0, 0, 0, 0]
 
 
+@pytest.mark.parametrize("seed", range(24))
+def test_truncating_a_large_vocabulary_keeps_what_a_full_sort_would(seed):
+    random = Random(seed)
+    # Rounding makes ties, and a small spread makes a nucleus of most of the vocabulary.
+    logits = (random_logits(seed, 50_257) * random.choice([0.1, 1, 3])).round(random.choice([0, 4]))
+    logits[-1] = logits.max()
+    order = np.argsort(-logits, kind="stable")
+    top_k, top_p = random.choice([2, 50, 196, 197]), random.choice([0.3, 0.9, 0.99])
+    assert np.array_equal(np.flatnonzero(chances(logits, top_k=top_k)), np.sort(order[:top_k]))
+
+    weights = np.exp(logits - logits.max())
+    running = weights[order].cumsum(dtype=np.float64)
+    count = running.searchsorted(top_p * float(weights.sum())) + 1
+    assert np.array_equal(np.flatnonzero(chances(logits, top_p=top_p)), np.sort(order[:count]))
+
+
 def test_each_token_owns_exactly_its_share_of_the_draws():
     weights = np.zeros(1000, np.float32)
     shares = {3: 1, 255: 2, 256: 3, 900: 4}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from array import array
 from collections.abc import Collection, Iterable, Sequence
 from random import Random
 from typing import TypeAlias
@@ -19,6 +20,8 @@ Indices: TypeAlias = NDArray[np.intp]
 _GREEDY_BELOW = 1e-5
 _LARGEST = float(np.finfo(np.float32).max)
 _GROUP_SIZE = 256
+_FOLDS = 16
+_USUAL_TAIL = 512
 
 
 class Sampler:
@@ -45,14 +48,12 @@ class Sampler:
             params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty
         )
         self._penalties = _Penalties(params, prompt) if is_penalised else None
-        self._edits_logits = bool(
-            params.logit_bias or params.min_tokens or processors or is_penalised
-        )
+        self._always_edits = bool(params.logit_bias or processors or is_penalised)
 
     def sample(self, logits: Floats, generated: Sequence[int]) -> int:
         """Return the token that follows `generated`. `logits` is left as it is."""
         best = _likeliest(logits)
-        if self._edits_logits:
+        if self._always_edits or len(generated) < self._params.min_tokens:
             logits = self._edit(logits.copy(), generated)
             best = int(logits.argmax())
             if logits[best] == -np.inf:
@@ -68,7 +69,8 @@ class Sampler:
         return token
 
     def _edit(self, logits: Floats, generated: Sequence[int]) -> Floats:
-        logits[self._bias_ids] += self._biases
+        if self._biases.size:
+            logits[self._bias_ids] += self._biases
         if len(generated) < self._params.min_tokens:
             logits[self._end_ids] = -np.inf
         for processor in self._processors:
@@ -90,27 +92,32 @@ class _Penalties:
         self._params = params
         seen = dict.fromkeys(prompt if params.repetition_penalty != 1 else ())
         self._places = {token: place for place, token in enumerate(seen)}
-        self._ids: Indices = np.fromiter(seen, np.intp)
-        self._counts: NDArray[np.float64] = np.zeros(len(seen))
+        # Unlike numpy's arrays these grow in place, and numpy reads them without a copy.
+        self._ids = array("q", seen)
+        self._counts = array("d", [0.0]) * len(seen)
 
     def record(self, token: int) -> None:
         place = self._places.setdefault(token, len(self._ids))
         if place == len(self._ids):
-            self._ids = np.append(self._ids, token)
-            self._counts = np.append(self._counts, 0)
+            self._ids.append(token)
+            self._counts.append(0)
         self._counts[place] += 1
 
     def apply(self, logits: Floats) -> None:
         params = self._params
-        before = logits[self._ids].astype(np.float64)
-        with np.errstate(over="ignore"):
-            after = np.where(
-                before > 0, before / params.repetition_penalty, before * params.repetition_penalty
-            )
-        after -= params.frequency_penalty * self._counts
-        after -= params.presence_penalty * (self._counts > 0)
+        ids, counts = np.frombuffer(self._ids, np.int64), np.frombuffer(self._counts)
+        before = logits[ids].astype(np.float64)
+        after = before
+        if (factor := params.repetition_penalty) != 1:
+            with np.errstate(over="ignore"):
+                after = np.where(before > 0, before / factor, before * factor)
+        if params.frequency_penalty:
+            after = after - params.frequency_penalty * counts
+        if params.presence_penalty:
+            after = after - params.presence_penalty * (counts > 0)
         # However large, a penalty neither forbids a token nor allows a forbidden one.
-        logits[self._ids] = np.where(np.isfinite(before), after.clip(-_LARGEST, _LARGEST), before)
+        after = np.minimum(np.maximum(after, -_LARGEST), _LARGEST)
+        logits[ids] = np.where(np.isfinite(before), after, before)
 
 
 def weigh(
@@ -170,8 +177,21 @@ def _likeliest(logits: Floats) -> int:
 
 def _largest(values: Floats, count: int) -> Indices:
     """Return the indices of the `count` largest, rising. Among equals the lowest win."""
-    least = np.partition(values, -count)[-count]
-    indices = np.flatnonzero(values >= least)
+    width = len(values) // _FOLDS
+    if count * _FOLDS > width:
+        return _down_to(np.partition(values, -count)[-count], values, count)
+    # At least `count` values reach this floor, which takes a far shorter partition to find.
+    peaks = values[: width * _FOLDS].reshape(_FOLDS, width).max(axis=0)
+    peaks.partition(-count)
+    (candidates,) = (values >= peaks[-count]).nonzero()
+    values = values[candidates]
+    kept: Indices = candidates[_down_to(np.partition(values, -count)[-count], values, count)]
+    return kept
+
+
+def _down_to(least: np.float32, values: Floats, count: int) -> Indices:
+    """Return `_largest`, given the least of them."""
+    (indices,) = (values >= least).nonzero()
     if surplus := len(indices) - count:
         indices = np.delete(indices, np.flatnonzero(values[indices] == least)[-surplus:])
     return indices
@@ -180,19 +200,29 @@ def _largest(values: Floats, count: int) -> Indices:
 def _nucleus(weights: Floats, top_p: float) -> Indices:
     """Return the indices of the fewest weights that make up `top_p` of the total, rising."""
     total = float(weights.sum())
-    # All that lie below this floor weigh less than what top-p drops, so they need no sorting.
-    floor = min(1.0, total * (1 - top_p) / len(weights))
-    candidates = np.flatnonzero(weights >= floor)
-    weights = weights[candidates]
-    running = np.sort(weights)[::-1].cumsum(dtype=np.float64)
-    count = min(int(running.searchsorted(top_p * total)) + 1, len(weights))
-    return candidates[_largest(weights, count)]
+    # All that lie below the last floor weigh less than what top-p drops, so they need no sorting.
+    # The first leaves far fewer, and as a rule still enough.
+    for share in (min(_USUAL_TAIL, len(weights)), len(weights)):
+        (candidates,) = (weights >= min(1.0, total * (1 - top_p) / share)).nonzero()
+        kept = weights[candidates]
+        falling = np.sort(kept)[::-1]
+        running = _running_sum(falling)
+        if running[-1] >= top_p * total:
+            break
+    count = min(int(running.searchsorted(top_p * total)) + 1, len(kept))
+    return candidates[_down_to(falling[count - 1], kept, count)]
 
 
 def _locate(weights: Floats, uniform: float) -> tuple[int, float]:
     """Return the index that `uniform` falls in, never one of no weight, and how far into it."""
-    running = weights.cumsum(dtype=np.float64)
-    target = min(uniform * running[-1], math.nextafter(running[-1], 0))
-    index = int(running.searchsorted(target, side="right"))
-    before = running[index - 1] if index else 0.0
-    return index, float((target - before) / (running[index] - before))
+    running = _running_sum(weights)
+    total = running.item(-1)
+    target = min(uniform * total, math.nextafter(total, 0))
+    index = int(running.searchsorted(target, "right"))
+    before = running.item(index - 1) if index else 0.0
+    return index, (target - before) / (running.item(index) - before)
+
+
+def _running_sum(weights: Floats) -> NDArray[np.float64]:
+    """It equals `cumsum(dtype=np.float64)`, which is slower to convert."""
+    return np.add.accumulate(weights.astype(np.float64))
