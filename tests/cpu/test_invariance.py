@@ -1,6 +1,7 @@
 """A request's logits and seeded tokens are the same bits, however the engine gets to them."""
 
 import random
+from functools import partial
 
 import numpy as np
 import pytest
@@ -72,11 +73,20 @@ def test_after_preemption(model, alone):
     assert is_same
 
 
-def test_at_every_level(tiny, level):
-    alone, _ = run(
-        tiny, [[prompt] for prompt in PROMPTS], {"cpu.kernels": level}, enforce_eager=True
-    )
-    together, engine = run(tiny, [PROMPTS], {"cpu.kernels": level}, max_num_batched_tokens=50)
+@pytest.mark.parametrize("quantization", ["int8", "int4"])
+def test_with_quantised_weights(model, quantization):
+    one_by_one = [[prompt] for prompt in PROMPTS]
+    alone, _ = run(model, one_by_one, {"cpu.threads": 1}, quantization=quantization)
+    together, _ = run(model, [PROMPTS], {}, quantization=quantization, max_num_batched_tokens=140)
+    is_same = together == alone
+    assert is_same
+
+
+@pytest.mark.parametrize("quantization", [None, "int8", "int4"])
+def test_at_every_level(tiny, level, quantization):
+    start = partial(run, tiny, options={"cpu.kernels": level}, quantization=quantization)
+    alone, _ = start([[prompt] for prompt in PROMPTS], enforce_eager=True)
+    together, engine = start([PROMPTS], max_num_batched_tokens=50)
     assert engine.plan.facts["kernels"] == level
     is_same = together == alone
     assert is_same

@@ -9,12 +9,18 @@ FORMATS = [
     ("float16", "float32"),
     ("bfloat16", "int16"),
 ]
+QUANTISED = [("bfloat16", "int8"), ("float32", "int4")]
 # Rows, outputs and inputs: below, at and past a tile, a strip, a segment and a staged block.
 SHAPES = [(1, 1, 1), (2, 17, 3), (5, 48, 31), (7, 130, 64), (13, 200, 1025), (401, 70, 2100)]
 
 
 @pytest.fixture(params=FORMATS, ids="-".join)
 def form(request):
+    return request.param
+
+
+@pytest.fixture(params=FORMATS + QUANTISED, ids="-".join)
+def any_form(request):
     return request.param
 
 
@@ -34,13 +40,13 @@ def test_linear_matches_float64(level, form, shape):
     torch.testing.assert_close(actual.double(), expected, rtol=0, atol=tolerance)
 
 
-def test_a_row_has_the_same_bits_in_any_company_on_any_threads(level, form):
+def test_a_row_has_the_same_bits_in_any_company_on_any_threads(level, any_form):
     x, weight = randn(200, 1100), randn(100, 1100, seed=1)
-    ops = make_ops(level, *form, threads=1)
+    ops = make_ops(level, *any_form, threads=1)
     matrix = packed(ops, "linear", weight)
     alone = torch.cat([ops.linear(row[None], matrix) for row in x])
     for threads in (1, 2, 3, 8):
-        ops = make_ops(level, *form, threads=threads)
+        ops = make_ops(level, *any_form, threads=threads)
         for count in (2, 3, 4, 5, 6, 17, 200):
             assert torch.equal(ops.linear(x[:count], matrix), alone[:count])
 
@@ -57,8 +63,8 @@ def test_integer_sums_do_not_overflow_when_a_row_meets_itself(level, inputs, siz
 
 
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
-def test_a_bad_value_spoils_its_own_row_and_no_other(level, form, poison):
-    ops = make_ops(level, *form)
+def test_a_bad_value_spoils_its_own_row_and_no_other(level, any_form, poison):
+    ops = make_ops(level, *any_form)
     x = randn(3, 70)
     x[1, 40] = poison
     x[2] = 0

@@ -26,8 +26,11 @@ def make_config(layers=(), options=None, **settings):
 
 
 def make_ops(level, dtype="float32", arithmetic="float32", threads=2):
+    """`arithmetic` may also be a quantisation."""
+    quantization = arithmetic if arithmetic in ("int8", "int4") else None
+    arithmetic = "auto" if quantization else arithmetic
     options = CpuOptions(kernels=level, arithmetic=arithmetic, threads=threads, bind_threads=False)
-    config = make_config(options=options, dtype=dtype)
+    config = make_config(options=options, dtype=dtype, quantization=quantization)
     threads_before = torch.get_num_threads()
     device = CpuDevice(options, Placement())
     torch.set_num_threads(threads_before)  # An engine has a thread of its own for this.

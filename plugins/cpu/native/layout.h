@@ -26,7 +26,10 @@ struct Rows {
   float* operator[](Size row) const { return data + row * stride; }
 };
 
-enum class Format { float32, bfloat16, float16, int16 };
+enum class Format { float32, bfloat16, float16, int16, int8, int4 };
+
+// The 8-bit and 4-bit formats take this many inputs at a time.
+constexpr Size kQuantBlock = 64;
 
 // Strips of kStrip outputs, with the inputs running down each; then a scale for every output.
 // Each output is therefore summed in one order, whatever the number of rows or threads.
@@ -37,11 +40,24 @@ struct Matrix {
 
   Size strips() const { return divide_up(outputs, kStrip); }
   Size strip_bytes() const {
-    return kStrip * (format == Format::float32 ? 4 * inputs : 2 * round_up(inputs, 2));
+    switch (format) {
+      case Format::float32: return kStrip * 4 * inputs;
+      case Format::int8: return kStrip * round_up(inputs, kQuantBlock);
+      case Format::int4: return kStrip * divide_up(inputs, kQuantBlock) * (kQuantBlock / 2 + 4);
+      default: return kStrip * 2 * round_up(inputs, 2);
+    }
   }
-  Size size_bytes() const { return strips() * (strip_bytes() + kStrip * Size{sizeof(float)}); }
+  Size size_bytes() const {
+    const Size scales = strips() * kStrip + (has_input_scales() ? inputs : 0);
+    return strips() * strip_bytes() + scales * Size{sizeof(float)};
+  }
   std::byte* strip(Size index) const { return data + index * strip_bytes(); }
   float* scales() const { return reinterpret_cast<float*>(strip(strips())); }
+
+  // Columns of small weights tend to meet large activations, and 4 bits would round them away.
+  // So each column is divided by its typical size, and the activations multiplied.
+  bool has_input_scales() const { return format == Format::int4; }
+  float* input_scales() const { return scales() + strips() * kStrip; }
 };
 
 // For each block and head: keys as [block_size / kStrip][head_size][kStrip], then values as

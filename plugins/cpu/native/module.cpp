@@ -24,7 +24,9 @@ NB_MODULE(_native, module) {
       .value("float32", Format::float32)
       .value("bfloat16", Format::bfloat16)
       .value("float16", Format::float16)
-      .value("int16", Format::int16);
+      .value("int16", Format::int16)
+      .value("int8", Format::int8)
+      .value("int4", Format::int4);
   nb::enum_<Activation>(module, "Activation")
       .value("none", Activation::none)
       .value("silu", Activation::silu)

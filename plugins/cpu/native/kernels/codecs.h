@@ -1,8 +1,8 @@
-// How each weight format is stored and multiplied.
+// How the formats of 16 and 32 bits are stored and multiplied.
 //
-// A strip is a column of steps, each of kStrip `Unit`s; a unit holds kDepth inputs of one output.
+// A strip is a column of steps. Each holds kDepth inputs, in kUnits lines of kStrip `Unit`s.
 // `encode` makes an output's units and `stage` a token's `Input`s; both return their scale.
-// A step takes kParts multiplications, each of one `Input` by a vector from `load`.
+// A step takes kParts `Input`s. Here, each multiplies a vector from `load`.
 #pragma once
 
 #include <algorithm>
@@ -31,7 +31,7 @@ struct FloatArithmetic {
 template <class T>
 struct Plain : FloatArithmetic {
   using Unit = T;
-  static constexpr int kDepth = 1, kParts = 1;
+  static constexpr int kDepth = 1, kUnits = 1, kParts = 1;
 
   static float encode(const float* x, Size size, Unit* units) {
     convert(x, units, size);
@@ -44,7 +44,7 @@ struct Plain : FloatArithmetic {
 // In pairs, so that widening takes one shift or one mask.
 struct BFloat16Pairs : FloatArithmetic {
   using Unit = std::uint32_t;
-  static constexpr int kDepth = 2, kParts = 2;
+  static constexpr int kDepth = 2, kUnits = 1, kParts = 2;
 
   static float encode(const float* x, Size size, Unit* units) {
     convert(x, reinterpret_cast<BFloat16*>(units), size);
@@ -69,7 +69,7 @@ struct Int16Pairs {
   using Unit = std::uint32_t;
   using Input = std::uint32_t;
   using Sum = Words;
-  static constexpr int kDepth = 2, kParts = 1;
+  static constexpr int kDepth = 2, kUnits = 1, kParts = 1;
 
   static float encode(const float* x, Size size, Unit* units) {
     constexpr float kLongest = 46300;  // rounding lengthens a segment by at most 16
@@ -106,16 +106,5 @@ struct Int16Pairs {
     return dot_pairs(input, weights, sum);
   }
 };
-
-// Calls visit with a value of the format's codec.
-template <class Visit>
-void with_codec(Format format, Visit visit) {
-  switch (format) {
-    case Format::float32: return visit(Plain<float>{});
-    case Format::bfloat16: return visit(BFloat16Pairs{});
-    case Format::float16: return visit(Plain<Float16>{});
-    case Format::int16: return visit(Int16Pairs{});
-  }
-}
 
 }  // namespace bedplate::BEDPLATE_LEVEL

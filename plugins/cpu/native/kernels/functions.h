@@ -57,6 +57,10 @@ ALWAYS_INLINE Floats activate(Floats x, Activation activation) {
   return x;
 }
 
+inline void multiply_each(const float* x, const float* y, float* out, Size size) {
+  for_vectors(size, [&](Size i, Size count) { store(out + i, load(x + i, count) * load(y + i, count), count); });
+}
+
 // Normalises `norm.size` features.
 inline void normalize(const float* x, const Norm& norm, float* out) {
   float mean = 0;

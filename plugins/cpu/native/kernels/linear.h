@@ -18,7 +18,7 @@ class LinearBlock {
   using Input = typename Codec::Input;
   using Unit = typename Codec::Unit;
   static constexpr Size kTileWidth = kStreams * kStrip;
-  static constexpr Size kStepBytes = kStrip * sizeof(Unit);
+  static constexpr Size kLineBytes = kStrip * sizeof(Unit), kStepBytes = Codec::kUnits * kLineBytes;
   static constexpr Size kSegmentSteps = kSegment / Codec::kDepth;
 
  public:
@@ -28,7 +28,7 @@ class LinearBlock {
         // The extra line keeps rows of a round size from sharing a set of the cache.
         input_stride_(round_up(steps_ * Codec::kParts, kStrip) + kStrip) {
     const Size rows = std::min(call.out.count, kMostStagedRows);
-    normed_ = scratch.take<float>(call.norm.size);
+    normed_ = scratch.take<float>(call.matrix.inputs);
     inputs_ = scratch.take<Input>(rows * input_stride_);
     row_scales_ = scratch.take<float>(rows);
     sums_ = scratch.take<float>(rows * kTileWidth);
@@ -58,6 +58,10 @@ class LinearBlock {
         normalize(x, call_.norm, normed_);
         x = normed_;
       }
+      if (call_.matrix.has_input_scales()) {
+        multiply_each(x, call_.matrix.input_scales(), normed_, call_.matrix.inputs);
+        x = normed_;
+      }
       Input* inputs = inputs_ + r * input_stride_;
       inputs[steps_ * Codec::kParts - 1] = Input{};  // an odd size leaves half a step
       row_scales_[r] = Codec::stage(x, call_.matrix.inputs, inputs);
@@ -69,12 +73,12 @@ class LinearBlock {
     // With several passes over a segment, each fetches its share of the next one.
     const Size lead_bytes =
         passes == 1 ? kStreamingPrefetchBytes : std::min(steps_, kSegmentSteps) * kStepBytes;
-    const Size prefetch_stride = divide_up(kStepBytes, passes);
+    const Size prefetch_stride = divide_up(kLineBytes, passes);
     for (Size start = 0; start < steps_; start += kSegmentSteps) {
       const Size steps = std::min(kSegmentSteps, steps_ - start);
       const Unit* strips[kStreams];
       for (Size i = 0; i < count; ++i) {
-        strips[i] = reinterpret_cast<const Unit*>(call_.matrix.strip(sources[i])) + start * kStrip;
+        strips[i] = reinterpret_cast<const Unit*>(call_.matrix.strip(sources[i]) + start * kStepBytes);
       }
       for (Size pass = 0; pass < passes; ++pass) {
         const Range tile = Range{0, rows}.part(pass, passes);
@@ -82,7 +86,7 @@ class LinearBlock {
             .inputs = inputs_ + tile.begin * input_stride_ + start * Codec::kParts,
             .input_stride = input_stride_,
             .strips = strips,
-            .step_stride = kStrip,
+            .step_stride = Codec::kUnits * kStrip,
             .steps = steps,
             .prefetch_bytes = lead_bytes + steps * kStepBytes * pass / passes,
             .prefetch_stride_bytes = prefetch_stride,

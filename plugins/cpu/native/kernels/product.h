@@ -3,7 +3,7 @@
 
 #include <type_traits>
 
-#include "codecs.h"
+#include "quantised.h"
 
 namespace bedplate::BEDPLATE_LEVEL {
 
@@ -15,7 +15,8 @@ struct Product {
   Size input_stride;
   const typename Codec::Unit* const* strips;  // the first step of each
   Size step_stride, steps;
-  // Each step prefetches at this distance from every strip's start, which then grows by the stride.
+  // Each line of a step prefetches at this distance from every strip's start, which then grows by
+  // the stride.
   Size prefetch_bytes, prefetch_stride_bytes;
   float* sums;  // [rows][strips * kStrip]
   Size sums_stride;
@@ -25,16 +26,30 @@ struct Product {
 // How many vectors of sums each row can keep in registers.
 constexpr int tile_vectors(int rows) { return kRegisters == 32 || rows <= 2 ? 4 : 2; }
 
+// The first step of each of a tile's vectors. A tile starts where a strip does, or lies within one.
+template <int Width, class Codec>
+ALWAYS_INLINE auto columns_of(const Product<Codec>& product, std::size_t first_vector) {
+  std::array<const typename Codec::Unit*, Width> columns;
+  const Size skipped = Width < kVectorsPerStrip ? first_vector % kVectorsPerStrip : 0;
+  UNROLLED for (int v = 0; v < Width; ++v) {
+    const Size strip = first_vector / kVectorsPerStrip + v / kVectorsPerStrip;
+    columns[v] = product.strips[strip] + (skipped + v % kVectorsPerStrip) * kLanes;
+  }
+  return columns;
+}
+
+template <class Columns>
+ALWAYS_INLINE void prefetch_strips(const Columns& columns, Size ahead) {
+  UNROLLED for (std::size_t v = 0; v < columns.size(); v += kVectorsPerStrip) {
+    __builtin_prefetch(reinterpret_cast<void*>(std::uintptr_t(columns[v]) + ahead), 0, 2);
+  }
+}
+
 template <class Codec, int Height, int Width>
 __attribute__((noinline)) void multiply_tile(const Product<Codec>& product, Size first_vector) {
-  using Unit = typename Codec::Unit;
   constexpr bool kIsFloat = std::is_same_v<typename Codec::Sum, Floats>;
 
-  const Unit* columns[Width];
-  UNROLLED for (int v = 0; v < Width; ++v) {
-    const std::size_t vector = first_vector + v;
-    columns[v] = product.strips[vector / kVectorsPerStrip] + vector % kVectorsPerStrip * kLanes;
-  }
+  const auto columns = columns_of<Width>(product, first_vector);
   float* const out = product.sums + first_vector * kLanes;
   const Size out_stride = product.sums_stride, input_stride = product.input_stride;
   const bool continues = product.continues;
@@ -51,9 +66,7 @@ __attribute__((noinline)) void multiply_tile(const Product<Codec>& product, Size
   const Size prefetch_stride = product.prefetch_stride_bytes;
   Size ahead = product.prefetch_bytes;
   for (Size offset = 0; offset != end; offset += step_stride, ahead += prefetch_stride) {
-    UNROLLED for (int v = 0; v < Width; v += kVectorsPerStrip) {
-      __builtin_prefetch(reinterpret_cast<void*>(std::uintptr_t(columns[v]) + ahead), 0, 2);
-    }
+    prefetch_strips(columns, ahead);
     UNROLLED for (int part = 0; part < Codec::kParts; ++part, ++inputs) {
       decltype(Codec::load(nullptr, 0)) weights[Width];
       UNROLLED for (int v = 0; v < Width; ++v) weights[v] = Codec::load(columns[v] + offset, part);
@@ -70,6 +83,67 @@ __attribute__((noinline)) void multiply_tile(const Product<Codec>& product, Size
     float* const target = out + r * out_stride + v * kLanes;
     if constexpr (kIsFloat) store(target, sums[r][v]);
     else store(target, to_floats(Ints(sums[r][v])) + (continues ? load(target) : Floats{}));
+  }
+}
+
+// Hides the sum from GCC, which would otherwise keep every address of an unrolled loop on the stack.
+template <class T>
+ALWAYS_INLINE void advance(T& position, Size distance) {
+  position += distance;
+  asm("" : "+r"(position));
+}
+
+// The registers hold a group's integer sums, so the floats that they are added to stay in memory.
+template <IsGrouped Codec, int Height, int Width>
+__attribute__((noinline)) void multiply_tile(const Product<Codec>& product, Size first_vector) {
+  auto columns = columns_of<Width>(product, first_vector);
+  Floats totals[Height][Width];
+  const auto out = [&](int r, int v) {
+    return product.sums + r * product.sums_stride + (first_vector + v) * kLanes;
+  };
+  UNROLLED for (int r = 0; r < Height; ++r) UNROLLED for (int v = 0; v < Width; ++v) {
+    totals[r][v] = product.continues ? load(out(r, v)) : Floats{};
+  }
+
+  const typename Codec::Input* inputs[Height];
+  UNROLLED for (int r = 0; r < Height; ++r) inputs[r] = product.inputs + r * product.input_stride;
+  const auto column = [&](int v) { return columns[v - v % kVectorsPerStrip] + v % kVectorsPerStrip * kLanes; };
+  const Size prefetch_stride = product.prefetch_stride_bytes;
+  Size ahead = product.prefetch_bytes;
+  for (Size step = product.steps; step; --step) {
+    UNROLLED for (int group = 0; group < Codec::kGroups; ++group) {
+      QuadSums sums[Height][Width];
+      UNROLLED for (int r = 0; r < Height; ++r) UNROLLED for (int v = 0; v < Width; ++v) {
+        sums[r][v] = QuadSums(splat(inputs[r][Codec::kWords]));
+      }
+      UNROLLED for (int word = 0; word < Codec::kWords; ++word) {
+        if (group * Codec::kWords + word < Codec::kUnits) {
+          prefetch_strips(columns, ahead);
+          advance(ahead, prefetch_stride);
+        }
+        Words weights[Width];
+        UNROLLED for (int v = 0; v < Width; ++v) weights[v] = Codec::load(column(v), group, word);
+        UNROLLED for (int r = 0; r < Height; ++r) {
+          const Words input = splat(inputs[r][word]);
+          UNROLLED for (int v = 0; v < Width; ++v) sums[r][v] = dot_quads(weights[v], input, sums[r][v]);
+        }
+      }
+      UNROLLED for (int r = 0; r < Height; ++r) {
+        const Floats of_inputs = Floats(splat(inputs[r][Codec::kWords + 1]));
+        UNROLLED for (int v = 0; v < Width; ++v) {
+          const Floats scales = Codec::scales(column(v), group, of_inputs);
+          totals[r][v] = multiply_add(to_floats(total_of(sums[r][v])), scales, totals[r][v]);
+        }
+        advance(inputs[r], Codec::kWords + 2);
+      }
+      if constexpr (2 * Height * Width + Width + 3 > kRegisters) asm("" : "+m"(totals));
+    }
+    UNROLLED for (int v = 0; v < Width; v += kVectorsPerStrip) advance(columns[v], Codec::kUnits * kStrip);
+    ahead -= Codec::kUnits * kStrip * sizeof(typename Codec::Unit);
+  }
+
+  UNROLLED for (int r = 0; r < Height; ++r) UNROLLED for (int v = 0; v < Width; ++v) {
+    store(out(r, v), totals[r][v]);
   }
 }
 

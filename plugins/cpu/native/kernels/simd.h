@@ -3,6 +3,7 @@
 
 #include <bit>
 #include <cstring>
+#include <initializer_list>
 #include <utility>
 
 #ifdef __AVX2__
@@ -38,6 +39,9 @@ using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = std::int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = std::uint32_t __attribute__((vector_size(4 * kLanes)));
 using Shorts = std::uint16_t __attribute__((vector_size(2 * kLanes)));
+using Bytes = std::uint8_t __attribute__((vector_size(kLanes)));
+using HalfWords = std::uint16_t __attribute__((vector_size(4 * kLanes)));
+using SignedHalfWords = std::int16_t __attribute__((vector_size(4 * kLanes)));
 
 struct BFloat16 { std::uint16_t bits; };
 struct Float16 { std::uint16_t bits; };
@@ -108,11 +112,51 @@ ALWAYS_INLINE Words dot_pairs(Words a, Words b, Words sums) {
 #endif
 }
 
+// A lane of narrow sums is two int16, which wrap. Otherwise it is an int32.
+#if defined(INTRINSIC) && !defined(__AVX512VNNI__) && !defined(__AVXVNNI__)
+constexpr bool kHasNarrowSums = true;
+using QuadSums = HalfWords;
+#else
+constexpr bool kHasNarrowSums = false;
+using QuadSums = Words;
+#endif
+
+// Each lane holds four bytes, unsigned in `a` and signed in `b`; adds their products to the lane.
+// With narrow sums, the first two products together must fit an int16, as must the last two.
+ALWAYS_INLINE QuadSums dot_quads(Words a, Words b, QuadSums sums) {
+#if defined(__AVX512VNNI__)
+  asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+#elif defined(__AVXVNNI__)
+  asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b));
+#elif defined(INTRINSIC)
+  sums += HalfWords(INTRINSIC(maddubs_epi16)(NativeInts(a), NativeInts(b)));
+  asm("" : "+v"(sums));  // or GCC regroups the additions, and runs out of registers
+#else
+  const Words low = Words((HalfWords(a) & 0xff) * HalfWords(SignedHalfWords(HalfWords(b) << 8) >> 8));
+  const Words high = Words((HalfWords(a) >> 8) * HalfWords(SignedHalfWords(b) >> 8));
+  for (const Words pairs : {low, high}) sums += Words(Ints(pairs << 16) >> 16) + Words(Ints(pairs) >> 16);
+#endif
+  return sums;
+}
+
+ALWAYS_INLINE Ints total_of(QuadSums sums) {
+  return Ints(kHasNarrowSums ? dot_pairs(Words(sums), splat(0x00010001u), Words{}) : Words(sums));
+}
+
 // Both return `a` if it is NaN.
 ALWAYS_INLINE Floats max(Floats a, Floats b) { return b > a ? b : a; }
 ALWAYS_INLINE Floats min(Floats a, Floats b) { return b < a ? b : a; }
 ALWAYS_INLINE Floats abs(Floats x) { return Floats(Words(x) & 0x7fffffff); }
 ALWAYS_INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
+
+ALWAYS_INLINE Floats square_root(Floats x) {
+#ifdef INTRINSIC
+  return INTRINSIC(sqrt_ps)(x);
+#else
+  UNROLLED for (int i = 0; i < kLanes; ++i) x[i] = __builtin_sqrtf(x[i]);
+  return x;
+#endif
+}
 
 ALWAYS_INLINE Ints lane_numbers() {
   Ints numbers;
@@ -122,12 +166,17 @@ ALWAYS_INLINE Ints lane_numbers() {
 
 template <int Distance, int... Lane>
 ALWAYS_INLINE Floats swap_lanes(Floats x, std::integer_sequence<int, Lane...>) {
-  return Floats{x[Lane ^ Distance]...};
+  return Floats{x[(Lane ^ Distance) % kLanes]...};
+}
+
+template <int Distance>
+ALWAYS_INLINE Floats swap_lanes(Floats x) {
+  return swap_lanes<Distance>(x, std::make_integer_sequence<int, kLanes>{});
 }
 
 template <int Distance = kLanes / 2, class Combine>
 ALWAYS_INLINE float reduce(Floats x, Combine combine) {
-  x = combine(x, swap_lanes<Distance>(x, std::make_integer_sequence<int, kLanes>{}));
+  x = combine(x, swap_lanes<Distance>(x));
   if constexpr (Distance == 1) return x[0];
   else return reduce<Distance / 2>(x, combine);
 }
@@ -144,6 +193,17 @@ ALWAYS_INLINE Words widen(Shorts x) {
 }
 
 ALWAYS_INLINE Shorts low_halves(Words x) { return __builtin_convertvector(x, Shorts); }
+
+ALWAYS_INLINE Bytes low_bytes(Words x) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  // GCC would take the lanes out one by one.
+  const __m256i in_halves = _mm256_shuffle_epi8(__m256i(x), _mm256_set1_epi32(0x0c080400));
+  const __m256i joined = _mm256_permutevar8x32_epi32(in_halves, _mm256_set1_epi64x(4ll << 32));
+  return Bytes(joined[0]);
+#else
+  return __builtin_convertvector(x, Bytes);
+#endif
+}
 
 ALWAYS_INLINE Floats from_float16(Shorts halves) {
 #ifdef INTRINSIC

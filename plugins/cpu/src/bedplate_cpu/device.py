@@ -30,6 +30,7 @@ class CpuDevice(Device):
         self._architecture = find_architecture()
         self.capabilities = Capabilities(
             dtypes=tuple(name for name in DTYPE_BYTES if name not in self._architecture.refusals),
+            quantizations=("int8", "int4"),
             cache_layout=LAYOUT,
             batch_invariant=True,
         )

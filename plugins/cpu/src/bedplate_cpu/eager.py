@@ -15,12 +15,8 @@ from bedplate_cpu import _native
 from bedplate_cpu.cache import CpuCache
 from bedplate_cpu.calls import Call, KernelOps
 from bedplate_cpu.device import CpuDevice
-from bedplate_cpu.options import CpuOptions
+from bedplate_cpu.formats import choose_formats, describe_formats
 from bedplate_cpu.pages import Slabs
-
-_MATRIX_ROLES = ("embedding", "head", "linear")
-# AVX-512 without VNNI needs two instructions for int16, and has only two ports to run them.
-_LEVELS_WITH_FAST_INT16 = ("avx2", "avx2_vnni", "avx512_vnni")
 
 
 class CpuOps(KernelOps):
@@ -31,16 +27,12 @@ class CpuOps(KernelOps):
         self.executor = device.executor
         self._level = device.level
         self._dtype = config.dtype
-        self._format = _choose_format(config, device.level)
+        self._formats = choose_formats(config, device.level)
         self._slabs = Slabs(device)
         self._torch_ops: set[str] = set()
 
     def describe(self) -> Mapping[str, str]:
-        is_scaled = self._format is _native.Format.int16
-        facts = {
-            "kernels": self._level,
-            "weights": f"{self._dtype}, multiplied as {'scaled int16' if is_scaled else 'float32'}",
-        }
+        facts = {"kernels": self._level, "weights": describe_formats(self._formats)}
         if self._torch_ops:
             facts["fallback to torch"] = ", ".join(sorted(self._torch_ops))
         return facts
@@ -48,10 +40,9 @@ class CpuOps(KernelOps):
     def pack(self, spec: WeightSpec, tensor: Tensor) -> Any:
         if spec.role != "rotary_table":
             tensor = tensor.to(getattr(torch, self._dtype))
-        if spec.role not in _MATRIX_ROLES:
+        if spec.role not in self._formats:
             return tensor.float().contiguous().numpy().copy()
-        # A table that is only looked up gains nothing from integers.
-        stored = _native.Format[self._dtype] if spec.role == "embedding" else self._format
+        stored = self._formats[spec.role]
         outputs, inputs = spec.shape
         storage = self._slabs.take(_native.matrix_bytes(stored, outputs, inputs))
         matrix = _native.Matrix(stored, outputs, inputs, storage)
@@ -60,7 +51,7 @@ class CpuOps(KernelOps):
         return matrix
 
     def unpack(self, weight: Weight) -> Tensor:
-        if weight.spec.role not in _MATRIX_ROLES:
+        if weight.spec.role not in self._formats:
             return torch.from_numpy(weight.data.copy())
         rows: Tensor = self.embed(torch.arange(weight.spec.shape[0]), weight)
         return rows
@@ -98,14 +89,6 @@ def locate_sequences(step: Step, cache: Cache) -> _native.Sequences:
     if not isinstance(cache, CpuCache):
         raise TypeError(f"the cpu kernels cannot use a {type(cache).__qualname__} as their cache")
     return _native.Sequences(cache.native, step.query_lens, step.cached_lens, step.block_tables)
-
-
-def _choose_format(config: Config, level: str) -> _native.Format:
-    arithmetic = config.options(CpuOptions).arithmetic
-    wants_int16 = (
-        level in _LEVELS_WITH_FAST_INT16 if arithmetic == "auto" else arithmetic == "int16"
-    )
-    return _native.Format["int16" if wants_int16 and config.dtype != "float32" else config.dtype]
 
 
 def _with_adjacent_features(x: Tensor) -> Tensor:

@@ -1,0 +1,268 @@
+// The 8-bit and 4-bit formats. Both multiply unsigned weights by activations of 8 signed bits.
+//
+// A step is a block of kQuantBlock inputs, in one or more groups. A group's products are summed as
+// integers, then scaled and added to a float. It is staged as its bytes, four to a word; the
+// sum to start from, which cancels the weights' offset; and its scale.
+#pragma once
+
+#include <array>
+
+#include "codecs.h"
+
+namespace bedplate::BEDPLATE_LEVEL {
+
+constexpr int kBlockVectors = kQuantBlock / kLanes;
+using Block = std::array<Floats, kBlockVectors>;
+
+// Pads with zeros, if fewer than a block's inputs remain.
+ALWAYS_INLINE Block load_block(const float* x, Size remaining) {
+  Block block;
+  if (remaining >= kQuantBlock) {
+    UNROLLED for (int v = 0; v < kBlockVectors; ++v) block[v] = load(x + v * kLanes);
+    return block;
+  }
+  Block padded{};
+  std::memcpy(&padded, x, remaining * sizeof(float));
+  return padded;
+}
+
+// Spreads each value over its whole block, so that an outlier does not coarsen its neighbours'
+// rounding. Dot products grow by kQuantBlock, as does a block that is rotated twice.
+template <int Distance = 1>
+ALWAYS_INLINE void hadamard(Block& x) {
+  if constexpr (Distance < kLanes) {
+    const Floats signs = (lane_numbers() & Distance) != 0 ? splat(-1.f) : splat(1.f);
+    UNROLLED for (Floats& v : x) v = multiply_add(v, signs, swap_lanes<Distance>(v));
+  } else {
+    constexpr int kApart = Distance / kLanes;
+    UNROLLED for (int v = 0; v < kBlockVectors; ++v) {
+      if (v & kApart) continue;
+      const Floats a = x[v], b = x[v + kApart];
+      x[v] = a + b, x[v + kApart] = a - b;
+    }
+  }
+  if constexpr (2 * Distance < kQuantBlock) hadamard<2 * Distance>(x);
+}
+
+// The greater magnitude, where NaN is the greatest.
+ALWAYS_INLINE Floats larger(Floats a, Floats b) {
+  const Ints left = Ints(abs(a)), right = Ints(abs(b));
+  return Floats(left > right ? left : right);
+}
+
+ALWAYS_INLINE float largest_of(Floats x) { return reduce(x, larger); }
+
+// Narrow sums are two int16 for each output: one takes the first two of every four inputs, and
+// the other the rest. Returns the length of each one's share of `count` vectors, in alternate pairs.
+ALWAYS_INLINE Floats lengths_of_shares(const Floats* x, int count) {
+  Floats squares{};
+  UNROLLED for (int v = 0; v < count; ++v) squares = multiply_add(x[v], x[v], squares);
+  squares += swap_lanes<1>(squares);
+  if constexpr (kLanes > 4) squares += swap_lanes<4>(squares);
+  if constexpr (kLanes > 8) squares += swap_lanes<8>(squares);
+  return square_root(squares);
+}
+
+// What the two formats share. `Self::span` says how large a group's unit must be.
+template <class Self, int GroupSize, int Offset>
+struct Grouped {
+  using Unit = std::uint32_t;
+  using Input = std::uint32_t;
+  static constexpr int kDepth = kQuantBlock, kGroups = kQuantBlock / GroupSize;
+  static constexpr int kWords = GroupSize / 4, kGroupVectors = GroupSize / kLanes;
+  static constexpr int kParts = kGroups * (kWords + 2);
+
+  static float stage(const float* x, Size size, Input* inputs) {
+    for (Size start = 0; start < size; start += kQuantBlock) {
+      Block block = load_block(x + start, size - start);
+      if constexpr (Self::kIsRotated) hadamard(block);
+      UNROLLED for (int group = 0; group < kGroups; ++group, inputs += kWords + 2) {
+        stage_group(&block[group * kGroupVectors], inputs);
+      }
+    }
+    return 1;
+  }
+
+ protected:
+  // Values so small that their squares vanish then round to zero.
+  static constexpr float kLeastScale = 1e-18f;
+
+  static ALWAYS_INLINE void stage_group(const Floats* x, Input* inputs) {
+    // Integers cannot carry a NaN, so the scale does.
+    const float scale = largest_of(larger(Self::span(x), splat(kLeastScale)));
+    const float gain = 1 / scale;
+    UNROLLED for (int v = 0; v < kGroupVectors; ++v) {
+      write(inputs + v * kLanes / 4, low_bytes(Words(multiply_add(x[v], splat(gain), splat(kRounder)))));
+    }
+    QuadSums excess{};
+    UNROLLED for (int word = 0; word < kWords; ++word) {
+      excess = dot_quads(splat(Offset * 0x01010101u), splat(inputs[word]), excess);
+    }
+    inputs[kWords] = Words(-excess)[0];
+    inputs[kWords + 1] = std::bit_cast<Input>(scale);
+  }
+
+  static ALWAYS_INLINE Floats peaks_of(const Floats* x) {
+    Floats peaks{};
+    UNROLLED for (int v = 0; v < kGroupVectors; ++v) peaks = larger(peaks, x[v]);
+    return peaks;
+  }
+};
+
+// Rotated weights with a scale for each output.
+//
+// Without VNNI, sums stay in int16 for a whole group, which saves most of the widening. A dot
+// product is at most the product of its vectors' lengths, so both are scaled to keep that in range.
+struct Int8 : Grouped<Int8, kHasNarrowSums ? 16 : 64, 128> {
+  static constexpr bool kIsRotated = true;
+  static constexpr int kUnits = kQuantBlock / 4;
+  // Rounding lengthens a share of 8 values by less than 1.5.
+  static constexpr float kLongestWeights = 180, kLongestInputs = 32767 / (kLongestWeights + 1.5f) - 1.5f;
+
+  static ALWAYS_INLINE Floats span(const Floats* x) {
+    Floats peaks = peaks_of(x);
+    if constexpr (!kHasNarrowSums) return peaks * (1.f / 127);
+    // The instruction saturates the sum of two products, whose weights may be 255.
+    UNROLLED for (int v = 0; v < kGroupVectors; ++v) peaks = larger(peaks, x[v] + swap_lanes<1>(x[v]));
+    return larger(peaks * (1.f / 127), lengths_of_shares(x, kGroupVectors) * (1 / kLongestInputs));
+  }
+
+  static float encode(const float* x, Size size, Unit* units) {
+    Floats spans = splat(kLeastScale);
+    for (Size start = 0; start < size; start += kQuantBlock) {
+      Block block = load_block(x + start, size - start);
+      hadamard(block);
+      UNROLLED for (int group = 0; group < kGroups; ++group) {
+        const Floats* const values = &block[group * kGroupVectors];
+        spans = larger(spans, peaks_of(values) * (1.f / 127));
+        if constexpr (kHasNarrowSums) {
+          spans = larger(spans, lengths_of_shares(values, kGroupVectors) * (1 / kLongestWeights));
+        }
+      }
+    }
+    const float scale = largest_of(spans), gain = 1 / scale;
+    for (Size start = 0; start < size; start += kQuantBlock) {
+      Block block = load_block(x + start, size - start);
+      hadamard(block);
+      UNROLLED for (const Floats& values : block) {
+        write(units, low_bytes(Words(multiply_add(values, splat(gain), splat(kRounder + 128)))));
+        units += kLanes / 4;
+      }
+    }
+    return scale / kQuantBlock;
+  }
+
+  static void decode(const Unit* units, Size size, float* x) {
+    const auto* bytes = reinterpret_cast<const std::uint8_t*>(units);
+    for (Size start = 0; start < size; start += kQuantBlock) {
+      Block block;
+      for (int i = 0; i < kQuantBlock; ++i) block[i / kLanes][i % kLanes] = *bytes++ - 128;
+      hadamard(block);
+      std::memcpy(x + start, &block, std::min(kQuantBlock, size - start) * sizeof(float));
+    }
+  }
+
+  static ALWAYS_INLINE Words load(const Unit* block, int group, int word) {
+    return read<Words>(block + (group * kWords + word) * kStrip);
+  }
+  static ALWAYS_INLINE Floats scales(const Unit*, int, Floats of_inputs) { return of_inputs; }
+};
+
+// Weights from -8 to 7, with a scale for every 32. No sum of a group can leave an int16.
+//
+// A unit holds four inputs in its bytes' low halves, and the next four in their high ones.
+// A block's last unit holds its two scales, as bfloat16.
+struct Int4 : Grouped<Int4, 32, 8> {
+  static constexpr bool kIsRotated = false;
+  static constexpr int kUnits = kQuantBlock / 8 + 1;
+
+  static ALWAYS_INLINE Floats span(const Floats* x) { return peaks_of(x) * (1.f / 127); }
+
+  static float encode(const float* x, Size size, Unit* units) {
+    for (Size start = 0; start < size; start += kQuantBlock, units += kUnits) {
+      const Block block = load_block(x + start, size - start);
+      Unit words[2 * (kUnits - 1)];
+      units[kUnits - 1] = 0;
+      for (int group = 0; group < kGroups; ++group) {
+        const Floats* const values = &block[group * kGroupVectors];
+        const std::uint32_t bits = to_bfloat16(splat(search_scale(values)))[0];
+        const float scale = std::bit_cast<float>(bits << 16), gain = scale ? 1 / scale : 0;
+        units[kUnits - 1] |= bits << 16 * group;
+        UNROLLED for (int v = 0; v < kGroupVectors; ++v) {
+          const Floats levels = nearest_levels(values[v] * gain) + (kRounder + 8);
+          write(words + group * kWords + v * kLanes / 4, low_bytes(Words(levels) & 15));
+        }
+      }
+      for (int i = 0; i < kUnits - 1; ++i) units[i] = words[2 * i] | words[2 * i + 1] << 4;
+    }
+    return 1;
+  }
+
+  static void decode(const Unit* units, Size size, float* x) {
+    for (Size i = 0; i < size; ++i) {
+      const Unit* const block = units + i / kQuantBlock * kUnits;
+      const Size at = i % kQuantBlock;
+      const int byte = reinterpret_cast<const std::uint8_t*>(block + at / 8)[at % 4];
+      const float scale = std::bit_cast<float>(block[kUnits - 1] >> at / 32 * 16 << 16);
+      x[i] = ((byte >> (at & 4) & 15) - 8) * scale;
+    }
+  }
+
+  static ALWAYS_INLINE Words load(const Unit* block, int group, int word) {
+    const Words both = read<Words>(block + (group * kWords + word) / 2 * kStrip);
+    return (word % 2 ? both >> 4 : both) & 0x0f0f0f0f;
+  }
+  static ALWAYS_INLINE Floats scales(const Unit* block, int group, Floats of_inputs) {
+    const Words both = read<Words>(block + (kUnits - 1) * kStrip);
+    return Floats(group ? both & 0xffff0000 : both << 16) * of_inputs;
+  }
+
+ private:
+  static ALWAYS_INLINE Floats nearest_levels(Floats x) {
+    return min(max(x, splat(-8.f)), splat(7.f)) + kRounder - kRounder;
+  }
+
+  // Tries putting the extreme value at several places near -8, and fits a scale to each rounding.
+  static ALWAYS_INLINE float search_scale(const Floats* x) {
+    const float peak = largest_of(peaks_of(x));
+    if (!(peak > kLeastScale)) return peak != peak ? peak : 0;
+    Floats highest = x[0];
+    UNROLLED for (int v = 1; v < kGroupVectors; ++v) highest = max(highest, x[v]);
+    const float unit = max_of(highest) == peak ? -peak : peak;
+    Floats relative[kGroupVectors];
+    UNROLLED for (int v = 0; v < kGroupVectors; ++v) relative[v] = x[v] * (1 / unit);
+
+    float best_fit = 0, best_scale = 0;
+    for (const float place : {7.f, 7.3f, 7.6f, 7.9f, 8.2f, 8.5f, 8.8f, 9.2f}) {
+      Floats products{}, squares{};
+      UNROLLED for (const Floats& values : relative) {
+        const Floats levels = nearest_levels(values * place);
+        products = multiply_add(levels, values, products);
+        squares = multiply_add(levels, levels, squares);
+      }
+      const float product = sum_of(products), scale = product / sum_of(squares);
+      const bool is_better = product * scale > best_fit;
+      best_scale = is_better ? scale : best_scale;
+      best_fit = is_better ? product * scale : best_fit;
+    }
+    return best_scale * unit;
+  }
+};
+
+template <class Codec>
+concept IsGrouped = requires { Codec::kGroups; };
+
+// Calls visit with a value of the format's codec.
+template <class Visit>
+void with_codec(Format format, Visit visit) {
+  switch (format) {
+    case Format::float32: return visit(Plain<float>{});
+    case Format::bfloat16: return visit(BFloat16Pairs{});
+    case Format::float16: return visit(Plain<Float16>{});
+    case Format::int16: return visit(Int16Pairs{});
+    case Format::int8: return visit(Int8{});
+    case Format::int4: return visit(Int4{});
+  }
+}
+
+}  // namespace bedplate::BEDPLATE_LEVEL
