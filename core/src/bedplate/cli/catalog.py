@@ -64,6 +64,7 @@ BUILT_IN = {
     "run": BuiltIn("bedplate.cli.run:run", "Answer one prompt."),
     "chat": BuiltIn("bedplate.cli.chat:chat", "Talk with a model."),
     "plan": BuiltIn("bedplate.cli.plan:plan", "Show how a model is set up, and its memory."),
+    "bench": BuiltIn("bedplate.cli.bench:bench", "Measure a model's speed on this machine."),
     "plugins": BuiltIn("bedplate.cli.plugins:plugins", "List the installed plugins."),
 }
 
