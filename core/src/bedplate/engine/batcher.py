@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from bedplate.engine.outputs import Stats
 from bedplate.engine.request import Member, Request
 from bedplate.engine.sampler import Floats
 from bedplate.engine.scheduler import Scheduler
+from bedplate.engine.speculation import Speculator
 from bedplate.plugin import BedplateError, Config, EngineError, Step
 
 if TYPE_CHECKING:
@@ -21,12 +23,20 @@ _Message = tuple[Request, Any]
 class Batcher:
     """Callers hear nothing until `publish`, so `stats` is never behind what they have heard."""
 
-    def __init__(self, config: Config, num_blocks: int, run: Callable[[Step], Floats]) -> None:
+    def __init__(
+        self,
+        config: Config,
+        num_blocks: int,
+        run: Callable[[Step], Floats],
+        speculator: Speculator | None = None,
+    ) -> None:
         self._scheduler = Scheduler[Member](config, num_blocks)
         self._run = run
+        self._speculator = speculator
         self._open: dict[Request, None] = {}
         self._outbox: defaultdict[AbstractEventLoop | None, list[_Message]] = defaultdict(list)
         self._prompt_tokens = self._cached_tokens = self._generated_tokens = 0
+        self._drafted_tokens = self._accepted_tokens = 0
         self.stats = self._count()
 
     @property
@@ -57,6 +67,9 @@ class Batcher:
 
     def step(self) -> None:
         chunks = self._scheduler.schedule()
+        if self._speculator and self._speculator.pays_for(len(chunks)):
+            propose = partial(self._speculator.propose, batch_size=len(chunks))
+            self._scheduler.add_drafts(chunks, propose)
         logits = self._run(self._scheduler.build_step(chunks))
         self._scheduler.commit(chunks)
         first_row = 0
@@ -69,11 +82,14 @@ class Batcher:
             if num_rows and request.members:  # A sibling may just have failed the request.
                 self._feed(member, end - num_rows, logits[first_row : first_row + num_rows])
             first_row += num_rows
+            if num_guesses := len(member.draft):
+                self._verify(member, logits[first_row : first_row + num_guesses])
+                first_row += num_guesses
 
     def publish(self) -> None:
         """Update `stats`, then send callers their news. An event loop is woken just once."""
+        self.stats = self._count()
         while self._outbox:
-            self.stats = self._count()
             event_loop, messages = self._outbox.popitem()
             if event_loop is None:
                 _send(messages)
@@ -82,7 +98,21 @@ class Batcher:
                 event_loop.call_soon_threadsafe(_send, messages)
             except RuntimeError:  # It is closed, so nobody is listening.
                 self.abort(request for request, _ in messages)
-        self.stats = self._count()
+                self.stats = self._count()
+
+    def _verify(self, member: Member, rows: Floats) -> None:
+        """Go on for as long as each sampled token is the guess that the next row was made from.
+
+        The sequence gets just the rows that plain decoding would give it, and in that order.
+        """
+        self._drafted_tokens += len(rows)
+        for index, guess in enumerate(member.draft):
+            if member.is_finished or not member.request.members or member.token_ids[-1] != guess:
+                break
+            self._accepted_tokens += 1
+            self._scheduler.accept_guess(member)
+            self._feed(member, member.num_computed - 1, rows[index : index + 1])
+        self._scheduler.drop_draft(member)
 
     def _feed(self, member: Member, position: int, rows: Floats) -> None:
         request = member.request
@@ -117,6 +147,8 @@ class Batcher:
             prompt_tokens=self._prompt_tokens,
             cached_tokens=self._cached_tokens,
             generated_tokens=self._generated_tokens,
+            drafted_tokens=self._drafted_tokens,
+            accepted_tokens=self._accepted_tokens,
         )
 
 

@@ -14,6 +14,7 @@ from loguru import logger
 from bedplate.engine.batcher import Batcher
 from bedplate.engine.outputs import Stats
 from bedplate.engine.request import Request
+from bedplate.engine.speculation import Speculator
 from bedplate.plugin import EngineError, Progress
 from bedplate.worker.executor import make_executor
 from bedplate.worker.launch import Launch
@@ -37,6 +38,8 @@ class Loop:
     def __init__(self, launch: Launch, progress: Progress) -> None:
         """Return once the worker is ready. An interrupt cancels it, and waits for its clean-up."""
         self.is_closed = False
+        make_drafter = launch.hooks.drafter(launch.config)
+        self._speculator = Speculator(launch.config, make_drafter) if make_drafter else None
         self._progress: Progress | None = progress
         self._failure: BaseException | None = None
         self._inbox: SimpleQueue[_Command] = SimpleQueue()
@@ -103,7 +106,9 @@ class Loop:
                 return
             finally:
                 self._progress = None  # It may refer to whatever owns the engine.
-            self._batcher = Batcher(self.plan.config, self.plan.num_blocks, worker.run)
+            self._batcher = Batcher(
+                self.plan.config, self.plan.num_blocks, worker.run, self._speculator
+            )
             started.put(None)
             self._serve()
             try:

@@ -65,7 +65,7 @@ class Output:
 
 @dataclass(frozen=True, kw_only=True)
 class Delta:
-    """What one step added to a completion. A completion's deltas add up to it exactly."""
+    """What one token added to a completion. A completion's deltas add up to it exactly."""
 
     index: int
     text: str
@@ -92,5 +92,9 @@ class Stats:
     cached_tokens: int
     """Those of `prompt_tokens` that the prefix cache supplied."""
     generated_tokens: int
+    drafted_tokens: int
+    """Guesses of the `speculative` drafter that a step computed."""
+    accepted_tokens: int
+    """Those of `drafted_tokens` that were right, and so each saved its sequence a step."""
     counters: Mapping[str, int] = field(default_factory=dict)
     """The plugins' own totals, such as "compiles"."""

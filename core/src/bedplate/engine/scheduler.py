@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Generic, NamedTuple, TypeVar
 
 from bedplate.engine.block_pool import BlockPool
@@ -81,12 +81,48 @@ class Scheduler(Generic[SequenceT]):
         chunks, self._chunks = self._chunks, []
         return chunks
 
+    def add_drafts(
+        self, chunks: Iterable[Chunk[SequenceT]], propose: Callable[[SequenceT, int], list[int]]
+    ) -> None:
+        """Give decodes the tokens, rows and blocks that `schedule` left over, for guesses.
+
+        `propose` is told how many fit. Each draft must be ended by `drop_draft`.
+        """
+        for sequence, start, end, _ in chunks:
+            if not start + 1 == end == len(sequence.token_ids):
+                continue
+            blocks = sequence.blocks
+            room = min(sequence.max_len, (len(blocks) + self.pool.num_free) * self._block_size)
+            limit = min(room - end, self._tokens_left, self._rows_left)
+            if limit and (draft := propose(sequence, limit)):
+                sequence.draft = draft
+                self._tokens_left -= len(draft)
+                self._rows_left -= len(draft)
+                while len(blocks) * self._block_size < end + len(draft):
+                    blocks.append(self.pool.allocate())
+
+    def accept_guess(self, sequence: SequenceT) -> None:
+        """Record that its newest token was the next of its draft, and so is computed already."""
+        start = sequence.num_computed
+        self.commit([Chunk(sequence, start, start + 1, 1)])
+
+    def drop_draft(self, sequence: SequenceT) -> None:
+        """Free the blocks that hold only rejected guesses, before anybody is preempted for them."""
+        sequence.draft = ()
+        num_kept = self._blocks_for(sequence.num_computed)
+        self.pool.release(sequence.blocks[num_kept:])
+        sequence.blocks = sequence.blocks[:num_kept]
+
     def build_step(self, chunks: Iterable[Chunk[SequenceT]]) -> Step:
         token_ids: list[int] = []
         rows: list[int] = []
         query_lens, cached_lens, block_tables = [], [], []
         for sequence, start, end, num_rows in chunks:
             token_ids += sequence.token_ids[start:end]
+            if draft := sequence.draft:
+                token_ids += draft
+                end += len(draft)
+                num_rows += len(draft)
             rows += range(len(token_ids) - num_rows, len(token_ids))
             query_lens.append(end - start)
             cached_lens.append(start)

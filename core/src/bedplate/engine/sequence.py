@@ -20,6 +20,8 @@ class SequenceState:
         self.num_reused: int | None = None
         """Tokens that the prefix cache supplied when it first ran."""
         self.blocks: list[int] = []
+        self.draft: Sequence[int] = ()
+        """Guesses that follow `token_ids` in the present step. They are never hashed."""
         self._hashes: list[bytes] = []
 
     def prefix_hashes(self, block_size: int) -> list[bytes]:

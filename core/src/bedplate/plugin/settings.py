@@ -57,6 +57,9 @@ class Settings(UserInput):
     )
     enable_prefix_caching: bool = Field(True, description="Reuse the cache of shared prefixes.")
     enable_chunked_prefill: bool = Field(True, description="Spread long prompts over steps.")
+    speculative: str | None = Field(
+        None, description="Drafter plugin, such as ngram, whose guesses speed up decoding."
+    )
     enforce_eager: bool = Field(False, description="Run op by op, with no graph or recording.")
     warm_up: bool = Field(True, description="Compile or capture at start-up, not at first use.")
     tensor_parallel_size: Count = Field(1, description="Ranks that share each layer.")

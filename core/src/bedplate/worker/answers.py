@@ -154,6 +154,10 @@ def _logits_processor(answer: Any, _: Arguments) -> None:
     _expect(callable(answer), "a callable")
 
 
+def _drafter(answer: Any, _: Arguments) -> None:
+    _expect(callable(answer), "a callable that makes a Drafter")
+
+
 _CHECKS: dict[str, Callable[[Any, Arguments], None]] = {
     "bedplate_probe": _probe,
     "bedplate_models": _models,
@@ -168,6 +172,7 @@ _CHECKS: dict[str, Callable[[Any, Arguments], None]] = {
     "bedplate_allocate_cache": _allocate_cache,
     "bedplate_warm_up": _warm_up,
     "bedplate_logits_processor": _logits_processor,
+    "bedplate_drafter": _drafter,
 }
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import cast
 
@@ -18,6 +18,7 @@ from bedplate.plugin import (
     Model,
     Ops,
     Placement,
+    PluginError,
     Probe,
     Progress,
     Runner,
@@ -28,9 +29,13 @@ from bedplate.plugin import (
     WarmUp,
     WeightSpec,
 )
+from bedplate.plugin.errors import suggest
+from bedplate.plugin.experimental import Drafter
 from bedplate.worker import defaults
 from bedplate.worker.guard import Guard
 from bedplate.worker.plugins import Plugin, new_manager
+
+_DRAFTER = "bedplate_drafter"
 
 
 class Hooks:
@@ -152,3 +157,23 @@ class Hooks:
     ) -> list[LogitsProcessor]:
         answers = self._hook.bedplate_logits_processor(params=params, sequence=sequence)
         return list(reversed(answers))
+
+    def find_drafter(self, name: str) -> Plugin:
+        drafters = {p.name: p for p in self.plugins if p.answers(_DRAFTER) and not p.error}
+        if name not in drafters:
+            raise SettingsError(
+                f"No drafter named {name!r} is installed and enabled. {suggest(name, drafters)}"
+            )
+        return drafters[name]
+
+    def drafter(self, config: Config) -> Callable[[], Drafter] | None:
+        """Ask the plugin that `speculative` names, if it names one, and none of its rivals."""
+        if config.settings.speculative is None:
+            return None
+        chosen = self.find_drafter(config.settings.speculative)
+        asked = Hooks([p for p in self.plugins if p is chosen or not p.answers(_DRAFTER)])
+        if (answer := asked._hook.bedplate_drafter(config=config)) is None:
+            raise chosen.error or PluginError(
+                chosen.name, f"answered {_DRAFTER} with None. Update it, or unset `speculative`."
+            )
+        return cast("Callable[[], Drafter]", answer)

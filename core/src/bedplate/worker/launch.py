@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -61,10 +61,13 @@ def prepare_launch(
 ) -> Launch:
     chosen = read_settings(settings)
     option_values = OptionValues(options)
-    selected = select_plugins(chosen, plugins, addressed=option_values.addresses)
+    selected = select_plugins(
+        chosen, plugins, lambda name: name == chosen.speculative or option_values.addresses(name)
+    )
     plugin_options = option_values.validate(selected)
     _refuse_unimplemented(chosen)
     hooks = Hooks(selected)
+    _check_drafter(chosen, hooks, plugin_options)
     models = hooks.models()
 
     folder = find_checkpoint(
@@ -84,6 +87,19 @@ def prepare_launch(
             f"{spec.max_positions} tokens. Set it to that or less."
         )
     return Launch(config=config, folder=folder, model_class=model_class, hooks=hooks)
+
+
+def _check_drafter(settings: Settings, hooks: Hooks, with_options: Collection[str]) -> None:
+    """A mistake should not have to wait for a download, nor an option go unheeded."""
+    if settings.speculative is not None:
+        hooks.find_drafter(settings.speculative)
+    for plugin in hooks.plugins:
+        only_drafts = {name for name, _ in plugin.impls} == {"bedplate_drafter"}
+        if only_drafts and plugin.name in with_options and plugin.name != settings.speculative:
+            raise SettingsError(
+                f"Options were given for the drafter {plugin.name!r}, which is not in use. "
+                f"Set speculative={plugin.name!r}, or leave them out."
+            )
 
 
 def _refuse_unimplemented(settings: Settings) -> None:

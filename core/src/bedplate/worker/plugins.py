@@ -11,11 +11,16 @@ from loguru import logger
 
 from bedplate.plugin import CONTRACT_VERSION, Manifest, Options, PluginError, hookspecs
 from bedplate.plugin.errors import suggest
+from bedplate.plugin.experimental import hookspecs as experimental_hookspecs
 
 PluginKind = Literal["device", "runner", "add-on"]
 
 HOOK_NAMES = tuple(name for name in vars(hookspecs) if name.startswith("bedplate_"))
 """In the order in which they are called."""
+ALL_HOOK_NAMES = (
+    *HOOK_NAMES,
+    *(name for name in vars(experimental_hookspecs) if name.startswith("bedplate_")),
+)
 REQUIRED_OF_DEVICES = ("bedplate_probe", "bedplate_init_device", "bedplate_determine_memory")
 _ANSWERED_BY_DEVICES = (
     *REQUIRED_OF_DEVICES,
@@ -33,6 +38,7 @@ def summarise(error: BaseException) -> str:
 def new_manager() -> pluggy.PluginManager:
     manager = pluggy.PluginManager(hookspecs.PROJECT_NAME)
     manager.add_hookspecs(hookspecs)
+    manager.add_hookspecs(experimental_hookspecs)
     return manager
 
 
@@ -132,11 +138,11 @@ class Plugin:
 
     def _check_hooks(self, implementation: object, manager: pluggy.PluginManager) -> None:
         for name, impl in self.impls:
-            if name not in HOOK_NAMES:
-                raise self._unfit(f"has an unknown hook {name!r}. {suggest(name, HOOK_NAMES)}")
+            if name not in ALL_HOOK_NAMES:
+                raise self._unfit(f"has an unknown hook {name!r}. {suggest(name, ALL_HOOK_NAMES)}")
             if impl.hookwrapper:
                 raise self._unfit(f"wraps {name} in pluggy's old style. Use `wrapper=True`.")
-        for name in HOOK_NAMES:
+        for name in ALL_HOOK_NAMES:
             if hasattr(implementation, name) and (
                 manager.parse_hookimpl_opts(implementation, name) is None
             ):

@@ -12,7 +12,7 @@ from bedplate.plugin import DeviceError, PluginError, Probe, Settings, SettingsE
 from bedplate.plugin.errors import suggest
 from bedplate.worker.discovery import Installed, adopt_objects, find_installed
 from bedplate.worker.hooks import Hooks
-from bedplate.worker.plugins import HOOK_NAMES, Plugin, PluginKind
+from bedplate.worker.plugins import ALL_HOOK_NAMES, Plugin, PluginKind
 from bedplate.worker.simulators import load_simulators
 
 PluginState = Literal["active", "available", "absent", "disabled", "broken"]
@@ -43,7 +43,7 @@ def status_of(plugin: Plugin, state: PluginState, detail: str = "") -> PluginSta
         detail=plugin.error.problem if plugin.error else detail,
         distribution=plugin.distribution,
         version=plugin.version,
-        hooks=tuple(name for name in HOOK_NAMES if plugin.implements(name)),
+        hooks=tuple(name for name in ALL_HOOK_NAMES if plugin.implements(name)),
     )
 
 
