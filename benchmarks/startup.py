@@ -6,13 +6,19 @@ import argparse
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from statistics import median
+
+from bedplate.cli.workloads import format_spread
+from benchmarks.contenders.process import clean_environment
+from benchmarks.models import SMALL
 
 
 def seconds_to_first_byte(arguments: list[str]) -> float:
     started = time.perf_counter()
     command = [sys.executable, *arguments]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+    pipe = subprocess.PIPE
+    with subprocess.Popen(command, env=clean_environment(), stdout=pipe, stderr=pipe) as process:
         assert process.stdout
         process.stdout.read(1)
         seconds = time.perf_counter() - started
@@ -22,24 +28,30 @@ def seconds_to_first_byte(arguments: list[str]) -> float:
     return seconds
 
 
+def first_token_command(model: str) -> list[str]:
+    return ["-m", "bedplate", "run", model, "Hello", "--max-tokens", "8"]
+
+
+def time_in_turns(commands: Sequence[list[str]], rounds: int) -> list[list[float]]:
+    """Return each command's seconds in each round."""
+    # The first round downloads the model and fills the page cache.
+    _, *timed = (list(map(seconds_to_first_byte, commands)) for _ in range(1 + rounds))
+    return [list(times) for times in zip(*timed, strict=True)]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("model", nargs="?", default=SMALL)
     parser.add_argument("--rounds", type=int, default=9)
     arguments = parser.parse_args()
     commands = {
         # It prints, so that the time that torch takes to exit is not counted against it.
         "import torch": ["-c", "import torch; print(flush=True)"],
-        "bedplate run": ["-m", "bedplate", "run", arguments.model, "Hello", "--max-tokens", "8"],
+        "bedplate run": first_token_command(arguments.model),
     }
-    # The first round downloads the model and fills the page cache.
-    _, *rounds = (
-        [seconds_to_first_byte(command) for command in commands.values()]
-        for _ in range(1 + arguments.rounds)
-    )
-    baseline, ours = columns = list(zip(*rounds, strict=True))
+    baseline, ours = columns = time_in_turns(list(commands.values()), arguments.rounds)
     for name, times in zip(commands, columns, strict=True):
-        print(f"{name}: {median(times):.2f} s ({min(times):.2f}-{max(times):.2f})")
+        print(f"{name}: {format_spread(times)} s")
     print(f"ratio: {median(ours) / median(baseline):.2f}")
 
 

@@ -1,33 +1,35 @@
-"""What is timed. Every engine gets the same token ids."""
+"""The workloads of `bedplate bench`, the long ones, and the short trials that stand for each."""
 
 from __future__ import annotations
 
-import random
-from collections.abc import Callable
-from typing import TypeAlias
+from dataclasses import replace
 
-Timer: TypeAlias = Callable[[list[list[int]], int], float]
-"""Returns the seconds that an engine took to continue each prompt by this many tokens."""
+from bedplate.cli.workloads import WORKLOADS, Workload
 
+# They have one shape, so one run gives both.
+LONG_PREFILL = Workload("long-prefill", 1, 4096, 64, "prompt")
+LONG_DECODE = replace(LONG_PREFILL, name="long-decode", counts="later")
+LONG = (LONG_PREFILL, LONG_DECODE)
 
-def prompts(count: int, length: int) -> list[list[int]]:
-    generator = random.Random(length)
-    return [[generator.randrange(100, 30000) for _ in range(length)] for _ in range(count)]
+BY_NAME = {workload.name: workload for workload in (*WORKLOADS, *LONG)}
 
-
-def decode(time: Timer) -> float:
-    """One request, 128 tokens in and 128 out, less the time to the first."""
-    return 127 / (time(prompts(1, 128), 128) - time(prompts(1, 128), 1))
+_TRIAL_PROMPT_TOKENS = 1024  # of all requests together
+_TRIAL_NEW_TOKENS = 24
 
 
-def prefill(time: Timer) -> float:
-    """One request of 512 tokens."""
-    return 512 / time(prompts(1, 512), 1)
+def shape(workload: Workload) -> tuple[int, int, int]:
+    return workload.requests, workload.prompt_tokens, workload.new_tokens
 
 
-def batch(time: Timer) -> float:
-    """16 requests, 128 in and 128 out each: output tokens over the whole time."""
-    return 16 * 128 / time(prompts(16, 128), 128)
-
-
-WORKLOADS = {workload.__name__: workload for workload in (decode, prefill, batch)}
+def trial(workload: Workload, share: float = 1) -> Workload:
+    """Return a short workload that should rank an engine's settings as the whole one would."""
+    new_tokens = min(workload.new_tokens, _TRIAL_NEW_TOKENS)
+    prompt_tokens = min(workload.prompt_tokens, _TRIAL_PROMPT_TOKENS // workload.requests)
+    if workload.counts == "output":
+        # Its rate mixes prefill with decode, so their proportion must hold.
+        prompt_tokens = workload.prompt_tokens * new_tokens // workload.new_tokens
+    return replace(
+        workload,
+        prompt_tokens=max(1, int(prompt_tokens * share)),
+        new_tokens=min(new_tokens, max(2, int(new_tokens * share))),
+    )

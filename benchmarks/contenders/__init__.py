@@ -1,1 +1,1 @@
-"""Each module is one engine behind the same two lines of JSON, run in a process of its own."""
+"""Each `with_` module is one engine behind the same lines of JSON, in a process of its own."""

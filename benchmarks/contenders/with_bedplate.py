@@ -1,21 +1,58 @@
-"""Bedplate. The variant is a value of `cpu.kernels`."""
+"""Bedplate, through `Engine`, timed as `bedplate bench` times it."""
 
 from __future__ import annotations
 
-from bedplate import Engine, SamplingParams
-from benchmarks.contenders.serving import Generate, serve
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import bedplate
+from bedplate.cli.stopwatch import time_requests
+from bedplate.cli.workloads import Timing
+from benchmarks.contenders.serving import serve
 
 
-def load(model: str, variant: str, threads: int) -> Generate:
-    options = {"cpu.threads": threads, "cpu.kernels": variant}
-    engine = Engine(model, device="cpu", enable_prefix_caching=False, options=options)
+class Bedplate:
+    def __init__(self, model: str, threads: int, kernels: str | None, **settings: Any) -> None:
+        options = {"cpu.threads": threads} | ({"cpu.kernels": kernels} if kernels else {})
+        self._engine = bedplate.Engine(
+            model, device="cpu", enable_prefix_caching=False, options=options, **settings
+        )
 
-    def generate(prompts: list[list[int]], new_tokens: int) -> list[list[int]]:
-        params = SamplingParams(max_tokens=new_tokens, temperature=0, ignore_eos=True)
-        return [list(output.token_ids) for output in engine.generate(prompts, params)]
+    def version(self) -> str:
+        return f"{bedplate.__version__}, kernels {self._engine.plan.facts['kernels']}"
 
-    return generate
+    def time(self, prompts: list[list[int]], new_tokens: int) -> Timing:
+        return time_requests(self._engine, prompts, new_tokens)
+
+    def save_logits(self, token_ids: list[int], path: str) -> None:
+        np.save(path, self._engine.logits(token_ids).numpy())
+
+    def chat_prompt(self, message: str) -> list[int]:
+        return self._engine.chat_prompt([{"role": "user", "content": message}])
+
+    def drafts(self) -> tuple[int, int]:
+        """Return how many tokens have been drafted, and how many of them accepted."""
+        stats = self._engine.stats()
+        return stats.drafted_tokens, stats.accepted_tokens
+
+    def weights_bytes(self) -> int:
+        items = self._engine.plan.budget.items
+        return next(item.size_bytes for item in items if item.name == "weights")
+
+    def cache_bytes(self, tokens: int) -> int:
+        """Return the size of the blocks that one sequence of this length uses."""
+        plan = self._engine.plan
+        return plan.cache_cost.total_bytes(-(-tokens // plan.config.settings.block_size))
+
+    def peak_resident_bytes(self) -> int:
+        # `getrusage` would start from the peak of the process that spawned this one.
+        peak = re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())
+        assert peak
+        return int(peak[1]) * 1024
 
 
 if __name__ == "__main__":
-    serve(load)
+    serve(Bedplate)

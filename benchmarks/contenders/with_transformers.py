@@ -1,31 +1,58 @@
-"""transformers. The variant is a dtype."""
+"""transformers, through `generate`."""
 
 from __future__ import annotations
 
+import time
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
+import transformers
+from numpy.typing import ArrayLike
 
-from benchmarks.contenders.serving import Generate, serve
+from benchmarks.contenders.serving import Contender, Generated, serve
 
 
-def load(model: str, variant: str, threads: int) -> Generate:
-    torch.set_num_threads(threads)
-    network: Any = AutoModelForCausalLM.from_pretrained(model, dtype=getattr(torch, variant))
-    network.generation_config.eos_token_id = None
+class Stopwatch:
+    """A streamer. It is handed the prompt, and then each step's tokens."""
 
-    def generate(prompts: list[list[int]], new_tokens: int) -> list[list[int]]:
-        ids = torch.tensor(prompts)
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def put(self, token_ids: torch.Tensor) -> None:
+        self.times.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass
+
+
+class Transformers(Contender):
+    def __init__(self, model: str, threads: int, dtype: str) -> None:
+        torch.set_num_threads(threads)
+        self._network: Any = transformers.AutoModelForCausalLM.from_pretrained(
+            model, dtype=getattr(torch, dtype)
+        )
+        self._network.generation_config.eos_token_id = None
+
+    def version(self) -> str:
+        return f"{transformers.__version__} on torch {torch.__version__}"
+
+    def generate(self, prompts: list[list[int]], new_tokens: int) -> Generated:
+        ids, stopwatch = torch.tensor(prompts), Stopwatch()
         with torch.inference_mode():
-            whole = network.generate(
-                ids, attention_mask=torch.ones_like(ids), max_new_tokens=new_tokens, do_sample=False
+            whole = self._network.generate(
+                ids,
+                attention_mask=torch.ones_like(ids),
+                max_new_tokens=new_tokens,
+                do_sample=False,
+                streamer=stopwatch,
             )
-        outputs: list[list[int]] = whole[:, ids.shape[1] :].tolist()
-        return outputs
+        return Generated(whole[:, ids.shape[1] :].tolist(), stopwatch.times[1])
 
-    return generate
+    def logits(self, token_ids: list[int]) -> ArrayLike:
+        with torch.inference_mode():
+            logits: torch.Tensor = self._network(torch.tensor([token_ids]), use_cache=False).logits
+        return logits[0].float().numpy()
 
 
 if __name__ == "__main__":
-    serve(load)
+    serve(Transformers)

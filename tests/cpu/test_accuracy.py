@@ -6,6 +6,8 @@ import pytest
 import torch
 
 from bedplate import Engine
+from benchmarks.models import SMALL, text_tokens
+from benchmarks.quality import KL_TOKENS
 from support.checkpoints import FAMILIES, make_checkpoint
 from support.oracle import mean_kl, oracle_logits, prose_tokens
 
@@ -19,6 +21,15 @@ def test_real_models_at_default_settings(model):
         divergence = mean_kl(oracle_logits(model, token_ids), engine.logits(token_ids))
     print(f"\n{model}: mean KL {divergence:.1e}")  # the figure in docs/performance.md
     assert divergence < 0.0002
+
+
+def test_quantised_weights_are_no_worse_than_those_of_llama_cpp():
+    token_ids = text_tokens(SMALL)[:KL_TOKENS]
+    expected = oracle_logits(SMALL, token_ids)
+    # What Q8_0 and Q4_0 give on these tokens, in `benchmarks.compare`.
+    for quantization, most_kl in {"int8": 0.0037, "int4": 0.21}.items():
+        with Engine(SMALL, device="cpu", quantization=quantization) as engine:
+            assert mean_kl(expected, engine.logits(token_ids)) < most_kl
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,26 @@
+"""The flags that the benchmarks share."""
+
+from __future__ import annotations
+
+import argparse
+
+from bedplate.plugin import Placement
+from bedplate_cpu.host import find_cores
+from benchmarks.models import QUANTIZATIONS
+
+
+def count(text: str) -> int:
+    if (number := int(text)) < 1:
+        raise argparse.ArgumentTypeError("must be 1 or more")
+    return number
+
+
+def common_parser(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    add = parser.add_argument
+    add("--models", nargs="+", metavar="MODEL", help="hub names or folders")
+    add("--widths", nargs="+", type=int, choices=QUANTIZATIONS, help="of the weights, in bits")
+    add("--rounds", type=count, default=3)
+    add("--threads", type=count, default=find_cores(Placement()).threads)
+    add("--kernels", metavar="LEVEL", help="Bedplate's cpu.kernels; the peers use their best")
+    return parser

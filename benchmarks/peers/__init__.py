@@ -1,0 +1,1 @@
+"""Installs the other engines and converts models for them, all under `.peers/`."""

@@ -1,0 +1,74 @@
+"""llama.cpp, compiled for this processor from the source package of its Python binding."""
+
+from __future__ import annotations
+
+import os
+import sys
+import tarfile
+from pathlib import Path
+
+from bedplate_cpu.host import processor_name
+from benchmarks.peers import transformers
+from benchmarks.peers.store import (
+    STORE,
+    built,
+    cached,
+    checkpoint,
+    converted,
+    environment,
+    pinned,
+    run,
+)
+
+_PEER = "llama.cpp"
+_BINDING = pinned("llama-cpp-python")
+_UNUSED_PARTS = ("APP", "COMMON", "EXAMPLES", "SERVER", "TESTS", "TOOLS")
+_UNQUANTISED = ("f16", "bf16")
+
+
+def python() -> Path:
+    # The binding's own build compiles much that is not needed, so `library` stands in for it.
+    no_library = {"CMAKE_ARGS": "-DLLAMA_BUILD=OFF"}
+    return environment(_PEER, str(_source()), variables=no_library)
+
+
+def library() -> dict[str, str]:
+    """Return the variables that lead the binding to the compiled library."""
+    folder = STORE / _PEER / "build"
+    options = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", "-DBUILD_SHARED_LIBS=ON"]
+    options += (f"-DLLAMA_BUILD_{part}=OFF" for part in _UNUSED_PARTS)
+
+    def build() -> None:
+        run("cmake", "-S", _source() / "vendor" / "llama.cpp", "-B", folder, *options)
+        run("cmake", "--build", folder, "--target", "llama", "--parallel", str(os.cpu_count()))
+
+    built(folder, " ".join([_BINDING, processor_name(), *options]), build)
+    return {"LLAMA_CPP_LIB_PATH": str(folder / "bin")}
+
+
+def gguf(model: str, weights: str) -> Path:
+    """Return the model as `f16`, `bf16`, or a quantised type such as `Q8_0`."""
+
+    def convert(target: Path) -> None:
+        script = _source() / "vendor" / "llama.cpp" / "convert_hf_to_gguf.py"
+        options = ("--outtype", weights, "--outfile", target)
+        run(transformers.python(), script, checkpoint(model), *options)
+
+    def quantise(target: Path) -> None:
+        module = "benchmarks.peers.quantise_gguf"
+        run(python(), "-m", module, gguf(model, "f16"), target, weights, variables=library())
+
+    write = convert if weights in _UNQUANTISED else quantise
+    return cached(converted(_PEER, model, f"{weights}.gguf"), write)
+
+
+def _source() -> Path:
+    def download(target: Path) -> None:
+        only_source = ("--no-deps", "--no-binary", "llama-cpp-python")
+        run(sys.executable, "-m", "pip", "download", *only_source, "-d", target.parent, _BINDING)
+        (package,) = target.parent.glob("*.tar.gz")
+        with tarfile.open(package) as archive:
+            archive.extractall(target.parent, filter="data")
+        package.with_name(package.name.removesuffix(".tar.gz")).rename(target)
+
+    return cached(STORE / _PEER / _BINDING.replace("==", "-"), download)

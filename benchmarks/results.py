@@ -1,0 +1,82 @@
+"""What a comparison found, as it is kept in JSON."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import median
+
+from pydantic import BaseModel
+
+from benchmarks.engines import OURS, Settings
+
+
+class Cell(BaseModel):
+    model: str
+    width: int
+    workload: str
+    rates: dict[str, list[float]] = {}
+    """Tokens per second, by engine and round."""
+
+    def fastest_peer(self) -> str | None:
+        peers = (name for name in self.rates if name != OURS)
+        return max(peers, key=lambda name: median(self.rates[name]), default=None)
+
+    def ratio(self) -> float | None:
+        """Return our median over that of the fastest peer, if both have run."""
+        peer = self.fastest_peer()
+        if peer is None or OURS not in self.rates:
+            return None
+        return median(self.rates[OURS]) / median(self.rates[peer])
+
+
+class Format(BaseModel):
+    """What is known of one engine at one width, from the first model."""
+
+    settings: dict[str, Settings] = {}
+    """By workload."""
+    kl: float | None = None
+
+
+class Results(BaseModel):
+    processor: str
+    threads: int
+    tuned_on: str
+    """The model of the trials and of the KL."""
+    finished: bool = False
+    versions: dict[str, str] = {}
+    bandwidth_gb_per_s: list[float] = []
+    arithmetic_gop_per_s: dict[str, list[float]] = {}
+    formats: dict[int, dict[str, Format]] = {}
+    """By width and engine."""
+    cells: list[Cell] = []
+
+    def format(self, width: int, engine: str) -> Format:
+        return self.formats.setdefault(width, {}).setdefault(engine, Format())
+
+    def each_format(self) -> Iterator[tuple[int, str, Format]]:
+        for width, by_engine in self.formats.items():
+            for engine, known in by_engine.items():
+                yield width, engine, known
+
+    def engines(self) -> list[str]:
+        return list(dict.fromkeys([OURS, *(name for cell in self.cells for name in cell.rates)]))
+
+    def reuse(self, earlier: Results) -> None:
+        """Take over the peers' settings and KL. Ours is what changes from run to run."""
+        for name in ("processor", "threads", "tuned_on"):
+            if (then := getattr(earlier, name)) != (now := getattr(self, name)):
+                raise SystemExit(f"Those results cannot be reused: {name} was {then}, not {now}.")
+        for width, engine, known in earlier.each_format():
+            if engine != OURS:
+                self.formats.setdefault(width, {})[engine] = known
+
+    @classmethod
+    def read(cls, path: Path) -> Results:
+        return cls.model_validate_json(path.read_text(encoding="utf-8"))
+
+    def write(self, path: Path) -> None:
+        """An interruption leaves the earlier file whole."""
+        partial = path.with_suffix(".partial")
+        partial.write_text(self.model_dump_json(indent=1) + "\n", encoding="utf-8")
+        partial.replace(path)
