@@ -5,6 +5,9 @@ from bedplate import Engine
 from bedplate.models.llama import Llama
 from bedplate.plugin import Manifest, Ops, SequenceShape, hookimpl
 from bedplate_cpu import _native, graph
+from bedplate_cpu.fusion import fuse
+from bedplate_cpu.recording import record
+from bedplate_cpu.selection import select_early
 from support.reference_device import ReferenceDevice
 
 TOKENS = list(range(3, 90))
@@ -56,6 +59,19 @@ def test_a_step_is_one_native_call_unless_eager(tiny, monkeypatch, eager, fewest
         runs.clear()
         engine.logits(TOKENS[:20])
     assert fewest <= len(runs) <= most
+
+
+def test_after_the_last_attention_only_the_wanted_rows_are_computed(tiny):
+    kernels = []
+
+    class Inspecting:
+        @hookimpl
+        def bedplate_warm_up(self, runner):
+            recording = fuse(select_early(record(runner.model, runner.model.ops)))
+            kernels.extend(call.kernel for x, call in recording.calls.items() if x.is_selected)
+
+    run(tiny, Inspecting(), device="cpu")
+    assert kernels == ["select_rows"] * 2 + ["linear"] * 4
 
 
 def test_an_op_with_no_kernel_runs_in_torch_and_the_plan_says_so(tiny):

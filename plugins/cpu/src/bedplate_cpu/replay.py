@@ -11,6 +11,7 @@ from bedplate_cpu.eager import CpuOps
 from bedplate_cpu.fusion import fuse
 from bedplate_cpu.graph import Graph
 from bedplate_cpu.recording import record
+from bedplate_cpu.selection import select_early
 
 _log = Logger("cpu")
 
@@ -66,7 +67,7 @@ class ReplayRunner(Runner):
             self._summary = f"none: the model cannot be recorded ({error})"
             _log.warning(f"The model runs op by op, because it cannot be recorded: {error}.")
             return
-        graph = self.graph = Graph(fuse(recording), model.config, ops.executor)
+        graph = self.graph = Graph(fuse(select_early(recording)), model.config, ops.executor)
         calls = (
             "one native call" if graph.num_programs == 1 else f"{graph.num_programs} native calls"
         )
