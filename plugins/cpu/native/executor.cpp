@@ -87,7 +87,7 @@ void Executor::run(std::span<const Call> calls) {
   for (const Call& call : calls) lines = std::max(lines, kernels_.scratch_bytes(call) / kCacheLine);
   if (Size(scratch_.size()) < lines * threads_) scratch_ = std::vector<Line>(lines * threads_);
 
-  Team team;
+  Team team{.shared = reinterpret_cast<std::byte*>(shared_.get())};
 #pragma omp parallel num_threads(threads_)
   {
     // OpenMP may give fewer threads than were asked for.

@@ -1,6 +1,7 @@
 // Runs calls on a team of threads, with the kernels of one instruction set.
 #pragma once
 
+#include <memory>
 #include <mutex>
 #include <string>
 #include <vector>
@@ -37,6 +38,7 @@ class Executor {
   const int threads_;
   std::mutex running_;
   std::vector<Line> scratch_;
+  const std::unique_ptr<Line[]> shared_{new Line[Team::kSharedBytes / kCacheLine]};
 };
 
 }  // namespace bedplate

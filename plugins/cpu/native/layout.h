@@ -31,7 +31,7 @@ enum class Format { float32, bfloat16, float16, int16, int8, int4 };
 // The 8-bit and 4-bit formats take this many inputs at a time.
 constexpr Size kQuantBlock = 64;
 
-// Strips of kStrip outputs, with the inputs running down each; then a scale for every output.
+// Strips of kStrip outputs, with the inputs running down each, and then its outputs' scales.
 // Each output is therefore summed in one order, whatever the number of rows or threads.
 struct Matrix {
   Format format = Format::float32;
@@ -39,7 +39,9 @@ struct Matrix {
   std::byte* data = nullptr;
 
   Size strips() const { return divide_up(outputs, kStrip); }
-  Size strip_bytes() const {
+  Size strip_bytes() const { return weight_bytes() + kStrip * Size{sizeof(float)}; }
+  // Of one strip.
+  Size weight_bytes() const {
     switch (format) {
       case Format::float32: return kStrip * 4 * inputs;
       case Format::int8: return kStrip * round_up(inputs, kQuantBlock);
@@ -48,16 +50,15 @@ struct Matrix {
     }
   }
   Size size_bytes() const {
-    const Size scales = strips() * kStrip + (has_input_scales() ? inputs : 0);
-    return strips() * strip_bytes() + scales * Size{sizeof(float)};
+    return strips() * strip_bytes() + (has_input_scales() ? inputs * Size{sizeof(float)} : 0);
   }
   std::byte* strip(Size index) const { return data + index * strip_bytes(); }
-  float* scales() const { return reinterpret_cast<float*>(strip(strips())); }
+  float* scales(Size index) const { return reinterpret_cast<float*>(strip(index) + weight_bytes()); }
 
   // Columns of small weights tend to meet large activations, and 4 bits would round them away.
   // So each column is divided by its typical size, and the activations multiplied.
   bool has_input_scales() const { return format == Format::int4; }
-  float* input_scales() const { return scales() + strips() * kStrip; }
+  float* input_scales() const { return reinterpret_cast<float*>(strip(strips())); }
 };
 
 // For each block and head: keys as [block_size / kStrip][head_size][kStrip], then values as

@@ -6,14 +6,28 @@
 
 #include "layout.h"
 
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#endif
+
 namespace bedplate {
 
 constexpr Size kCacheLine = 64;
+
+// Under AddressSanitizer, each piece of scratch ends in a gap that may not be touched.
+#ifdef __SANITIZE_ADDRESS__
+constexpr Size kGuardBytes = kCacheLine;
+#else
+constexpr Size kGuardBytes = 0;
+#define ASAN_POISON_MEMORY_REGION(start, size)
+#define ASAN_UNPOISON_MEMORY_REGION(start, size)
+#endif
 
 struct Range {
   Size begin, end;
 
   Size size() const { return end - begin; }
+  bool contains(Size index) const { return begin <= index && index < end; }
   // One of `parts` consecutive ranges, whose sizes differ by at most one.
   Range part(Size index, Size parts) const {
     return {begin + size() * index / parts, begin + size() * (index + 1) / parts};
@@ -21,6 +35,9 @@ struct Range {
 };
 
 struct Team {
+  static constexpr Size kSharedBytes = 4 << 20;
+
+  std::byte* shared;  // scratch for all, aligned to a cache line
   alignas(kCacheLine) std::atomic<Size> claimed{0};
   alignas(kCacheLine) std::atomic<int> arrived{0};
   alignas(kCacheLine) std::atomic<unsigned> round{0};
@@ -33,6 +50,8 @@ class Thread {
 
   const int index, count;
   std::byte* const scratch;  // private to this thread, and aligned to a cache line
+
+  std::byte* shared() const { return team_.shared; }
 
   // This thread's even share of items that all cost the same.
   Range share(Size items) const { return Range{0, items}.part(index, count); }
@@ -85,8 +104,12 @@ class Scratch {
   template <class T>
   T* take(Size count) {
     const Size offset = used_bytes_;
-    used_bytes_ += round_up(count * Size{sizeof(T)}, kCacheLine);
-    return memory_ ? reinterpret_cast<T*>(memory_ + offset) : nullptr;
+    const Size size_bytes = count * Size{sizeof(T)};
+    used_bytes_ += round_up(size_bytes + kGuardBytes, kCacheLine);
+    if (!memory_) return nullptr;
+    ASAN_POISON_MEMORY_REGION(memory_ + offset, used_bytes_ - offset);
+    ASAN_UNPOISON_MEMORY_REGION(memory_ + offset, size_bytes);
+    return reinterpret_cast<T*>(memory_ + offset);
   }
   Size used_bytes() const { return used_bytes_; }
 

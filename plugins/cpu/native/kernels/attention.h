@@ -38,10 +38,17 @@ inline void run(const StoreKv& call, Thread& thread) {
   });
 }
 
+constexpr Size kChunk = 256;
+
+// The chunks that some token of the piece can see.
+inline Range chunks_of(const Piece& piece, Size window) {
+  const Size first = std::max<Size>(0, piece.first_position + 1 - window);
+  return {first / kChunk, divide_up(piece.first_position + piece.tokens, kChunk)};
+}
+
 // Attends for one piece and one KV head. Its rows are each token's query heads.
 template <class T>
 class HeadAttention {
-  static constexpr Size kChunk = 256;
   static constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
   // The denominator of a softmax, as `total` times 2 to the `peak`.
@@ -66,20 +73,44 @@ class HeadAttention {
   }
 
   void run(const Piece& piece, Size head) {
-    piece_ = piece, head_ = head;
-    const Size rows = piece.tokens * group_;
-    for (Size row = 0; row < rows; ++row) begin(row);
-    for (Size chunk = visible_[0].begin / kChunk * kChunk; chunk < end_position(); chunk += kChunk) {
-      for (Size row = 0; row < rows; row += kTileRows) {
-        attend({row, std::min(rows, row + kTileRows)}, chunk);
+    begin(piece, head);
+    const Range chunks = chunks_of(piece, call_.window);
+    for (Size chunk = chunks.begin; chunk < chunks.end; ++chunk) {
+      for (Size row = 0; row < rows(); row += kTileRows) {
+        const Range tile{row, std::min(rows(), row + kTileRows)};
+        Mass masses[kTileRows];
+        attend(tile, chunk * kChunk, masses, mixed_);
+        for (Size r = 0; r < tile.size(); ++r) merge(row + r, masses[r], mixed_ + r * width_);
       }
     }
-    for (Size row = 0; row < rows; ++row) {
-      scale_row(outputs_ + row * width_, 1 / masses_[row].total, head_of(call_.out, row));
+    finish();
+  }
+
+  // The same in two stages, so that threads can share a head. Each chunk leaves this many floats.
+  Size partial_size(const Piece& piece) const {
+    return round_up(piece.tokens * group_ * (width_ + 2), kStrip);
+  }
+
+  void run_chunk(const Piece& piece, Size head, Size chunk, float* partial) {
+    begin(piece, head);
+    for (Size row = 0; row < rows(); row += kTileRows) {
+      const Range tile{row, std::min(rows(), row + kTileRows)};
+      attend(tile, chunk * kChunk, masses_in(partial) + row, partial + row * width_);
     }
   }
 
+  void merge_chunks(const Piece& piece, Size head, float* partial) {
+    begin(piece, head);
+    for (Size left = chunks_of(piece, call_.window).size(); left; --left) {
+      for (Size row = 0; row < rows(); ++row) merge(row, masses_in(partial)[row], partial + row * width_);
+      partial += partial_size(piece);
+    }
+    finish();
+  }
+
  private:
+  Size rows() const { return piece_.tokens * group_; }
+  Mass* masses_in(float* partial) const { return reinterpret_cast<Mass*>(partial + rows() * width_); }
   Size end_position() const { return piece_.first_position + piece_.tokens; }
 
   float* head_of(const Rows& rows, Size row) const {
@@ -91,33 +122,39 @@ class HeadAttention {
     for_vectors(cache_.head_size, [&](Size i, Size n) { store(out + i, load(x + i, n) * factor, n); });
   }
 
-  void begin(Size row) {
-    scale_row(head_of(call_.query, row), call_.scale * kLog2E, queries_ + row * width_);
-    std::fill_n(outputs_ + row * width_, width_, 0.f);
-    masses_[row] = {-kInfinity, 0};
-    const Size end = piece_.first_position + row / group_ + 1;
-    visible_[row] = {std::max<Size>(0, end - call_.window), end};
+  void begin(const Piece& piece, Size head) {
+    piece_ = piece, head_ = head;
+    for (Size row = 0; row < rows(); ++row) {
+      scale_row(head_of(call_.query, row), call_.scale * kLog2E, queries_ + row * width_);
+      std::fill_n(outputs_ + row * width_, width_, 0.f);
+      masses_[row] = {-kInfinity, 0};
+      const Size end = piece_.first_position + row / group_ + 1;
+      visible_[row] = {std::max<Size>(0, end - call_.window), end};
+    }
+  }
+
+  void finish() {
+    for (Size row = 0; row < rows(); ++row) {
+      scale_row(outputs_ + row * width_, 1 / masses_[row].total, head_of(call_.out, row));
+    }
   }
 
   static Range within(Range positions, Size chunk) {
     return {std::max(positions.begin, chunk), std::min(positions.end, chunk + kChunk)};
   }
 
-  void attend(Range rows, Size chunk) {
+  void attend(Range rows, Size chunk, Mass* masses, float* mixed) {
     const Range keys = within({visible_[rows.begin].begin, visible_[rows.end - 1].end}, chunk);
+    std::fill_n(masses, rows.size(), Mass{-kInfinity, 0});
     if (keys.size() <= 0) return;
     const Range scored{keys.begin / kStrip * kStrip, round_up(keys.end, kStrip)};
     score(rows, scored);
-    Mass masses[kTileRows];
     for (Size r = 0; r < rows.size(); ++r) {
       const Range seen = within(visible_[rows.begin + r], chunk);
       masses[r] = weigh(scores_ + r * kChunk, scored.size(),
                         {seen.begin - scored.begin, seen.end - scored.begin});
     }
-    mix(rows.size(), keys, scores_ + (keys.begin - scored.begin));
-    for (Size r = 0; r < rows.size(); ++r) {
-      if (masses[r].total != 0) merge(rows.begin + r, masses[r], mixed_ + r * width_);
-    }
+    mix(rows.size(), keys, scores_ + (keys.begin - scored.begin), mixed);
   }
 
   void score(Range rows, Range keys) {
@@ -161,7 +198,7 @@ class HeadAttention {
   }
 
   // Reads no value beyond `keys`: a slot that was never written may hold NaN.
-  void mix(Size rows, Range keys, const float* weights) {
+  void mix(Size rows, Range keys, const float* weights, float* mixed) {
     for (Size start = keys.begin; start < keys.end;) {
       const Size slot = start % cache_.block_size;
       const Size count = std::min(cache_.block_size - slot, keys.end - start);
@@ -178,7 +215,7 @@ class HeadAttention {
           .steps = count,
           .prefetch_bytes = (later_keys - values) * Size{sizeof(T)},
           .prefetch_stride_bytes = width_ * Size{sizeof(T)},
-          .sums = mixed_,
+          .sums = mixed,
           .sums_stride = width_,
           .continues = start > keys.begin,
       };
@@ -188,6 +225,7 @@ class HeadAttention {
   }
 
   void merge(Size row, Mass added, const float* mixed) {
+    if (added.total == 0) return;
     Mass& mass = masses_[row];
     const float peak = std::max(mass.peak, added.peak);
     const Floats kept = exp2(splat(mass.peak - peak)), taken = exp2(splat(added.peak - peak));
@@ -211,10 +249,47 @@ class HeadAttention {
 
 inline void reserve(const Attend& call, Scratch& scratch) { HeadAttention<float>(call, scratch); }
 
+// With few tokens there are too few heads to keep the threads equally busy, so they share chunks.
+// Returns whether that was worth doing.
+template <class T>
+bool share_chunks(const Attend& call, HeadAttention<T>& attention, Thread& thread) {
+  constexpr Size kMostTokens = 16;
+  if (thread.count == 1 || call.query.count > kMostTokens) return false;
+  const Size heads = call.cache.heads, all_heads = Size(call.pieces.size()) * heads;
+  Size items = 0, floats = 0;
+  for (const Piece& piece : call.pieces) {
+    const Size count = heads * chunks_of(piece, call.window).size();
+    items += count, floats += count * attention.partial_size(piece);
+  }
+  if (items == all_heads || floats * Size{sizeof(float)} > Team::kSharedBytes) return false;
+
+  const auto for_each_head = [&](auto visit) {
+    float* partial = reinterpret_cast<float*>(thread.shared());
+    for (Size index = 0; index < all_heads; ++index) {
+      const Piece& piece = call.pieces[index / heads];
+      visit(index, piece, partial);
+      partial += chunks_of(piece, call.window).size() * attention.partial_size(piece);
+    }
+  };
+  Size item = 0;
+  for_each_head([&, own = thread.share(items)](Size index, const Piece& piece, float* partial) {
+    const Range chunks = chunks_of(piece, call.window);
+    for (Size chunk = chunks.begin; chunk < chunks.end; ++chunk, partial += attention.partial_size(piece)) {
+      if (own.contains(item++)) attention.run_chunk(piece, index % heads, chunk, partial);
+    }
+  });
+  thread.wait_for_all();
+  for_each_head([&, own = thread.share(all_heads)](Size index, const Piece& piece, float* partial) {
+    if (own.contains(index)) attention.merge_chunks(piece, index % heads, partial);
+  });
+  return true;
+}
+
 inline void run(const Attend& call, Thread& thread) {
   with_element(call.cache.element, [&]<class T>(T) {
     Scratch scratch(thread.scratch);
     HeadAttention<T> attention(call, scratch);
+    if (share_chunks(call, attention, thread)) return;
     const Size heads = call.cache.heads;
     thread.claim_each(Size(call.pieces.size()) * heads, [&](Size item) {
       attention.run(call.pieces[item / heads], item % heads);

@@ -10,7 +10,14 @@ namespace bedplate::BEDPLATE_LEVEL {
 constexpr Size kStreams = 4;
 constexpr Size kMostStagedRows = 192;
 constexpr Size kFewestRowsToSplit = 64;
-constexpr Size kStreamingPrefetchBytes = 2048;
+constexpr Size kFewestRowsToStageTogether = 4;
+
+// How far ahead to fetch when the weights are read just once. A narrow tile has too few streams
+// to leave that to the processor.
+constexpr Size streaming_prefetch_bytes(Size rows) {
+  if (kLanes == 16) return 2048;
+  return rows <= 2 ? 256 : 4096;
+}
 
 // Multiplies some rows by some strips.
 template <class Codec>
@@ -34,10 +41,23 @@ class LinearBlock {
     sums_ = scratch.take<float>(rows * kTileWidth);
   }
 
+  // Has each thread stage its share of the rows for all, if there is room.
+  void stage_together(Thread& thread) {
+    const Size rows = call_.out.count;
+    if (rows * (input_stride_ + 1) * Size{sizeof(Input)} > Team::kSharedBytes) return;
+    all_inputs_ = reinterpret_cast<Input*>(thread.shared());
+    all_row_scales_ = reinterpret_cast<float*>(all_inputs_ + rows * input_stride_);
+    const Range own = thread.share(rows);
+    point_at(own);
+    stage(own);
+    thread.wait_for_all();
+  }
+
   // `strips` are those of the output. If it is gated, each comes from two of the matrix.
   void run(Range rows, Range strips) {
     if (strips.size() == 0) return;
-    stage(rows);
+    if (all_inputs_) point_at(rows);
+    else stage(rows);
     const Size tiles = divide_up(strips.size(), call_.gated ? kStreams / 2 : kStreams);
     for (Size first = strips.begin; first < strips.begin + tiles; ++first) {
       Size sources[kStreams], count = 0;
@@ -45,12 +65,17 @@ class LinearBlock {
         sources[count++] = strip;
         if (call_.gated) sources[count++] = strip + call_.matrix.strips() / 2;
       }
-      sum_products(rows.size(), sources, count);
+      sum_products(rows, sources, count);
       for (Size i = 0; i < count; i += call_.gated ? 2 : 1) finish(rows, sources + i, i * kStrip);
     }
   }
 
  private:
+  void point_at(Range rows) {
+    inputs_ = all_inputs_ + rows.begin * input_stride_;
+    row_scales_ = all_row_scales_ + rows.begin;
+  }
+
   void stage(Range rows) {
     for (Size r = 0; r < rows.size(); ++r) {
       const float* x = call_.x[rows.begin + r];
@@ -68,11 +93,22 @@ class LinearBlock {
     }
   }
 
-  void sum_products(Size rows, const Size* sources, Size count) {
-    const Size passes = divide_up(rows, kTileRows);
+  // `finish` goes down a column, which the processor would not foresee.
+  ALWAYS_INLINE void prefetch_outputs(Range rows, const Size* sources, Size count) const {
+    for (Size i = 0; i < count; i += call_.gated ? 2 : 1) {
+      for (Size row = rows.begin; row < rows.end; ++row) {
+        __builtin_prefetch(call_.out[row] + sources[i] * kStrip, 1, 2);
+        if (call_.residual.data) __builtin_prefetch(call_.residual[row] + sources[i] * kStrip, 0, 2);
+      }
+    }
+  }
+
+  void sum_products(Range rows, const Size* sources, Size count) {
+    const Size passes = divide_up(rows.size(), kTileRows);
     // With several passes over a segment, each fetches its share of the next one.
     const Size lead_bytes =
-        passes == 1 ? kStreamingPrefetchBytes : std::min(steps_, kSegmentSteps) * kStepBytes;
+        passes == 1 ? streaming_prefetch_bytes(rows.size())
+                    : std::min(steps_, kSegmentSteps) * kStepBytes;
     const Size prefetch_stride = divide_up(kLineBytes, passes);
     for (Size start = 0; start < steps_; start += kSegmentSteps) {
       const Size steps = std::min(kSegmentSteps, steps_ - start);
@@ -81,7 +117,8 @@ class LinearBlock {
         strips[i] = reinterpret_cast<const Unit*>(call_.matrix.strip(sources[i]) + start * kStepBytes);
       }
       for (Size pass = 0; pass < passes; ++pass) {
-        const Range tile = Range{0, rows}.part(pass, passes);
+        const Range tile = Range{0, rows.size()}.part(pass, passes);
+        if (start == 0) prefetch_outputs(rows.part(pass, passes), sources, count);
         const Product<Codec> product{
             .inputs = inputs_ + tile.begin * input_stride_ + start * Codec::kParts,
             .input_stride = input_stride_,
@@ -101,23 +138,33 @@ class LinearBlock {
 
   // Writes one strip of the output, whose sums start at `column` of the tile.
   void finish(Range rows, const Size* sources, Size column) {
-    const Linear call = call_;  // a copy, which the stores below cannot be thought to change
-    const float* const scales = call.matrix.scales();
-    const Size first = sources[0] * kStrip, second = call.gated ? sources[1] * kStrip : first;
-    for_vectors(std::min(kStrip, call.out.width - first), [&](Size i, Size count) {
-      const auto bias = [&](Size at) { return call.bias ? load(call.bias + at, count) : Floats{}; };
-      const Floats first_scale = load(scales + first + i), first_bias = bias(first + i);
-      const Floats second_scale = load(scales + second + i), second_bias = bias(second + i);
-      const float* sums = sums_ + column + i;
-      const float* row_scale = row_scales_;
-      for (Size row = rows.begin; row < rows.end; ++row, ++row_scale, sums += kTileWidth) {
-        Floats y = multiply_add(load(sums) * *row_scale, first_scale, first_bias);
-        y = activate(y, call.activation);
-        if (call.gated) y *= multiply_add(load(sums + kStrip) * *row_scale, second_scale, second_bias);
-        if (call.residual.data) y += load(call.residual[row] + first + i, count);
-        store(call.out[row] + first + i, y, count);
-      }
-    });
+    const Size width = std::min(kStrip, call_.out.width - sources[0] * kStrip);
+    for (Size i = 0; i < width; i += kLanes) {
+      if (width - i >= kLanes) finish_vector(rows, sources, column, i, kLanes);
+      else finish_vector(rows, sources, column, i, width - i);
+    }
+  }
+
+  ALWAYS_INLINE void finish_vector(Range rows, const Size* sources, Size column, Size lane, Size count) {
+    // Copies, which the stores below cannot be thought to change.
+    const Rows out = call_.out, residual = call_.residual;
+    const Activation activation = call_.activation;
+    const bool gated = call_.gated;
+    Floats scales[2], biases[2];
+    UNROLLED for (int half = 0; half < 2; ++half) {
+      const Size strip = sources[gated ? half : 0];
+      scales[half] = load(call_.matrix.scales(strip) + lane);
+      biases[half] = call_.bias ? load(call_.bias + strip * kStrip + lane, count) : Floats{};
+    }
+    const Size first = sources[0] * kStrip + lane;
+    const float* sums = sums_ + column + lane;
+    const float* row_scale = row_scales_;
+    for (Size row = rows.begin; row < rows.end; ++row, ++row_scale, sums += kTileWidth) {
+      Floats y = activate(multiply_add(load(sums) * *row_scale, scales[0], biases[0]), activation);
+      if (gated) y *= multiply_add(load(sums + kStrip) * *row_scale, scales[1], biases[1]);
+      if (residual.data) y += load(residual[row] + first, count);
+      store(out[row] + first, y, count);
+    }
   }
 
   const Linear& call_;
@@ -126,6 +173,8 @@ class LinearBlock {
   Input* inputs_;
   float* row_scales_;
   float* sums_;
+  Input* all_inputs_ = nullptr;
+  float* all_row_scales_ = nullptr;
 };
 
 inline void reserve(const Linear& call, Scratch& scratch) {
@@ -134,7 +183,7 @@ inline void reserve(const Linear& call, Scratch& scratch) {
 
 inline void run(const Linear& call, Thread& thread) {
   const Range rows{0, call.out.count}, strips{0, divide_up(call.out.width, kStrip)};
-  // Threads that share rows all stage them, and threads that share strips all read them.
+  // Threads that share strips all read them, and threads that share rows all read those.
   Size row_groups = std::clamp<Size>(rows.size() / kFewestRowsToSplit, 1, thread.count);
   while (thread.count % row_groups) --row_groups;
   const Size row_blocks = row_groups * divide_up(rows.size(), row_groups * kMostStagedRows);
@@ -143,6 +192,7 @@ inline void run(const Linear& call, Thread& thread) {
   with_codec(call.matrix.format, [&]<class Codec>(Codec) {
     Scratch scratch(thread.scratch);
     LinearBlock<Codec> block(call, scratch);
+    if (strip_blocks > 1 && rows.size() >= kFewestRowsToStageTogether) block.stage_together(thread);
     thread.claim_each(row_blocks * strip_blocks, [&](Size item) {
       block.run(rows.part(item / strip_blocks, row_blocks),
                 strips.part(item % strip_blocks, strip_blocks));

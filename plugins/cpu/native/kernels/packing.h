@@ -14,7 +14,7 @@ class MatrixRow {
  public:
   MatrixRow(const Matrix& matrix, Scratch& scratch)
       : matrix_(matrix),
-        steps_(matrix.strip_bytes() / (kStrip * Size{sizeof(Unit)})),
+        steps_(matrix.weight_bytes() / (kStrip * Size{sizeof(Unit)})),
         units_(scratch.take<Unit>(steps_)),
         values_(scratch.take<float>(matrix.inputs)) {}
 
@@ -30,7 +30,7 @@ class MatrixRow {
       });
     }
     units_[steps_ - 1] = Unit{};
-    matrix_.scales()[row] = Codec::encode(values_, matrix_.inputs, units_);
+    scale_of(row) = Codec::encode(values_, matrix_.inputs, units_);
     Unit* const column = column_of(row);
     const Unit* const units = units_;
     for (Size step = 0, steps = steps_; step < steps; ++step) column[step * kStrip] = units[step];
@@ -41,12 +41,13 @@ class MatrixRow {
     Unit* const units = units_;
     for (Size step = 0, steps = steps_; step < steps; ++step) units[step] = column[step * kStrip];
     Codec::decode(units_, matrix_.inputs, out);
-    const float scale = matrix_.scales()[row];
+    const float scale = scale_of(row);
     for_vectors(matrix_.inputs, [&](Size i, Size n) { store(out + i, load(out + i, n) * scale, n); });
     if (matrix_.has_input_scales()) multiply_each(out, matrix_.input_scales(), out, matrix_.inputs);
   }
 
  private:
+  float& scale_of(Size row) const { return matrix_.scales(row / kStrip)[row % kStrip]; }
   Unit* column_of(Size row) const {
     return reinterpret_cast<Unit*>(matrix_.strip(row / kStrip)) + row % kStrip;
   }

@@ -24,7 +24,10 @@ struct Product {
 };
 
 // How many vectors of sums each row can keep in registers.
-constexpr int tile_vectors(int rows) { return kRegisters == 32 || rows <= 2 ? 4 : 2; }
+constexpr int tile_vectors(int rows) {
+  if (kLanes == 8 && rows == 1) return 8;  // four strips, since a lone row waits only for memory
+  return kRegisters == 32 || rows <= 3 ? 4 : 2;
+}
 
 // The first step of each of a tile's vectors. A tile starts where a strip does, or lies within one.
 template <int Width, class Codec>

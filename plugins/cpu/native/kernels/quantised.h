@@ -44,13 +44,10 @@ ALWAYS_INLINE void hadamard(Block& x) {
   if constexpr (2 * Distance < kQuantBlock) hadamard<2 * Distance>(x);
 }
 
-// The greater magnitude, where NaN is the greatest.
-ALWAYS_INLINE Floats larger(Floats a, Floats b) {
-  const Ints left = Ints(abs(a)), right = Ints(abs(b));
-  return Floats(left > right ? left : right);
-}
+// Of two magnitudes. NaN is the largest, whatever its sign.
+ALWAYS_INLINE Floats larger(Floats a, Floats b) { return Floats(Words(a) > Words(b) ? Words(a) : Words(b)); }
 
-ALWAYS_INLINE float largest_of(Floats x) { return reduce(x, larger); }
+ALWAYS_INLINE float largest_of(Floats x) { return reduce(x, [](Floats a, Floats b) { return larger(a, b); }); }
 
 // Narrow sums are two int16 for each output: one takes the first two of every four inputs, and
 // the other the rest. Returns the length of each one's share of `count` vectors, in alternate pairs.
@@ -72,13 +69,25 @@ struct Grouped {
   static constexpr int kWords = GroupSize / 4, kGroupVectors = GroupSize / kLanes;
   static constexpr int kParts = kGroups * (kWords + 2);
 
+  // In several short loops, since a processor cannot overlap the turns of one long one.
   static float stage(const float* x, Size size, Input* inputs) {
-    for (Size start = 0; start < size; start += kQuantBlock) {
-      Block block = load_block(x + start, size - start);
-      if constexpr (Self::kIsRotated) hadamard(block);
-      UNROLLED for (int group = 0; group < kGroups; ++group, inputs += kWords + 2) {
-        stage_group(&block[group * kGroupVectors], inputs);
+    constexpr Size kBlocks = 8;
+    for (Size start = 0; start < size; start += kBlocks * kQuantBlock) {
+      const Size blocks = std::min(kBlocks, divide_up(size - start, kQuantBlock)), groups = blocks * kGroups;
+      Floats values[kBlocks * kBlockVectors];
+      for (Size i = 0; i < blocks; ++i) {
+        const Size first = start + i * kQuantBlock;
+        Block block = load_block(x + first, size - first);
+        if constexpr (Self::kIsRotated) hadamard(block);
+        UNROLLED for (int v = 0; v < kBlockVectors; ++v) values[i * kBlockVectors + v] = block[v];
       }
+      Floats spans[kBlocks * kGroups];
+      for (Size i = 0; i < groups; ++i) spans[i] = Self::span(values + i * kGroupVectors);
+      // Integers cannot carry a NaN, so the scale does.
+      float scales[kBlocks * kGroups];
+      for (Size i = 0; i < groups; ++i) scales[i] = largest_of(larger(spans[i], splat(kLeastScale)));
+      for (Size i = 0; i < groups; ++i) round_group(values + i * kGroupVectors, scales[i], inputs + i * (kWords + 2));
+      for (Size i = 0; i < groups; ++i, inputs += kWords + 2) inputs[kWords] = first_sum(inputs);
     }
     return 1;
   }
@@ -87,24 +96,25 @@ struct Grouped {
   // Values so small that their squares vanish then round to zero.
   static constexpr float kLeastScale = 1e-18f;
 
-  static ALWAYS_INLINE void stage_group(const Floats* x, Input* inputs) {
-    // Integers cannot carry a NaN, so the scale does.
-    const float scale = largest_of(larger(Self::span(x), splat(kLeastScale)));
-    const float gain = 1 / scale;
+  static ALWAYS_INLINE void round_group(const Floats* x, float scale, Input* inputs) {
+    const Floats gain = splat(1 / scale);
     UNROLLED for (int v = 0; v < kGroupVectors; ++v) {
-      write(inputs + v * kLanes / 4, low_bytes(Words(multiply_add(x[v], splat(gain), splat(kRounder)))));
+      write(inputs + v * kLanes / 4, low_bytes(Words(multiply_add(x[v], gain, splat(kRounder)))));
     }
+    inputs[kWords + 1] = std::bit_cast<Input>(scale);
+  }
+
+  static ALWAYS_INLINE Input first_sum(const Input* words) {
     QuadSums excess{};
     UNROLLED for (int word = 0; word < kWords; ++word) {
-      excess = dot_quads(splat(Offset * 0x01010101u), splat(inputs[word]), excess);
+      excess = dot_quads(splat(Offset * 0x01010101u), splat(words[word]), excess);
     }
-    inputs[kWords] = Words(-excess)[0];
-    inputs[kWords + 1] = std::bit_cast<Input>(scale);
+    return Words(-excess)[0];
   }
 
   static ALWAYS_INLINE Floats peaks_of(const Floats* x) {
     Floats peaks{};
-    UNROLLED for (int v = 0; v < kGroupVectors; ++v) peaks = larger(peaks, x[v]);
+    UNROLLED for (int v = 0; v < kGroupVectors; ++v) peaks = larger(peaks, abs(x[v]));
     return peaks;
   }
 };
@@ -123,7 +133,7 @@ struct Int8 : Grouped<Int8, kHasNarrowSums ? 16 : 64, 128> {
     Floats peaks = peaks_of(x);
     if constexpr (!kHasNarrowSums) return peaks * (1.f / 127);
     // The instruction saturates the sum of two products, whose weights may be 255.
-    UNROLLED for (int v = 0; v < kGroupVectors; ++v) peaks = larger(peaks, x[v] + swap_lanes<1>(x[v]));
+    UNROLLED for (int v = 0; v < kGroupVectors; ++v) peaks = larger(peaks, abs(x[v] + swap_lanes<1>(x[v])));
     return larger(peaks * (1.f / 127), lengths_of_shares(x, kGroupVectors) * (1 / kLongestInputs));
   }
 
