@@ -25,16 +25,18 @@ typedef float Floats __attribute__((vector_size(VECTOR_BYTES)));
 typedef long long Integers __attribute__((vector_size(VECTOR_BYTES)));
 
 enum { LINE = 64, HUGE_PAGE = 2 << 20, REPEATS = 2, STEPS = 20000000, CHAINS = 12 };
+enum { TRIAL_PASSES = 3, SUSTAINED_PASSES = 40 };
 
 static volatile long long sink;
 
 static double larger(double a, double b) { return a > b ? a : b; }
 
 // Each thread reads its share as several streams at once, which keeps more lines in flight.
-static double read_gb_per_s(const char *memory, size_t size, int streams, int prefetch_bytes) {
+static double read_gb_per_s(const char *memory, size_t size, int streams, int prefetch_bytes,
+                            int passes) {
   double started = omp_get_wtime();
 #pragma omp parallel
-  {
+  for (int pass = 0; pass < passes; pass++) {
     // The odd stride keeps the streams from competing for one set of the cache.
     size_t stride = ((size / omp_get_num_threads() / streams / LINE - 1) | 1) * LINE;
     const char *share = memory + omp_get_thread_num() * streams * stride;
@@ -47,7 +49,7 @@ static double read_gb_per_s(const char *memory, size_t size, int streams, int pr
       }
     for (size_t lane = 0; lane < VECTOR_BYTES / sizeof sum[0]; lane++) sink ^= sum[lane];
   }
-  return size / (omp_get_wtime() - started) / 1e9;
+  return (double)size * passes / (omp_get_wtime() - started) / 1e9;
 }
 
 static int bandwidth(void) {
@@ -64,13 +66,17 @@ static int bandwidth(void) {
 #pragma omp parallel for schedule(static)
   for (size_t page = 0; page < size; page += HUGE_PAGE) memset(memory + page, 1, HUGE_PAGE);
 
-  static const int distances[] = {0, 1024, 4096};
+  static const int distances[] = {0, 256, 1024, 4096};
   double best = 0;
-  for (int repeat = 0; repeat < REPEATS; repeat++)
-    for (int streams = 1; streams <= 8; streams *= 2)
-      for (size_t i = 0; i < sizeof distances / sizeof *distances; i++)
-        best = larger(best, read_gb_per_s(memory, size, streams, distances[i]));
-  printf("bandwidth %f\n", best);
+  int best_streams = 1, best_distance = 0;
+  for (int streams = 1; streams <= 8; streams *= 2)
+    for (size_t i = 0; i < sizeof distances / sizeof *distances; i++) {
+      double rate = read_gb_per_s(memory, size, streams, distances[i], TRIAL_PASSES);
+      if (rate > best) best = rate, best_streams = streams, best_distance = distances[i];
+    }
+  // The best of many short trials is partly luck, which a decode of seconds does not share.
+  double sustained = read_gb_per_s(memory, size, best_streams, best_distance, SUSTAINED_PASSES);
+  printf("bandwidth %f\n", sustained);
   return 0;
 }
 

@@ -20,7 +20,7 @@ class Machine:
         run(os.environ.get("CC", "cc"), *_FLAGS, source, "-o", self._program)
 
     def bandwidth(self) -> float:
-        """Return the GB/s of the best way to read a buffer far larger than the caches."""
+        """Return the GB/s that the best way to read sustains, on a buffer far beyond the caches."""
         return self._measure("bandwidth")["bandwidth"]
 
     def arithmetic(self) -> dict[str, float]:
