@@ -11,7 +11,7 @@
 
 namespace bedplate::BEDPLATE_LEVEL {
 
-constexpr int kBlockVectors = kQuantBlock / kLanes;
+constexpr int kBlockVectors = kQuantBlock / kLanes, kNarrowGroup = 16;
 using Block = std::array<Floats, kBlockVectors>;
 
 // Pads with zeros, if fewer than a block's inputs remain.
@@ -123,7 +123,7 @@ struct Grouped {
 //
 // Without VNNI, sums stay in int16 for a whole group, which saves most of the widening. A dot
 // product is at most the product of its vectors' lengths, so both are scaled to keep that in range.
-struct Int8 : Grouped<Int8, kHasNarrowSums ? 16 : 64, 128> {
+struct Int8 : Grouped<Int8, kHasNarrowSums ? kNarrowGroup : 64, 128> {
   static constexpr bool kIsRotated = true;
   static constexpr int kUnits = kQuantBlock / 4;
   // Rounding lengthens a share of 8 values by less than 1.5.
@@ -142,13 +142,11 @@ struct Int8 : Grouped<Int8, kHasNarrowSums ? 16 : 64, 128> {
     for (Size start = 0; start < size; start += kQuantBlock) {
       Block block = load_block(x + start, size - start);
       hadamard(block);
-      UNROLLED for (int group = 0; group < kGroups; ++group) {
-        const Floats* const values = &block[group * kGroupVectors];
-        spans = larger(spans, peaks_of(values) * (1.f / 127));
-        if constexpr (kHasNarrowSums) {
-          spans = larger(spans, lengths_of_shares(values, kGroupVectors) * (1 / kLongestWeights));
-        }
+      // Every level keeps to the bound of narrow sums, so that any can use weights that it packed.
+      UNROLLED for (int v = 0; v < kBlockVectors; v += kNarrowGroup / kLanes) {
+        spans = larger(spans, lengths_of_shares(&block[v], kNarrowGroup / kLanes) * (1 / kLongestWeights));
       }
+      UNROLLED for (const Floats& values : block) spans = larger(spans, abs(values) * (1.f / 127));
     }
     const float scale = largest_of(spans), gain = 1 / scale;
     for (Size start = 0; start < size; start += kQuantBlock) {
