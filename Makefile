@@ -9,7 +9,7 @@ PARTS := core $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/pyproject.toml)
 OTHERS := $(filter-out core plugins/cpu,$(PARTS)) examples/cuda
 NATIVE := plugins/cpu/CMakeLists.txt $(shell find plugins/cpu/native -type f)
 
-.PHONY: run test lint dist
+.PHONY: run test lint sanitize dist
 
 run: .venv/engine.stamp
 	$(BIN)/bedplate run HuggingFaceTB/SmolLM2-135M-Instruct "What is a bedplate in an engine?" \
@@ -23,6 +23,17 @@ lint: .venv/tools.stamp
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Python is not built with the sanitizers, so their runtime has to come first. It holds on to
+# freed memory, which the test that weighs the process would count.
+sanitize: .venv/tools.stamp
+	$(INSTALL) --no-deps --upgrade --target build/sanitized ./plugins/cpu \
+		--config-settings build-dir=$(CURDIR)/build/sanitized-objects \
+		--config-settings cmake.define.BEDPLATE_SANITIZE=ON --config-settings install.strip=false
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0 $(BIN)/pytest -p support.sanitized --capture sys \
+		-k 'not test_the_weights_shrink' \
+		$(addprefix tests/cpu/test_,$(addsuffix .py,attention boundary linear quantised replay rowwise))
 
 dist: .venv/pip.stamp
 	rm -rf dist

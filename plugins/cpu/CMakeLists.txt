@@ -29,6 +29,12 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
+option(BEDPLATE_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
+if(BEDPLATE_SANITIZE)
+  add_compile_options(-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
 nanobind_add_module(_native NOMINSIZE
   native/executor.cpp native/module.cpp native/program.cpp native/storage.cpp)
 target_link_libraries(_native PRIVATE OpenMP::OpenMP_CXX)
