@@ -128,6 +128,12 @@ def test_the_budget_counts_other_processes(llama):
     assert budget.cache_bytes == pytest.approx(3 * items["workspace"], abs=4)
 
 
+def test_in_rc_mode_free_memory_need_not_fall(llama):
+    options = {"npu310p.rc_mode": True}
+    with pytest.raises(OutOfMemoryError, match="in use on the host"):  # of the chip's 2 GiB
+        simulate(llama, options, memory_utilization=0.1)
+
+
 def test_in_rc_mode_the_host_memory_in_use_comes_off(llama):
     host_bytes = read_host_memory()[1]
     options = {"npu310p.rc_mode": True, "simulator.memory": host_bytes}

@@ -6,6 +6,7 @@ import signal
 import threading
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 from bedplate.plugin import (
     Adjustment,
@@ -399,6 +400,21 @@ class DiesAtStart(Card):
     def __init__(self, config):
         print("acme: no licence", flush=True)
         os._exit(3)
+
+
+@spoils("stays-busy")
+class StaysBusy(Card):
+    """Its second start crashes, and every later one finds the card taken."""
+
+    def __init__(self, config):
+        with Path("starts").open("a") as starts:
+            earlier = starts.tell()
+            starts.write(".")
+        if earlier == 1:
+            os._exit(3)
+        if earlier:
+            raise DeviceError("The card is busy.")
+        super().__init__(config)
 
 
 class Reversing:

@@ -38,6 +38,21 @@ def test_a_failure_says_what_was_expected_what_happened_and_where_to_look(check)
     assert re.search(".*".join(parts), done.stdout, re.DOTALL), done.stdout
 
 
+def test_a_card_that_stays_busy_after_a_crash_does_not_cost_the_report(check):
+    done = check("--device", "stays-busy", "--only", "probe,ops,cache", "--json")
+    failures = [each["failure"] for each in json.loads(done.stdout)["checks"]]
+    assert [failure and failure["happened"] for failure in failures] == [
+        None,
+        "No result: the process exited with status 3.",
+        "Not run: The card is busy.",
+    ]
+
+
+def test_checks_with_nothing_to_try_are_named(check):
+    done = check("--device", "cpu", "--only", "invariance,compiles")
+    assert done.stdout.endswith("Of those, these had nothing to try: compiles.\n")
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

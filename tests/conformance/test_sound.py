@@ -44,6 +44,7 @@ def test_refusing_an_awkward_model_is_fair_and_noted(check_here):
     assert [note.split(" is refused")[0] for note in result.notes] == [
         "Llama of odd sizes",
         "Qwen3 with biases and a sliding window",
+        "Llama with heads of 256",
     ]
 
 

@@ -87,6 +87,11 @@ def test_a_miss_adds_a_bucket_and_is_never_clamped():
     assert (prompt.bucket, prompt.is_miss) == ((160, 96), True)
 
 
+def test_ranges_that_leave_no_decode_bucket_are_refused():
+    with pytest.raises(SettingsError, match=r"Lower hpu\.decode_batch_min"):
+        Buckets(LARGE, HpuOptions(decode_batch_min=64, decode_blocks_max=8))
+
+
 def test_an_absurd_number_is_refused():
     with pytest.raises(SettingsError, match=r"buckets.*hpu\.bucketing=exponential"):
         Buckets(LARGE, HpuOptions(bucketing="linear", prompt_query_step=1))

@@ -9,8 +9,9 @@ from bedplate import Engine, SettingsError, UnsupportedError
 from bedplate.plugin import LayerSpec, Placement
 from bedplate.worker.launch import prepare_launch
 from bedplate_hpu import hooks
+from bedplate_hpu.options import HpuOptions
 from bedplate_hpu.probe import probe
-from bedplate_hpu.variables import ignored_variables, read_options
+from bedplate_hpu.variables import bridge_environment, ignored_variables, read_options
 
 
 def add_card(folder, index, kind):
@@ -141,3 +142,17 @@ def test_the_environment(make_config, tmp_path, monkeypatch):
 def test_a_recipe_folder_cannot_smuggle_in_other_fields(llama):
     with pytest.raises(SettingsError, match=r"hpu\.recipe_cache.*comma"):
         Engine(llama, device="hpu", simulate=True, options={"hpu.recipe_cache": "graphs,true"})
+
+
+@pytest.mark.parametrize(
+    ("variables", "module"),
+    [
+        ({}, None),
+        ({"HABANA_VISIBLE_MODULES": "6, 7"}, "6"),
+        ({"HABANA_VISIBLE_MODULES": "6,7", "HLS_MODULE_ID": "7"}, None),
+    ],
+)
+def test_the_first_visible_module_is_taken(monkeypatch, variables, module):
+    for name in ("HABANA_VISIBLE_MODULES", "HLS_MODULE_ID"):
+        monkeypatch.setenv(name, variables.get(name, ""))
+    assert bridge_environment(HpuOptions(), Placement()).get("HLS_MODULE_ID") == module

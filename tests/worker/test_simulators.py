@@ -61,6 +61,16 @@ def test_the_device_must_be_named(launch):
         launch(Card(), ReferenceDevice(), simulate=True)
 
 
+def test_a_simulator_that_lacks_a_module_names_it(launch, tmp_path, monkeypatch):
+    (tmp_path / "vendor").mkdir()
+    (tmp_path / "vendor" / "simulator.py").write_text("import absent_library")
+    monkeypatch.syspath_prepend(tmp_path)
+    card = Card()
+    card.manifest = Manifest(contract=1, name="card", simulator="vendor.simulator")
+    with pytest.raises(PluginError, match="No module named 'absent_library'"):
+        launch(card, device="card", simulate=True)
+
+
 def test_a_simulator_that_is_not_installed_says_what_to_install(launch):
     with pytest.raises(PluginError, match=r"'card' failed to import its simulator.*bedplate-test"):
         launch(Card(), device="card", simulate=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import pkgutil
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -33,6 +34,11 @@ _ANSWERED_BY_DEVICES = (
 def summarise(error: BaseException) -> str:
     """Return an exception's kind and message, to go inside a sentence."""
     return f"{type(error).__name__}: {error}".rstrip(".: \n")
+
+
+def import_object(path: str) -> object:
+    """Return `module` or `module:name`. Only with a colon does a failed import keep its cause."""
+    return pkgutil.resolve_name(path if ":" in path else f"{path}:")
 
 
 def new_manager() -> pluggy.PluginManager:

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import pkgutil
 from collections.abc import Sequence
 
 from bedplate.plugin import PluginError, UnsupportedError
-from bedplate.worker.plugins import Plugin, summarise
+from bedplate.worker.plugins import Plugin, import_object, summarise
 
 
 def load_simulators(device: Plugin, runners: Sequence[Plugin]) -> list[Plugin]:
@@ -24,7 +23,7 @@ def load_simulators(device: Plugin, runners: Sequence[Plugin]) -> list[Plugin]:
 
 def _load(name: str, import_path: str, owner: Plugin) -> Plugin:
     try:
-        implementation = pkgutil.resolve_name(import_path)
+        implementation = import_object(import_path)
     except Exception as error:
         extra = f"`{owner.distribution}[simulator]`" if owner.distribution else "it"
         raise PluginError(

@@ -45,10 +45,11 @@ def measure_use(
     }
     npu.empty_cache()
     free_bytes = device.memory().free_bytes
-    if free_bytes >= device.opening_free_bytes:
+    # The host's free memory drifts by more than a small model weighs, and no budget rests on that.
+    if free_bytes >= device.opening_free_bytes and not device.is_rc_mode:
         raise DeviceError(
-            f"Free memory rose from {format_bytes(device.opening_free_bytes)} to "
-            f"{format_bytes(free_bytes)} while the model loaded, so another process freed some "
+            f"Free memory was {format_bytes(device.opening_free_bytes)} before the model loaded "
+            f"and is {format_bytes(free_bytes)} after, so another process freed some "
             "and the measurement is void. Start again once the chip's other users are steady."
         )
     return use

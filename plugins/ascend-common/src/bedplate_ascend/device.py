@@ -33,6 +33,8 @@ def environment(config: Config) -> dict[str, str]:
 class AscendDevice(Device):
     collective_backend = "hccl"
     profiler_activities = ("CPU", "NPU")
+    is_rc_mode = False
+    """The chip shares the host's memory."""
 
     def __init__(self, config: Config, placement: Placement, soc_versions: Container[int]) -> None:
         self.npu = npu = _import_sdk().npu
@@ -50,7 +52,7 @@ class AscendDevice(Device):
         npu.empty_cache()
         opening = self.memory()
         self.opening_free_bytes = opening.free_bytes
-        _check_room(opening, config.settings.memory_utilization)
+        _check_room(opening, config.settings.memory_utilization, self.is_rc_mode)
 
     def memory(self) -> MemoryReading:
         free_bytes, total_bytes = self.npu.mem_get_info()
@@ -105,12 +107,14 @@ def _confirm_chip(npu: Any, device_name: str, soc_versions: Container[int]) -> N
         )
 
 
-def _check_room(memory: MemoryReading, utilization: float) -> None:
+def _check_room(memory: MemoryReading, utilization: float, is_rc_mode: bool) -> None:
     requested_bytes = int(memory.total_bytes * utilization)
     if memory.free_bytes < requested_bytes:
         share = 100 * memory.free_bytes // memory.total_bytes / 100
+        culprit = "other programs on the host" if is_rc_mode else "the process that npu-smi lists"
+        alternative = f", or set memory_utilization to {share} or less" if share else ""
         raise OutOfMemoryError(
             f"memory_utilization={utilization} asks for {format_bytes(requested_bytes)} of the "
-            f"Ascend chip, but only {format_bytes(memory.free_bytes)} is free. Stop the process "
-            f"that npu-smi lists, or set memory_utilization to {share} or less."
+            f"Ascend chip, but only {format_bytes(memory.free_bytes)} is free. "
+            f"Stop {culprit}{alternative}."
         )

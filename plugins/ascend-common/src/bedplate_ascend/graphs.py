@@ -72,7 +72,7 @@ class GraphRunner(Runner):
     def warm_up(self, run_step: RunStep, progress: Progress) -> str:
         """Capture the largest first, so that the others fit in the pool that it leaves."""
         if not self._config.settings.warm_up:
-            return f"{len(self.shapes)} decode graphs to capture"
+            return f"{len(self.shapes)} decode graphs to capture, unless a runner takes their steps"
         for done, shape in enumerate(reversed(self.shapes), start=1):
             length = shape.table_width * self._config.settings.block_size
             cached_len = min(length, self._config.max_model_len) - 1

@@ -109,6 +109,11 @@ class Buckets:
         step = size if is_linear else seqs
         totals = self._axis("decode_blocks", 1, step, most, ceil_log2(most) + 1)
         _check_count(len(batches) * len(totals))
+        if batches[0] > totals[-1]:
+            raise SettingsError(
+                f"No decode bucket is left: the smallest batch is {batches[0]}, but the most "
+                f"blocks are {totals[-1]}. Lower hpu.decode_batch_min, or allow more blocks."
+            )
         return sorted(
             {
                 DecodeBucket(

@@ -53,4 +53,6 @@ class HpuOptions(Options):
     def _check_folder(cls, folder: Path | None) -> Path | None:
         if folder is not None and "," in str(folder := folder.expanduser().absolute()):
             raise ValueError("the Gaudi software cannot take a path that has a comma")
+        if folder is not None and folder.is_file():
+            raise ValueError("it is a file; name a folder")
         return folder

@@ -94,6 +94,10 @@ def bridge_environment(options: HpuOptions, placement: Placement) -> dict[str, s
     variables = {"PT_HPU_LAZY_MODE": "1" if is_lazy else "0"}
     if not read_variable("PT_HPU_WEIGHT_SHARING"):
         variables["PT_HPU_WEIGHT_SHARING"] = "0"
+    # Without a module's id, the software takes any free card, whether it is visible or not.
+    modules = (read_variable("HABANA_VISIBLE_MODULES") or "").replace(",", " ").split()
+    if placement.local_rank < len(modules) and not read_variable("HLS_MODULE_ID"):
+        variables["HLS_MODULE_ID"] = modules[placement.local_rank]
     if is_lazy and placement.world_size > 1:
         variables["PT_HPU_ENABLE_LAZY_COLLECTIVES"] = "true"
     if options.recipe_cache:

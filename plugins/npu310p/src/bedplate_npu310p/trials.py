@@ -27,14 +27,14 @@ def choose_masks(wanted: str, torch_device: str) -> FixedMasks | None:
         ) from error
     if wanted == "tiled":
         return None
-    masks = make_fixed_masks(torch_device)
     try:
+        masks = make_fixed_masks(torch_device)
         _try_attention(masks, torch_device)
         _check_causality(masks, torch_device)
     except (AttributeError, RuntimeError) as error:
         if wanted == "fixed":
             raise DeviceError(
-                f"npu310p.masks=fixed does not work with this CANN and torch_npu ({error}). "
+                f"npu310p.masks=fixed does not work here ({error}). "
                 "It needs CANN 9.1 or later. Upgrade, or leave the option out."
             ) from error
         Logger("npu310p").info(f"Masks are tiled, since the fixed ones failed: {error}")

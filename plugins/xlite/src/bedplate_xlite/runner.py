@@ -81,7 +81,8 @@ class XliteRunner(Runner):
     def describe(self) -> Mapping[str, str]:
         steps = "every step" if self._is_full else "decode steps"
         pool = f", with a pool of {self._binding.pool_mib} MiB" if self._binding else ""
-        return {**self.inner.describe(), "Xlite": f"runs {steps}{pool}"}
+        graph = "none, since Xlite takes every decode step"
+        return {**self.inner.describe(), "graph": graph, "Xlite": f"runs {steps}{pool}"}
 
     def counters(self) -> Mapping[str, int]:
         return {**self.inner.counters(), "xlite_steps": self._num_steps}

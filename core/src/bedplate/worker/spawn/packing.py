@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import pickle
-import pkgutil
 from dataclasses import dataclass, replace
 
 # Unlike pickle, it carries classes of the main script without running that script again.
@@ -12,7 +11,7 @@ import cloudpickle
 from bedplate.plugin import CONTRACT_VERSION, Manifest, PluginError
 from bedplate.worker.hooks import Hooks
 from bedplate.worker.launch import Launch
-from bedplate.worker.plugins import Plugin, summarise
+from bedplate.worker.plugins import Plugin, import_object, summarise
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,7 +57,7 @@ def _pickle(plugin: Plugin) -> bytes | None:
 
 def _load(plugin: Plugin, pickled: bytes | None) -> object:
     try:
-        return pickle.loads(pickled) if pickled else pkgutil.resolve_name(str(plugin.import_path))
+        return pickle.loads(pickled) if pickled else import_object(str(plugin.import_path))
     except Exception as error:
         raise PluginError(
             plugin.name,

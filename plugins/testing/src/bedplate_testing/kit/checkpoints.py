@@ -14,6 +14,9 @@ from safetensors.numpy import save_file
 PLAIN = "Llama"
 ODD = "Llama of odd sizes"
 WINDOWED = "Qwen3 with biases and a sliding window"
+QWEN2 = "Qwen2 with a tied head"
+SCALED = "Qwen3 with scaled RoPE"
+WIDE = "Llama with heads of 256"
 GPT2 = "GPT-2"
 
 _LLAMA = {
@@ -49,6 +52,13 @@ MODELS: Mapping[str, Mapping[str, Any]] = {
         "sliding_window": 13,
         "max_window_layers": 1,
     },
+    QWEN2: {**_LLAMA, "architectures": ["Qwen2ForCausalLM"], "tie_word_embeddings": True},
+    SCALED: {
+        **_LLAMA,
+        "architectures": ["Qwen3ForCausalLM"],
+        "rope_scaling": {"rope_type": "linear", "factor": 4.0},
+    },
+    WIDE: {**_LLAMA, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 256},
     GPT2: {
         "architectures": ["GPT2LMHeadModel"],
         "vocab_size": 256,
@@ -93,6 +103,9 @@ def _llama(config: Mapping[str, Any]) -> Iterator[_Recipe]:
     norms = {"input_layernorm": hidden, "post_attention_layernorm": hidden}
     if config["architectures"] == ["Qwen3ForCausalLM"]:
         norms |= {"self_attn.q_norm": head, "self_attn.k_norm": head}
+    biased = "qkvo" if config.get("attention_bias") else ""
+    if config["architectures"] == ["Qwen2ForCausalLM"]:
+        biased = "qkv"
     linears = {
         "self_attn.q": (query, hidden),
         "self_attn.k": (kv, hidden),
@@ -108,7 +121,7 @@ def _llama(config: Mapping[str, Any]) -> Iterator[_Recipe]:
             yield f"{layer}.{name}.weight", (size,), 1, 0.2
         for name, (outputs, inputs) in linears.items():
             yield f"{layer}.{name}_proj.weight", (outputs, inputs), 0, inputs**-0.5
-            if config.get("attention_bias") and name.startswith("self_attn"):
+            if name.startswith("self_attn") and name[-1] in biased:
                 yield f"{layer}.{name}_proj.bias", (outputs,), 0, 0.2
     yield "model.norm.weight", (hidden,), 1, 0.2
 

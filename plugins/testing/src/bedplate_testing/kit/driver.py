@@ -63,13 +63,20 @@ def run_checks(
                             failure = content["failure"] and Failure(**content["failure"])
                             results.append(Result(**{**content, "failure": failure}))
                             running = None
+            except DeviceError as error:
+                if subject is None:
+                    raise
+                results += _abandon(waiting, str(error))
             except _ChildError as error:
                 how, output = error.args
-                if running is None:
+                if subject is None and running is None:
                     raise DeviceError(
                         f"Device {target.device!r} could not start: {how}. "
                         f"Its last output:\n{output[-_LOG_TAIL_CHARS // 4 :] or '(none)'}"
                     ) from None
+                if running is None:
+                    results += _abandon(waiting, f"{how}.")
+                    continue
                 failure = Failure(
                     expected="The check runs to its end.",
                     happened=f"No result: {how}.",
@@ -78,6 +85,18 @@ def run_checks(
                 )
                 results.append(Result(name=running.name, promise=running.promise, failure=failure))
     return Report(subject=subject, results=results)
+
+
+def _abandon(waiting: list[Check], reason: str) -> list[Result]:
+    """Empty `waiting`. A card may stay busy after a crash, which must not cost the report."""
+    failure = Failure(
+        expected="The device starts again after a check has crashed.",
+        happened=f"Not run: {reason}",
+        where="the failure before this one",
+    )
+    results = [Result(name=each.name, promise=each.promise, failure=failure) for each in waiting]
+    waiting.clear()
+    return results
 
 
 def _messages(

@@ -75,6 +75,9 @@ class Report:
         facts = {"dtype": subject.dtype, "block size": str(subject.block_size), **subject.facts}
         failed = [result.name for result in self.results if result.failure]
         verdict = f"{total - len(failed)} of {total} checks passed for {subject}."
+        notes = {result.name: " ".join(result.notes) for result in self.results}
+        if untried := [name for name, note in notes.items() if note.startswith("Not tried")]:
+            verdict += f"\nOf those, these had nothing to try: {', '.join(untried)}."
         if failed:
             verdict += f"\nTo run only those that failed, add: --only {','.join(failed)}"
         lines = [
