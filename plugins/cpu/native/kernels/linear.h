@@ -7,7 +7,7 @@
 namespace bedplate::BEDPLATE_LEVEL {
 
 // Several far-apart streams read memory faster than one, so a tile's strips are not neighbours.
-constexpr Size kStreams = 4;
+constexpr Size kStreams = kTileWidth / kStrip;
 constexpr Size kMostStagedRows = 192;
 constexpr Size kFewestRowsToSplit = 64;
 constexpr Size kFewestRowsToStageTogether = 4;
@@ -24,7 +24,6 @@ template <class Codec>
 class LinearBlock {
   using Input = typename Codec::Input;
   using Unit = typename Codec::Unit;
-  static constexpr Size kTileWidth = kStreams * kStrip;
   static constexpr Size kLineBytes = kStrip * sizeof(Unit), kStepBytes = Codec::kUnits * kLineBytes;
   static constexpr Size kSegmentSteps = kSegment / Codec::kDepth;
 
@@ -79,6 +78,10 @@ class LinearBlock {
   void stage(Range rows) {
     for (Size r = 0; r < rows.size(); ++r) {
       const float* x = call_.x[rows.begin + r];
+      // The rows come from another core's cache, or from further off.
+      if (r + 1 < rows.size()) {
+        for (Size i = 0; i < call_.matrix.inputs; i += kStrip) __builtin_prefetch(x + call_.x.stride + i, 0, 2);
+      }
       if (call_.norm.weight) {
         normalize(x, call_.norm, normed_);
         x = normed_;

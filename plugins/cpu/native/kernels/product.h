@@ -8,6 +8,8 @@
 namespace bedplate::BEDPLATE_LEVEL {
 
 constexpr int kTileRows = 6;
+// The `sums_stride` of every product of a grouped codec, whose tiles have no register to spare for it.
+constexpr Size kTileWidth = 4 * kStrip;
 
 template <class Codec>
 struct Product {
@@ -49,6 +51,7 @@ ALWAYS_INLINE void prefetch_strips(const Columns& columns, Size ahead) {
 }
 
 template <class Codec, int Height, int Width>
+  requires(!IsGrouped<Codec>)
 __attribute__((noinline)) void multiply_tile(const Product<Codec>& product, Size first_vector) {
   constexpr bool kIsFloat = std::is_same_v<typename Codec::Sum, Floats>;
 
@@ -97,30 +100,41 @@ ALWAYS_INLINE void advance(T& position, Size distance) {
 }
 
 // The registers hold a group's integer sums, so the floats that they are added to stay in memory.
-template <IsGrouped Codec, int Height, int Width>
+// A sparse tile prefetches once in a step, not for each line.
+template <IsGrouped Codec, int Height, int Width, bool Sparse = false>
 __attribute__((noinline)) void multiply_tile(const Product<Codec>& product, Size first_vector) {
+  if constexpr (!Sparse && Height >= kTileRows - 1) {
+    if (product.prefetch_stride_bytes * Codec::kUnits <= Size{kStrip * sizeof(typename Codec::Unit)}) {
+      return multiply_tile<Codec, Height, Width, true>(product, first_vector);
+    }
+  }
   auto columns = columns_of<Width>(product, first_vector);
-  Floats totals[Height][Width];
-  const auto out = [&](int r, int v) {
-    return product.sums + r * product.sums_stride + (first_vector + v) * kLanes;
+  constexpr bool kHasRoom = 2 * Height * Width + Width + 3 <= kRegisters;
+  Floats in_registers[Height][Width];
+  float* out = product.sums + first_vector * kLanes;
+  const auto in_memory = [&](int r, int v) -> Floats& {
+    return *reinterpret_cast<Floats*>(out + r * kTileWidth + v * kLanes);
   };
+  const auto total = [&](int r, int v) -> Floats& { return kHasRoom ? in_registers[r][v] : in_memory(r, v); };
+  const bool continues = product.continues;
   UNROLLED for (int r = 0; r < Height; ++r) UNROLLED for (int v = 0; v < Width; ++v) {
-    totals[r][v] = product.continues ? load(out(r, v)) : Floats{};
+    total(r, v) = continues ? in_memory(r, v) : Floats{};
   }
 
   const typename Codec::Input* inputs[Height];
   UNROLLED for (int r = 0; r < Height; ++r) inputs[r] = product.inputs + r * product.input_stride;
   const auto column = [&](int v) { return columns[v - v % kVectorsPerStrip] + v % kVectorsPerStrip * kLanes; };
-  const Size prefetch_stride = product.prefetch_stride_bytes;
+  const Size prefetch_stride = product.prefetch_stride_bytes * (Sparse ? Codec::kUnits : 1);
   Size ahead = product.prefetch_bytes;
   for (Size step = product.steps; step; --step) {
     UNROLLED for (int group = 0; group < Codec::kGroups; ++group) {
+      if constexpr (!kHasRoom) advance(out, 0);  // or GCC keeps a second copy of them on the stack
       QuadSums sums[Height][Width];
       UNROLLED for (int r = 0; r < Height; ++r) UNROLLED for (int v = 0; v < Width; ++v) {
         sums[r][v] = QuadSums(splat(inputs[r][Codec::kWords]));
       }
       UNROLLED for (int word = 0; word < Codec::kWords; ++word) {
-        if (group * Codec::kWords + word < Codec::kUnits) {
+        if (const int unit = group * Codec::kWords + word; unit < Codec::kUnits && (unit == 0 || !Sparse)) {
           prefetch_strips(columns, ahead);
           advance(ahead, prefetch_stride);
         }
@@ -131,22 +145,22 @@ __attribute__((noinline)) void multiply_tile(const Product<Codec>& product, Size
           UNROLLED for (int v = 0; v < Width; ++v) sums[r][v] = dot_quads(weights[v], input, sums[r][v]);
         }
       }
+      decltype(Codec::scales(nullptr, 0)) scales[Width];
+      UNROLLED for (int v = 0; v < Width; ++v) scales[v] = Codec::scales(column(v), group);
       UNROLLED for (int r = 0; r < Height; ++r) {
         const Floats of_inputs = Floats(splat(inputs[r][Codec::kWords + 1]));
         UNROLLED for (int v = 0; v < Width; ++v) {
-          const Floats scales = Codec::scales(column(v), group, of_inputs);
-          totals[r][v] = multiply_add(to_floats(total_of(sums[r][v])), scales, totals[r][v]);
+          total(r, v) = multiply_add(to_floats(total_of(sums[r][v])), scales[v] * of_inputs, total(r, v));
         }
         advance(inputs[r], Codec::kWords + 2);
       }
-      if constexpr (2 * Height * Width + Width + 3 > kRegisters) asm("" : "+m"(totals));
     }
     UNROLLED for (int v = 0; v < Width; v += kVectorsPerStrip) advance(columns[v], Codec::kUnits * kStrip);
     ahead -= Codec::kUnits * kStrip * sizeof(typename Codec::Unit);
   }
 
   UNROLLED for (int r = 0; r < Height; ++r) UNROLLED for (int v = 0; v < Width; ++v) {
-    store(out(r, v), totals[r][v]);
+    if constexpr (kHasRoom) in_memory(r, v) = total(r, v);
   }
 }
 

@@ -173,7 +173,7 @@ struct Int8 : Grouped<Int8, kHasNarrowSums ? kNarrowGroup : 64, 128> {
   static ALWAYS_INLINE Words load(const Unit* block, int group, int word) {
     return read<Words>(block + (group * kWords + word) * kStrip);
   }
-  static ALWAYS_INLINE Floats scales(const Unit*, int, Floats of_inputs) { return of_inputs; }
+  static ALWAYS_INLINE float scales(const Unit*, int) { return 1; }
 };
 
 // Weights from -8 to 7, with a scale for every 32. No sum of a group can leave an int16.
@@ -220,9 +220,9 @@ struct Int4 : Grouped<Int4, 32, 8> {
     const Words both = read<Words>(block + (group * kWords + word) / 2 * kStrip);
     return (word % 2 ? both >> 4 : both) & 0x0f0f0f0f;
   }
-  static ALWAYS_INLINE Floats scales(const Unit* block, int group, Floats of_inputs) {
+  static ALWAYS_INLINE Floats scales(const Unit* block, int group) {
     const Words both = read<Words>(block + (kUnits - 1) * kStrip);
-    return Floats(group ? both & 0xffff0000 : both << 16) * of_inputs;
+    return Floats(group ? both & 0xffff0000 : both << 16);
   }
 
  private:

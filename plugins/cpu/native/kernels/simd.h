@@ -194,9 +194,11 @@ ALWAYS_INLINE Words widen(Shorts x) {
 
 ALWAYS_INLINE Shorts low_halves(Words x) { return __builtin_convertvector(x, Shorts); }
 
+// GCC would take the lanes out one by one.
 ALWAYS_INLINE Bytes low_bytes(Words x) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
-  // GCC would take the lanes out one by one.
+#if defined(__AVX512F__)
+  return Bytes(_mm512_cvtepi32_epi8(NativeInts(x)));
+#elif defined(__AVX2__)
   const __m256i in_halves = _mm256_shuffle_epi8(__m256i(x), _mm256_set1_epi32(0x0c080400));
   const __m256i joined = _mm256_permutevar8x32_epi32(in_halves, _mm256_set1_epi64x(4ll << 32));
   return Bytes(joined[0]);
