@@ -15,7 +15,7 @@ constexpr Size kFewestRowsToStageTogether = 4;
 // How far ahead to fetch when the weights are read just once. A narrow tile has too few streams
 // to leave that to the processor.
 constexpr Size streaming_prefetch_bytes(Size rows) {
-  if (kLanes == 16) return 2048;
+  if (kLanes == 16) return 768;
   return rows <= 2 ? 256 : 4096;
 }
 
