@@ -11,6 +11,7 @@ import numpy as np
 import bedplate
 from bedplate.cli.stopwatch import time_requests
 from bedplate.cli.workloads import Timing
+from bedplate.models import BUILTIN_MODELS
 from benchmarks.contenders.serving import serve
 
 
@@ -39,8 +40,15 @@ class Bedplate:
         return stats.drafted_tokens, stats.accepted_tokens
 
     def weights_bytes(self) -> int:
-        items = self._engine.plan.budget.items
-        return next(item.size_bytes for item in items if item.name == "weights")
+        """Return the packed matrices' exact size, which the budget only estimates."""
+        # The kernels must come after torch, which the engine has imported by now.
+        from bedplate_cpu._native import matrix_bytes
+        from bedplate_cpu.formats import choose_formats
+
+        plan = self._engine.plan
+        formats = choose_formats(plan.config, plan.facts["kernels"])
+        specs = BUILTIN_MODELS[plan.config.model.architecture].weight_specs(plan.config)
+        return sum(matrix_bytes(formats[s.role], *s.shape) for s in specs if s.role in formats)
 
     def cache_bytes(self, tokens: int) -> int:
         """Return the size of the blocks that one sequence of this length uses."""

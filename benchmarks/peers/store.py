@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Callable, Mapping
+from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -80,11 +81,13 @@ def environment(
     return python
 
 
+@cache
 def checkpoint(model: str) -> Path:
     """Return the folder of a published model, which is downloaded if need be."""
     if Path(model).is_dir():
         return Path(model).resolve()
-    return Path(snapshot_download(model, allow_patterns=["*.json", "*.safetensors", "merges.txt"]))
+    patterns = ["*.json", "*.safetensors", "merges.txt"]
+    return Path(snapshot_download(model, allow_patterns=patterns))
 
 
 def converted(peer: str, model: str, name: str) -> Path:
