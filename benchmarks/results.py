@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
 from benchmarks.engines import OURS, Settings
 
@@ -73,7 +73,12 @@ class Results(BaseModel):
 
     @classmethod
     def read(cls, path: Path) -> Results:
-        return cls.model_validate_json(path.read_text(encoding="utf-8"))
+        try:
+            return cls.model_validate_json(path.read_bytes())
+        except ValidationError:
+            raise SystemExit(
+                f"{path} is not the JSON that a comparison wrote. Name that."
+            ) from None
 
     def write(self, path: Path) -> None:
         """An interruption leaves the earlier file whole."""

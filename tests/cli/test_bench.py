@@ -31,6 +31,12 @@ def test_the_table_names_the_workloads(bench):
     assert [line.split()[0] for line in lines[-3:]] == ["decode", "prefill", "batch"]
 
 
+def test_the_table_names_the_weights_once_and_owns_up_to_speculation(bench):
+    lines = bench("--rounds", 1, "--max-model-len", 8, "--speculative", "ngram").stdout.splitlines()
+    labels = [line.split()[0] for line in lines if line.strip()]
+    assert (labels.count("weights"), labels.count("speculation")) == (1, 1)
+
+
 def test_a_context_too_short_to_time_is_refused(bench):
     assert "max_model_len to 4 or more" in bench("--max-model-len", 3).error()
 

@@ -83,12 +83,14 @@ def _measure(engine: Engine, workloads: Sequence[Workload], rounds: int) -> Rate
 
 
 def _print_rates(model: str, plan: Plan, rates: Rates) -> None:
-    weights = plan.config.settings.quantization or plan.config.dtype
-    facts = [("model", model), ("weights", weights), *plan.facts.items()]
+    settings = plan.config.settings
+    facts = {"model": model, "weights": settings.quantization or plan.config.dtype, **plan.facts}
+    if settings.speculative:
+        facts["speculation"] = f"{settings.speculative}, which random prompts flatter"
     rows = [(each.name, str(each), format_spread(values)) for each, values in rates.items()]
     print_report(
         [
-            Section(f"Device {plan.device}", table(facts, "<<")),
+            Section(f"Device {plan.device}", table(list(facts.items()), "<<")),
             Section("Tokens per second: median (range)", table(rows, "<<<")),
         ]
     )
