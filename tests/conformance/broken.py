@@ -7,12 +7,14 @@ import threading
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 from bedplate.plugin import (
     Adjustment,
     DeviceError,
     Manifest,
     MemoryBudget,
+    PortableWeight,
     Probe,
     Runner,
     SequenceShape,
@@ -29,7 +31,7 @@ def spoils(name):
     slots = {Card: "card", Kernels: "kernels", Blocks: "blocks", Graphs: "graphs"}
 
     def register(part):
-        slot = slots.get(part.__base__)
+        slot = next((slots[base] for base in part.__mro__ if base in slots), None)
         plugin = type(part.__name__, (Acme,), {slot: part})() if slot else part()
         PLUGINS[name] = plugin
         globals()[name.replace("-", "_")] = plugin
@@ -140,6 +142,13 @@ class QuantisesBadly(Kernels):
 
 
 # The cache
+
+
+@spoils("drifts-when-saved")
+class DriftsWhenSaved(Kernels):
+    def export(self, weight):
+        values = self.unpack(weight).float()
+        return PortableWeight(scheme="plain", tensors={"weight": values + 0.01 * values.sign()})
 
 
 @spoils("aliased-blocks")
@@ -297,6 +306,64 @@ class HoardsItsWeights(Graphs):
 
 
 # Warm-up
+
+
+@spoils("keeps-stale-addresses")
+class KeepsStaleAddresses(Graphs):
+    """Its graphs go on writing to the cache that they were captured with."""
+
+    captured_layers = None
+
+    def bind(self, cache):
+        if cache.num_blocks:
+            self.captured_layers = self.captured_layers or cache.layers
+        super().bind(cache)
+
+    def run(self, step):
+        if not (step.is_decode and self.captured_layers):
+            return super().run(step)
+        layers, self.cache.layers = self.cache.layers, self.captured_layers
+        try:
+            return super().run(step)
+        finally:
+            self.cache.layers = layers
+
+
+@spoils("keeps-stale-copies")
+class KeepsStaleCopies(KeepsStaleAddresses):
+    """As on a card, a graph holds an address and no reference, so nothing is seen to leak."""
+
+    def release(self, tags):
+        if self.captured_layers:
+            self.captured_layers = [[x.clone() for x in pair] for pair in self.captured_layers]
+        super().release(tags)
+
+
+@spoils("keeps-its-buffers")
+class KeepsItsBuffers(Graphs):
+    def __init__(self, inner, config):
+        super().__init__(inner, config)
+        self.workspace = self.model.weights["head"].data.repeat(4, 1)
+
+
+@spoils("remembers-the-first-model")
+class RemembersTheFirstModel(Acme):
+    @hookimpl
+    def bedplate_ops(self, config, device, fallback):
+        remembered = vars(device).setdefault("by_name", {})
+
+        class Remembering(Kernels):
+            def pack(self, spec, tensor):
+                return super().pack(spec, remembered.setdefault(spec.name, tensor.clone()))
+
+        return Remembering(fallback, config)
+
+
+@spoils("profiles-on-another-clock")
+class ProfilesOnAnotherClock(Card):
+    def profiler(self):
+        event = {"ph": "X", "name": "kernel", "ts": 5, "dur": 1}
+        return SimpleNamespace(start=lambda: None, stop=lambda: {"traceEvents": [event]})
 
 
 @spoils("misses-a-bucket")

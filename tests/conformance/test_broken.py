@@ -42,6 +42,11 @@ FLAWS = [
     ("trips-over-fp8", "capabilities", r"fp8, which is not declared.*KeyError.*broken\.py:\d+"),
     ("skips-quantising", "capabilities", r"quantization=int8.*has no effect"),
     ("quantises-badly", "capabilities", r"logits of a model with quantization=int8"),
+    ("keeps-stale-addresses", "sleep", r"still holds the keys of layer 0.*Runner\.release"),
+    ("keeps-stale-copies", "sleep", r"After waking from level 1, no graph uses stale addresses"),
+    ("remembers-the-first-model", "swap", r"Llama with other weights, swapped in, match"),
+    ("drifts-when-saved", "save", r"Saved and loaded with quantization=None.*differ by"),
+    ("profiles-on-another-clock", "profile", r"It has 1, and none is within a second"),
     ("overstated-budget", "budget", r"what other programs and the weights leave.*67,108,864"),
     ("ignores-utilization", "budget", r"memory_utilization=0\.9"),
     ("understated-cache", "budget", r"bytes that were reported.*takes at least"),
@@ -56,6 +61,7 @@ FLAWS_IN_A_CHILD = [
     ("probes-with-torch", "probe", False, r"It imports torch.*broken\.py:\d+"),
     ("probes-with-sdk", "probe", False, r"It imports acme_sdk.*broken\.py:\d+"),
     ("hides-its-compiles", "compiles", True, r"by the simulator, went from 3 to 4"),
+    ("keeps-its-buffers", "sleep", True, r"level 1 frees the device.*KiB is still in use"),
     ("hoards-its-weights", "close", True, r"KiB is still in use"),
 ]
 

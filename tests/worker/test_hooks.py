@@ -67,7 +67,7 @@ def test_a_bad_answer_names_the_plugin_the_hook_and_what_was_expected(
         start(Card().plugin(**{hook: answer}), plugin("innocent", **{hook: innocent}))
 
 
-@pytest.mark.parametrize("hook", [name.removeprefix("bedplate_") for name in HOOK_NAMES[:-1]])
+@pytest.mark.parametrize("hook", [name.removeprefix("bedplate_") for name in HOOK_NAMES[:-2]])
 def test_a_crash_names_the_plugin_and_keeps_its_cause(start, hook):
     cause = KeyError("lane")
     with pytest.raises(PluginError, match=f"'fake' failed in bedplate_{hook}: KeyError") as caught:

@@ -29,10 +29,11 @@ def states(statuses):
     return {status.distribution: status.state for status in statuses}
 
 
-def test_a_third_party_wrapper_sees_every_hook_once_and_in_order(install, checkpoint):
+def test_a_third_party_wrapper_sees_every_hook_once_and_in_order(install, checkpoint, tmp_path):
     install("bedplate-host", "acme-tracer")
     with Engine(checkpoint) as engine:
         (output,) = engine.generate("Hello", SamplingParams(max_tokens=3, ignore_eos=True))
+        engine.save_sharded_state(tmp_path)
     assert len(output.token_ids) == 3
     seen = sys.modules["acme_tracer"].seen
     assert tuple(name for name, _ in seen) == HOOK_NAMES

@@ -84,7 +84,7 @@ def test_a_phase_is_charged_for_the_work_that_it_queued(start, monkeypatch):
             clock[0] += sum(queued)
             queued.clear()
 
-    monkeypatch.setattr("bedplate.worker.worker.time.perf_counter", lambda: clock[0])
+    monkeypatch.setattr("bedplate.worker.phases.time.perf_counter", lambda: clock[0])
     plan = start(Queueing().plugin(warm_up=lambda: queued.append(5)))
     assert [phase.seconds for phase in plan.phases] == [0, 0, 0, 0, 0, 5]
 

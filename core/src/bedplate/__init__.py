@@ -8,7 +8,7 @@ from loguru import logger as _logger
 if TYPE_CHECKING:
     from bedplate.engine.async_engine import AsyncEngine, AsyncStream
     from bedplate.engine.engine import Engine, Stream
-    from bedplate.engine.outputs import Completion, Delta, Logprob, Output, Stats
+    from bedplate.engine.outputs import Completion, Delta, Logprob, Memory, Output, Stats
     from bedplate.plugin import (
         BedplateError,
         DeviceError,
@@ -35,6 +35,7 @@ __all__ = [
     "Engine",
     "EngineError",
     "Logprob",
+    "Memory",
     "ModelError",
     "OutOfMemoryError",
     "Output",
@@ -54,7 +55,9 @@ _HOMES = {
     **dict.fromkeys(__all__, "plugin"),
     **dict.fromkeys(["AsyncEngine", "AsyncStream"], "engine.async_engine"),
     **dict.fromkeys(["Engine", "Stream"], "engine.engine"),
-    **dict.fromkeys(["Completion", "Delta", "Logprob", "Output", "Stats"], "engine.outputs"),
+    **dict.fromkeys(
+        ["Completion", "Delta", "Logprob", "Memory", "Output", "Stats"], "engine.outputs"
+    ),
     "Plan": "worker.plan",
 }
 

@@ -3,6 +3,7 @@
 #include <omp.h>
 
 #include <algorithm>
+#include <utility>
 
 #ifdef __linux__
 #include <sys/syscall.h>
@@ -87,6 +88,9 @@ void Executor::run(std::span<const Call> calls) {
   for (const Call& call : calls) lines = std::max(lines, kernels_.scratch_bytes(call) / kCacheLine);
   if (Size(scratch_.size()) < lines * threads_) scratch_ = std::vector<Line>(lines * threads_);
 
+  const Size timed = std::min<Size>(calls.size(), most_timings_ - Size(timings_.size()));
+  std::vector<std::int64_t> starts(timed ? calls.size() + 1 : 0);
+
   Team team{.shared = reinterpret_cast<std::byte*>(shared_.get())};
 #pragma omp parallel num_threads(threads_)
   {
@@ -96,9 +100,25 @@ void Executor::run(std::span<const Call> calls) {
     Thread thread(team, index, omp_get_num_threads(), scratch);
     for (const Call& call : calls) {
       if (&call != calls.data()) thread.wait_for_all();
+      if (timed && index == 0) starts[&call - calls.data()] = now_ns();
       kernels_.run(call, thread);
     }
   }
+  if (timed) starts.back() = now_ns();
+  for (Size i = 0; i < timed; ++i) timings_.emplace_back(name_of(calls[i]), starts[i], starts[i + 1]);
+}
+
+void Executor::start_timing(Size most_calls) {
+  require(most_calls >= 0, "the number of calls to time is negative");
+  const std::lock_guard lock(running_);
+  timings_.clear();
+  most_timings_ = most_calls;
+}
+
+std::vector<Timing> Executor::stop_timing() {
+  const std::lock_guard lock(running_);
+  most_timings_ = 0;
+  return std::exchange(timings_, {});
 }
 
 void Executor::adopt_calling_thread() const { omp_set_num_threads(threads_); }

@@ -8,6 +8,7 @@
 
 #include "calls.h"
 #include "team.h"
+#include "timing.h"
 
 namespace bedplate {
 
@@ -24,6 +25,10 @@ class Executor {
   // One parallel region, with a barrier between calls.
   void run(std::span<const Call> calls);
 
+  // Records when each call ran, up to this many of them.
+  void start_timing(Size most_calls);
+  std::vector<Timing> stop_timing();
+
   // Gives whatever else the calling thread does with OpenMP, torch included, the same team.
   void adopt_calling_thread() const;
   // The kernel's ids for the calling thread's team, where the system has such ids.
@@ -38,6 +43,8 @@ class Executor {
   const int threads_;
   std::mutex running_;
   std::vector<Line> scratch_;
+  std::vector<Timing> timings_;
+  Size most_timings_ = 0;
   const std::unique_ptr<Line[]> shared_{new Line[Team::kSharedBytes / kCacheLine]};
 };
 

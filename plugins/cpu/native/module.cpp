@@ -7,6 +7,10 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
+
 #include "program.h"
 
 using namespace bedplate;
@@ -37,6 +41,11 @@ NB_MODULE(_native, module) {
   module.attr("STRIP") = kStrip;
   module.def("supported_levels", supported_levels);
   module.def("cpus_of_places", cpus_of_places);
+  module.def("trim_heap", [] {
+#ifdef __GLIBC__
+    malloc_trim(0);
+#endif
+  });
   module.def("matrix_bytes", matrix_bytes);
   module.def("kv_layer_bytes", kv_layer_bytes);
 
@@ -44,12 +53,17 @@ NB_MODULE(_native, module) {
       .def(nb::init<const std::string&, int>())
       .def("adopt_calling_thread", &Executor::adopt_calling_thread)
       .def("thread_ids", &Executor::thread_ids)
+      .def("start_timing", &Executor::start_timing)
+      .def("stop_timing", &Executor::stop_timing)
       .def("pack", pack);
 
   // Without `noconvert`, an unsuitable array would be copied, and the writes to it lost.
   nb::class_<StoredMatrix>(module, "Matrix")
       .def(nb::init<Format, Size, Size, Bytes>(), "format"_a, "outputs"_a, "inputs"_a,
-           "storage"_a.noconvert());
+           "storage"_a.noconvert())
+      .def_prop_ro("storage", [](const StoredMatrix& stored) {
+        return nb::ndarray<nb::numpy, std::uint8_t, nb::ndim<1>>(stored.storage.data(), {stored.storage.size()});
+      });
   nb::class_<KvCache>(module, "KvCache")
       .def(nb::init<Element, Size, Size>())
       .def("add_layer", &KvCache::add_layer, "heads"_a, "head_size"_a, "storage"_a.noconvert());

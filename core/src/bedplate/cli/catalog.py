@@ -65,6 +65,7 @@ BUILT_IN = {
     "chat": BuiltIn("bedplate.cli.chat:chat", "Talk with a model."),
     "plan": BuiltIn("bedplate.cli.plan:plan", "Show how a model is set up, and its memory."),
     "bench": BuiltIn("bedplate.cli.bench:bench", "Measure a model's speed on this machine."),
+    "save": BuiltIn("bedplate.cli.save:save", "Save a model as a sharded checkpoint."),
     "plugins": BuiltIn("bedplate.cli.plugins:plugins", "List the installed plugins."),
 }
 

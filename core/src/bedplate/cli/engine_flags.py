@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, redirect_stdout
+from contextlib import AbstractContextManager, nullcontext, redirect_stdout
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
@@ -13,6 +13,7 @@ import bedplate
 
 if TYPE_CHECKING:
     from bedplate import Engine
+    from bedplate.plugin import Progress
 
 EngineT = TypeVar("EngineT")
 
@@ -34,13 +35,15 @@ class EngineFlags:
 
     def start(self, model: str | os.PathLike[str], kind: Callable[..., Any] | None = None) -> Any:
         """Return an `Engine`, or a `kind` such as `AsyncEngine`. A terminal shows the progress."""
-        with ExitStack() as stack:
-            progress = None
-            if sys.stderr.isatty():
-                from bedplate.cli.progress import showing_progress
-
-                progress = stack.enter_context(showing_progress())
-            # A vendor's SDK prints as it starts, and stdout is for the result alone.
-            stack.enter_context(redirect_stdout(sys.stderr))
+        # A vendor's SDK prints as it starts, and stdout is for the result alone.
+        with terminal_progress() as progress, redirect_stdout(sys.stderr):
             make = kind or bedplate.Engine
             return make(model, options=self.options, progress=progress, **self.settings)
+
+
+def terminal_progress() -> AbstractContextManager[Progress | None]:
+    if not sys.stderr.isatty():
+        return nullcontext()
+    from bedplate.cli.progress import showing_progress
+
+    return showing_progress()

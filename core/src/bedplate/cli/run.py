@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import sys
 import time
+from contextlib import ExitStack
+from dataclasses import replace
 from typing import Annotated, Any
 
 import typer
@@ -13,6 +15,8 @@ from bedplate.cli.answer import Answer, explain_cut, opening_messages, stream_an
 from bedplate.cli.arguments import AsJson, ModelName, SystemMessage
 from bedplate.cli.engine_flags import EngineFlags
 from bedplate.cli.terminal import note, read_lines, write, write_json
+from bedplate.engine.tracer import prepare_folder
+from bedplate.engine.validation import as_path
 
 
 def run(
@@ -27,6 +31,10 @@ def run(
     ] = False,
     system: SystemMessage = None,
     as_json: AsJson = False,
+    profile: Annotated[
+        str | None,
+        typer.Option(metavar="DIR", help="Write a trace of the run, or of --profile-steps, here."),
+    ] = None,
     params: SamplingParams,
     flags: EngineFlags,
 ) -> None:
@@ -35,8 +43,14 @@ def run(
         raise RequestError("--system needs the chat template, which --raw leaves out. Drop one.")
     text = _read_prompt(prompt)
     started = time.perf_counter()
-    with flags.start(model) as engine:
+    if profile is not None:
+        folder = prepare_folder(as_path(profile, "--profile"))  # before the long load
+        flags = replace(flags, settings={**flags.settings, "profile_dir": folder})
+    with flags.start(model) as engine, ExitStack() as afterwards:
         load_seconds = time.perf_counter() - started
+        if profile is not None and not engine.plan.config.settings.profile_steps:
+            engine.start_profile()
+            afterwards.callback(_write_trace, engine)
         request: str | list[int] = text
         if system is not None or (engine.has_chat_template and not raw):
             turn = {"role": "user", "content": text}
@@ -49,6 +63,11 @@ def run(
         if answer.output.finish_reason == "length":
             note(explain_cut(engine, params))
         note(_summarise(answer, engine.plan, load_seconds))
+
+
+def _write_trace(engine: Engine) -> None:
+    if not engine.closed:
+        note(f"Wrote the trace {engine.stop_profile()}")
 
 
 def _read_prompt(prompt: str | None) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
 from pydantic import ByteSize
@@ -12,7 +13,7 @@ from bedplate.cli.engine_flags import EngineFlags
 from bedplate.cli.flags import Flag, FlagGroup
 from bedplate.plugin import Settings, SettingsError
 
-_METAVARS: dict[object, str] = {ByteSize: "SIZE", int: "N", float: "X"}
+_METAVARS: dict[object, str] = {ByteSize: "SIZE", int: "N", float: "X", Path: "DIR"}
 
 _OPTION = Flag(
     "option",
@@ -28,6 +29,8 @@ def _flag_for(name: str, field: FieldInfo) -> Flag:
     text = field.description or ""
     if field.annotation is bool:
         return Flag(name, bool, f"{text} Default: {'on' if field.default else 'off'}.")
+    if name == "profile_steps":
+        return Flag(name, str, text, "FIRST,LAST")
     if get_origin(field.annotation) is tuple:
         return Flag(name, list[str], f"{text} Repeat it, or use commas.", "NAMES")
     parts = list(_parts_of(field.annotation))

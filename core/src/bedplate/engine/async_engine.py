@@ -5,14 +5,16 @@ from __future__ import annotations
 import asyncio
 import os
 import threading
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from bedplate.engine.engine import BaseStream
-from bedplate.engine.outputs import Delta, Output, Stats
+from bedplate.engine.intake import Params, Prompt
+from bedplate.engine.outputs import Delta, Memory, Output, Stats
 from bedplate.engine.request import Generation, Request
-from bedplate.engine.service import Params, Prompt, Service
+from bedplate.engine.service import Service
 from bedplate.plugin import EngineError, Progress, SamplingParams
 
 if TYPE_CHECKING:
@@ -52,13 +54,7 @@ class AsyncEngine:
     ) -> Self:
         """Load the model without blocking the event loop. Cancelling it cancels the loading."""
         cancelled = threading.Event()
-
-        def report(task: str, done: int, total: int) -> None:
-            if cancelled.is_set():
-                raise EngineError("The engine's start was cancelled.")
-            if progress:
-                progress(task, done, total)
-
+        report = _cancellable(progress, cancelled)
         load = partial(cls, model, plugins=plugins, options=options, progress=report, **settings)
         loading = asyncio.get_running_loop().run_in_executor(None, load)
         try:
@@ -73,23 +69,30 @@ class AsyncEngine:
     @property
     def plan(self) -> Plan:
         """What was decided at start-up: the device, the settings, the memory."""
-        return self._service.loop.plan
+        return self._service.intake.plan
 
     @property
     def has_chat_template(self) -> bool:
         """Whether the checkpoint says how to lay out a conversation, as `chat` needs."""
-        return self._service.has_chat_template
+        return self._service.intake.has_chat_template
 
     @property
     def closed(self) -> bool:
         """Whether `close` or a failed step has ended the engine."""
         return self._service.loop.is_closed
 
+    @property
+    def asleep(self) -> bool:
+        """Whether there is a model, but it lacks its weights or its cache."""
+        return self._service.is_asleep
+
     async def generate(
         self, prompts: Prompt | Sequence[Prompt], params: Params = None
     ) -> list[Output]:
         """Return an output for each prompt, in order."""
-        return await self._run(await asyncio.to_thread(self._service.generations, prompts, params))
+        return await self._run(
+            await asyncio.to_thread(self._service.accepting.generations, prompts, params)
+        )
 
     async def chat(
         self,
@@ -101,7 +104,9 @@ class AsyncEngine:
     ) -> list[Output]:
         """Return the assistant's next turn in one conversation, or in each of a list of them."""
         return await self._run(
-            await asyncio.to_thread(self._service.chats, messages, params, tools, template_args)
+            await asyncio.to_thread(
+                self._service.accepting.chats, messages, params, tools, template_args
+            )
         )
 
     async def chat_prompt(
@@ -112,32 +117,89 @@ class AsyncEngine:
         template_args: Mapping[str, Any] | None = None,
     ) -> list[int]:
         """Return the prompt that `chat` would run."""
-        return await asyncio.to_thread(self._service.chat_prompt, messages, tools, template_args)
+        return await asyncio.to_thread(
+            self._service.intake.chat_prompt, messages, tools, template_args
+        )
 
     def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> AsyncStream:
         """Return one request's tokens as they come. Await it or enter it to check it at once."""
-        return AsyncStream(self._service, partial(self._service.streamed, prompt, params))
+        service = self._service
+        return AsyncStream(service, lambda: service.accepting.streamed(prompt, params))
 
     async def logits(self, prompt: Prompt) -> Tensor:
         """Return the logits after each token: float32, `[tokens, vocab]`, on the host."""
         import torch
 
-        (logits,) = await self._run([await asyncio.to_thread(self._service.logits, prompt)])
+        (logits,) = await self._run(
+            [await asyncio.to_thread(self._service.accepting.logits, prompt)]
+        )
         return torch.from_numpy(logits)
 
     async def tokenize(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """Return the ids that `generate` would make of `text`."""
-        return await asyncio.to_thread(self._service.tokenize, text, add_special_tokens)
+        return await asyncio.to_thread(self._service.intake.tokenize, text, add_special_tokens)
 
     async def detokenize(
         self, token_ids: Sequence[int], *, skip_special_tokens: bool = False
     ) -> str:
         """Return the text of these ids."""
-        return await asyncio.to_thread(self._service.detokenize, token_ids, skip_special_tokens)
+        return await asyncio.to_thread(
+            self._service.intake.detokenize, token_ids, skip_special_tokens
+        )
 
     def stats(self) -> Stats:
         """Return the load and the totals. It never waits, so it may be a step behind."""
         return self._service.loop.stats
+
+    async def memory(self) -> Memory:
+        """Return the device's used and free bytes, and the items of the model's budget."""
+        return await self._service.memory().awaited_result()
+
+    async def sleep(self, level: int = 1) -> None:
+        """Let open requests finish, then free the device."""
+        await self._service.sleep(level).awaited_result()
+
+    async def wake(
+        self, tags: str | Iterable[str] | None = None, *, progress: Progress | None = None
+    ) -> None:
+        """Bring back "weights", "kv_cache" or, by default, both."""
+        await self._service.wake(tags, progress).awaited_result()
+
+    async def load(
+        self, model: str | os.PathLike[str], *, progress: Progress | None = None, **settings: Any
+    ) -> None:
+        """Let open requests finish, then serve `model`. After a failure, the present one serves."""
+        cancelled = threading.Event()
+        try:
+            report = _cancellable(progress, cancelled)
+            intake = await asyncio.to_thread(self._service.prepare, model, settings, report)
+        finally:
+            cancelled.set()
+        await self._service.load(intake, progress).awaited_result()
+
+    async def unload(self) -> None:
+        """Let open requests finish, then drop the model."""
+        await self._service.unload().awaited_result()
+
+    async def start_profile(self, folder: str | os.PathLike[str] | None = None) -> None:
+        """Start recording a trace."""
+        await self._service.start_profile(folder).awaited_result()
+
+    async def stop_profile(self) -> Path:
+        """Write the trace, and return its path."""
+        return await self._service.stop_profile().awaited_result()
+
+    async def save_sharded_state(
+        self,
+        path: str | os.PathLike[str],
+        pattern: str | None = None,
+        max_size: int | str | None = None,
+        *,
+        overwrite: bool = False,
+        progress: Progress | None = None,
+    ) -> None:
+        """Write the weights as the device holds them to a new folder."""
+        await self._service.save(path, pattern, max_size, overwrite, progress).awaited_result()
 
     async def close(self) -> None:
         """Finish the present step and free the device. Open requests raise `EngineError`."""
@@ -166,6 +228,16 @@ class AsyncEngine:
             self._service.loop.abort(requests)
             raise
         return [results[request] for request in requests]
+
+
+def _cancellable(progress: Progress | None, cancelled: threading.Event) -> Progress:
+    def report(task: str, done: int, total: int) -> None:
+        if cancelled.is_set():
+            raise EngineError("The model's loading was cancelled.")
+        if progress:
+            progress(task, done, total)
+
+    return report
 
 
 class AsyncStream(BaseStream):

@@ -7,11 +7,14 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from loguru import logger
+
 from bedplate.engine.outputs import Stats
 from bedplate.engine.request import Member, Request
 from bedplate.engine.sampler import Floats
-from bedplate.engine.scheduler import Scheduler
+from bedplate.engine.scheduler import Chunk, Scheduler
 from bedplate.engine.speculation import Speculator
+from bedplate.engine.timeline import Timeline
 from bedplate.plugin import BedplateError, Config, EngineError, Step
 
 if TYPE_CHECKING:
@@ -37,6 +40,8 @@ class Batcher:
         self._outbox: defaultdict[AbstractEventLoop | None, list[_Message]] = defaultdict(list)
         self._prompt_tokens = self._cached_tokens = self._generated_tokens = 0
         self._drafted_tokens = self._accepted_tokens = 0
+        self.num_steps = 0
+        self.timeline: Timeline | None = None
         self.stats = self._count()
 
     @property
@@ -57,21 +62,47 @@ class Batcher:
                 self._scheduler.remove(member)
             request.members = []
 
+    def refuse(self, request: Request, error: EngineError) -> None:
+        request.members = []
+        self._post(request, error)
+
+    def forget_prefixes(self) -> None:
+        """The cache is gone. Nothing may be open."""
+        self._scheduler.clear()
+
     def fail_all(self, make_error: Callable[[], EngineError]) -> None:
         """End every request, without trusting the scheduler's state: it may be what failed."""
         for request in self._open:
-            request.members = []
-            self._post(request, make_error())
+            self.refuse(request, make_error())
         self._open.clear()
         self._scheduler.clear()
 
     def step(self) -> None:
+        timeline = self.timeline
+        if timeline:
+            timeline.begin_step(self.num_steps)
         chunks = self._scheduler.schedule()
         if self._speculator and self._speculator.pays_for(len(chunks)):
             propose = partial(self._speculator.propose, batch_size=len(chunks))
             self._scheduler.add_drafts(chunks, propose)
-        logits = self._run(self._scheduler.build_step(chunks))
+        if timeline:
+            timeline.end_phase("schedule")
+        step = self._scheduler.build_step(chunks)
+        shape = len(chunks), len(step.token_ids), len(step.rows)
+        logger.debug("Step {}: {} sequences, {} tokens, {} rows", self.num_steps, *shape)
+        if timeline:
+            timeline.end_phase("prepare")
+        logits = self._run(step)
+        if timeline:
+            timeline.end_phase("forward")
         self._scheduler.commit(chunks)
+        self._sample(chunks, logits)
+        self.num_steps += 1
+        if timeline:
+            timeline.end_phase("sample")
+            timeline.end_step(*shape)
+
+    def _sample(self, chunks: Iterable[Chunk[Member]], logits: Floats) -> None:
         first_row = 0
         for member, _, end, num_rows in chunks:
             request = member.request

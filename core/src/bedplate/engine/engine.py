@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, Self
 
-from bedplate.engine.outputs import Delta, Output, Stats
+from bedplate.engine.intake import Params, Prompt
+from bedplate.engine.outputs import Delta, Memory, Output, Stats
 from bedplate.engine.request import Generation, Request
-from bedplate.engine.service import Params, Prompt, Service
+from bedplate.engine.service import Service
 from bedplate.plugin import Progress, SamplingParams
 
 if TYPE_CHECKING:
@@ -45,24 +47,29 @@ class Engine:
     @property
     def plan(self) -> Plan:
         """What was decided at start-up: the device, the settings, the memory."""
-        return self._service.loop.plan
+        return self._service.intake.plan
 
     @property
     def has_chat_template(self) -> bool:
         """Whether the checkpoint says how to lay out a conversation, as `chat` needs."""
-        return self._service.has_chat_template
+        return self._service.intake.has_chat_template
 
     @property
     def closed(self) -> bool:
         """Whether `close` or a failed step has ended the engine."""
         return self._service.loop.is_closed
 
+    @property
+    def asleep(self) -> bool:
+        """Whether there is a model, but it lacks its weights or its cache."""
+        return self._service.is_asleep
+
     def generate(self, prompts: Prompt | Sequence[Prompt], params: Params = None) -> list[Output]:
         """Return an output for each prompt, in order. A prompt is text or token ids.
 
         Give one prompt or a list, and one `params` for all or one for each.
         """
-        return self._run(self._service.generations(prompts, params))
+        return self._run(self._service.accepting.generations(prompts, params))
 
     def chat(
         self,
@@ -73,7 +80,7 @@ class Engine:
         template_args: Mapping[str, Any] | None = None,
     ) -> list[Output]:
         """Return the assistant's next turn in one conversation, or in each of a list of them."""
-        return self._run(self._service.chats(messages, params, tools, template_args))
+        return self._run(self._service.accepting.chats(messages, params, tools, template_args))
 
     def chat_prompt(
         self,
@@ -83,29 +90,82 @@ class Engine:
         template_args: Mapping[str, Any] | None = None,
     ) -> list[int]:
         """Return the prompt that `chat` would run. A message cannot spell a special token."""
-        return self._service.chat_prompt(messages, tools, template_args)
+        return self._service.intake.chat_prompt(messages, tools, template_args)
 
     def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> Stream:
         """Check and start one request, and return its tokens as they come."""
-        return Stream(self._service, self._service.streamed(prompt, params))
+        return Stream(self._service, self._service.accepting.streamed(prompt, params))
 
     def logits(self, prompt: Prompt) -> Tensor:
         """Return the logits after each token: float32, `[tokens, vocab]`, on the host."""
         import torch
 
-        return torch.from_numpy(self._run([self._service.logits(prompt)])[0])
+        return torch.from_numpy(self._run([self._service.accepting.logits(prompt)])[0])
 
     def tokenize(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """Return the ids that `generate` would make of `text`."""
-        return self._service.tokenize(text, add_special_tokens)
+        return self._service.intake.tokenize(text, add_special_tokens)
 
     def detokenize(self, token_ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
         """Return the text of these ids."""
-        return self._service.detokenize(token_ids, skip_special_tokens)
+        return self._service.intake.detokenize(token_ids, skip_special_tokens)
 
     def stats(self) -> Stats:
         """Return the load and the totals. It never waits, so it may be a step behind."""
         return self._service.loop.stats
+
+    def memory(self) -> Memory:
+        """Return the device's used and free bytes, and the items of the model's budget."""
+        return self._service.memory().result()
+
+    def sleep(self, level: int = 1) -> None:
+        """Let open requests finish, then free the device.
+
+        Level 1 keeps the weights on the host. Level 2 drops them, and `wake` reads them again.
+        """
+        self._service.sleep(level).result()
+
+    def wake(
+        self, tags: str | Iterable[str] | None = None, *, progress: Progress | None = None
+    ) -> None:
+        """Bring back "weights", "kv_cache" or, by default, both. Requests need both."""
+        self._service.wake(tags, progress).result()
+
+    def load(
+        self, model: str | os.PathLike[str], *, progress: Progress | None = None, **settings: Any
+    ) -> None:
+        """Let open requests finish, then serve `model`. After a failure, the present one serves.
+
+        `settings` go on top of those that the engine was created with; None clears one.
+        """
+        self._service.load(self._service.prepare(model, settings, progress), progress).result()
+
+    def unload(self) -> None:
+        """Let open requests finish, then drop the model. The engine keeps its device."""
+        self._service.unload().result()
+
+    def start_profile(self, folder: str | os.PathLike[str] | None = None) -> None:
+        """Start recording a trace, for this folder or else that of the setting `profile_dir`."""
+        self._service.start_profile(folder).result()
+
+    def stop_profile(self) -> Path:
+        """Write the trace, which Perfetto opens, and return its path."""
+        return self._service.stop_profile().result()
+
+    def save_sharded_state(
+        self,
+        path: str | os.PathLike[str],
+        pattern: str | None = None,
+        max_size: int | str | None = None,
+        *,
+        overwrite: bool = False,
+        progress: Progress | None = None,
+    ) -> None:
+        """Write the weights as the device holds them to a new folder, which `Engine` loads.
+
+        `pattern` names the parts by `{rank}` and `{part}`. `max_size` limits their bytes.
+        """
+        self._service.save(path, pattern, max_size, overwrite, progress).result()
 
     def close(self) -> None:
         """Finish the present step and free the device. Open requests raise `EngineError`."""

@@ -5,22 +5,21 @@ from __future__ import annotations
 import atexit
 import threading
 import weakref
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from queue import Empty, SimpleQueue
+from typing import Any
 
 from loguru import logger
 
-from bedplate.engine.batcher import Batcher
+from bedplate.engine.errand import Errand, ResultT
+from bedplate.engine.intake import Intake
 from bedplate.engine.outputs import Stats
 from bedplate.engine.request import Request
-from bedplate.engine.speculation import Speculator
+from bedplate.engine.station import Station
 from bedplate.plugin import EngineError, Progress
 from bedplate.worker.executor import make_executor
-from bedplate.worker.launch import Launch
-from bedplate.worker.plan import Plan
-
-_Command = Callable[[Batcher], None]
 
 _IDLE_CHECK_S = 1.0
 
@@ -33,21 +32,22 @@ class Loop:
     It refers to no engine and no stream, which can therefore be collected while it runs.
     """
 
-    plan: Plan
+    station: Station
 
-    def __init__(self, launch: Launch, progress: Progress) -> None:
+    def __init__(self, intake: Intake, progress: Progress) -> None:
         """Return once the worker is ready. An interrupt cancels it, and waits for its clean-up."""
         self.is_closed = False
-        make_drafter = launch.hooks.drafter(launch.config)
-        self._speculator = Speculator(launch.config, make_drafter) if make_drafter else None
         self._progress: Progress | None = progress
         self._failure: BaseException | None = None
-        self._inbox: SimpleQueue[_Command] = SimpleQueue()
+        self._inbox: SimpleQueue[Callable[[], object]] = SimpleQueue()
+        self._line: deque[Errand[Any] | Sequence[Request]] = deque()
+        """What has yet to reach the station, in order. Only the engine's thread touches it."""
         self._ended = threading.Event()
         started: SimpleQueue[BaseException | None] = SimpleQueue()
         # The interpreter waits for other threads before it runs the exit handler that stops this.
+        # A thread holds its arguments to its end, so it gets a list that it can empty.
         self._thread = threading.Thread(
-            target=self._main, args=(launch, started), name="bedplate-engine", daemon=True
+            target=self._main, args=([intake], started), name="bedplate-engine", daemon=True
         )
         _loops.add(self)
         try:
@@ -63,16 +63,16 @@ class Loop:
 
     @property
     def stats(self) -> Stats:
-        return replace(self._batcher.stats, counters=self._worker.counters)
+        return replace(self.station.batcher.stats, counters=self.station.worker.counters)
 
     def submit(self, requests: Sequence[Request]) -> None:
         """Queue requests, to start in the same step. Each is sure of a result or an error."""
-        if threading.current_thread() is self._thread:
-            raise EngineError("A plugin called the engine from inside a step, which cannot finish.")
-        self.check_open()
-        self._inbox.put(lambda batcher: batcher.add(requests))
-        # The thread empties the inbox after it sets the flag, so one of us sees the other.
-        self.check_open()
+        self._post(lambda: self._line.append(requests))
+
+    def send(self, errand: Errand[ResultT]) -> Errand[ResultT]:
+        """Queue an errand. It too is sure of a result or an error."""
+        self._post(lambda: self._queue_errand(errand))
+        return errand
 
     def check_open(self) -> None:
         if self.is_closed:
@@ -82,12 +82,12 @@ class Loop:
 
     def abort(self, requests: Sequence[Request]) -> None:
         if not self.is_closed:
-            self._inbox.put(lambda batcher: batcher.abort(requests))
+            self._inbox.put(lambda: self.station.batcher.abort(requests))
 
     def stop(self) -> None:
         """Have the thread end after its present step, without waiting for that."""
         self.is_closed = True
-        self._inbox.put(lambda batcher: None)
+        self._inbox.put(lambda: None)
 
     def close(self) -> None:
         self.stop()
@@ -96,23 +96,29 @@ class Loop:
             self._ended.wait()
             self._thread.join()
 
-    def _main(self, launch: Launch, started: SimpleQueue[BaseException | None]) -> None:
+    def _post(self, command: Callable[[], object]) -> None:
+        if threading.current_thread() is self._thread:
+            raise EngineError("A plugin called the engine from inside a step, which cannot finish.")
+        self.check_open()
+        self._inbox.put(command)
+        # The thread empties the inbox after it sets the flag, so one of us sees the other.
+        self.check_open()
+
+    def _main(self, first: list[Intake], started: SimpleQueue[BaseException | None]) -> None:
         try:
             try:
-                worker = self._worker = make_executor(launch, lambda: self.is_closed)
-                self.plan = worker.start(self._report)
+                station = Station(make_executor(first[0].launch, lambda: self.is_closed))
+                station.start(first.pop(), self._report)
             except BaseException as error:
                 started.put(error)
                 return
             finally:
                 self._progress = None  # It may refer to whatever owns the engine.
-            self._batcher = Batcher(
-                self.plan.config, self.plan.num_blocks, worker.run, self._speculator
-            )
+            self.station = station
             started.put(None)
             self._serve()
             try:
-                worker.close()
+                station.close()
             except Exception:
                 logger.exception("The worker failed to close")
         finally:
@@ -125,36 +131,66 @@ class Loop:
             self._progress(task, done, total)
 
     def _serve(self) -> None:
-        batcher = self._batcher
+        station = self.station
         try:
             while not self.is_closed:
-                if batcher.is_idle or not self._inbox.empty():
-                    self._await_command()(batcher)
+                if not self._inbox.empty() or (station.batcher.is_idle and not self._line):
+                    self._await_command()()
                     self._obey()
-                    batcher.publish()
-                if not (batcher.is_idle or self.is_closed):
-                    batcher.step()
-                    batcher.publish()
+                if self._line:
+                    self._advance_line()
+                    station.batcher.publish()
+                if not (station.batcher.is_idle or self.is_closed):
+                    station.step()
+                station.batcher.publish()
         except BaseException as error:
             logger.opt(exception=error).error("The worker failed, so the engine is closing")
             self._failure = error
             self.is_closed = True
-            batcher.fail_all(self._make_error)
+            station.batcher.fail_all(self._make_error)
         self._obey()
-        batcher.fail_all(self._make_error)
-        batcher.publish()
+        while self._line:
+            waiting = self._line.popleft()
+            if isinstance(waiting, Errand):
+                waiting.fail(self._make_error())
+            else:
+                for request in waiting:
+                    station.batcher.refuse(request, self._make_error())
+        station.batcher.fail_all(self._make_error)
+        station.batcher.publish()
 
-    def _await_command(self) -> _Command:
+    def _await_command(self) -> Callable[[], object]:
         """An idle engine should not look healthy once its worker has died."""
         while True:
             try:
                 return self._inbox.get(timeout=_IDLE_CHECK_S)
             except Empty:
-                self._worker.check_alive()
+                self.station.worker.check_alive()
 
     def _obey(self) -> None:
         while not self._inbox.empty():
-            self._inbox.get()(self._batcher)
+            self._inbox.get()()
+
+    def _queue_errand(self, errand: Errand[Any]) -> None:
+        line = self._line
+        waits = (i for i, each in enumerate(line) if isinstance(each, Errand) and each.in_turn)
+        line.insert(len(line) if errand.in_turn else next(waits, len(line)), errand)
+
+    def _advance_line(self) -> None:
+        station = self.station
+        while self._line and not self.is_closed:
+            waiting = self._line[0]
+            if not isinstance(waiting, Errand):
+                # One that was aborted while it waited has no members.
+                station.admit([request for request in waiting if request.members])
+            elif waiting.needs_quiet and not (station.batcher.is_idle or waiting.is_cancelled):
+                return
+            self._line.popleft()
+            if isinstance(waiting, Errand):
+                station.batcher.publish()  # A load replaces the batcher.
+                waiting.run(station, lambda: self.is_closed)
+                if not self.is_closed:
+                    station.worker.check_alive()
 
     def _make_error(self) -> EngineError:
         """Return a new error each time, since raising one writes its traceback."""

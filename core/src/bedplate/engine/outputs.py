@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from bedplate.plugin import BudgetItem
+
 FinishReason = Literal["stop", "length"]
 
 
@@ -77,8 +79,22 @@ class Delta:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Memory:
+    """The device's memory now, and how the model's start divided it."""
+
+    total_bytes: int
+    free_bytes: int
+    used_bytes: int
+    """Held by the worker's process. On the host, that is all its resident memory."""
+    items: tuple[BudgetItem, ...]
+    """What the budget set aside before the cache was sized. Empty without a model."""
+    cache_bytes: int
+    """The size of the cache, or 0 while there is none."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Stats:
-    """The engine's load after its latest step, and its totals since it started."""
+    """The engine's load after its latest step, and its totals since the model was loaded."""
 
     running: int
     """Sequences, of which a request has `n`."""

@@ -25,6 +25,8 @@ class Request(ABC):
         self.prompt = prompt
         self.members: list[Member] = []
         """Its unfinished sequences. It is over when there are none."""
+        self.intake: object = None
+        """What made it, and so the model whose tokens these are."""
         self.is_streamed = False
         self.has_run = False
         self.send: Callable[[tuple[Request, Any]], object]

@@ -1,26 +1,23 @@
-"""What `Engine` and `AsyncEngine` share: a started model, and the making of its requests."""
+"""What `Engine` and `AsyncEngine` share: the loop, and the checking and sending of errands."""
 
 from __future__ import annotations
 
 import os
 import weakref
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from random import Random
-from typing import Any, TypeAlias
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
-from bedplate.engine import validation
-from bedplate.engine.chat import ChatEncoder, Conversation, Tools, split_conversations
-from bedplate.engine.detokenizer import Detokenizer
+from bedplate.engine.errand import Errand
+from bedplate.engine.intake import Intake
 from bedplate.engine.loop import Loop
-from bedplate.engine.request import Choice, Generation, LogitsRequest
-from bedplate.engine.sampler import Sampler
-from bedplate.engine.tokenizer import Tokenizer, check_unicode, encode_within, read_end_token_ids
-from bedplate.plugin import Progress, RequestError, SamplingParams, SequenceStart
-from bedplate.worker.launch import prepare_launch
-
-Prompt: TypeAlias = str | Sequence[int]
-Params: TypeAlias = SamplingParams | Sequence[SamplingParams | None] | None
+from bedplate.engine.outputs import Memory
+from bedplate.engine.saving import check_save
+from bedplate.engine.validation import as_path
+from bedplate.plugin import Progress, RequestError
+from bedplate.plugin.errors import suggest
+from bedplate.worker.launch import prepare_launch, prepare_swap
+from bedplate.worker.plan import ALL_TAGS
 
 
 class Service:
@@ -34,129 +31,97 @@ class Service:
         options: Mapping[str, Any] | None,
         progress: Progress | None,
     ) -> None:
-        progress = progress or (lambda task, done, total: None)
-        self._launch = launch = prepare_launch(
+        progress = progress or _ignore
+        self._first = prepare_launch(
             model, settings, options=options or {}, plugins=plugins, progress=progress
         )
-        folder = launch.folder
-        self._vocab_size = launch.config.model.vocab_size
-        self._tokenizer = Tokenizer(folder) if (folder / "tokenizer.json").exists() else None
-        self._chat = ChatEncoder(folder, self._tokenizer) if self._tokenizer else None
-        self._end_token_ids = read_end_token_ids(folder, self._tokenizer, self._vocab_size)
-        self.loop = Loop(launch, progress)
+        self._model, self._settings = model, dict(settings)
+        self.loop = Loop(Intake(self._first), progress)
         # It does not wait: the collector may run it on any thread, under any lock.
         weakref.finalize(self, self.loop.stop)
-        self._max_model_len = self.loop.plan.max_model_len
-        self._seeds = Random(self.loop.plan.seed)
 
     @property
-    def has_chat_template(self) -> bool:
-        return self._chat is not None and self._chat.template.exists
+    def intake(self) -> Intake:
+        return self.loop.station.need_intake()
 
-    def tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
-        if not isinstance(text, str):
-            raise RequestError(f"text is a {type(text).__name__}. Pass a string.", "text")
-        check_unicode(text, "text")
-        return self._need_tokenizer("text").encode(text, add_special_tokens=add_special_tokens)
-
-    def detokenize(self, token_ids: Sequence[int], skip_special_tokens: bool) -> str:
-        tokenizer = self._need_tokenizer("token_ids")
-        values = validation.as_list(token_ids, "token_ids", "a list of token ids")
-        checked = validation.check_token_ids(values, self._vocab_size, "token_ids")
-        return tokenizer.decode(checked, skip_special_tokens=skip_special_tokens)
-
-    def chat_prompt(
-        self, messages: Conversation, tools: Tools | None, template_args: Mapping[str, Any] | None
-    ) -> list[int]:
-        self._need_tokenizer("messages")
-        assert self._chat
-        token_ids = self._chat.encode(messages, tools, template_args, self._max_model_len)
-        return self._check_prompt(token_ids, "messages")
-
-    def generations(self, prompts: Prompt | Sequence[Prompt], params: Params) -> list[Generation]:
-        return self._each(validation.split_prompts(prompts), params, self._encode, "Prompt")
-
-    def chats(
-        self,
-        messages: Conversation | Sequence[Conversation],
-        params: Params,
-        tools: Tools | None,
-        template_args: Mapping[str, Any] | None,
-    ) -> list[Generation]:
-        encode = partial(self.chat_prompt, tools=tools, template_args=template_args)
-        return self._each(split_conversations(messages), params, encode, "Conversation")
-
-    def streamed(self, prompt: Prompt, params: SamplingParams | None) -> Generation:
-        request = self._generation(self._encode(prompt), validation.check_params(params))
-        request.is_streamed = True
-        return request
-
-    def logits(self, prompt: Prompt) -> LogitsRequest:
-        return LogitsRequest(self._encode(prompt), self._vocab_size)
-
-    def _each(
-        self, inputs: list[Any], params: Params, encode: Callable[[Any], list[int]], noun: str
-    ) -> list[Generation]:
-        requests = []
-        for index, each in enumerate(validation.split_params(params, len(inputs))):
-            try:
-                requests.append(self._generation(encode(inputs[index]), each))
-            except RequestError as error:
-                if len(inputs) > 1:
-                    error.args = (f"{noun} at index {index}: {error}",)
-                raise
-        return requests
-
-    def _encode(self, prompt: Prompt) -> list[int]:
-        if not isinstance(prompt, str):
-            values = validation.as_list(prompt, "prompt", "a string or a list of token ids")
-            return self._check_prompt(values, "prompt")
-        encode = partial(self._need_tokenizer("prompt").encode, add_special_tokens=True)
-        # An empty text is a mistake, even where a BOS token would make a prompt of it.
-        token_ids = encode_within(encode, prompt, self._max_model_len, "prompt") if prompt else []
-        return self._check_prompt(token_ids, "prompt")
-
-    def _check_prompt(self, values: Sequence[Any], param: str) -> list[int]:
-        validation.check_prompt_len(len(values), self._max_model_len, param)
-        return validation.check_token_ids(values, self._vocab_size, param)
-
-    def _generation(self, prompt: list[int], params: SamplingParams) -> Generation:
+    @property
+    def accepting(self) -> Intake:
+        """The intake, if its requests could run now."""
         self.loop.check_open()
-        max_tokens = validation.resolve_max_tokens(params, len(prompt), self._max_model_len)
-        validation.check_token_ids(params.logit_bias, self._vocab_size, "logit_bias")
-        validation.check_token_ids(params.stop_token_ids, self._vocab_size, "stop_token_ids")
-        tokenizer = self._need_tokenizer("stop") if params.stop else self._tokenizer
-        ends = frozenset(params.stop_token_ids).union(
-            () if params.ignore_eos else self._end_token_ids
-        )
-        start = SequenceStart(
-            prompt_token_ids=tuple(prompt),
-            end_token_ids=ends,
-            vocab_size=self._vocab_size,
-            tokenizer=tokenizer.backend if tokenizer else None,
-        )
-        seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
-        request = Generation(prompt, params, max_tokens, ends)
-        for index in range(params.n):
-            sampler = Sampler(
-                params,
-                prompt=prompt,
-                end_token_ids=ends,
-                processors=self._launch.logits_processors(params, start),
-                seed=seed,
-                index=index,
-            )
-            skip = params.skip_special_tokens
-            text = Detokenizer(tokenizer, prompt, skip_special_tokens=skip) if tokenizer else None
-            request.members.append(Choice(request, index, sampler, text))
-        return request
+        intake = self.intake
+        if refusal := self.loop.station.refusal(intake):
+            raise refusal
+        return intake
 
-    def _need_tokenizer(self, param: str) -> Tokenizer:
-        if self._tokenizer is None:
+    @property
+    def is_asleep(self) -> bool:
+        station = self.loop.station
+        return station.intake is not None and station.held != ALL_TAGS
+
+    def memory(self) -> Errand[Memory]:
+        return self.loop.send(Errand(lambda station, _: station.memory()))
+
+    def sleep(self, level: int) -> Errand[None]:
+        if isinstance(level, bool) or level not in (1, 2):
             raise RequestError(
-                f"{self._launch.folder} has no tokenizer.json, so this model takes and gives only "
-                "token ids. A vocab.json with merges.txt, or a sentencepiece tokenizer.model, is "
-                "not read: convert it with transformers' save_pretrained.",
-                param,
+                f"There is no sleep level {level!r}. Use 1, which keeps the weights on the host, "
+                "or 2, which drops them.",
+                "level",
             )
-        return self._tokenizer
+        return self.loop.send(Errand(lambda station, _: station.sleep(level), needs_quiet=True))
+
+    def wake(self, tags: str | Iterable[str] | None, progress: Progress | None) -> Errand[None]:
+        tags = ALL_TAGS if tags is None else tags
+        given = list(tags) if isinstance(tags, Iterable) and not isinstance(tags, str) else [tags]
+        if not given:
+            raise RequestError("tags is empty. Leave it out to wake everything.", "tags")
+        for tag in given:
+            if not (isinstance(tag, str) and tag in ALL_TAGS):
+                raise RequestError(f"Unknown tag {tag!r}. {suggest(str(tag), ALL_TAGS)}", "tags")
+        wanted = ALL_TAGS.intersection(given)
+        # It must not overtake a sleep that is waiting for requests to finish.
+        return self.loop.send(
+            Errand(lambda station, report: station.wake(wanted, report), progress, in_turn=True)
+        )
+
+    def prepare(
+        self, model: str | os.PathLike[str], settings: Mapping[str, Any], progress: Progress | None
+    ) -> Intake:
+        """Find and check a model, and download it, while the present one serves."""
+        self.loop.check_open()
+        inherited = self._settings if model == self._model else self._settings | {"revision": None}
+        return Intake(
+            prepare_swap(self._first, model, {**inherited, **settings}, progress or _ignore)
+        )
+
+    def load(self, intake: Intake, progress: Progress | None) -> Errand[None]:
+        return self.loop.send(
+            Errand(lambda station, report: station.load(intake, report), progress, needs_quiet=True)
+        )
+
+    def unload(self) -> Errand[None]:
+        return self.loop.send(Errand(lambda station, _: station.unload(), needs_quiet=True))
+
+    def start_profile(self, folder: str | os.PathLike[str] | None) -> Errand[None]:
+        path = None if folder is None else as_path(folder, "folder")
+        return self.loop.send(Errand(lambda station, _: station.start_profile(path)))
+
+    def stop_profile(self) -> Errand[Path]:
+        return self.loop.send(Errand(lambda station, _: station.stop_profile()))
+
+    def save(
+        self,
+        path: str | os.PathLike[str],
+        pattern: str | None,
+        max_size: int | str | None,
+        overwrite: bool,
+        progress: Progress | None,
+    ) -> Errand[None]:
+        order = check_save(path, pattern, max_size, overwrite)
+        return self.loop.send(
+            Errand(lambda station, report: station.save(order, report), progress, in_turn=True)
+        )
+
+
+def _ignore(task: str, done: int, total: int) -> None:
+    """Stands for a `progress` that was not given."""

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import reprlib
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 from bedplate.plugin import RequestError, SamplingParams
@@ -105,3 +107,12 @@ def _plain(value: Any) -> Any:
 
 def _is_list(value: Any) -> bool:
     return isinstance(value, Sequence) and not isinstance(value, str | bytes | bytearray)
+
+
+def as_path(given: object, param: str) -> Path:
+    """Links are followed, so that a new folder is made on the disk where it will stay."""
+    text = os.fspath(given) if isinstance(given, os.PathLike) else given
+    if not isinstance(text, str) or not text or "\0" in text:
+        raise RequestError(f"{param} is {given!r}. Give the path of a folder.", param)
+    # Unlike Path's, these raise for neither an unknown user nor a loop of links.
+    return Path(os.path.realpath(os.path.expanduser(text)))  # noqa: PTH111

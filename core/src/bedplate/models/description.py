@@ -15,6 +15,7 @@ from bedplate.models.fields import Fields
 from bedplate.models.files import read_json
 from bedplate.models.headers import FLOAT_DTYPES, list_tensors
 from bedplate.models.layout import CONFIG, weight_files
+from bedplate.models.sharded.manifest import read_manifest
 from bedplate.plugin import BedplateError, DType, Model, ModelError, ModelSpec, UnsupportedError
 
 
@@ -29,9 +30,10 @@ def describe_model(
     # A plugin's class may well be the port of a model's remote code, or of a variant.
     if model_class is BUILTIN_MODELS.get(architecture):
         _refuse_lookalike(fields, architecture)
+    manifest = read_manifest(folder)
     settled = {
         "architectures": [architecture],
-        "dtype": read_dtype(fields) or _stored_dtype(folder),
+        "dtype": manifest.dtype if manifest else read_dtype(fields) or _stored_dtype(folder),
     }
     return model_class, _read_spec(model_class, {**fields.raw, **settled})
 

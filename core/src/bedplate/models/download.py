@@ -13,6 +13,7 @@ from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils.tqdm import tqdm
 
 from bedplate.models.layout import INDEX, WEIGHTS, check_contents, small_files, weight_files
+from bedplate.models.sharded.manifest import MANIFEST
 from bedplate.plugin import ModelError, Progress
 
 _TASK = "Downloading weights"
@@ -38,8 +39,9 @@ def download(name: str, revision: str, progress: Progress, vet: Callable[[Path],
 
     files = [WEIGHTS] if WEIGHTS in sizes else weight_files(folder)
     if absent := [file for file in files if file not in sizes]:
+        listing = MANIFEST if MANIFEST in sizes else INDEX
         raise ModelError(
-            f"{name} lacks {absent[0]}, which its {INDEX} names. Try another revision."
+            f"{name} lacks {absent[0]}, which its {listing} names. Try another revision."
         )
     meter = _Meter(progress, sum(sizes[file] for file in files))
     for file in files:

@@ -1,8 +1,10 @@
-"""Reading a checkpoint's JSON files."""
+"""Reading and naming a checkpoint's files."""
 
 from __future__ import annotations
 
+import hashlib
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -24,3 +26,13 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise ModelError(f"{path} must hold a JSON object. Correct it or download it again.")
     return content
+
+
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def is_plain_name(name: object) -> bool:
+    """Whether it names a visible file in the folder itself, on any system."""
+    return isinstance(name, str) and re.fullmatch(r"\w[\w.+-]{0,199}", name, re.ASCII) is not None

@@ -27,10 +27,10 @@ class StoredTensor:
 
 def list_tensors(folder: Path) -> list[StoredTensor]:
     """Raise `ModelError` for a file that is missing, or is not as long as its header says."""
-    return [tensor for name in weight_files(folder) for tensor in _read_header(folder / name)]
+    return [tensor for name in weight_files(folder) for tensor in read_header(folder / name)]
 
 
-def _read_header(path: Path) -> list[StoredTensor]:
+def read_header(path: Path) -> list[StoredTensor]:
     if not path.is_file():
         raise ModelError(f"{path} is missing. Copy or download the checkpoint again.")
     try:

@@ -6,6 +6,7 @@ from collections.abc import Collection
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
 from bedplate.models.files import read_json
+from bedplate.models.sharded.manifest import MANIFEST, read_manifest
 from bedplate.plugin import BedplateError, ModelError, UnsupportedError
 
 CONFIG = "config.json"
@@ -39,7 +40,7 @@ _OTHER_FORMATS = {
 
 def check_contents(label: str, names: Collection[str]) -> None:
     """Raise, saying what the files are instead, unless they are a checkpoint that we can read."""
-    if WEIGHTS not in names and INDEX not in names:
+    if not {WEIGHTS, INDEX, MANIFEST}.intersection(names):
         raise _explain_missing_weights(label, names)
     if CONFIG not in names:
         raise ModelError(f"{label} has no {CONFIG}. Copy it from where the weights came from.")
@@ -55,18 +56,29 @@ def other_format(label: str, name: str) -> UnsupportedError | None:
 
 def small_files(names: Collection[str]) -> list[str]:
     """Return those of a repository's files that we read, apart from the weights themselves."""
+    listings = [MANIFEST] if WEIGHTS in names else [MANIFEST, INDEX]
+    return text_files(names) + [name for name in listings if name in names]
+
+
+def text_files(names: Collection[str]) -> list[str]:
+    """Return those that describe the model and its text, however the weights are stored."""
     wanted = {CONFIG, *_TEXT_FILES}
     if "tokenizer.json" not in names:
         wanted.update(_OLDER_TOKENIZER_FILES)
-    if WEIGHTS not in names:
-        wanted.add(INDEX)
     return [
         name for name in names if name in wanted or name.startswith("additional_chat_templates/")
     ]
 
 
+def list_text_files(folder: Path) -> list[str]:
+    found = [*folder.glob("*"), *folder.glob("additional_chat_templates/*")]
+    return text_files([path.relative_to(folder).as_posix() for path in found if path.is_file()])
+
+
 def weight_files(folder: Path) -> list[str]:
     """Return the names of the files that hold the weights. They need not exist yet."""
+    if manifest := read_manifest(folder):
+        return list(manifest.parts)
     index = folder / INDEX
     if (folder / WEIGHTS).exists() or not index.exists():
         return [WEIGHTS]
@@ -97,8 +109,8 @@ def _explain_missing_weights(label: str, names: Collection[str]) -> BedplateErro
         )
     if strays := sorted(name for name in names if name.endswith(".safetensors")):
         return ModelError(
-            f"{label} has {strays[0]}, but neither {WEIGHTS} nor {INDEX}. "
-            "Use a complete checkpoint in the form that transformers saves."
+            f"{label} has {strays[0]}, but neither {WEIGHTS} nor {INDEX} nor {MANIFEST}. "
+            "Use a complete checkpoint, as transformers or `bedplate save` writes it."
         )
     # Trainers leave their arguments in a pickle, beside weights of any kind.
     for name in sorted(set(names) - {"training_args.bin"}, key=lambda name: ("/" in name, name)):

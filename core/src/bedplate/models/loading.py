@@ -3,73 +3,76 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 
 from bedplate.models.headers import FLOAT_DTYPES, StoredTensor, list_tensors
+from bedplate.models.mapping import MappedReader
+from bedplate.models.portable import import_weight
+from bedplate.models.sharded.manifest import read_manifest
+from bedplate.models.sharded.reading import ShardReader
 from bedplate.plugin import Config, Model, ModelError, Ops, Progress, Weight, WeightSpec
 
+Packer: TypeAlias = Callable[[WeightSpec], Any]
+"""Returns a stored weight in the device's form."""
+
 _TASK = "Loading weights"
-_MOST_MAPPED_BYTES = 16 << 20
 
 
 def load_weights(
     folder: Path, model_class: type[Model], config: Config, ops: Ops, progress: Progress
 ) -> dict[str, Weight]:
-    """Check the whole checkpoint, then pack one weight at a time. Progress counts values."""
+    weights = {spec.name: Weight(spec=spec, data=None) for spec in model_class.weight_specs(config)}
+    pack = open_checkpoint(folder, model_class, config, ops, progress)
+    fill_weights(weights, pack, ops, progress)
+    return weights
+
+
+def open_checkpoint(
+    folder: Path, model_class: type[Model], config: Config, ops: Ops, progress: Progress
+) -> Packer:
+    """Check the whole checkpoint, so that a fault shows before any weight is packed."""
     specs = model_class.weight_specs(config)
-    reader = _Reader()
+    if manifest := read_manifest(folder):
+        shards = ShardReader(folder, manifest, 0, specs, progress)
+        return lambda spec: import_weight(ops, spec, shards.read(spec.name))
+    reader = MappedReader()
     stored: dict[str, StoredTensor] = {}
     for tensor in list_tensors(folder):
         name = model_class.source_name(tensor.name, config.model)
         if name is not None and stored.setdefault(name, tensor) is not tensor:
             _check_duplicate(stored[name], tensor, reader)
     _check_sources(folder, specs, stored)
+    return lambda spec: ops.pack(spec, _assemble(spec, stored, reader))
 
-    weights: dict[str, Weight] = {}
-    done, total = 0, sum(math.prod(spec.shape) for spec in specs)
+
+def fill_weights(weights: Mapping[str, Weight], pack: Packer, ops: Ops, progress: Progress) -> None:
+    """Give each weight its data, one at a time, or none of them. Progress counts values."""
+    done, total = 0, sum(math.prod(weight.spec.shape) for weight in weights.values())
     progress(_TASK, done, total)
     try:
-        for spec in specs:
-            weights[spec.name] = Weight(
-                spec=spec, data=ops.pack(spec, _assemble(spec, stored, reader))
-            )
+        for weight in weights.values():
+            spec = weight.spec
+            weight.data = pack(spec) if spec.compute is None else ops.pack(spec, spec.compute())
             done += math.prod(spec.shape)
             progress(_TASK, done, total)
     except BaseException:
         # The traceback holds this frame, and a caller may retry while it holds the traceback.
-        weights.clear()
+        drop_weights(weights.values())
         raise
-    return weights
 
 
-class _Reader:
-    """Gives views of mapped files. A mapping lasts as long as the reader or a view holds it."""
-
-    def __init__(self) -> None:
-        self._path: Path | None = None
-        self._file: Any = None
-        self._mapped_bytes = 0
-
-    def read(self, stored: StoredTensor) -> Tensor:
-        # Pages once read count as resident until they are unmapped, so map afresh now and then.
-        # Not for every tensor, since that parses the header again.
-        if stored.path != self._path or self._mapped_bytes > _MOST_MAPPED_BYTES:
-            self._file = safe_open(stored.path, framework="pt")
-            self._path, self._mapped_bytes = stored.path, 0
-        tensor: Tensor = self._file.get_tensor(stored.name)
-        self._mapped_bytes += tensor.nbytes
-        return tensor
+def drop_weights(weights: Iterable[Weight]) -> None:
+    """Free the memory now, whoever still holds the model."""
+    for weight in weights:
+        weight.data = None
 
 
-def _assemble(spec: WeightSpec, stored: Mapping[str, StoredTensor], reader: _Reader) -> Tensor:
-    if spec.compute is not None:
-        return spec.compute()
+def _assemble(spec: WeightSpec, stored: Mapping[str, StoredTensor], reader: MappedReader) -> Tensor:
     parts = []
     for source in spec.sources:
         part = reader.read(stored[source.name])
@@ -77,7 +80,7 @@ def _assemble(spec: WeightSpec, stored: Mapping[str, StoredTensor], reader: _Rea
     return (parts[0] if len(parts) == 1 else torch.cat(parts)).contiguous()
 
 
-def _check_duplicate(first: StoredTensor, second: StoredTensor, reader: _Reader) -> None:
+def _check_duplicate(first: StoredTensor, second: StoredTensor, reader: MappedReader) -> None:
     """Many tied models store their embedding again as the head, which is harmless if they agree."""
     _check_dtype(first)
     _check_dtype(second)

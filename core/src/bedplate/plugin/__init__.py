@@ -5,7 +5,7 @@ Only the names exported here are public; the modules that hold them may move.
 
 from bedplate.plugin.cache import PLAIN_LAYOUT, Cache
 from bedplate.plugin.config import Adjustment, Config
-from bedplate.plugin.device import Capabilities, Device, MemoryReading, Placement, Probe
+from bedplate.plugin.device import Capabilities, Device, MemoryReading, Placement, Probe, Profiler
 from bedplate.plugin.errors import (
     BedplateError,
     DeviceError,
@@ -28,7 +28,14 @@ from bedplate.plugin.sampling import LogitsProcessor, SamplingParams, SequenceSt
 from bedplate.plugin.settings import DTYPE_BYTES, DType, Options, Settings
 from bedplate.plugin.spec import Activation, AttentionSpec, LayerSpec, ModelSpec, RopeSpec
 from bedplate.plugin.step import Batch, SequenceShape, Step, StepKind
-from bedplate.plugin.weights import Weight, WeightRole, WeightSource, WeightSpec
+from bedplate.plugin.weights import (
+    PortableWeight,
+    SavedTensor,
+    Weight,
+    WeightRole,
+    WeightSource,
+    WeightSpec,
+)
 
 __all__ = [
     "CONTRACT_VERSION",
@@ -65,13 +72,16 @@ __all__ = [
     "OutOfMemoryError",
     "Placement",
     "PluginError",
+    "PortableWeight",
     "Probe",
+    "Profiler",
     "Progress",
     "RequestError",
     "RopeSpec",
     "RunStep",
     "Runner",
     "SamplingParams",
+    "SavedTensor",
     "SequenceShape",
     "SequenceStart",
     "Settings",

@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from bedplate.plugin.cache import PLAIN_LAYOUT
 from bedplate.plugin.settings import DType
@@ -55,8 +56,27 @@ class MemoryReading:
     """Held by this process. Other processes account for the rest of what is not free."""
 
 
+class Profiler(ABC):
+    """Records a device's activities, once."""
+
+    @abstractmethod
+    def start(self) -> None:
+        """Start recording."""
+
+    @abstractmethod
+    def stop(self) -> Mapping[str, Any]:
+        """Return a trace in Chrome's JSON format, as `torch.profiler` exports it.
+
+        The `ts` of each of its `traceEvents` counts microseconds from `baseTimeNanoseconds`, on the
+        clock of `time.time_ns`. Without that key, it counts from 1970.
+        """
+
+
 class Device(ABC):
-    """One initialised device. The worker calls it, and all that runs on it, from one thread."""
+    """One initialised device. The worker calls it, and all that runs on it, from one thread.
+
+    It outlasts a model swap, so it should keep nothing that depends on the model.
+    """
 
     torch_device: str = "cpu"
     """Where tensors go, such as `cuda:0`."""
@@ -72,6 +92,13 @@ class Device(ABC):
 
     def synchronize(self) -> None:
         """Return once all queued work is done."""
+
+    def trim(self) -> None:
+        """Give back what an allocator keeps of freed memory. It follows a sleep or an unload."""
+
+    def profiler(self) -> Profiler | None:
+        """Return a new profiler, or None for `torch.profiler` with `profiler_activities`."""
+        return None
 
     def seed(self, seed: int) -> None:
         """Seed the device's own generator, after warm-up. Leave the host's generators alone."""

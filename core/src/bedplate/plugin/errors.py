@@ -15,7 +15,7 @@ class SettingsError(BedplateError, ValueError):
 
 
 class ModelError(BedplateError):
-    """A checkpoint cannot be found or read, or does not match its own configuration."""
+    """A checkpoint cannot be found, read or written, or does not match its own configuration."""
 
 
 class UnsupportedError(BedplateError):
@@ -31,7 +31,7 @@ class OutOfMemoryError(DeviceError):
 
 
 class EngineError(BedplateError):
-    """The engine cannot serve: it is closed, or a step failed."""
+    """The engine cannot serve: it is closed, asleep or without a model, or a step failed."""
 
 
 class RequestError(BedplateError, ValueError):

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from bedplate.plugin.ops import Ops
     from bedplate.plugin.runner import Progress, Runner, RunStep, WarmUp
     from bedplate.plugin.sampling import LogitsProcessor, SamplingParams, SequenceStart
-    from bedplate.plugin.weights import WeightSpec
+    from bedplate.plugin.weights import SavedTensor, WeightSpec
 
 PROJECT_NAME = "bedplate"
 hookspec = pluggy.HookspecMarker(PROJECT_NAME)
@@ -77,7 +77,8 @@ def bedplate_environment(config: Config, placement: Placement) -> Mapping[str, s
 def bedplate_init_device(config: Config, placement: Placement) -> Device:
     """Take the device for this worker. Every device plugin answers it.
 
-    Called once in each worker. This is the first hook that may import torch and the SDK.
+    Called once in each worker, with the first model's config: the device outlasts a model swap.
+    This is the first hook that may import torch and the SDK.
     Raise `DeviceError`, with the next step, if the device is busy or of the wrong kind.
     """
 
@@ -97,10 +98,11 @@ def bedplate_ops(
 def bedplate_wrap_graph(config: Config, device: Device, runner: Runner) -> Runner | None:
     """Return a `Runner` around `runner`, or None to leave it as it is.
 
-    Called once, after the weights load and before memory is measured, so whatever is allocated
-    here is counted. There is no cache yet: it arrives by `Runner.bind`. Each plugin gets the one
-    before's result: the device first, then the named runners, then add-ons. A pluggy wrapper
-    receives that from its `yield`. Honour `enforce_eager`; leave compiling to `bedplate_warm_up`.
+    Called once for a model, after its weights load and before memory is measured, so whatever is
+    allocated here is counted. There is no cache yet: it arrives by `Runner.bind`. Each plugin gets
+    the one before's result: the device first, then the named runners, then add-ons. A pluggy
+    wrapper receives that from its `yield`. Honour `enforce_eager`; leave compiling to
+    `bedplate_warm_up`.
     """
 
 
@@ -157,7 +159,7 @@ def bedplate_warm_up(
 ) -> WarmUp | None:
     """Compile or capture now, so that no request waits for it, and report what was done.
 
-    Called last, with the cache bound. `run_step(shapes)` runs a dummy step of any shape.
+    Called last in a start or a wake, with the cache bound. `run_step(shapes)` runs a dummy step.
     It must be idempotent: a second call compiles nothing, and one after a failure finishes it.
     Leave live blocks and the host's random state alone. If `config.settings.warm_up` is off, only
     report what there is to do, and do each part when a step first needs it.
@@ -173,4 +175,14 @@ def bedplate_logits_processor(
     Called in the submitting thread, once for each of a request's `n` sequences, before any of them
     runs. A request addresses a plugin through `params.extra[plugin name]`.
     Raise `RequestError` to refuse the request.
+    """
+
+
+@hookspec
+def bedplate_shard_metadata(
+    config: Config, tensors: Sequence[SavedTensor]
+) -> Mapping[str, bytes] | None:
+    """Return more files for a sharded checkpoint that is being saved: contents by plain name.
+
+    Called once, in the driver, with the tensors of every rank. A name that is taken is an error.
     """

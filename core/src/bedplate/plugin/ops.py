@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from bedplate.plugin.cache import Cache
     from bedplate.plugin.spec import Activation, AttentionSpec
     from bedplate.plugin.step import Batch, Step
-    from bedplate.plugin.weights import Weight, WeightSpec
+    from bedplate.plugin.weights import PortableWeight, Weight, WeightSpec
 
 
 class Ops:
@@ -43,6 +43,21 @@ class Ops:
     def unpack(self, weight: Weight) -> Tensor:
         """Return the values that the device computes with, as a host tensor of `spec.shape`."""
         return self.fallback.unpack(weight)
+
+    def export(self, weight: Weight) -> PortableWeight | None:
+        """Return copies from which `adopt` makes this very weight again, for sleep and for saving.
+
+        None means that packing what `unpack` returns does so, which quantising twice may not.
+        """
+        return self.fallback.export(weight)
+
+    def adopt(self, spec: WeightSpec, portable: PortableWeight) -> Any | None:
+        """Return the device's own form of what `export` gave, perhaps on another kind of device.
+
+        None means that it is not the scheme that `pack` would choose. Copy the tensors, which
+        may be views of a file, and get them by `PortableWeight.tensor`, which checks them.
+        """
+        return self.fallback.adopt(spec, portable)
 
     def prepare(self, step: Step, cache: Cache) -> Batch:
         """Put a step on the device. All that depends on its values, not its shape, is done here."""

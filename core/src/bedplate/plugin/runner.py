@@ -62,12 +62,26 @@ class Runner:
         """Use this cache from now on. It comes before any step, and after each `release` of one."""
         self.inner.bind(cache)
 
+    def check_sleep(self) -> None:
+        """Raise `UnsupportedError`, with the remedy, if the weights cannot be released.
+
+        A swap then closes this runner instead of keeping it, and a rollback wraps the model anew.
+        """
+        self.inner.check_sleep()
+
     def release(self, tags: Collection[MemoryTag]) -> None:
-        """Drop every reference to this memory, captured addresses too: it is about to be freed."""
+        """Drop every reference to this memory, captured addresses too: it is about to be freed.
+
+        With `weights` go the runner's own buffers. Keep what is compiled and holds no address.
+        """
         self.inner.release(tags)
 
     def restore(self, tags: Collection[MemoryTag]) -> None:
-        """Take up released memory again. It is back, perhaps at other addresses."""
+        """Take up released memory again. It is back, perhaps at other addresses.
+
+        The two kinds come in either order, and a cache after its `bind`. Once both are back,
+        `bedplate_warm_up` is called again. If anything fails, a `release` follows.
+        """
         self.inner.restore(tags)
 
     def describe(self) -> Mapping[str, str]:

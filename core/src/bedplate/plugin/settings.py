@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field
@@ -16,6 +17,20 @@ def _split_names(value: Any) -> Any:
     return value.replace(",", " ").split() if isinstance(value, str) else value
 
 
+def _split_steps(value: Any) -> Any:
+    steps = _split_names(value) if isinstance(value, str | list | tuple) else [value]
+    return [*steps, *steps] if len(steps) == 1 else steps
+
+
+def _check_steps(steps: tuple[int, ...]) -> tuple[int, ...]:
+    if len(steps) != 2 or not 0 <= steps[0] <= steps[1]:
+        raise ValueError("should be the first and the last step, counted from 0, such as 3,5")
+    return steps
+
+
+StepRange = Annotated[
+    tuple[Integer, ...], BeforeValidator(_split_steps), AfterValidator(_check_steps)
+]
 Names = Annotated[tuple[str, ...], BeforeValidator(_split_names)]
 Count = Annotated[Integer, Field(ge=1, le=2**24)]
 Bytes = Annotated[ByteSize, Field(ge=1), AfterValidator(int)]
@@ -68,4 +83,10 @@ class Settings(UserInput):
     executor: str | None = Field(None, description="Where workers run. Default: as they need.")
     seed: Annotated[Integer, Field(ge=0, lt=2**63)] | None = Field(
         None, description="Seed for requests that bring none. Default: a random one."
+    )
+    profile_dir: Path | None = Field(
+        None, description="Where traces are written. Default: the current folder."
+    )
+    profile_steps: StepRange | None = Field(
+        None, description="Trace these steps, such as 3,5 for the fourth to the sixth."
     )

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
+
+from bedplate.plugin.errors import ModelError
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -51,3 +53,37 @@ class Weight:
     spec: WeightSpec
     data: Any
     """What `Ops.pack` returned. The reference ops keep a contiguous tensor on the device."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PortableWeight:
+    """A packed weight as host tensors, in no device's layout, with nothing rounded again."""
+
+    scheme: str
+    """How the tensors make the weight. It is stored in checkpoints, so its meaning never changes.
+
+    Any device can load `plain`, which is just `weight`, and `row-scaled`, which is integers in
+    `weight` and a float32 for each of their rows in `scales`.
+    """
+    tensors: Mapping[str, Tensor]
+
+    def tensor(self, name: str, dtype: str, *shape: int) -> Tensor:
+        """Return one of `tensors`. Raise `ModelError` unless it has this dtype and shape."""
+        found = self.tensors.get(name)
+        if found is None or (str(found.dtype), found.shape) != (f"torch.{dtype}", shape):
+            raise ModelError(
+                f"The scheme {self.scheme!r} needs a tensor {name!r} of {dtype}, {list(shape)}."
+            )
+        return found
+
+
+@dataclass(frozen=True, kw_only=True)
+class SavedTensor:
+    """One tensor of a sharded checkpoint."""
+
+    name: str
+    """The weight's name, a dot, and its name in the `PortableWeight`."""
+    dtype: str
+    """As torch spells it, such as `int8`."""
+    shape: tuple[int, ...]
+    rank: int

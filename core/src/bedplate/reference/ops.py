@@ -16,6 +16,7 @@ from bedplate.plugin import (
     Cache,
     DType,
     Ops,
+    PortableWeight,
     Step,
     Weight,
     WeightSpec,
@@ -47,6 +48,12 @@ class ReferenceOps(Ops):
     def unpack(self, weight: Weight) -> Tensor:
         tensor: Tensor = weight.data.to("cpu", copy=True)
         return tensor
+
+    def export(self, weight: Weight) -> None:
+        """The values are all there is."""
+
+    def adopt(self, spec: WeightSpec, portable: PortableWeight) -> None:
+        """It has no scheme of its own."""
 
     def prepare(self, step: Step, cache: Cache) -> Batch:
         def indices(values: Sequence[int]) -> Tensor:

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 
 from pydantic import ValidationError
 
+from bedplate.models.files import is_plain_name
 from bedplate.plugin import (
     Adjustment,
     BudgetItem,
@@ -154,6 +155,14 @@ def _logits_processor(answer: Any, _: Arguments) -> None:
     _expect(callable(answer), "a callable")
 
 
+def _shard_metadata(answer: Any, _: Arguments) -> None:
+    _expect(
+        isinstance(answer, Mapping)
+        and all(is_plain_name(name) and isinstance(data, bytes) for name, data in answer.items()),
+        "a mapping from plain file names to bytes",
+    )
+
+
 def _drafter(answer: Any, _: Arguments) -> None:
     _expect(callable(answer), "a callable that makes a Drafter")
 
@@ -172,6 +181,7 @@ _CHECKS: dict[str, Callable[[Any, Arguments], None]] = {
     "bedplate_allocate_cache": _allocate_cache,
     "bedplate_warm_up": _warm_up,
     "bedplate_logits_processor": _logits_processor,
+    "bedplate_shard_metadata": _shard_metadata,
     "bedplate_drafter": _drafter,
 }
 

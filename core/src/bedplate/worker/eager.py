@@ -30,6 +30,9 @@ class EagerRunner(Runner):
     def bind(self, cache: Cache) -> None:
         self._cache = cache
 
+    def check_sleep(self) -> None:
+        """It can."""
+
     def release(self, tags: Collection[MemoryTag]) -> None:
         if "kv_cache" in tags:
             self._cache = None

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Protocol
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
 
-from bedplate.plugin import Progress, Step
+from bedplate.models.sharded.parts import Shard
+from bedplate.plugin import Config, MemoryReading, MemoryTag, Model, Progress, Step
 from bedplate.worker.launch import Launch
 from bedplate.worker.plan import Plan
 from bedplate.worker.worker import Worker
@@ -23,6 +25,26 @@ class Executor(Protocol):
     def start(self, progress: Progress) -> Plan: ...
 
     def run(self, step: Step) -> NDArray[np.float32]: ...
+
+    def held(self) -> frozenset[MemoryTag] | None: ...
+
+    def sleep(self, level: int) -> None: ...
+
+    def wake(self, tags: Collection[MemoryTag], progress: Progress) -> None: ...
+
+    def load(
+        self, config: Config, folder: Path, model_class: type[Model], progress: Progress
+    ) -> Plan: ...
+
+    def unload(self) -> None: ...
+
+    def memory(self) -> MemoryReading: ...
+
+    def save(self, folder: Path, pattern: str, max_size: int, progress: Progress) -> Shard: ...
+
+    def start_profile(self) -> None: ...
+
+    def stop_profile(self) -> Mapping[str, Any]: ...
 
     def check_alive(self) -> None: ...
 

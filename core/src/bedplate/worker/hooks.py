@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import cast
 
@@ -24,6 +24,7 @@ from bedplate.plugin import (
     Runner,
     RunStep,
     SamplingParams,
+    SavedTensor,
     SequenceStart,
     SettingsError,
     WarmUp,
@@ -157,6 +158,11 @@ class Hooks:
     ) -> list[LogitsProcessor]:
         answers = self._hook.bedplate_logits_processor(params=params, sequence=sequence)
         return list(reversed(answers))
+
+    def shard_metadata(
+        self, config: Config, tensors: Sequence[SavedTensor]
+    ) -> list[Mapping[str, bytes]]:
+        return list(reversed(self._hook.bedplate_shard_metadata(config=config, tensors=tensors)))
 
     def find_drafter(self, name: str) -> Plugin:
         drafters = {p.name: p for p in self.plugins if p.answers(_DRAFTER) and not p.error}

@@ -9,11 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from bedplate.models.description import describe_model
+from bedplate.models.sharded.manifest import ShardManifest, read_manifest
 from bedplate.models.source import find_checkpoint
 from bedplate.plugin import (
     Config,
     LogitsProcessor,
     Model,
+    ModelError,
+    Options,
     Progress,
     RequestError,
     SamplingParams,
@@ -27,6 +30,11 @@ from bedplate.worker.adjustment import settle
 from bedplate.worker.hooks import Hooks
 from bedplate.worker.selection import select_plugins
 from bedplate.worker.user_settings import OptionValues, read_settings
+
+_FIXED_BY_THE_WORKER = (
+    *("device", "runner", "disabled_plugins", "simulate", "executor"),
+    *("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,8 +73,38 @@ def prepare_launch(
         chosen, plugins, lambda name: name == chosen.speculative or option_values.addresses(name)
     )
     plugin_options = option_values.validate(selected)
+    return _configure(model, chosen, Hooks(selected), plugin_options, progress)
+
+
+def prepare_swap(
+    first: Launch, model: str | os.PathLike[str], settings: Mapping[str, Any], progress: Progress
+) -> Launch:
+    """Return the launch of another model on the device that `first` took, with its plugins."""
+    chosen = read_settings(settings)
+    for name in _FIXED_BY_THE_WORKER:
+        value, fixed = getattr(chosen, name), getattr(first.config.settings, name)
+        if name in chosen.model_fields_set and value != fixed:
+            raise SettingsError(
+                f"This engine has {name}={fixed!r}, which a load cannot change. "
+                f"Create a new engine for {name}={value!r}."
+            )
+    # A variable may have set them, and have been changed since.
+    kept = {
+        name: getattr(first.config.settings, name)
+        for name in first.config.given.intersection(_FIXED_BY_THE_WORKER)
+    }
+    plugin_options = first.config.plugin_options
+    return _configure(model, chosen.model_copy(update=kept), first.hooks, plugin_options, progress)
+
+
+def _configure(
+    model: str | os.PathLike[str],
+    chosen: Settings,
+    hooks: Hooks,
+    plugin_options: Mapping[str, Options],
+    progress: Progress,
+) -> Launch:
     _refuse_unimplemented(chosen)
-    hooks = Hooks(selected)
     _check_drafter(chosen, hooks, plugin_options)
     models = hooks.models()
 
@@ -74,9 +112,11 @@ def prepare_launch(
         model, chosen.revision, progress, vet=lambda found: describe_model(found, models)
     )
     model_class, spec = describe_model(folder, models)
+    if manifest := read_manifest(folder):
+        chosen = _as_saved(chosen, manifest, folder)
     config = Config(
         model=spec,
-        settings=chosen.model_copy(update={"device": selected[0].name}),
+        settings=chosen.model_copy(update={"device": hooks.plugins[0].name}),
         given=frozenset(chosen.model_fields_set),
         plugin_options=plugin_options,
     )
@@ -87,6 +127,23 @@ def prepare_launch(
             f"{spec.max_positions} tokens. Set it to that or less."
         )
     return Launch(config=config, folder=folder, model_class=model_class, hooks=hooks)
+
+
+def _as_saved(chosen: Settings, manifest: ShardManifest, folder: Path) -> Settings:
+    for name in ("tensor_parallel_size", "pipeline_parallel_size"):
+        if (saved := getattr(manifest, name)) != getattr(chosen, name):
+            raise ModelError(
+                f"{folder} was saved with {name}={saved}, but this engine has "
+                f"{name}={getattr(chosen, name)}. Use the same, or the original model."
+            )
+    if manifest.quantization is None:
+        return chosen
+    if chosen.quantization not in (None, manifest.quantization):
+        raise SettingsError(
+            f"{folder} was saved with quantization={manifest.quantization!r}. Leave the setting "
+            f"out, or use the original model for {chosen.quantization!r}."
+        )
+    return chosen.model_copy(update={"quantization": manifest.quantization})
 
 
 def _check_drafter(settings: Settings, hooks: Hooks, with_options: Collection[str]) -> None:

@@ -5,8 +5,18 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from bedplate.plugin import Adjustment, CacheCost, Config, MemoryBudget, MemoryLimit, WarmUp
+from bedplate.plugin import (
+    Adjustment,
+    CacheCost,
+    Config,
+    MemoryBudget,
+    MemoryLimit,
+    MemoryTag,
+    WarmUp,
+)
 from bedplate.worker.selection import PluginStatus
+
+ALL_TAGS: frozenset[MemoryTag] = frozenset({"weights", "kv_cache"})
 
 
 @dataclass(frozen=True, kw_only=True)

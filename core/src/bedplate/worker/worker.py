@@ -1,186 +1,233 @@
-"""One device's life: start, run, close."""
+"""One device's life: start, run, sleep, swap, close."""
 
 from __future__ import annotations
 
 import importlib
 import os
-import secrets
 import sys
-import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING
+from collections.abc import Collection, Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from loguru import logger
 
+from bedplate.models.sharded.parts import Shard, write_parts
 from bedplate.plugin import (
-    BedplateError,
-    Cache,
-    CacheCost,
+    Config,
     Device,
     DeviceError,
-    MemoryBudget,
+    EngineError,
+    MemoryReading,
+    MemoryTag,
     Model,
+    ModelError,
     Placement,
-    PluginError,
+    Profiler,
     Progress,
-    Runner,
-    RunStep,
-    SequenceShape,
     Step,
-    StepKind,
-    Weight,
-    format_bytes,
 )
 from bedplate.worker.capabilities import check_capabilities
-from bedplate.worker.eager import EagerRunner
 from bedplate.worker.launch import Launch
-from bedplate.worker.plan import Phase, Plan
+from bedplate.worker.phases import Phases, cancellable, clean_up
+from bedplate.worker.plan import Plan
 from bedplate.worker.plugins import summarise
-from bedplate.worker.selection import status_of
-from bedplate.worker.sizing import largest_step, size_cache
+from bedplate.worker.profiling import TorchProfiler
 
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
+    from bedplate.worker.deployment import Deployment
+
+STASH_SIZE = 4
+"""How many runners are kept, with their graphs but no weights, for their models' return."""
+
 
 class Worker:
-    """Call every method from the same thread: vendors keep the current device per thread."""
+    """Call every method from the same thread: vendors keep the current device per thread.
 
-    _runner: Runner
+    Only `start` and `run` leave it useless by failing. After any other, `held` says how it stands.
+    """
+
+    _device: Device
 
     def __init__(self, launch: Launch) -> None:
         self.counters: Mapping[str, int] = {}
         """The runners', as of the latest step."""
         self._launch = launch
-        self._config = launch.config
         self._hooks = launch.hooks
-        self._device_name = launch.hooks.plugins[0].name
         self._placement = Placement()
-        self._device: Device | None = None
-        self._phases: list[Phase] = []
+        self._phases = Phases(launch.hooks)
+        self._active: Deployment | None = None
+        self._stash: list[Deployment] = []  # the least recently used first
+        self._profiler: Profiler | None = None
         self._cleanup = ExitStack()
 
     def start(self, progress: Progress) -> Plan:
         """Run the start-up hooks in order. A start that fails gives back all that it took."""
+        config = self._launch.config
         try:
-            return self._start(_cancelling(progress))
-        except _Cancelled as cancelled:
-            self.give_back()
-            raise cancelled.reason from None
+            with self._phases.timing("initialise the device"):
+                self._set_environment(config)
+                device = self._hooks.init_device(config, self._placement)
+                self._device = self._phases.device = device
+                self._cleanup.callback(device.close)
+                check_capabilities(device.capabilities, config, self._hooks.plugins)
+                # Its environment is now set. Later, it would count as weights.
+                importlib.import_module("torch")
+            self._cleanup.callback(self._close_models)
+            return self._swap_in(self._launch, progress)
         except BaseException:
-            self.give_back()
+            clean_up(self.close)
             raise
 
     def run(self, step: Step) -> NDArray[np.float32]:
         """Return the logits of `step.rows`, which stay valid until the next call."""
-        logits = self._runner.run(step)
-        expected = (len(step.rows), self._config.model.vocab_size)
+        assert self._active
+        runner = self._active.runner
+        assert runner
+        logits = runner.run(step)
+        expected = (len(step.rows), self._active.launch.config.model.vocab_size)
         if (shape := getattr(logits, "shape", None)) != expected:
             raise DeviceError(
-                f"The runner {type(self._runner).__qualname__} returned logits of shape {shape}, "
+                f"The runner {type(runner).__qualname__} returned logits of shape {shape}, "
                 f"not {expected}. Update or disable the plugin that supplies it."
             )
-        self.counters = dict(self._runner.counters())
+        self.counters = dict(runner.counters())
         return logits.cpu().float().numpy()
+
+    def held(self) -> frozenset[MemoryTag] | None:
+        """Return what the model has on the device, or None if there is no model."""
+        return frozenset(self._active.held) if self._active else None
+
+    def sleep(self, level: int) -> None:
+        if self._active:
+            self._active.sleep(level)
+
+    def wake(self, tags: Collection[MemoryTag], progress: Progress) -> None:
+        assert self._active
+        self._phases.done.clear()
+        with cancellable(progress) as report:
+            self._active.wake(tags, report)
+        self._count()
+
+    def load(
+        self, config: Config, folder: Path, model_class: type[Model], progress: Progress
+    ) -> Plan:
+        """Serve another model or, if that fails, the present one as before."""
+        check_capabilities(self._device.capabilities, config, self._hooks.plugins)
+        self._set_environment(config)
+        self._phases.done.clear()
+        launch = replace(self._launch, config=config, folder=folder, model_class=model_class)
+        return self._swap_in(launch, progress)
+
+    def unload(self) -> None:
+        outgoing, self._active, self.counters = self._active, None, {}
+        if outgoing:
+            try:
+                outgoing.make_way(may_return=False)
+            except BaseException:
+                clean_up(outgoing.close)
+                raise
+            self._put_away(outgoing)
+
+    def memory(self) -> MemoryReading:
+        with self._phases.reporting("read its memory"):
+            self._device.synchronize()
+            return self._device.memory()
+
+    def save(self, folder: Path, pattern: str, max_size: int, progress: Progress) -> Shard:
+        assert self._active
+        with cancellable(progress) as report, self._phases.reporting("export the weights"):
+            weights = self._active.store.export(report)
+            try:
+                return write_parts(folder, weights, self._placement.rank, pattern, max_size)
+            except OSError as error:
+                raise ModelError(f"Cannot write a part: {summarise(error)}.") from error
+
+    def start_profile(self) -> None:
+        with self._phases.reporting("start its profiler"):
+            profiler = self._device.profiler() or TorchProfiler(self._device.profiler_activities)
+            profiler.start()
+        self._profiler = profiler
+
+    def stop_profile(self) -> Mapping[str, Any]:
+        profiler, self._profiler = self._profiler, None
+        assert profiler
+        with self._phases.reporting("stop its profiler"):
+            try:
+                self._device.synchronize()
+            finally:
+                trace = profiler.stop()
+        return trace
 
     def check_alive(self) -> None:
         """It is, since it shares the caller's process."""
 
     def close(self) -> None:
+        if self._profiler:
+            clean_up(self.stop_profile)
         self._cleanup.close()
 
-    def give_back(self) -> None:
-        """Close after a failure, which a second one must not hide."""
+    def _swap_in(self, launch: Launch, progress: Progress) -> Plan:
+        from bedplate.worker.deployment import Deployment  # It imports torch.
+
+        previous, held = self._active, self.held()
+        known = [*self._stash, *([previous] if previous else [])]
+        incoming = next((each for each in known if _has_same_runner(each.launch, launch)), None)
+        self._stash = [each for each in self._stash if each is not incoming]
         try:
-            self.close()
-        except Exception as error:
-            logger.warning("Cleaning up after a failure: {}.", summarise(error))
-
-    def _start(self, progress: Progress) -> Plan:
-        config, hooks = self._config, self._hooks
-        with self._phase("initialise the device"):
-            self._set_environment()
-            device = self._device = hooks.init_device(config, self._placement)
-            self._cleanup.callback(device.close)
-            check_capabilities(device.capabilities, config, hooks.plugins)
-            # Plugins have had their say about its environment. Later, it would count as weights.
-            importlib.import_module("torch")
-        with self._phase("load the weights"):
-            model = self._load_model(device, progress)
-        weights_bytes = max(0, self._phases[-1].memory_bytes)
-        with self._phase("wrap the graph"):
-            runner = self._runner = hooks.wrap_graph(config, device, EagerRunner(model))
-            self._cleanup.callback(runner.close)
-        with self._phase("determine the memory"):
-            cost = hooks.cache_cost(config, device)
-            budget = self._determine_memory(device, weights_bytes)
-            limits = hooks.limit_memory(config, device, budget, cost)
-            size = size_cache(config, budget, limits, cost)
-        with self._phase("allocate the cache"):
-            cache = hooks.allocate_cache(config, device, size.num_blocks)
-            self._cleanup.enter_context(self._bound(cache))
-            self._check_cost(cache, cost)
-        with self._phase("warm up"):
-            run_step = self._step_runner(device, cache, "dummy")
-            warm_ups = hooks.warm_up(config, device, runner, cache, run_step, progress)
-            # Seeding last keeps a run's draws the same however much was warmed up.
-            seed = secrets.randbits(63) if config.settings.seed is None else config.settings.seed
-            device.seed(seed)
-        with self._reporting("describe itself"):
-            facts = {**device.describe(), **model.ops.describe(), **runner.describe()}
-            self.counters = dict(runner.counters())
-
-        return Plan(
-            config=config,
-            device=self._device_name,
-            plugins=tuple(status_of(plugin, "active") for plugin in hooks.plugins),
-            facts=facts,
-            adjustments=config.adjustments + size.adjustments,
-            budget=budget,
-            limits=size.limits,
-            cache_cost=cost,
-            num_blocks=size.num_blocks,
-            max_model_len=size.max_model_len,
-            warm_ups=tuple(warm_ups),
-            phases=tuple(self._phases),
-            seed=seed,
-        )
-
-    @contextmanager
-    def _phase(self, name: str) -> Iterator[None]:
-        with self._reporting(name):
-            started, used_before = time.perf_counter(), self._used_bytes()
-            yield
-            if self._device:
-                self._device.synchronize()
-            seconds, memory_bytes = time.perf_counter() - started, self._used_bytes() - used_before
-        phase = Phase(name=name, seconds=seconds, memory_bytes=memory_bytes)
-        self._phases.append(phase)
-        logger.info("{0.name}: {0.seconds:.2f} s, {0.memory_bytes:+,} bytes", phase)
-
-    @contextmanager
-    def _reporting(self, task: str) -> Iterator[None]:
-        """Give a name to failures in the objects that hooks returned."""
-        try:
-            yield
-        except BedplateError:
+            with cancellable(progress) as report:
+                if previous:
+                    previous.make_way(may_return=True)
+                incoming = incoming or Deployment(launch, self._device, self._phases)
+                plan = incoming.start(report)
+        except BaseException as error:
+            if incoming and incoming is not previous:
+                clean_up(incoming.close)
+            if previous and held:
+                self._roll_back(previous, held, error)
             raise
+        self._active = incoming
+        if previous and previous is not incoming:
+            self._put_away(previous)
+        self._count()
+        return plan
+
+    def _roll_back(
+        self, previous: Deployment, held: Collection[MemoryTag], cause: BaseException
+    ) -> None:
+        try:
+            previous.wake(held, lambda task, done, total: None)
         except Exception as error:
-            message = f"Device {self._device_name!r} failed to {task}: {summarise(error)}."
-            # A runner or a model may be another plugin's, and an exception does not say whose.
-            hooks = ("bedplate_wrap_graph", "bedplate_models")
-            suppliers = {name for hook in hooks for name in self._hooks.implementers(hook)}
-            if others := sorted(suppliers - {self._device_name}):
-                message += f" The fault may also lie with these plugins: {', '.join(others)}."
-            raise DeviceError(message) from error
+            raise EngineError(
+                f"The load failed: {summarise(cause)}. Restoring the previous model failed too: "
+                f"{summarise(error)}. The engine is asleep; call wake() or load()."
+            ) from cause
+        self._count()
 
-    def _used_bytes(self) -> int:
-        return self._device.memory().used_bytes if self._device else 0
+    def _put_away(self, outgoing: Deployment) -> None:
+        outgoing.store.settle()
+        if outgoing.runner:
+            self._stash.append(outgoing)
+        while len(self._stash) > STASH_SIZE:
+            clean_up(self._stash.pop(0).close)
 
-    def _set_environment(self) -> None:
-        wanted = self._hooks.environment(self._config, self._placement)
+    def _close_models(self) -> None:
+        with ExitStack() as undo:
+            for deployment in filter(None, [*self._stash, self._active]):
+                undo.callback(deployment.close)
+            self._stash, self._active = [], None
+
+    def _count(self) -> None:
+        """It follows a change that has been made, which a fault here must not seem to undo."""
+        if self._active and (runner := self._active.runner):
+            clean_up(lambda: setattr(self, "counters", dict(runner.counters())))
+
+    def _set_environment(self, config: Config) -> None:
+        wanted = self._hooks.environment(config, self._placement)
         changes = {name: value for name, value in wanted.items() if os.environ.get(name) != value}
         if changes and "torch" in sys.modules:
             logger.warning(
@@ -190,74 +237,7 @@ class Worker:
             )
         os.environ.update(changes)
 
-    def _load_model(self, device: Device, progress: Progress) -> Model:
-        # These import torch.
-        from bedplate.models.loading import load_weights
-        from bedplate.reference.ops import ReferenceOps
 
-        config, launch = self._config, self._launch
-        fallback = ReferenceOps(device.torch_device, config.dtype)
-        ops = self._hooks.ops(config, device, fallback, launch.model_class.weight_specs(config))
-        weights = load_weights(launch.folder, launch.model_class, config, ops, progress)
-        self._cleanup.callback(_drop, weights)
-        return launch.model_class(config, weights, ops)
-
-    def _determine_memory(self, device: Device, weights_bytes: int) -> MemoryBudget:
-        cache = self._hooks.allocate_temporary_cache(self._config, device)
-        with self._bound(cache):
-            run_step = self._step_runner(device, cache, "profile")
-            return self._hooks.determine_memory(
-                self._config, device, self._runner, weights_bytes, run_step
-            )
-
-    @contextmanager
-    def _bound(self, cache: Cache) -> Iterator[None]:
-        with ExitStack() as undo:
-            undo.callback(cache.close)
-            self._runner.bind(cache)
-            undo.callback(self._runner.release, {"kv_cache"})
-            yield
-
-    def _check_cost(self, cache: Cache, cost: CacheCost) -> None:
-        predicted = cost.total_bytes(cache.num_blocks)
-        if cache.size_bytes != predicted:
-            raise PluginError(
-                self._device_name,
-                f"allocated a cache of {cache.size_bytes:,} bytes "
-                f"({format_bytes(cache.size_bytes)}), but bedplate_cache_cost predicted "
-                f"{predicted:,}. The two must agree.",
-            )
-
-    def _step_runner(self, device: Device, cache: Cache, kind: StepKind) -> RunStep:
-        def run_step(shapes: Sequence[SequenceShape] | None = None) -> None:
-            with self._reporting(f"run a {kind} step"):
-                if shapes:
-                    self._runner.run(Step.made_up(shapes, cache, kind))
-                else:
-                    self._runner.run(largest_step(self._config, cache, kind))
-                device.synchronize()
-
-        return run_step
-
-
-class _Cancelled(BaseException):
-    """Carries the caller's exception past plugins and guards, which would take it for a fault."""
-
-    def __init__(self, reason: BaseException) -> None:
-        self.reason = reason
-
-
-def _cancelling(progress: Progress) -> Progress:
-    def report(task: str, done: int, total: int) -> None:
-        try:
-            progress(task, done, total)
-        except BaseException as reason:
-            raise _Cancelled(reason) from None
-
-    return report
-
-
-def _drop(weights: dict[str, Weight]) -> None:
-    """Free the memory now, whoever still holds the model."""
-    for weight in weights.values():
-        weight.data = None
+def _has_same_runner(one: Launch, other: Launch) -> bool:
+    """The config holds the model's shape, every setting and every option, so none is overlooked."""
+    return replace(one, hooks=other.hooks) == other

@@ -43,5 +43,7 @@ class CudaDevice(Device):
     def seed(self, seed: int) -> None:
         cuda.manual_seed(seed)
 
-    def close(self) -> None:
+    def trim(self) -> None:
         cuda.empty_cache()
+
+    close = trim

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
+from functools import partial
 
 import torch
 from torch import Tensor, cuda
@@ -20,7 +21,10 @@ class GraphRunner(Runner):
         self._cache: Cache | None = None
         # Every graph writes here. It is allocated now, so that the budget counts it.
         shape = self._buckets[-1].num_seqs, config.model.vocab_size
-        self._logits = torch.empty(shape, dtype=torch.float32, device=device.torch_device)
+        self._new_logits = partial(
+            torch.empty, shape, dtype=torch.float32, device=device.torch_device
+        )
+        self._logits = self._new_logits()
 
     def run(self, step: Step) -> Tensor:
         cache = self._cache
@@ -58,7 +62,14 @@ class GraphRunner(Runner):
         self._graphs.clear()
         if "kv_cache" in tags:
             self._cache = None
+        if "weights" in tags:
+            self._logits = torch.empty(0)
         self.inner.release(tags)
+
+    def restore(self, tags: Collection[MemoryTag]) -> None:
+        self.inner.restore(tags)
+        if "weights" in tags:
+            self._logits = self._new_logits()
 
     def describe(self) -> Mapping[str, str]:
         return {**self.inner.describe(), "graph": f"CUDA graphs for {len(self._buckets)} shapes"}

@@ -13,9 +13,11 @@ from bedplate.plugin import (
     MemoryReading,
     OutOfMemoryError,
     Placement,
+    Profiler,
     format_bytes,
 )
 from bedplate_ascend.discovery import INSTALL_ADVICE
+from bedplate_ascend.profiler import AscendProfiler
 
 SOC_VERSIONS_310P = range(200, 206)
 SOC_VERSIONS_A2_A3 = (*range(220, 226), *range(250, 257))
@@ -67,6 +69,12 @@ class AscendDevice(Device):
 
     def synchronize(self) -> None:
         self.npu.synchronize()
+
+    def trim(self) -> None:
+        self.npu.empty_cache()
+
+    def profiler(self) -> Profiler:
+        return AscendProfiler(self.profiler_activities)
 
     def seed(self, seed: int) -> None:
         self.npu.manual_seed(seed)

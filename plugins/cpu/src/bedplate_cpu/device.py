@@ -15,12 +15,14 @@ from bedplate.plugin import (
     Logger,
     MemoryReading,
     Placement,
+    Profiler,
 )
 from bedplate_cpu import _native
 from bedplate_cpu.cache import LAYOUT
 from bedplate_cpu.host import find_architecture, find_cores, processor_name, read_memory
 from bedplate_cpu.host.cores import Cores
 from bedplate_cpu.options import CpuOptions
+from bedplate_cpu.profiler import KernelProfiler
 
 _log = Logger("cpu")
 
@@ -49,6 +51,12 @@ class CpuDevice(Device):
     def memory(self) -> MemoryReading:
         cores = self._cores
         return read_memory(cores.nodes if len(cores.nodes) < cores.machine_nodes else None)
+
+    def trim(self) -> None:
+        _native.trim_heap()
+
+    def profiler(self) -> Profiler:
+        return KernelProfiler(self.executor)
 
     def describe(self) -> Mapping[str, str]:
         bound = ", bound" if self._is_bound else ""

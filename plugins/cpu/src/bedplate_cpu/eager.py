@@ -10,13 +10,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from bedplate.plugin import Batch, Cache, Config, Ops, Step, Weight, WeightSpec
+from bedplate.plugin import Batch, Cache, Config, Ops, PortableWeight, Step, Weight, WeightSpec
 from bedplate_cpu import _native
 from bedplate_cpu.cache import CpuCache
 from bedplate_cpu.calls import Call, KernelOps
 from bedplate_cpu.device import CpuDevice
 from bedplate_cpu.formats import choose_formats, describe_formats
 from bedplate_cpu.pages import Slabs
+from bedplate_cpu.portable import SCHEMES, export_matrix, import_matrix
 
 
 class CpuOps(KernelOps):
@@ -42,10 +43,7 @@ class CpuOps(KernelOps):
             tensor = tensor.to(getattr(torch, self._dtype))
         if spec.role not in self._formats:
             return tensor.float().contiguous().numpy().copy()
-        stored = self._formats[spec.role]
-        outputs, inputs = spec.shape
-        storage = self._slabs.take(_native.matrix_bytes(stored, outputs, inputs))
-        matrix = _native.Matrix(stored, outputs, inputs, storage)
+        matrix = self._new_matrix(spec)
         source = tensor.reshape(-1).view(torch.uint8).numpy()
         self.executor.pack(matrix, source, _native.Element[self._dtype])
         return matrix
@@ -55,6 +53,24 @@ class CpuOps(KernelOps):
             return torch.from_numpy(weight.data.copy())
         rows: Tensor = self.embed(torch.arange(weight.spec.shape[0]), weight)
         return rows
+
+    def export(self, weight: Weight) -> PortableWeight:
+        stored = self._formats.get(weight.spec.role)
+        if stored in SCHEMES:
+            return export_matrix(stored, weight.data.storage, *weight.spec.shape)
+        values = self.unpack(weight).to(getattr(torch, self._dtype))
+        return PortableWeight(scheme="plain", tensors={"weight": values})
+
+    def adopt(self, spec: WeightSpec, portable: PortableWeight) -> _native.Matrix | None:
+        stored = self._formats.get(spec.role)
+        if stored not in SCHEMES or SCHEMES[stored] != portable.scheme:
+            return None
+        values = portable.tensors.get("weight")
+        if stored is _native.Format.int16 and (values is None or values.dtype != torch.int16):
+            return None
+        matrix = self._new_matrix(spec)
+        import_matrix(portable, stored, matrix.storage, *spec.shape)
+        return matrix
 
     def prepare(self, step: Step, cache: Cache) -> Batch:
         token_ids, positions, rows = map(torch.from_numpy, index_lists(step))
@@ -77,6 +93,11 @@ class CpuOps(KernelOps):
     def apply(self, name: str, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
         self._torch_ops.add(name)
         return self.fallback.apply(name, function, *inputs)
+
+    def _new_matrix(self, spec: WeightSpec) -> _native.Matrix:
+        stored, (outputs, inputs) = self._formats[spec.role], spec.shape
+        storage = self._slabs.take(_native.matrix_bytes(stored, outputs, inputs))
+        return _native.Matrix(stored, outputs, inputs, storage)
 
 
 def index_lists(step: Step) -> list[NDArray[np.int64]]:

@@ -48,16 +48,31 @@ class EagerLayers:
         """Drop the graphs, and the addresses that they hold."""
 
 
+class CompiledCall:
+    """Its graphs take weights and caches as inputs, so they outlast both."""
+
+    def __init__(self, options: HpuOptions) -> None:
+        # Dynamo keeps and counts graphs by code object, so a copy keeps ours apart from others'.
+        self._code = _call_layer.__code__.replace()
+        self.call: Callable[[Layer, Tensor, Batch, Any], Tensor] = torch.compile(
+            FunctionType(self._code, globals()),
+            backend="hpu_backend",
+            dynamic=False,
+            fullgraph=options.full_graph,
+        )
+
+    def close(self) -> None:
+        torch._dynamo.eval_frame.remove_from_cache(self._code)
+
+
 class CompiledLayers(EagerLayers):
     summary = "torch.compile with hpu_backend, a layer at a time"
 
-    def __init__(self, model: Model, cache: Cache, options: HpuOptions) -> None:
+    def __init__(
+        self, model: Model, cache: Cache, options: HpuOptions, compiled: CompiledCall
+    ) -> None:
         super().__init__(model, cache, options)
-        # Dynamo keeps and counts graphs by code object, so a copy keeps ours apart from others'.
-        own_copy = FunctionType(_call_layer.__code__.replace(), globals())
-        self._call = torch.compile(
-            own_copy, backend="hpu_backend", dynamic=False, fullgraph=options.full_graph
-        )
+        self._call = compiled.call
 
     def expect(self, num_buckets: int) -> None:
         # A bucket has a graph for each kind of layer, and dynamo's default is 8 graphs in all.

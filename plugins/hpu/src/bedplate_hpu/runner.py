@@ -12,13 +12,13 @@ from habana_frameworks.torch.core import mark_step
 from habana_frameworks.torch.hpu.metrics import metric_localcontext
 from torch import Tensor
 
-from bedplate.plugin import Cache, Config, Logger, MemoryTag, Runner, Step
+from bedplate.plugin import Cache, Config, Logger, MemoryTag, Runner, Step, UnsupportedError
 from bedplate_hpu.buckets import Bucket, Buckets, DecodeBucket, Limits
 from bedplate_hpu.cache import HpuCache
 from bedplate_hpu.chunks import Chunk, split_step
 from bedplate_hpu.defragmenter import plan_swaps
 from bedplate_hpu.errors import MORE_RESERVE, SMALLER_STEPS, explaining_memory
-from bedplate_hpu.graphs import CompiledLayers, EagerLayers, GraphedLayers
+from bedplate_hpu.graphs import CompiledCall, CompiledLayers, EagerLayers, GraphedLayers
 from bedplate_hpu.options import HpuOptions
 from bedplate_hpu.padding import pad_decodes, pad_prompt
 from bedplate_hpu.passes import Pass, decode_passes, prompt_passes
@@ -37,8 +37,10 @@ class BucketRunner(Runner):
         self._options = options
         self._counters = Counter(compiles=0, compiles_while_serving=0, missed_buckets=0)
         self._is_bound = False
+        self._compiled: CompiledCall | None = None
+        self._warmed_blocks = 0
         self.warmed: set[str] = set()
-        """The warm-up tasks that have finished, with the cache that is bound."""
+        """The warm-up tasks that have finished, for a cache of `_warmed_blocks`."""
 
     @property
     def is_contiguous(self) -> bool:
@@ -49,13 +51,18 @@ class BucketRunner(Runner):
         """The temporary cache has nothing to slice, and a graph made for it would be wasted."""
         return self.cache.num_blocks == 0
 
+    @property
+    def _has_hpu_graphs(self) -> bool:
+        return self._options.mode == "lazy" and not self._config.settings.enforce_eager
+
     def bind(self, cache: Cache) -> None:
         self.inner.bind(cache)
         self.cache = cast(HpuCache, cache)
-        kind = GraphedLayers if self._options.mode == "lazy" else CompiledLayers
-        is_eager = self._is_profiling or self._config.settings.enforce_eager
-        self._layers = (EagerLayers if is_eager else kind)(self.model, cache, self._options)
+        self._layers = self._make_layers(cache)
         self._is_bound = True
+        if cache.num_blocks not in (0, self._warmed_blocks):
+            self._warmed_blocks = cache.num_blocks
+            self.warmed.clear()
         self.size_buckets(max(1, cache.num_blocks))
 
     def size_buckets(self, num_blocks: int) -> None:
@@ -71,10 +78,19 @@ class BucketRunner(Runner):
         self.buckets = Buckets(limits, self._options)
         self._layers.expect(len(self.buckets))
 
+    def check_sleep(self) -> None:
+        if self._has_hpu_graphs:
+            raise UnsupportedError(
+                "Device 'hpu' cannot sleep in lazy mode with HPU graphs. It goes on serving. "
+                "To sleep, set enforce_eager, or set hpu.mode to compile."
+            )
+        self.inner.check_sleep()
+
     def release(self, tags: Collection[MemoryTag]) -> None:
         if self._is_bound:
             self._layers.clear()
-            self.warmed.clear()
+            if self._has_hpu_graphs:
+                self.warmed.clear()
             if "kv_cache" in tags:
                 self._is_bound = False
                 del self._layers, self.cache
@@ -82,6 +98,8 @@ class BucketRunner(Runner):
 
     def close(self) -> None:
         self.release({"kv_cache"})
+        if self._compiled:
+            self._compiled.close()
         self.inner.close()
 
     def counters(self) -> Mapping[str, int]:
@@ -135,6 +153,14 @@ class BucketRunner(Runner):
         with metric_localcontext("graph_compilation") as metric:
             yield
         self._counters["compiles"] += dict(metric.stats())["TotalNumber"]
+
+    def _make_layers(self, cache: Cache) -> EagerLayers:
+        if self._is_profiling or self._config.settings.enforce_eager:
+            return EagerLayers(self.model, cache, self._options)
+        if self._has_hpu_graphs:
+            return GraphedLayers(self.model, cache, self._options)
+        self._compiled = self._compiled or CompiledCall(self._options)
+        return CompiledLayers(self.model, cache, self._options, self._compiled)
 
     def _plan(self, step: Step) -> Iterator[Pass]:
         chunks = split_step(step, self.cache.block_size, self.cache.places)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import json
+from collections.abc import Sequence
+
 from bedplate.plugin import (
     Adjustment,
     Cache,
@@ -16,6 +19,7 @@ from bedplate.plugin import (
     Progress,
     Runner,
     RunStep,
+    SavedTensor,
     WarmUp,
     hookimpl,
 )
@@ -29,6 +33,7 @@ from bedplate_npu310p.blocks import attention_specs
 from bedplate_npu310p.device import Npu310pDevice
 from bedplate_npu310p.host_memory import read_host_memory
 from bedplate_npu310p.options import Npu310pOptions
+from bedplate_npu310p.type_map import TYPE_MAP, type_map
 
 manifest = Manifest(
     contract=1, options=Npu310pOptions, own_process=True, simulator="bedplate_npu310p.simulator"
@@ -108,3 +113,9 @@ def bedplate_warm_up(runner: Runner, run_step: RunStep, progress: Progress) -> W
     note = "skipped the ATB warm-up, whose op the 310P lacks"
     Logger("npu310p").info(note)
     return warm_up(runner, run_step, progress, note)
+
+
+@hookimpl
+def bedplate_shard_metadata(config: Config, tensors: Sequence[SavedTensor]) -> dict[str, bytes]:
+    types = type_map(tensors, is_quantised=config.settings.quantization is not None)
+    return {TYPE_MAP: json.dumps(types, indent=2).encode()}

@@ -22,25 +22,36 @@ class Int8Weight(NamedTuple):
     """Each output's own scale, divided by 127 for the activations': a float32 in an int64."""
     input_scales: Tensor
     zero_points: Tensor
+    scales: Tensor
+    """Each output's own, on the host."""
 
 
 def quantise(weight: Tensor, torch_device: str) -> Int8Weight:
     weight = weight.float()
     scales = weight.abs().amax(dim=1).clamp(min=1e-20) / _LARGEST
     values = (weight / scales[:, None]).round().to(torch.int8).contiguous()
-    zeros = torch.zeros(weight.shape[1], dtype=torch.float16)
+    return upload(values, scales, torch_device)
+
+
+def upload(values: Tensor, scales: Tensor, torch_device: str) -> Int8Weight:
+    zeros = torch.zeros(values.shape[1], dtype=torch.float16)
     return Int8Weight(
         values=torch_npu.npu_format_cast(values.to(torch_device), NZ),
         output_scales=(scales / _LARGEST).view(torch.int32).long().to(torch_device),
         input_scales=(zeros + _LARGEST).to(torch_device),
         zero_points=zeros.to(torch_device),
+        scales=scales.clone(),
     )
 
 
-def dequantise(weight: Int8Weight) -> Tensor:
+def download(weight: Int8Weight) -> Tensor:
     values: Tensor = torch_npu.npu_format_cast(weight.values, ND).cpu()
+    return values
+
+
+def dequantise(weight: Int8Weight) -> Tensor:
     scales = weight.output_scales.cpu().int().view(torch.float32)
-    return values * scales[:, None] * _LARGEST
+    return download(weight) * scales[:, None] * _LARGEST
 
 
 def multiply(x: Tensor, weight: Int8Weight) -> Tensor:

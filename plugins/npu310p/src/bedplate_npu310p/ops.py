@@ -16,6 +16,7 @@ from bedplate.plugin import (
     Cache,
     Config,
     Ops,
+    PortableWeight,
     Step,
     Weight,
     WeightSpec,
@@ -48,7 +49,7 @@ class Npu310pOps(Ops):
 
     def pack(self, spec: WeightSpec, tensor: Tensor) -> Any:
         with explaining_memory(f"for the weight {spec.name}", "Use int8, or a smaller model."):
-            if spec.role == "linear" and self._config.settings.quantization:
+            if self._quantises(spec):
                 return int8.quantise(tensor, self._device.torch_device)
             packed = self.fallback.pack(spec, tensor)
             # A tied head is also looked up by row, which wants the plain format.
@@ -61,6 +62,21 @@ class Npu310pOps(Ops):
         if isinstance(weight.data, int8.Int8Weight):
             return int8.dequantise(weight.data)
         return self.fallback.unpack(weight)
+
+    def export(self, weight: Weight) -> PortableWeight | None:
+        if not isinstance(weight.data, int8.Int8Weight):
+            return None
+        tensors = {"weight": int8.download(weight.data), "scales": weight.data.scales.clone()}
+        return PortableWeight(scheme="row-scaled", tensors=tensors)
+
+    def adopt(self, spec: WeightSpec, portable: PortableWeight) -> int8.Int8Weight | None:
+        values = portable.tensors.get("weight") if portable.scheme == "row-scaled" else None
+        if values is None or values.dtype != torch.int8 or not self._quantises(spec):
+            return None
+        values = portable.tensor("weight", "int8", *spec.shape)
+        scales = portable.tensor("scales", "float32", spec.shape[0])
+        with explaining_memory(f"for the weight {spec.name}", "Use a smaller model."):
+            return int8.upload(values, scales, self._device.torch_device)
 
     def prepare(self, step: Step, cache: Cache) -> Batch:
         torch_device = self._device.torch_device
@@ -118,3 +134,6 @@ class Npu310pOps(Ops):
         spec: AttentionSpec,
     ) -> Tensor:
         return attend(query, key, value, batch.attention, layer_cache, spec)
+
+    def _quantises(self, spec: WeightSpec) -> bool:
+        return spec.role == "linear" and self._config.settings.quantization is not None

@@ -16,9 +16,10 @@ from typing import TYPE_CHECKING
 import cloudpickle
 from loguru import logger
 
-from bedplate.plugin import BedplateError, DeviceError, PluginError
+from bedplate.plugin import BedplateError, DeviceError, EngineError, PluginError, RequestError
+from bedplate.worker.phases import clean_up
 from bedplate.worker.plugins import summarise
-from bedplate.worker.spawn.messages import Done, Failed, Logged, Progressed
+from bedplate.worker.spawn.messages import Call, Done, Failed, Logged, Progressed
 from bedplate.worker.spawn.packing import unpack
 from bedplate.worker.worker import Worker
 
@@ -46,16 +47,28 @@ def main(descriptor: int, driver_pid: int) -> None:
 
 def _serve(channel: _Channel) -> None:
     worker = Worker(unpack(channel.connection.recv()))
-    plan = worker.start(lambda *report: channel.send(Progressed(*report)))
+    plan = worker.start(channel.report)
     try:
         channel.send(Done(plan, worker.counters))
-        while (step := channel.connection.recv()) is not None:
-            channel.send(Done(worker.run(step), worker.counters))
+        while (request := channel.connection.recv()) is not None:
+            if isinstance(request, Call):
+                channel.send(_answer(request, worker, channel))
+            else:
+                channel.send(Done(worker.run(request), worker.counters))
     except BaseException:
-        worker.give_back()
+        clean_up(worker.close)
         raise
     worker.close()
     channel.send(Done(None, worker.counters))
+
+
+def _answer(call: Call, worker: Worker, channel: _Channel) -> Done | Failed:
+    progress = [channel.report] if call.takes_progress else []
+    try:
+        result = getattr(worker, call.method)(*call.arguments, *progress)
+    except BedplateError as error:
+        return Failed(_portable(error), traceback.format_exc(), is_fatal=False)
+    return Done(result, worker.counters)
 
 
 class _Channel:
@@ -67,6 +80,11 @@ class _Channel:
         pickled = cloudpickle.dumps(message)
         with self._lock:
             self.connection.send_bytes(pickled)
+
+    def report(self, task: str, done: int, total: int) -> None:
+        self.send(Progressed(task, done, total))
+        if not self.connection.recv():
+            raise EngineError("It was cancelled.")
 
     def log(self, message: Message) -> None:
         record = message.record
@@ -81,6 +99,8 @@ def _portable(error: BaseException) -> BedplateError:
         return DeviceError(f"{summarise(error)}.")
     if isinstance(error, PluginError):
         return PluginError(error.plugin, error.problem)
+    if isinstance(error, RequestError):
+        return RequestError(str(error), error.param)
     home = BedplateError.__module__
     kind: type[BedplateError] = next(k for k in type(error).__mro__ if k.__module__ == home)
     return kind(str(error))

@@ -9,17 +9,29 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from multiprocessing.connection import Pipe
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
+import cloudpickle
 from loguru import logger
 
-from bedplate.plugin import DeviceError, EngineError, Progress, Step
+from bedplate.models.sharded.parts import Shard
+from bedplate.plugin import (
+    Config,
+    DeviceError,
+    EngineError,
+    MemoryReading,
+    MemoryTag,
+    Model,
+    Progress,
+    Step,
+)
 from bedplate.worker.launch import Launch
 from bedplate.worker.plan import Plan
-from bedplate.worker.spawn.messages import Done, Failed, Logged, Progressed, WorkerError
+from bedplate.worker.spawn.messages import Call, Done, Failed, Logged, Progressed, WorkerError
 from bedplate.worker.spawn.packing import pack
 
 if TYPE_CHECKING:
@@ -48,6 +60,7 @@ class SpawnedWorker:
         self.counters: Mapping[str, int] = {}
         self._launch = launch
         self._is_closing = is_closing
+        self._fatality: BaseException | None = None
 
     def start(self, progress: Progress) -> Plan:
         packed = pack(self._launch)
@@ -61,10 +74,39 @@ class SpawnedWorker:
                 stdout=2,  # SDKs print, and the caller's stdout is for its own results.
                 start_new_session=True,  # Ctrl-C is for the driver to act on.
             )
-        return cast(Plan, self._call(packed, progress, patience_s=0))
+        return cast(Plan, self._call(pickle.dumps(packed), progress, patience_s=0))
 
     def run(self, step: Step) -> NDArray[np.float32]:
-        return cast("NDArray[np.float32]", self._call(step))
+        return cast("NDArray[np.float32]", self._call(pickle.dumps(step)))
+
+    def held(self) -> frozenset[MemoryTag] | None:
+        return cast("frozenset[MemoryTag] | None", self._invoke("held"))
+
+    def sleep(self, level: int) -> None:
+        self._invoke("sleep", level)
+
+    def wake(self, tags: Collection[MemoryTag], progress: Progress) -> None:
+        self._invoke("wake", tags, progress=progress)
+
+    def load(
+        self, config: Config, folder: Path, model_class: type[Model], progress: Progress
+    ) -> Plan:
+        return cast(Plan, self._invoke("load", config, folder, model_class, progress=progress))
+
+    def unload(self) -> None:
+        self._invoke("unload")
+
+    def memory(self) -> MemoryReading:
+        return cast(MemoryReading, self._invoke("memory"))
+
+    def save(self, folder: Path, pattern: str, max_size: int, progress: Progress) -> Shard:
+        return cast(Shard, self._invoke("save", folder, pattern, max_size, progress=progress))
+
+    def start_profile(self) -> None:
+        self._invoke("start_profile")
+
+    def stop_profile(self) -> Mapping[str, Any]:
+        return cast("Mapping[str, Any]", self._invoke("stop_profile"))
 
     def check_alive(self) -> None:
         if self._process.poll() is not None:
@@ -72,32 +114,52 @@ class SpawnedWorker:
 
     def close(self) -> None:
         if self._process.poll() is None:
-            self._call(None)
+            self._call(pickle.dumps(None))
         self._end(_GRACE_S)
 
+    def _invoke(self, method: str, *arguments: object, progress: Progress | None = None) -> Any:
+        call = Call(method, arguments, takes_progress=progress is not None)
+        # What reports its progress is long, and can be given up.
+        return self._call(cloudpickle.dumps(call), progress, 0 if progress else None)
+
     def _call(
-        self, request: object, progress: Progress | None = None, patience_s: float | None = None
+        self, pickled: bytes, progress: Progress | None = None, patience_s: float | None = None
     ) -> Any:
-        """Return the child's answer. Whatever is raised instead, the child has ended by then."""
+        """Return the child's answer. It ends with any failure but that of a `Call`."""
+        if self._connection.closed:
+            raise self._fatality or self._death()
+        cancellation: BaseException | None = None
         try:
-            with suppress(ConnectionError):  # Reading says why.
-                self._connection.send(request)
+            self._send(pickled)
             while True:
                 match self._receive(_GRACE_S if patience_s is None else patience_s):
                     case Done(result, counters):
                         self.counters = counters
                         return result
-                    case Failed(error, traceback):
-                        self._end(_GRACE_S)
-                        raise error from WorkerError(traceback)
+                    case Failed(error, traceback, is_fatal):
+                        error.__cause__ = WorkerError(traceback)
+                        if is_fatal:
+                            self._fatality = error
+                            self._end(_GRACE_S)
+                        break
                     case Progressed(task, done, total) if progress:
-                        progress(task, done, total)
+                        try:
+                            progress(task, done, total)
+                        except BaseException as reason:
+                            cancellation = reason
+                        self._send(pickle.dumps(cancellation is None))
                     case Logged(level, text, traceback):
                         cause = WorkerError(traceback) if traceback else None
                         logger.opt(exception=cause).log(level, "{}", text)
-        except BaseException:
+        except BaseException as failure:
+            self._fatality = failure
             self._end(0)
             raise
+        raise cancellation or error
+
+    def _send(self, pickled: bytes) -> None:
+        with suppress(ConnectionError):  # Reading says why.
+            self._connection.send_bytes(pickled)
 
     def _receive(self, patience_s: float) -> object:
         deadline = None

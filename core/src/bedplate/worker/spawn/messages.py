@@ -1,4 +1,4 @@
-"""What the child sends back. The driver sends it a launch, then steps, then None to close it."""
+"""The driver sends a launch, then steps and calls, then None to close. The rest are answers."""
 
 from __future__ import annotations
 
@@ -6,6 +6,14 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from bedplate.plugin import BedplateError
+
+
+class Call(NamedTuple):
+    """Of a method of `Worker`. The child outlives its failure."""
+
+    method: str
+    arguments: tuple[Any, ...]
+    takes_progress: bool
 
 
 class Done(NamedTuple):
@@ -16,9 +24,12 @@ class Done(NamedTuple):
 class Failed(NamedTuple):
     error: BedplateError
     traceback: str
+    is_fatal: bool = True
 
 
 class Progressed(NamedTuple):
+    """The child waits to hear whether it should go on."""
+
     task: str
     done: int
     total: int

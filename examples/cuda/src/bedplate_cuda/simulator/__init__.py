@@ -31,4 +31,5 @@ def bedplate_init_device(config: Config) -> Generator[None, Device, Device]:
     replace_torch_cuda(simulated, busy=options.busy)
     device = yield
     device.torch_device = simulated.name
+    device.profiler_activities = ("CPU",)  # That is where its ops run.
     return device

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import cache, wraps
 from typing import Any
 
-from bedplate_ascend.simulator import attention, formats, fused, graphs, quantization
+from bedplate_ascend.simulator import attention, formats, fused, graphs, profiler, quantization
 from bedplate_ascend.simulator.chip import Chip, InternalFormatSwitch, active_chip
 from bedplate_ascend.simulator.options import AscendSimulatorOptions
 from bedplate_testing.simulation import ServedModule, names_from, serve_modules
@@ -64,7 +64,10 @@ def _publish(chip: Chip) -> None:
     }
     serve_modules(
         {
-            "torch_npu": ServedModule(root, imports=["torch_npu.npu"]),
+            "torch_npu": ServedModule(root, imports=["torch_npu.npu", "torch_npu.profiler"]),
+            "torch_npu.profiler": ServedModule(
+                names_from(profiler, "ProfilerActivity", "profile", "tensorboard_trace_handler")
+            ),
             "torch_npu.npu": ServedModule(npu, into=chip.simulated.module),
         }
     )

@@ -102,6 +102,30 @@ _IN_ORDER = (
         "Device.capabilities, and the hooks that read the setting",
     ),
     Check(
+        "sleep",
+        "lifecycle:check_sleep",
+        "Sleep frees the memory, and waking gives the same logits from new addresses",
+        "Runner.release, Runner.restore, Runner.bind, Ops.export and Ops.adopt",
+    ),
+    Check(
+        "swap",
+        "lifecycle:check_swap",
+        "A swapped-in model matches the reference, and a failed swap is rolled back",
+        "what the Device keeps of the first config, Runner.release and Runner.restore",
+    ),
+    Check(
+        "save",
+        "lifecycle:check_save",
+        "A sharded checkpoint loads to bit-identical logits, in each quantization",
+        "Ops.export and Ops.adopt or, without them, Ops.unpack and Ops.pack",
+    ),
+    Check(
+        "profile",
+        "lifecycle:check_profile",
+        "A profile holds the device's activities, timed within the engine's steps",
+        "Device.profiler and Device.profiler_activities",
+    ),
+    Check(
         "close",
         "memory:check_close",
         "Closing frees the memory",

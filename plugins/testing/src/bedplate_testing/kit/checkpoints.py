@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from safetensors.numpy import save_file
 
 PLAIN = "Llama"
+TWIN = "Llama with other weights"
 ODD = "Llama of odd sizes"
 WINDOWED = "Qwen3 with biases and a sliding window"
 QWEN2 = "Qwen2 with a tied head"
@@ -73,11 +74,12 @@ _Recipe = tuple[str, tuple[int, ...], float, float]
 
 
 def write_checkpoint(parent: Path, model: str, positions: int) -> Path:
-    """Return the folder of one of `MODELS`, writing it if need be."""
-    folder = parent / f"model-{list(MODELS).index(model)}-{positions}"
+    """Return the folder of `TWIN` or one of `MODELS`, writing it if need be."""
+    folder = parent / f"model-{[*MODELS, TWIN].index(model)}-{positions}"
     if not (folder / "config.json").exists():
-        config = {**MODELS[model], "max_position_embeddings": positions, "dtype": "bfloat16"}
-        random = np.random.default_rng(0)
+        shape = MODELS[PLAIN if model == TWIN else model]
+        config = {**shape, "max_position_embeddings": positions, "dtype": "bfloat16"}
+        random = np.random.default_rng(int(model == TWIN))
         tensors = {
             name: _exact_in_16_bits(random.normal(mean, spread, shape))
             for name, shape, mean, spread in (_gpt2 if model == GPT2 else _llama)(config)

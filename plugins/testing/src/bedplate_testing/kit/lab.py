@@ -7,6 +7,7 @@ from collections.abc import Generator, Mapping
 from functools import cached_property
 from importlib.metadata import EntryPoint
 from pathlib import Path
+from tempfile import mkdtemp
 from typing import Any
 
 from bedplate import Engine
@@ -135,8 +136,14 @@ class Lab:
 
     def oracle(self, model: str = PLAIN) -> Oracle:
         if model not in self._oracles:
-            self._oracles[model] = Oracle(write_checkpoint(self._folder, model, self._positions))
+            self._oracles[model] = Oracle(self.checkpoint(model))
         return self._oracles[model]
+
+    def checkpoint(self, model: str) -> Path:
+        return write_checkpoint(self._folder, model, self._positions)
+
+    def new_path(self) -> Path:
+        return Path(mkdtemp(dir=self._folder), "new")
 
     def stop(self) -> None:
         """Close the present engine."""
@@ -169,7 +176,7 @@ class Lab:
         }
 
     def _make_engine(self, model: str, add_on: object, settings: Mapping[str, Any]) -> Engine:
-        folder = write_checkpoint(self._folder, model, self._positions)
+        folder = self.checkpoint(model)
         chosen = {**self._settings, **settings}
         options = self._target.options
         if settings.get("runner") == ():

@@ -15,7 +15,7 @@ from bedplate_testing.kit.verdict import CheckError
 
 
 def check_graph(lab: Lab) -> None:
-    lab.warm_rig().call(_compare_with_eager)
+    lab.warm_rig().call(compare_with_eager)
 
 
 def check_invariance(lab: Lab) -> None:
@@ -25,7 +25,7 @@ def check_invariance(lab: Lab) -> None:
         lab.notes.append("Not tried: the device does not declare it")
 
 
-def _compare_with_eager(parts: Parts) -> None:
+def compare_with_eager(parts: Parts) -> None:
     config, cache = parts.config, parts.cache
 
     def run_eagerly(step: Step) -> Tensor:

@@ -1,0 +1,160 @@
+"""One model's way in: its tokenizer and template, and the checking and making of its requests."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from random import Random
+from typing import Any, TypeAlias
+
+from bedplate.engine import validation
+from bedplate.engine.chat import ChatEncoder, Conversation, Tools, split_conversations
+from bedplate.engine.detokenizer import Detokenizer
+from bedplate.engine.request import Choice, Generation, LogitsRequest
+from bedplate.engine.sampler import Sampler
+from bedplate.engine.tokenizer import Tokenizer, check_unicode, encode_within, read_end_token_ids
+from bedplate.models.fingerprint import Fingerprint
+from bedplate.models.layout import list_text_files
+from bedplate.plugin import RequestError, SamplingParams, SequenceStart
+from bedplate.worker.launch import Launch
+from bedplate.worker.plan import Plan
+
+Prompt: TypeAlias = str | Sequence[int]
+Params: TypeAlias = SamplingParams | Sequence[SamplingParams | None] | None
+
+
+class Intake:
+    """Its methods run in callers' threads."""
+
+    plan: Plan
+
+    def __init__(self, launch: Launch) -> None:
+        """It comes before the weights load, so that a fault in these files costs little."""
+        self.launch = launch
+        folder = launch.folder
+        self.text_files = list_text_files(folder)
+        self.fingerprint = Fingerprint(folder / name for name in self.text_files)
+        self._vocab_size = launch.config.model.vocab_size
+        self._tokenizer = Tokenizer(folder) if (folder / "tokenizer.json").exists() else None
+        self._chat = ChatEncoder(folder, self._tokenizer) if self._tokenizer else None
+        self._end_token_ids = read_end_token_ids(folder, self._tokenizer, self._vocab_size)
+
+    def open(self, plan: Plan) -> None:
+        """Take requests, now that the model has started."""
+        self.plan = plan
+        self._max_model_len = plan.max_model_len
+        self._seeds = Random(plan.seed)
+
+    @property
+    def has_chat_template(self) -> bool:
+        return self._chat is not None and self._chat.template.exists
+
+    def tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
+        if not isinstance(text, str):
+            raise RequestError(f"text is a {type(text).__name__}. Pass a string.", "text")
+        check_unicode(text, "text")
+        return self._need_tokenizer("text").encode(text, add_special_tokens=add_special_tokens)
+
+    def detokenize(self, token_ids: Sequence[int], skip_special_tokens: bool) -> str:
+        tokenizer = self._need_tokenizer("token_ids")
+        values = validation.as_list(token_ids, "token_ids", "a list of token ids")
+        checked = validation.check_token_ids(values, self._vocab_size, "token_ids")
+        return tokenizer.decode(checked, skip_special_tokens=skip_special_tokens)
+
+    def chat_prompt(
+        self, messages: Conversation, tools: Tools | None, template_args: Mapping[str, Any] | None
+    ) -> list[int]:
+        self._need_tokenizer("messages")
+        assert self._chat
+        token_ids = self._chat.encode(messages, tools, template_args, self._max_model_len)
+        return self._check_prompt(token_ids, "messages")
+
+    def generations(self, prompts: Prompt | Sequence[Prompt], params: Params) -> list[Generation]:
+        return self._each(validation.split_prompts(prompts), params, self._encode, "Prompt")
+
+    def chats(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        params: Params,
+        tools: Tools | None,
+        template_args: Mapping[str, Any] | None,
+    ) -> list[Generation]:
+        encode = partial(self.chat_prompt, tools=tools, template_args=template_args)
+        return self._each(split_conversations(messages), params, encode, "Conversation")
+
+    def streamed(self, prompt: Prompt, params: SamplingParams | None) -> Generation:
+        request = self._generation(self._encode(prompt), validation.check_params(params))
+        request.is_streamed = True
+        return request
+
+    def logits(self, prompt: Prompt) -> LogitsRequest:
+        request = LogitsRequest(self._encode(prompt), self._vocab_size)
+        request.intake = self
+        return request
+
+    def _each(
+        self, inputs: list[Any], params: Params, encode: Callable[[Any], list[int]], noun: str
+    ) -> list[Generation]:
+        requests = []
+        for index, each in enumerate(validation.split_params(params, len(inputs))):
+            try:
+                requests.append(self._generation(encode(inputs[index]), each))
+            except RequestError as error:
+                if len(inputs) > 1:
+                    error.args = (f"{noun} at index {index}: {error}",)
+                raise
+        return requests
+
+    def _encode(self, prompt: Prompt) -> list[int]:
+        if not isinstance(prompt, str):
+            values = validation.as_list(prompt, "prompt", "a string or a list of token ids")
+            return self._check_prompt(values, "prompt")
+        encode = partial(self._need_tokenizer("prompt").encode, add_special_tokens=True)
+        # An empty text is a mistake, even where a BOS token would make a prompt of it.
+        token_ids = encode_within(encode, prompt, self._max_model_len, "prompt") if prompt else []
+        return self._check_prompt(token_ids, "prompt")
+
+    def _check_prompt(self, values: Sequence[Any], param: str) -> list[int]:
+        validation.check_prompt_len(len(values), self._max_model_len, param)
+        return validation.check_token_ids(values, self._vocab_size, param)
+
+    def _generation(self, prompt: list[int], params: SamplingParams) -> Generation:
+        max_tokens = validation.resolve_max_tokens(params, len(prompt), self._max_model_len)
+        validation.check_token_ids(params.logit_bias, self._vocab_size, "logit_bias")
+        validation.check_token_ids(params.stop_token_ids, self._vocab_size, "stop_token_ids")
+        tokenizer = self._need_tokenizer("stop") if params.stop else self._tokenizer
+        ends = frozenset(params.stop_token_ids).union(
+            () if params.ignore_eos else self._end_token_ids
+        )
+        start = SequenceStart(
+            prompt_token_ids=tuple(prompt),
+            end_token_ids=ends,
+            vocab_size=self._vocab_size,
+            tokenizer=tokenizer.backend if tokenizer else None,
+        )
+        seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
+        request = Generation(prompt, params, max_tokens, ends)
+        request.intake = self
+        for index in range(params.n):
+            sampler = Sampler(
+                params,
+                prompt=prompt,
+                end_token_ids=ends,
+                processors=self.launch.logits_processors(params, start),
+                seed=seed,
+                index=index,
+            )
+            skip = params.skip_special_tokens
+            text = Detokenizer(tokenizer, prompt, skip_special_tokens=skip) if tokenizer else None
+            request.members.append(Choice(request, index, sampler, text))
+        return request
+
+    def _need_tokenizer(self, param: str) -> Tokenizer:
+        if self._tokenizer is None:
+            raise RequestError(
+                f"{self.launch.folder} has no tokenizer.json, so this model takes and gives only "
+                "token ids. A vocab.json with merges.txt, or a sentencepiece tokenizer.model, is "
+                "not read: convert it with transformers' save_pretrained.",
+                param,
+            )
+        return self._tokenizer

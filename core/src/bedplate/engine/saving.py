@@ -1,0 +1,111 @@
+"""Saving a sharded checkpoint: the ranks' parts, the model's text files, and the manifest."""
+
+from __future__ import annotations
+
+import shutil
+from pathlib import Path
+from typing import NamedTuple
+
+from pydantic import ByteSize, TypeAdapter, ValidationError
+
+from bedplate.engine.intake import Intake
+from bedplate.engine.validation import as_path
+from bedplate.models.layout import CONFIG
+from bedplate.models.sharded.manifest import MANIFEST, VERSION, ShardManifest
+from bedplate.models.sharded.parts import DEFAULT_MAX_SIZE, DEFAULT_PATTERN, Shard, check_pattern
+from bedplate.models.sharded.staging import check_target, staged
+from bedplate.plugin import ModelError, PluginError, Progress, RequestError
+from bedplate.worker.executor import Executor
+
+
+class SaveOrder(NamedTuple):
+    target: Path
+    pattern: str
+    max_size: int
+    overwrite: bool
+
+
+def check_save(
+    path: object, pattern: str | None, max_size: int | str | None, overwrite: bool
+) -> SaveOrder:
+    order = SaveOrder(
+        as_path(path, "path"),
+        check_pattern(DEFAULT_PATTERN if pattern is None else pattern),
+        DEFAULT_MAX_SIZE if max_size is None else _as_size(max_size),
+        overwrite,
+    )
+    try:
+        check_target(order.target, overwrite)
+    except OSError as error:
+        raise _failure(order.target, f"{error.strerror}.") from error
+    return order
+
+
+def save_checkpoint(worker: Executor, intake: Intake, order: SaveOrder, progress: Progress) -> None:
+    target, pattern, max_size, overwrite = order
+    try:
+        with staged(target, overwrite=overwrite) as folder:
+            _copy_text_files(intake, folder)
+            try:
+                shard = worker.save(folder, pattern, max_size, progress)
+            except ModelError as error:
+                raise _failure(target, str(error)) from error
+            for name in shard.parts:  # safetensors makes files that only their owner can read.
+                shutil.copymode(folder / CONFIG, folder / name)
+            _add_plugins_files(intake, shard, folder)
+            _write_manifest(intake, shard, folder)
+    except OSError as error:
+        raise _failure(target, f"{error.strerror or error}.") from error
+
+
+def _as_size(given: int | str) -> int:
+    try:
+        size_bytes = int(TypeAdapter(ByteSize).validate_python(given))
+    except (ValidationError, OverflowError):
+        size_bytes = 0
+    if size_bytes < 1 or isinstance(given, bool):
+        raise RequestError(
+            f"max_size is {given!r}. Give a number of bytes, or a size such as 2GiB.", "max_size"
+        )
+    return size_bytes
+
+
+def _failure(target: Path, reason: str) -> ModelError:
+    return ModelError(f"Nothing was saved in {target}. {reason} Check its disk and permissions.")
+
+
+def _copy_text_files(intake: Intake, folder: Path) -> None:
+    if changed := intake.fingerprint.first_changed():
+        raise ModelError(
+            f"{changed} has changed since it was loaded, so it may not suit these weights. "
+            "Load the model again, and save that."
+        )
+    for name in intake.text_files:
+        (folder / name).parent.mkdir(exist_ok=True)
+        shutil.copyfile(intake.launch.folder / name, folder / name)
+
+
+def _add_plugins_files(intake: Intake, shard: Shard, folder: Path) -> None:
+    hooks = intake.launch.hooks
+    for files in hooks.shard_metadata(intake.launch.config, shard.tensors):
+        for name, content in files.items():
+            if name == MANIFEST or (folder / name).exists():
+                raise PluginError(
+                    " or ".join(hooks.implementers("bedplate_shard_metadata")),
+                    f"adds the file {name}, but that name is taken. Update or disable it.",
+                )
+            (folder / name).write_bytes(content)
+
+
+def _write_manifest(intake: Intake, shard: Shard, folder: Path) -> None:
+    config = intake.launch.config
+    manifest = ShardManifest(
+        version=VERSION,
+        dtype=config.dtype,
+        quantization=config.settings.quantization,
+        tensor_parallel_size=config.settings.tensor_parallel_size,
+        pipeline_parallel_size=config.settings.pipeline_parallel_size,
+        schemes=shard.schemes,
+        parts=shard.parts,
+    )
+    (folder / MANIFEST).write_text(f"{manifest.model_dump_json(indent=2)}\n", encoding="utf-8")

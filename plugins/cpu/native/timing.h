@@ -1,0 +1,29 @@
+// When each kernel ran, for a profile.
+#pragma once
+
+#include <chrono>
+#include <string>
+#include <tuple>
+
+#include "calls.h"
+
+namespace bedplate {
+
+// A kernel's name, and its start and end in nanoseconds since 1970.
+using Timing = std::tuple<std::string, std::int64_t, std::int64_t>;
+
+inline std::int64_t now_ns() {
+  return std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count();
+}
+
+inline std::string name_of(const Call& call) {
+  if (const auto* linear = std::get_if<Linear>(&call)) {
+    return "linear " + std::to_string(linear->matrix.outputs) + "x" + std::to_string(linear->matrix.inputs);
+  }
+  static constexpr const char* kNames[] = {"pack",     "embed",     "linear",   "normalize", "rotary",
+                                           "store_kv", "attention", "activate", "add",       "select_rows"};
+  static_assert(std::size(kNames) == std::variant_size_v<Call>);
+  return kNames[call.index()];
+}
+
+}  // namespace bedplate

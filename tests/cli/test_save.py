@@ -1,0 +1,26 @@
+import json
+
+GREEDY = "--device", "host", "--max-tokens", 4, "--temperature", 0, "--ignore-eos"
+
+
+def test_a_saved_model_gives_the_same_answer(bedplate, tiny, tmp_path):
+    flags = "--device", "host", "--pattern", "{part}.safetensors", "--max-size", "200KiB"
+    result = bedplate("save", tiny, tmp_path / "saved", *flags)
+    assert (result.status, result.stdout) == (0, "")
+    assert (tmp_path / "saved" / "1.safetensors").exists()
+    answers = [bedplate("run", model, "Hi", *GREEDY).stdout for model in (tiny, tmp_path / "saved")]
+    assert answers[0] == answers[1] != ""
+
+    refused = bedplate("save", "no-such-model/", tmp_path / "saved")
+    assert (refused.status, "holds a checkpoint already" in refused.stderr) == (1, True)
+    assert bedplate("save", tiny, tmp_path / "saved", *flags, "--overwrite").status == 0
+
+
+def test_run_writes_a_trace_of_all_steps_or_of_some(bedplate, tiny, tmp_path):
+    for name, flags, expected in ("all", [], [0, 1, 2, 3]), ("one", ["--profile-steps", "2"], [2]):
+        assert (
+            bedplate("run", tiny, "Hi", *GREEDY, "--profile", tmp_path / name, *flags).status == 0
+        )
+        (path,) = (tmp_path / name).iterdir()
+        events = json.loads(path.read_text())["traceEvents"]
+        assert [event["args"]["step"] for event in events if event["name"] == "step"] == expected
