@@ -199,6 +199,16 @@ def test_only_a_sharded_checkpoint_is_overwritten_and_only_if_asked(engine, save
     assert sorted(path.name for path in saved.parent.iterdir()) == ["copy", "saved"]
 
 
+def test_neither_other_files_nor_the_current_folder_are_replaced(engine, saved, monkeypatch):
+    (saved / "notes").mkdir()
+    with pytest.raises(RequestError, match="would delete notes"):
+        engine.save_sharded_state(saved, overwrite=True)
+    monkeypatch.chdir(saved / "notes")
+    with pytest.raises(RequestError, match="is the current folder"):
+        engine.save_sharded_state(".")
+    assert list(saved.parent.iterdir()) == [saved]
+
+
 def test_saving_needs_the_weights_and_the_files_that_came_with_them(copy, tmp_path):
     with Engine(copy, **SMALL) as engine:
         engine.sleep()

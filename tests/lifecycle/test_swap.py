@@ -15,6 +15,7 @@ from bedplate import (
     SettingsError,
     UnsupportedError,
 )
+from bedplate.plugin import hookimpl
 from bedplate.worker.worker import STASH_SIZE
 from lifecycle.helpers import PARAMS, SMALL, WORKER_HOOKS, Saboteur, answer
 from support.checkpoints import make_checkpoint
@@ -131,6 +132,37 @@ def test_an_exception_from_progress_cancels_a_load(first, other, executor):
         with pytest.raises(InterruptedError, match="enough"):
             engine.load(other, progress=cancel)
         assert answer(engine) == before
+
+
+@pytest.mark.parametrize("is_reloading", [False, True])
+def test_a_rollback_at_the_last_moment_survives_files_that_were_written_to(
+    copy, other, edited, is_reloading
+):
+    def write_and_cancel(task, done, total):
+        if task == "Swapping":
+            (copy / "config.json").touch()
+            if is_reloading:
+                shutil.copyfile(edited / "model.safetensors", copy / "model.safetensors")
+            raise InterruptedError
+
+    with Engine(copy, **SMALL) as engine:
+        before = answer(engine)
+        with pytest.raises(InterruptedError):
+            engine.load(copy if is_reloading else other, progress=write_and_cancel)
+        assert answer(engine) == before
+
+
+def test_a_config_that_changes_after_it_was_read_stops_the_load(first, copy):
+    class Rewriting:
+        @hookimpl
+        def bedplate_drafter(self, config):
+            (copy / "config.json").write_text("{}")
+            return object
+
+    with Engine(first, plugins=[Rewriting()], **SMALL) as engine:
+        with pytest.raises(ModelError, match=r"config\.json changed while the load waited"):
+            engine.load(copy, speculative="Rewriting")
+        assert answer(engine)
 
 
 def test_a_request_is_never_run_on_a_model_that_it_was_not_made_for(first, other):

@@ -48,7 +48,11 @@ def run(
         flags = replace(flags, settings={**flags.settings, "profile_dir": folder})
     with flags.start(model) as engine, ExitStack() as afterwards:
         load_seconds = time.perf_counter() - started
-        if profile is not None and not engine.plan.config.settings.profile_steps:
+        settings = engine.plan.config.settings
+        if steps := settings.profile_steps:
+            where = settings.profile_dir or "the current folder"
+            note(f"A trace goes to {where}, if the run gets as far as step {steps[0]}.")
+        elif profile is not None:
             engine.start_profile()
             afterwards.callback(_write_trace, engine)
         request: str | list[int] = text

@@ -13,7 +13,7 @@ from bedplate.engine.request import Request
 from bedplate.engine.saving import SaveOrder, save_checkpoint
 from bedplate.engine.speculation import Speculator
 from bedplate.engine.tracer import Tracer, prepare_folder
-from bedplate.plugin import Config, EngineError, MemoryTag, Progress
+from bedplate.plugin import Config, EngineError, MemoryTag, ModelError, Progress
 from bedplate.worker.executor import Executor
 from bedplate.worker.launch import Launch
 from bedplate.worker.plan import ALL_TAGS, Plan
@@ -70,6 +70,8 @@ class Station:
 
     def load(self, intake: Intake, progress: Progress) -> None:
         launch, speculator = intake.launch, _prepare(intake.launch)
+        if changed := intake.fingerprint.first_changed():
+            raise ModelError(f"{changed} changed while the load waited its turn. Load it again.")
         with self._changing():
             # Even a load that fails takes the cache away for a while.
             self.batcher.forget_prefixes()

@@ -55,13 +55,15 @@ class Deployment:
             ops = self._hooks.ops(self._config, device, fallback, specs)
             self.store = WeightStore(launch, device, ops)
 
-    def start(self, progress: Progress) -> Plan:
+    def start(self, progress: Progress, *, is_swap: bool) -> Plan:
         """Read the checkpoint and size a cache. A runner from an earlier start is used again."""
         with self._taking(ALL_TAGS):
             with self._phases.timing("load the weights"):
                 self.held.add("weights")
                 fingerprint = self.store.load(progress)
             plan = self._prepare(max(0, self._phases.done[-1].memory_bytes), progress)
+            if is_swap:
+                progress("Swapping", 1, 1)  # the caller's last chance to cancel
         self.plan = plan
         self.store.settle(fingerprint)
         return plan
@@ -94,12 +96,11 @@ class Deployment:
                 self.store.park()
             self._release(ALL_TAGS)
 
-    def make_way(self, *, may_return: bool) -> None:
-        """Free the device for another model. If this one may return, `wake` must undo it."""
+    def make_way(self, successor: Launch | None) -> None:
+        """Free the device. If there is a successor, it may fail, and `wake` must undo this."""
         with self._phases.reporting("unload the model"):
-            # Reading the files again is rare, and two models may not fit the host's memory.
-            if may_return and "weights" in self.held and self.store.changed_file():
-                self.store.park()
+            if successor and "weights" in self.held:
+                self.store.insure(is_reloading=successor.folder == self.launch.folder)
             try:
                 if self.runner:
                     self.runner.check_sleep()

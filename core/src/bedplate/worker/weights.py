@@ -59,13 +59,23 @@ class WeightStore:
             exported, ops = dict(self.export(lambda task, done, total: None)), self.ops
             self._parked = lambda spec: import_weight(ops, spec, exported[spec.name])
 
+    def insure(self, *, is_reloading: bool) -> None:
+        """Prepare for a rollback. Two models may not fit the host, so the files serve if they can.
+
+        A folder that is loaded again is likely to be one that something is writing to.
+        """
+        if is_reloading or self.changed_file():
+            self.park()
+        else:
+            self._fingerprint.learn_contents()
+
     def rely_on_disk(self) -> None:
         """Raise unless `reload` could do without a parked copy."""
         self._fingerprint.learn_contents()
         if changed := self.changed_file():
             raise ModelError(
-                f"{changed} has changed since it was loaded, so the engine could not wake from "
-                f"level 2. Sleep at level 1, or {_LOAD_ANEW}."
+                f"{changed} has changed, or been touched, since it was loaded, so the engine could "
+                f"not wake from level 2. Sleep at level 1, or {_LOAD_ANEW}."
             )
 
     def changed_file(self) -> Path | None:

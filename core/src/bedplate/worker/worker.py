@@ -127,7 +127,7 @@ class Worker:
         outgoing, self._active, self.counters = self._active, None, {}
         if outgoing:
             try:
-                outgoing.make_way(may_return=False)
+                outgoing.make_way(None)
             except BaseException:
                 clean_up(outgoing.close)
                 raise
@@ -181,9 +181,9 @@ class Worker:
         try:
             with cancellable(progress) as report:
                 if previous:
-                    previous.make_way(may_return=True)
+                    previous.make_way(launch)
                 incoming = incoming or Deployment(launch, self._device, self._phases)
-                plan = incoming.start(report)
+                plan = incoming.start(report, is_swap=previous is not None)
         except BaseException as error:
             if incoming and incoming is not previous:
                 clean_up(incoming.close)

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from bedplate.models.layout import list_text_files
 from bedplate.models.sharded.manifest import MANIFEST
 from bedplate.plugin import RequestError
 
@@ -27,6 +28,7 @@ def staged(target: Path, *, overwrite: bool) -> Iterator[Path]:
             _flush(path)
         try:
             if check_target(target, overwrite):
+                _check_nothing_is_lost(target, new)
                 target.rename(old)
             new.rename(target)
         finally:
@@ -40,7 +42,12 @@ def staged(target: Path, *, overwrite: bool) -> Iterator[Path]:
 
 
 def check_target(target: Path, overwrite: bool) -> bool:
-    """Return whether there is a checkpoint to replace. Nothing else is ever deleted."""
+    """Return whether there is a checkpoint to replace."""
+    if target.exists() and target.samefile(Path()):
+        raise RequestError(
+            f"{target} is the current folder, which saving would replace. Name a new one in it.",
+            "path",
+        )
     if not target.exists() or (target.is_dir() and not any(target.iterdir())):
         return False
     if not (target / MANIFEST).is_file():
@@ -54,6 +61,18 @@ def check_target(target: Path, overwrite: bool) -> bool:
             "path",
         )
     return True
+
+
+def _check_nothing_is_lost(target: Path, new: Path) -> None:
+    ours = {path.name for path in new.iterdir()}
+    ours.update(name.partition("/")[0] for name in list_text_files(target))
+    for path in sorted(target.iterdir()):
+        if path.name not in ours and not (path.suffix == ".safetensors" and path.is_file()):
+            raise RequestError(
+                f"Overwriting {target} would delete {path.name}, which is no part of a checkpoint. "
+                "Move it, or choose another path.",
+                "path",
+            )
 
 
 def _flush(path: Path) -> None:
