@@ -24,15 +24,13 @@ lint: .venv/tools.stamp
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Python is not built with the sanitizers, so their runtime has to come first. It holds on to
-# freed memory, which the test that weighs the process would count.
+# Python is not built with the sanitizers, so their runtime has to come first.
 sanitize: .venv/tools.stamp
 	$(INSTALL) --no-deps --upgrade --target build/sanitized ./plugins/cpu \
 		--config-settings build-dir=$(CURDIR)/build/sanitized-objects \
 		--config-settings cmake.define.BEDPLATE_SANITIZE=ON --config-settings install.strip=false
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 $(BIN)/pytest -p support.sanitized --capture sys \
-		-k 'not test_the_weights_shrink' \
 		$(addprefix tests/cpu/test_,$(addsuffix .py,attention boundary linear quantised replay rowwise))
 
 dist: .venv/pip.stamp

@@ -7,6 +7,7 @@ from bedplate import Engine
 from support.checkpoints import FAMILIES, make_checkpoint
 from support.cpu_ops import make_ops, packed, randn
 from support.oracle import mean_kl, oracle_logits
+from support.simulated import inspecting, report_of
 
 # Rows, outputs and inputs: below, at and past a tile, a strip, a group, a block and a segment.
 SHAPES = [(1, 1, 1), (2, 17, 3), (5, 48, 31), (7, 130, 64), (13, 200, 1025), (401, 70, 2100)]
@@ -124,10 +125,17 @@ def test_each_family_stays_close_to_transformers(tmp_path, family, level):
 
 def test_the_weights_shrink(tmp_path):
     folder = make_checkpoint(tmp_path, dtype="bfloat16", hidden_size=1024, intermediate_size=2048)
-    sizes = {}
-    for quantization in (None, "int8", "int4"):
-        with Engine(folder, device="cpu", quantization=quantization) as engine:
-            items = engine.plan.budget.items
-            sizes[quantization] = next(item.size_bytes for item in items if item.name == "weights")
+
+    # Resident memory would also count whatever the allocator keeps of the loading.
+    def weigh(config, runner):
+        held = (weight.data for weight in runner.model.weights.values())
+        return sum(getattr(data, "storage", data).nbytes for data in held)
+
+    sizes = {
+        name: report_of(
+            Engine(folder, device="cpu", quantization=name, plugins=[inspecting(weigh)])
+        )
+        for name in (None, "int8", "int4")
+    }
     assert sizes["int8"] < 0.6 * sizes[None]
     assert sizes["int4"] < 0.4 * sizes[None]

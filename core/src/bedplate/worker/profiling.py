@@ -15,7 +15,7 @@ class TorchProfiler(Profiler):
     def __init__(self, activities: Sequence[str]) -> None:
         from torch.profiler import ProfilerActivity, profile
 
-        self._profile = profile(activities={getattr(ProfilerActivity, name) for name in activities})
+        self._profile = profile(activities=[getattr(ProfilerActivity, name) for name in activities])
 
     def start(self) -> None:
         self._profile.start()

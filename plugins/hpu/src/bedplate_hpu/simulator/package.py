@@ -5,8 +5,6 @@ from __future__ import annotations
 from functools import cache, partial
 from typing import Any
 
-import torch
-
 from bedplate_hpu.simulator import kernels
 from bedplate_hpu.simulator.card import Card
 from bedplate_hpu.simulator.compiler import register_backend
@@ -43,9 +41,6 @@ def install_package(device: SimulatedDevice, *, busy: bool) -> None:
 def _publish(device: SimulatedDevice) -> Card:
     card = Card(device)
     register_backend(card)
-    # The card's ops run on the host, so that activity holds them.
-    activities: Any = torch.profiler.ProfilerActivity
-    activities.HPU = activities.CPU
     modules = {
         f"{_ROOT}.{path}": ServedModule(names, into=device.module if path == "hpu" else None)
         for path, names in _contents(card).items()
