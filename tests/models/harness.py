@@ -8,8 +8,8 @@ from safetensors.torch import load_file, save_file
 
 from bedplate.models import BUILTIN_MODELS
 from bedplate.models.description import describe_model
-from bedplate.models.loading import load_weights
-from bedplate.plugin import Config, Settings, Step
+from bedplate.models.loading import fill_weights, open_checkpoint
+from bedplate.plugin import Config, Settings, Step, Weight
 from bedplate.reference.cache import ReferenceCache
 from bedplate.reference.ops import ReferenceOps
 
@@ -27,7 +27,10 @@ def load(folder, *, dtype="float32", ops=None, progress=ignore, models=BUILTIN_M
     model_class, spec = describe_model(folder, models)
     config = Config(model=spec, settings=Settings(dtype=dtype, **settings))
     ops = ops or ReferenceOps("cpu", config.dtype)
-    return model_class(config, load_weights(folder, model_class, config, ops, progress), ops)
+    weights = {spec.name: Weight(spec=spec, data=None) for spec in model_class.weight_specs(config)}
+    pack = open_checkpoint(folder, model_class, config, ops, progress)
+    fill_weights(weights, pack, ops, progress)
+    return model_class(config, weights, ops)
 
 
 def run(model, token_ids=TOKEN_IDS, chunk_sizes=None):

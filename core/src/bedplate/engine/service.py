@@ -17,6 +17,7 @@ from bedplate.engine.validation import as_path
 from bedplate.plugin import Progress, RequestError
 from bedplate.plugin.errors import suggest
 from bedplate.worker.launch import prepare_launch, prepare_swap
+from bedplate.worker.phases import ignore_progress
 from bedplate.worker.plan import ALL_TAGS
 
 
@@ -31,7 +32,7 @@ class Service:
         options: Mapping[str, Any] | None,
         progress: Progress | None,
     ) -> None:
-        progress = progress or _ignore
+        progress = progress or ignore_progress
         self._first = prepare_launch(
             model, settings, options=options or {}, plugins=plugins, progress=progress
         )
@@ -91,7 +92,7 @@ class Service:
         self.loop.check_open()
         inherited = self._settings if model == self._model else self._settings | {"revision": None}
         return Intake(
-            prepare_swap(self._first, model, {**inherited, **settings}, progress or _ignore)
+            prepare_swap(self._first, model, {**inherited, **settings}, progress or ignore_progress)
         )
 
     def load(self, intake: Intake, progress: Progress | None) -> Errand[None]:
@@ -121,7 +122,3 @@ class Service:
         return self.loop.send(
             Errand(lambda station, report: station.save(order, report), progress, in_turn=True)
         )
-
-
-def _ignore(task: str, done: int, total: int) -> None:
-    """Stands for a `progress` that was not given."""

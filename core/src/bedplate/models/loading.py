@@ -23,15 +23,6 @@ Packer: TypeAlias = Callable[[WeightSpec], Any]
 _TASK = "Loading weights"
 
 
-def load_weights(
-    folder: Path, model_class: type[Model], config: Config, ops: Ops, progress: Progress
-) -> dict[str, Weight]:
-    weights = {spec.name: Weight(spec=spec, data=None) for spec in model_class.weight_specs(config)}
-    pack = open_checkpoint(folder, model_class, config, ops, progress)
-    fill_weights(weights, pack, ops, progress)
-    return weights
-
-
 def open_checkpoint(
     folder: Path, model_class: type[Model], config: Config, ops: Ops, progress: Progress
 ) -> Packer:

@@ -53,7 +53,7 @@ class Deployment:
             specs = launch.model_class.weight_specs(self._config)
             fallback = ReferenceOps(device.torch_device, self._config.dtype)
             ops = self._hooks.ops(self._config, device, fallback, specs)
-            self.store = WeightStore(launch, device, ops)
+            self.store = WeightStore(launch, device, ops, specs)
 
     def start(self, progress: Progress, *, is_swap: bool) -> Plan:
         """Read the checkpoint and size a cache. A runner from an earlier start is used again."""

@@ -53,6 +53,10 @@ class Phases:
         return self.device.memory().used_bytes if self.device else 0
 
 
+def ignore_progress(task: str, done: int, total: int) -> None:
+    """A `Progress` for work that nobody watches."""
+
+
 def clean_up(action: Callable[[], object]) -> None:
     """Do it after a failure, which a second one must not hide."""
     try:

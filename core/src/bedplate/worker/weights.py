@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from bedplate.models.fingerprint import Fingerprint
 from bedplate.models.layout import CONFIG, weight_files
 from bedplate.models.loading import Packer, drop_weights, fill_weights, open_checkpoint
 from bedplate.models.portable import export_weight, import_weight
-from bedplate.plugin import Device, ModelError, Ops, PortableWeight, Progress, Weight
+from bedplate.plugin import Device, ModelError, Ops, PortableWeight, Progress, Weight, WeightSpec
 from bedplate.worker.launch import Launch
+from bedplate.worker.phases import ignore_progress
 
 _LOAD_ANEW = "call load() to serve the model as it now is"
 
@@ -18,9 +19,10 @@ _LOAD_ANEW = "call load() to serve the model as it now is"
 class WeightStore:
     """The `Weight` objects last, since the model and what was compiled from it refer to them."""
 
-    def __init__(self, launch: Launch, device: Device, ops: Ops) -> None:
+    def __init__(
+        self, launch: Launch, device: Device, ops: Ops, specs: Sequence[WeightSpec]
+    ) -> None:
         self.ops = ops
-        specs = launch.model_class.weight_specs(launch.config)
         self.weights = {spec.name: Weight(spec=spec, data=None) for spec in specs}
         self._launch = launch
         self._is_on_host = device.torch_device == "cpu"
@@ -56,7 +58,7 @@ class WeightStore:
             kept = {name: weight.data for name, weight in self.weights.items()}
             self._parked = lambda spec: kept[spec.name]
         else:
-            exported, ops = dict(self.export(lambda task, done, total: None)), self.ops
+            exported, ops = dict(self.export(ignore_progress)), self.ops
             self._parked = lambda spec: import_weight(ops, spec, exported[spec.name])
 
     def insure(self, *, is_reloading: bool) -> None:

@@ -30,7 +30,7 @@ from bedplate.plugin import (
 )
 from bedplate.worker.capabilities import check_capabilities
 from bedplate.worker.launch import Launch
-from bedplate.worker.phases import Phases, cancellable, clean_up
+from bedplate.worker.phases import Phases, cancellable, clean_up, ignore_progress
 from bedplate.worker.plan import Plan
 from bedplate.worker.plugins import summarise
 from bedplate.worker.profiling import TorchProfiler
@@ -200,7 +200,7 @@ class Worker:
         self, previous: Deployment, held: Collection[MemoryTag], cause: BaseException
     ) -> None:
         try:
-            previous.wake(held, lambda task, done, total: None)
+            previous.wake(held, ignore_progress)
         except Exception as error:
             raise EngineError(
                 f"The load failed: {summarise(cause)}. Restoring the previous model failed too: "
