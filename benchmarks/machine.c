@@ -69,7 +69,7 @@ static int bandwidth(void) {
   static const int distances[] = {0, 256, 1024, 4096};
   double best = 0;
   int best_streams = 1, best_distance = 0;
-  for (int streams = 1; streams <= 8; streams *= 2)
+  for (int streams = 1; streams <= 16; streams *= 2)
     for (size_t i = 0; i < sizeof distances / sizeof *distances; i++) {
       double rate = read_gb_per_s(memory, size, streams, distances[i], TRIAL_PASSES);
       if (rate > best) best = rate, best_streams = streams, best_distance = distances[i];

@@ -7,7 +7,10 @@
 namespace bedplate::BEDPLATE_LEVEL {
 
 // Several far-apart streams read memory faster than one, so a tile's strips are not neighbours.
-constexpr Size kStreams = kTileWidth / kStrip;
+constexpr Size streams_for(Size rows) {
+  return std::max<Size>(kTileWidth / kStrip, tile_vectors(rows == 1 ? 1 : kTileRows) / kVectorsPerStrip);
+}
+constexpr Size kMostStreams = streams_for(1);
 constexpr Size kMostStagedRows = 192;
 constexpr Size kFewestRowsToSplit = 64;
 constexpr Size kFewestRowsToStageTogether = 4;
@@ -37,7 +40,7 @@ class LinearBlock {
     normed_ = scratch.take<float>(call.matrix.inputs);
     inputs_ = scratch.take<Input>(rows * input_stride_);
     row_scales_ = scratch.take<float>(rows);
-    sums_ = scratch.take<float>(rows * kTileWidth);
+    sums_ = scratch.take<float>(rows * streams_for(rows) * kStrip);
   }
 
   // Has each thread stage its share of the rows for all, if there is room.
@@ -57,9 +60,9 @@ class LinearBlock {
     if (strips.size() == 0) return;
     if (all_inputs_) point_at(rows);
     else stage(rows);
-    const Size tiles = divide_up(strips.size(), call_.gated ? kStreams / 2 : kStreams);
+    const Size tiles = divide_up(strips.size(), streams_for(call_.out.count) / (call_.gated ? 2 : 1));
     for (Size first = strips.begin; first < strips.begin + tiles; ++first) {
-      Size sources[kStreams], count = 0;
+      Size sources[kMostStreams], count = 0;
       for (Size strip = first; strip < strips.end; strip += tiles) {
         sources[count++] = strip;
         if (call_.gated) sources[count++] = strip + call_.matrix.strips() / 2;
@@ -115,7 +118,7 @@ class LinearBlock {
     const Size prefetch_stride = divide_up(kLineBytes, passes);
     for (Size start = 0; start < steps_; start += kSegmentSteps) {
       const Size steps = std::min(kSegmentSteps, steps_ - start);
-      const Unit* strips[kStreams];
+      const Unit* strips[kMostStreams];
       for (Size i = 0; i < count; ++i) {
         strips[i] = reinterpret_cast<const Unit*>(call_.matrix.strip(sources[i]) + start * kStepBytes);
       }

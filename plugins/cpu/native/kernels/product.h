@@ -27,7 +27,7 @@ struct Product {
 
 // How many vectors of sums each row can keep in registers.
 constexpr int tile_vectors(int rows) {
-  if (kLanes == 8 && rows == 1) return 8;  // four strips, since a lone row waits only for memory
+  if (kLanes >= 8 && rows == 1) return kLanes;  // more strips, since a lone row waits only for memory
   return kRegisters == 32 || rows <= 3 ? 4 : 2;
 }
 
