@@ -2,6 +2,7 @@ import asyncio
 import gc
 import shutil
 import threading
+from functools import partial
 
 import pytest
 
@@ -134,22 +135,34 @@ def test_an_exception_from_progress_cancels_a_load(first, other, executor):
         assert answer(engine) == before
 
 
+@pytest.mark.parametrize("quantization", [None, "int4"])
 @pytest.mark.parametrize("is_reloading", [False, True])
 def test_a_rollback_at_the_last_moment_survives_files_that_were_written_to(
-    copy, other, edited, is_reloading
+    copy, other, edited, is_reloading, quantization
 ):
     def write_and_cancel(task, done, total):
         if task == "Swapping":
             (copy / "config.json").touch()
-            if is_reloading:
-                shutil.copyfile(edited / "model.safetensors", copy / "model.safetensors")
+            shutil.copyfile(edited / "model.safetensors", copy / "model.safetensors")
             raise InterruptedError
 
-    with Engine(copy, **SMALL) as engine:
+    with Engine(copy, quantization=quantization, **SMALL) as engine:
         before = answer(engine)
         with pytest.raises(InterruptedError):
             engine.load(copy if is_reloading else other, progress=write_and_cancel)
         assert answer(engine) == before
+
+
+def test_a_load_that_could_not_be_rolled_back_does_not_begin(first, other, monkeypatch):
+    with Engine(first, **SMALL) as engine:
+        before = answer(engine)
+        full_disk = partial(open, "/dev/full", "r+b")
+        monkeypatch.setattr("bedplate.worker.spill.TemporaryFile", full_disk)
+        with pytest.raises(ModelError, match=r"rollback.*No space.*TMPDIR"):
+            engine.load(other)
+        assert answer(engine) == before
+        engine.unload()
+        engine.load(other)
 
 
 def test_a_config_that_changes_after_it_was_read_stops_the_load(first, copy):

@@ -96,11 +96,11 @@ class Deployment:
                 self.store.park()
             self._release(ALL_TAGS)
 
-    def make_way(self, successor: Launch | None) -> None:
-        """Free the device. If there is a successor, it may fail, and `wake` must undo this."""
+    def make_way(self, *, may_return: bool) -> None:
+        """Free the device. If a successor fails, `wake` must undo this."""
         with self._phases.reporting("unload the model"):
-            if successor and "weights" in self.held:
-                self.store.insure(is_reloading=successor.folder == self.launch.folder)
+            if may_return and "weights" in self.held:
+                self.store.insure()
             try:
                 if self.runner:
                     self.runner.check_sleep()

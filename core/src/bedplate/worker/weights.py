@@ -12,6 +12,7 @@ from bedplate.models.portable import export_weight, import_weight
 from bedplate.plugin import Device, ModelError, Ops, PortableWeight, Progress, Weight, WeightSpec
 from bedplate.worker.launch import Launch
 from bedplate.worker.phases import ignore_progress
+from bedplate.worker.spill import Spill
 
 _LOAD_ANEW = "call load() to serve the model as it now is"
 
@@ -61,15 +62,13 @@ class WeightStore:
             exported, ops = dict(self.export(ignore_progress)), self.ops
             self._parked = lambda spec: import_weight(ops, spec, exported[spec.name])
 
-    def insure(self, *, is_reloading: bool) -> None:
-        """Prepare for a rollback. Two models may not fit the host, so the files serve if they can.
-
-        A folder that is loaded again is likely to be one that something is writing to.
-        """
-        if is_reloading or self.changed_file():
-            self.park()
+    def insure(self) -> None:
+        """Park them for a rollback, without taking memory that the next model's budget counts."""
+        if self._is_on_host:
+            spill, ops = Spill(self.export(ignore_progress)), self.ops
+            self._parked = lambda spec: import_weight(ops, spec, spill[spec.name])
         else:
-            self._fingerprint.learn_contents()
+            self.park()
 
     def rely_on_disk(self) -> None:
         """Raise unless `reload` could do without a parked copy."""

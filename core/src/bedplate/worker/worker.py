@@ -127,7 +127,7 @@ class Worker:
         outgoing, self._active, self.counters = self._active, None, {}
         if outgoing:
             try:
-                outgoing.make_way(None)
+                outgoing.make_way(may_return=False)
             except BaseException:
                 clean_up(outgoing.close)
                 raise
@@ -181,7 +181,7 @@ class Worker:
         try:
             with cancellable(progress) as report:
                 if previous:
-                    previous.make_way(launch)
+                    previous.make_way(may_return=True)
                 incoming = incoming or Deployment(launch, self._device, self._phases)
                 plan = incoming.start(report, is_swap=previous is not None)
         except BaseException as error:
