@@ -68,6 +68,7 @@ def test_no_part_of_a_stop_string_is_sent(engine):
     (plain,) = engine.generate(P, params)
     assert (plain.text, plain.finish_reason) == (" Thurs", "stop")
     assert "".join(streamed(engine, P, params)) == plain.text
+    assert list(engine.stream(P, params))[-1].stop_reason == "day, Fr"
 
 
 def test_text_that_only_begins_a_stop_is_flushed(engine):

@@ -310,3 +310,10 @@ def test_a_checkpoint_without_a_tokenizer_serves_token_ids(start, engine, tiny, 
     ):
         with pytest.raises(RequestError, match=r"no tokenizer\.json"):
             call()
+
+
+def test_the_vocabulary_spells_a_character_that_takes_several_tokens(engine):
+    text = "a 🦉"
+    token_ids = engine.tokenize(text, add_special_tokens=False)
+    assert b"".join(engine.vocabulary[token] for token in token_ids) == text.encode()
+    assert engine.vocabulary[-2:] == list(engine.vocabulary)[-2:]

@@ -15,6 +15,7 @@ from bedplate.engine.sampler import Floats
 from bedplate.engine.scheduler import Chunk, Scheduler
 from bedplate.engine.speculation import Speculator
 from bedplate.engine.timeline import Timeline
+from bedplate.engine.waiting_room import WaitingRoom
 from bedplate.plugin import BedplateError, Config, EngineError, Step
 
 if TYPE_CHECKING:
@@ -36,6 +37,7 @@ class Batcher:
         self._scheduler = Scheduler[Member](config, num_blocks)
         self._run = run
         self._speculator = speculator
+        self._waiting_room = WaitingRoom()
         self._open: dict[Request, None] = {}
         self._outbox: defaultdict[AbstractEventLoop | None, list[_Message]] = defaultdict(list)
         self._prompt_tokens = self._cached_tokens = self._generated_tokens = 0
@@ -81,7 +83,10 @@ class Batcher:
         timeline = self.timeline
         if timeline:
             timeline.begin_step(self.num_steps)
-        chunks = self._scheduler.schedule()
+        self._waiting_room.release_ready()
+        if not (chunks := self._scheduler.schedule()):
+            self._waiting_room.wait_briefly()
+            return
         if self._speculator and self._speculator.pays_for(len(chunks)):
             propose = partial(self._speculator.propose, batch_size=len(chunks))
             self._scheduler.add_drafts(chunks, propose)
@@ -140,6 +145,8 @@ class Batcher:
         for index, guess in enumerate(member.draft):
             if member.is_finished or not member.request.members or member.token_ids[-1] != guess:
                 break
+            if member.awaited:
+                break
             self._accepted_tokens += 1
             self._scheduler.accept_guess(member)
             self._feed(member, member.num_computed - 1, rows[index : index + 1])
@@ -155,6 +162,8 @@ class Batcher:
             self._post(request, _as_ours(error))
             return
         self._generated_tokens += len(member.token_ids) - num_before
+        if member.awaited:
+            self._waiting_room.add(member)
         if delta:
             self._post(request, delta)
         if member.is_finished:

@@ -55,6 +55,11 @@ class Engine:
         return self._service.intake.has_chat_template
 
     @property
+    def vocabulary(self) -> Sequence[bytes] | None:
+        """The UTF-8 that each token id adds to a text, or None without a tokenizer."""
+        return self._service.intake.vocabulary
+
+    @property
     def closed(self) -> bool:
         """Whether `close` or a failed step has ended the engine."""
         return self._service.loop.is_closed

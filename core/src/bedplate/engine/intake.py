@@ -12,7 +12,13 @@ from bedplate.engine.chat import ChatEncoder, Conversation, Tools, split_convers
 from bedplate.engine.detokenizer import Detokenizer
 from bedplate.engine.request import Choice, Generation, LogitsRequest
 from bedplate.engine.sampler import Sampler
-from bedplate.engine.tokenizer import Tokenizer, check_unicode, encode_within, read_end_token_ids
+from bedplate.engine.tokenizer import (
+    Tokenizer,
+    Vocabulary,
+    check_unicode,
+    encode_within,
+    read_end_token_ids,
+)
 from bedplate.models.fingerprint import Fingerprint
 from bedplate.models.layout import list_text_files
 from bedplate.plugin import RequestError, SamplingParams, SequenceStart
@@ -37,6 +43,9 @@ class Intake:
         self._vocab_size = launch.config.model.vocab_size
         self._tokenizer = Tokenizer(folder) if (folder / "tokenizer.json").exists() else None
         self._chat = ChatEncoder(folder, self._tokenizer) if self._tokenizer else None
+        self._vocabulary = (
+            Vocabulary(self._tokenizer, self._vocab_size) if self._tokenizer else None
+        )
         self._end_token_ids = read_end_token_ids(folder, self._tokenizer, self._vocab_size)
 
     def open(self, plan: Plan) -> None:
@@ -48,6 +57,10 @@ class Intake:
     @property
     def has_chat_template(self) -> bool:
         return self._chat is not None and self._chat.template.exists
+
+    @property
+    def vocabulary(self) -> Sequence[bytes] | None:
+        return self._vocabulary
 
     def tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
         if not isinstance(text, str):

@@ -76,6 +76,8 @@ class Delta:
     logprobs: list[Logprob] | None
     finish_reason: FinishReason | None
     """Set in a completion's last delta."""
+    stop_reason: str | int | None = None
+    """In that delta, the completion's."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -135,8 +135,11 @@ class Choice(Member):
 
         text, finish_reason = self._generate(rows[-1]) if request.max_tokens else ("", "length")
         self._texts.append(text)
+        stop_reason = None
         if finish_reason:
-            self._finish(finish_reason)
+            stop_reason = self._finish(finish_reason)
+        else:
+            self.awaited = self._sampler.prepare(self._generated)
         if not request.is_streamed:
             return None
         return Delta(
@@ -145,6 +148,7 @@ class Choice(Member):
             token_ids=self._generated[-1:],
             logprobs=None if self._logprobs is None else self._logprobs[-1:],
             finish_reason=finish_reason,
+            stop_reason=stop_reason,
         )
 
     def _generate(self, logits: Floats) -> tuple[str, FinishReason | None]:
@@ -169,7 +173,8 @@ class Choice(Member):
             return text, "stop"
         return text, "length" if is_last else None
 
-    def _finish(self, finish_reason: FinishReason) -> None:
+    def _finish(self, finish_reason: FinishReason) -> str | int | None:
+        """Return the stop reason."""
         request = self.request
         stop_reason: str | int | None = self._stops.found
         if self._generated and self._generated[-1] in request.params.stop_token_ids:
@@ -187,3 +192,4 @@ class Choice(Member):
             )
         )
         self.is_finished = True
+        return stop_reason

@@ -5,14 +5,21 @@ from __future__ import annotations
 import math
 from array import array
 from collections.abc import Collection, Iterable, Sequence
+from concurrent.futures import Future
 from random import Random
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from bedplate.engine.outputs import Logprob
-from bedplate.plugin import EngineError, LogitsProcessor, RequestError, SamplingParams
+from bedplate.plugin import (
+    BackgroundProcessor,
+    EngineError,
+    LogitsProcessor,
+    RequestError,
+    SamplingParams,
+)
 
 Floats: TypeAlias = NDArray[np.float32]
 Indices: TypeAlias = NDArray[np.intp]
@@ -39,6 +46,7 @@ class Sampler:
     ) -> None:
         self._params = params
         self._processors = processors
+        self._background = [each for each in processors if isinstance(each, BackgroundProcessor)]
         self._random = Random(index << 64 | seed % 2**64)
         self._is_greedy = params.temperature < _GREEDY_BELOW or params.top_k == 1
         self._end_ids = np.fromiter(end_token_ids, np.intp)
@@ -67,6 +75,10 @@ class Sampler:
         if self._penalties:
             self._penalties.record(token)
         return token
+
+    def prepare(self, generated: Sequence[int]) -> list[Future[Any]]:
+        """Start, and return, what has to be done before the next `sample`."""
+        return [processor.prepare(generated) for processor in self._background]
 
     def _edit(self, logits: Floats, generated: Sequence[int]) -> Floats:
         if self._biases.size:

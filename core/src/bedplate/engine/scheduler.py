@@ -69,10 +69,12 @@ class Scheduler(Generic[SequenceT]):
         self._is_full = False
 
     def schedule(self) -> list[Chunk[SequenceT]]:
-        """Return the next step's chunks: at least one, unless idle."""
+        """Return the next step's chunks: at least one, unless it is idle or has to wait."""
         self._tokens_left = self._settings.max_num_batched_tokens
         self._rows_left = self._max_rows
         for sequence in self.running:  # preemption shortens the list from its far end
+            if sequence.awaited:
+                continue
             has_room = len(sequence.token_ids) <= len(sequence.blocks) * self._block_size
             if has_room or self._grow(sequence):
                 self._take_chunk(sequence)
@@ -182,6 +184,8 @@ class Scheduler(Generic[SequenceT]):
         for _, sequence in zip(range(seats), self.waiting, strict=False):
             if not (self._tokens_left and self._rows_left):
                 break
+            if sequence.awaited:
+                continue
             hashes = self._reusable_hashes(sequence)
             found = self.pool.find(hashes)
             if len(found) < len(hashes) and hashes[len(found)] in upcoming:

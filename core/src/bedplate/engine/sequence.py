@@ -5,6 +5,8 @@ from __future__ import annotations
 import hashlib
 from array import array
 from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import Any
 
 
 class SequenceState:
@@ -22,6 +24,8 @@ class SequenceState:
         self.blocks: list[int] = []
         self.draft: Sequence[int] = ()
         """Guesses that follow `token_ids` in the present step. They are never hashed."""
+        self.awaited: Sequence[Future[Any]] = ()
+        """Work that its next token needs. While there is any, it is in no step."""
         self._hashes: list[bytes] = []
 
     def prefix_hashes(self, block_size: int) -> list[bytes]:

@@ -74,6 +74,21 @@ class Tokenizer:
         return text.encode()
 
 
+class Vocabulary(Sequence[bytes]):
+    """Spells a token only when asked, since spelling all would slow the start."""
+
+    def __init__(self, tokenizer: Tokenizer, size: int) -> None:
+        self._tokenizer = tokenizer
+        self._ids = range(size)
+
+    def __len__(self) -> int:
+        return len(self._ids)
+
+    def __getitem__(self, index: Any) -> Any:
+        found, spell = self._ids[index], self._tokenizer.token_bytes
+        return list(map(spell, found)) if isinstance(found, range) else spell(found)
+
+
 def encode_with(backend: tokenizers.Tokenizer, text: str, *, add_special_tokens: bool) -> list[int]:
     # Unlike `encode`, the batch call releases the GIL, so steps go on meanwhile.
     (encoding,) = backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)

@@ -24,7 +24,12 @@ from bedplate.plugin.memory import BudgetItem, CacheCost, MemoryBudget, MemoryLi
 from bedplate.plugin.model import Layer, Model
 from bedplate.plugin.ops import Ops
 from bedplate.plugin.runner import MemoryTag, Progress, Runner, RunStep, WarmUp
-from bedplate.plugin.sampling import LogitsProcessor, SamplingParams, SequenceStart
+from bedplate.plugin.sampling import (
+    BackgroundProcessor,
+    LogitsProcessor,
+    SamplingParams,
+    SequenceStart,
+)
 from bedplate.plugin.settings import DTYPE_BYTES, DType, Options, Settings
 from bedplate.plugin.spec import Activation, AttentionSpec, LayerSpec, ModelSpec, RopeSpec
 from bedplate.plugin.step import Batch, SequenceShape, Step, StepKind
@@ -44,6 +49,7 @@ __all__ = [
     "Activation",
     "Adjustment",
     "AttentionSpec",
+    "BackgroundProcessor",
     "Batch",
     "BedplateError",
     "BudgetItem",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
@@ -12,6 +13,8 @@ from bedplate.plugin.errors import RequestError
 from bedplate.plugin.validation import Integer, Number, UserInput, explain
 
 if TYPE_CHECKING:
+    from concurrent.futures import Future
+
     import numpy as np
     from numpy.typing import NDArray
     from tokenizers import Tokenizer
@@ -21,6 +24,23 @@ LogitsProcessor: TypeAlias = "Callable[[Sequence[int], NDArray[np.float32]], Non
 place; `-inf` forbids a token. It is called once for each token, on the engine's thread.
 An exception fails that request alone.
 """
+
+
+class BackgroundProcessor(ABC):
+    """A `LogitsProcessor` that does its slow work on a thread of its own, and so delays nobody."""
+
+    @abstractmethod
+    def prepare(self, generated: Sequence[int]) -> Future[Any]:
+        """Start the work for the token after `generated`, and return at once.
+
+        It is called after each token but the last; the first token's work belongs in the hook.
+        The sequence sits out the engine's steps until the future is done. If that has an
+        exception, raise it from the next call.
+        """
+
+    @abstractmethod
+    def __call__(self, generated: Sequence[int], logits: NDArray[np.float32]) -> None:
+        """Change the logits in place, as any `LogitsProcessor` does."""
 
 
 def _plain(value: Any) -> Any:
