@@ -34,11 +34,14 @@ class Comparison:
         self._scratch = scratch
         self._workloads = [BY_NAME[name] for name in BY_NAME if name in options.workloads]
         self._fields = {
-            width: entrants(width, options.threads, options.kernels, options.ik_llama)
+            width: entrants(
+                width, options.threads, options.kernels, options.ik_llama, options.avx2_only
+            )
             for width in options.widths
         }
+        processor = processor_name() + (", held to AVX2" if options.avx2_only else "")
         self.results = Results(
-            processor=processor_name(), threads=options.threads, tuned_on=options.models[0]
+            processor=processor, threads=options.threads, tuned_on=options.models[0]
         )
         if options.reuse:
             self.results.reuse(Results.read(options.reuse))
@@ -126,6 +129,7 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser.set_defaults(models=[SMALL, MEDIUM], widths=list(QUANTIZATIONS))
     add = parser.add_argument
     add("--workloads", nargs="+", choices=BY_NAME, default=list(BY_NAME))
+    add("--avx2-only", action="store_true", help="hide AVX-512 and VNNI from every engine")
     add("--ik-llama", type=_batched_bench, metavar="BUILD", help="a build folder of ik_llama.cpp")
     add(
         "--output",

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from benchmarks.contenders.process import Launch
 from benchmarks.models import QUANTIZATIONS
-from benchmarks.peers import llama_cpp, openvino, transformers
+from benchmarks.peers import avx2_only, llama_cpp, openvino, transformers
 from benchmarks.peers.store import checkpoint
 
 Settings: TypeAlias = dict[str, Any]
@@ -55,16 +55,24 @@ def launch_transformers(model: str, threads: int, dtype: str) -> Launch:
 
 
 def entrants(
-    width: int, threads: int, kernels: str | None, ik_llama: Path | None
+    width: int, threads: int, kernels: str | None, ik_llama: Path | None, is_avx2_only: bool
 ) -> Sequence[Entrant]:
     """Return the field, ours first. `ik_llama` is that fork's `llama-batched-bench`."""
     ours = Entrant(OURS, lambda model, _: launch_bedplate(model, width, threads, kernels))
-    found = [ours, _llama_cpp(width, threads), _openvino(width, threads)]
+    found = [ours, _llama_cpp(width, threads, is_avx2_only), _openvino(width, threads)]
     if width == 16:
         found.append(_transformers(threads))
     if ik_llama:
         found.append(_ik_llama(width, threads, ik_llama))
-    return found
+    return [_held_to_avx2(entrant) for entrant in found] if is_avx2_only else found
+
+
+def _held_to_avx2(entrant: Entrant) -> Entrant:
+    def launch(model: str, settings: Settings) -> Launch:
+        usual = entrant.launch(model, settings)
+        return replace(usual, variables={**usual.variables, **avx2_only.variables()})
+
+    return replace(entrant, launch=launch)
 
 
 def _with_gguf(model: str, threads: int, settings: Settings) -> Settings:
@@ -72,10 +80,11 @@ def _with_gguf(model: str, threads: int, settings: Settings) -> Settings:
     return {"model": str(llama_cpp.gguf(model, rest.pop("weights"))), "threads": threads, **rest}
 
 
-def _llama_cpp(width: int, threads: int) -> Entrant:
+def _llama_cpp(width: int, threads: int, is_avx2_only: bool) -> Entrant:
     def launch(model: str, settings: Settings) -> Launch:
         keywords = _with_gguf(model, threads, settings)
-        return Launch(f"{_CONTENDERS}llama_cpp", keywords, llama_cpp.python(), llama_cpp.library())
+        library = llama_cpp.library(avx2_only=is_avx2_only)
+        return Launch(f"{_CONTENDERS}llama_cpp", keywords, llama_cpp.python(), library)
 
     choices: dict[str, Sequence[Any]] = {
         "weights": _GGUF_TYPES[width],

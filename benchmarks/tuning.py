@@ -1,11 +1,14 @@
-"""Finds a peer's best settings for each workload, by short trials."""
+"""Finds a peer's best settings for each workload, by short trials in which they take turns."""
 
 from __future__ import annotations
 
 import json
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from typing import TypeAlias
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from statistics import median
 
 from bedplate.cli.workloads import Timing, Workload
 from benchmarks.contenders.process import ContenderError, Process
@@ -13,61 +16,66 @@ from benchmarks.engines import Entrant, Settings
 from benchmarks.models import vocab_size
 from benchmarks.workloads import shape, trial
 
-Trial: TypeAlias = Callable[[Settings], Mapping[str, float]]
-"""Returns each workload's rate under these settings."""
-
-_TRIAL_S = 1.0  # A trial that is over sooner is repeated.
+_ROUNDS = 3
+_HOPELESS = 0.6  # A choice below this share of the leader's slowest trial is not tried again.
 
 
 def key(settings: Settings) -> str:
     return json.dumps(settings, sort_keys=True)
 
 
-def choose(entrant: Entrant, try_out: Trial) -> dict[str, Settings]:
+def tune(entrant: Entrant, model: str, workloads: Sequence[Workload]) -> dict[str, Settings]:
     """Return the best settings by workload.
 
     One setting is varied at a time, from the best so far, since a whole grid would take too long.
     """
-    tried: dict[str, Mapping[str, float]] = {}
+    best = dict.fromkeys(workloads, entrant.first_choices)
+    for name, values in entrant.choices.items():
+        with ExitStack() as stack:
+            trials = _Trials(entrant, model, stack)
+            for workload, settings in best.items():
+                options = [settings | {name: value} for value in values]
+                best[workload] = trials.choose(trial(workload, entrant.trial_share), options)
+    return {workload.name: settings for workload, settings in best.items()}
 
-    def rates(settings: Settings) -> Mapping[str, float]:
-        if key(settings) not in tried:
+
+class _Trials:
+    def __init__(self, entrant: Entrant, model: str, stack: ExitStack) -> None:
+        self._entrant, self._model, self._stack = entrant, model, stack
+        self._vocab_size = vocab_size(model)
+        self._processes: dict[str, Process | None] = {}
+        self._timings: dict[tuple[Process, tuple[int, int, int], int], Timing] = {}
+
+    def choose(self, workload: Workload, options: Sequence[Settings]) -> Settings:
+        field = {process: each for each in options if (process := self._start(each, workload))}
+        if not field:
+            raise ContenderError(f"{self._entrant.name} runs with none of {options}.")
+        rates: dict[Process, list[float]] = defaultdict(list)
+        left = list(field)
+        for number in range(_ROUNDS):
+            for process in left if len(left) > 1 else ():
+                rates[process].append(workload.rate(self._time(process, workload, number)))
+            if len(left) > 1:
+                floor = _HOPELESS * max(min(rates[process]) for process in left)
+                left = [process for process in reversed(left) if max(rates[process]) >= floor]
+        winner = max(left, key=lambda process: median(rates[process] or [0]))
+        print(f"{self._entrant.name}, {workload.name}: {field[winner]}", file=sys.stderr)
+        return field[winner]
+
+    def _time(self, process: Process, workload: Workload, number: int) -> Timing:
+        if (run := (process, shape(workload), number)) not in self._timings:
+            self._timings[run] = process.run(workload, self._vocab_size, seed=number)
+        return self._timings[run]
+
+    def _start(self, settings: Settings, workload: Workload) -> Process | None:
+        """Return a process that is warm, or None if the engine fails with these settings."""
+        if key(settings) not in self._processes:
+            process = Process(self._entrant.launch(self._model, settings))
+            self._stack.enter_context(process)
+            self._processes[key(settings)] = process
             try:
-                tried[key(settings)] = try_out(settings)
+                process.run(replace(workload, new_tokens=2), self._vocab_size, seed=-1)
             except ContenderError as error:
-                if not tried:
-                    raise
                 print(f"{error}\nThat choice is left out.", file=sys.stderr)
-                tried[key(settings)] = {}
-        return tried[key(settings)]
-
-    def best(workload: str) -> Settings:
-        settings = entrant.first_choices
-        for name, values in entrant.choices.items():
-            options = [settings | {name: value} for value in values]
-            settings = max(options, key=lambda option: rates(option).get(workload, 0))
-        return settings
-
-    return {workload: best(workload) for workload in rates(entrant.first_choices)}
-
-
-def tune(entrant: Entrant, model: str, workloads: Sequence[Workload]) -> dict[str, Settings]:
-    trials = [trial(workload, entrant.trial_share) for workload in workloads]
-    vocabulary = vocab_size(model)
-
-    def try_out(settings: Settings) -> dict[str, float]:
-        print(f"Trying {entrant.name} with {settings}", file=sys.stderr)
-        with Process(entrant.launch(model, settings)) as process:
-            process.run(trial(trials[0], 1 / 8), vocabulary, seed=0)
-            shapes = {shape(each): each for each in trials}
-            timings = {size: _repeat(process, each, vocabulary) for size, each in shapes.items()}
-        return {each.name: max(map(each.rate, timings[shape(each)])) for each in trials}
-
-    return choose(entrant, try_out)
-
-
-def _repeat(process: Process, workload: Workload, vocabulary: int) -> list[Timing]:
-    timings: list[Timing] = []
-    while sum(timing.last_token_seconds for timing in timings) < _TRIAL_S:
-        timings.append(process.run(workload, vocabulary, seed=len(timings)))
-    return timings
+                self._processes[key(settings)] = None
+        return self._processes[key(settings)]

@@ -23,6 +23,10 @@ from benchmarks.peers.store import (
 _PEER = "llama.cpp"
 _BINDING = pinned("llama-cpp-python")
 _UNUSED_PARTS = ("APP", "COMMON", "EXAMPLES", "SERVER", "TESTS", "TOOLS")
+_AVX2_ONLY = [
+    "-DGGML_NATIVE=OFF",
+    *(f"-DGGML_{name}=ON" for name in ("SSE42", "AVX", "AVX2", "BMI2", "FMA", "F16C")),
+]
 _UNQUANTISED = ("f16", "bf16")
 
 
@@ -32,10 +36,11 @@ def python() -> Path:
     return environment(_PEER, str(_source()), variables=no_library)
 
 
-def library() -> dict[str, str]:
+def library(*, avx2_only: bool = False) -> dict[str, str]:
     """Return the variables that lead the binding to the compiled library."""
-    folder = STORE / _PEER / "build"
-    options = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", "-DBUILD_SHARED_LIBS=ON"]
+    folder = STORE / _PEER / ("build-avx2" if avx2_only else "build")
+    processor = _AVX2_ONLY if avx2_only else ["-DGGML_NATIVE=ON"]
+    options = ["-DCMAKE_BUILD_TYPE=Release", *processor, "-DBUILD_SHARED_LIBS=ON"]
     options += (f"-DLLAMA_BUILD_{part}=OFF" for part in _UNUSED_PARTS)
 
     def build() -> None:
