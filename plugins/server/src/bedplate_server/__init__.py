@@ -1,0 +1,1 @@
+"""`bedplate serve`, `bedplate batch` and structured output. No Python name here is public."""

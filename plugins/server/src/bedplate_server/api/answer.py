@@ -1,0 +1,86 @@
+"""What a completion and a chat reply have in common: the envelope, whole or in chunks."""
+
+from __future__ import annotations
+
+import secrets
+import time
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, Iterable, Sequence
+from typing import Any, ClassVar, Generic, TypeVar
+
+from bedplate import Delta, Output, SamplingParams
+from bedplate_server.api.backend import Backend
+from bedplate_server.api.errors import ApiError, renaming
+from bedplate_server.api.fields import GenerationBody
+from bedplate_server.api.run import Prompt, Run
+
+Json = dict[str, Any]
+BodyT = TypeVar("BodyT", bound=GenerationBody)
+
+
+class Answer(ABC, Generic[BodyT]):
+    """Making one checks what it can at once. Nothing runs until `whole` or `chunks` is called."""
+
+    ID_PREFIX: ClassVar[str]
+    WHOLE_OBJECT: ClassVar[str]
+    CHUNK_OBJECT: ClassVar[str]
+
+    params: SamplingParams
+    default_max_tokens: int | None = None
+
+    def __init__(self, backend: Backend, body: BodyT) -> None:
+        self.backend = backend
+        self.body = body
+        self.model = backend.find_model(body.model)
+        self.field_names: dict[str, str] = {}
+        """The client's names for the engine's arguments, where they differ."""
+        self._envelope = {
+            "id": f"{self.ID_PREFIX}-{secrets.token_hex(16)}",
+            "created": int(time.time()),
+            "model": body.model or self.model.names[0],
+        }
+
+    async def whole(self) -> Json:
+        with renaming(self.field_names):
+            async with await self._make_run() as run:
+                choices = self._whole_choices(await run.outputs())
+        envelope = {**self._envelope, "object": self.WHOLE_OBJECT}
+        return {**envelope, "choices": choices, "usage": run.usage()}
+
+    async def chunks(self) -> AsyncGenerator[list[Json]]:
+        """Yield the chunks that are ready, together. Any refusal comes before the first yield."""
+        options = self.body.stream_options
+        envelope: Json = {**self._envelope, "object": self.CHUNK_OBJECT}
+        if options.include_usage:
+            envelope["usage"] = None
+        with renaming(self.field_names):
+            async with await self._make_run() as run:
+                while news := await run.take():
+                    if options.continuous_usage_stats:
+                        envelope["usage"] = run.usage()
+                    yield [
+                        {**envelope, "choices": [choice]}
+                        for index, delta in news
+                        for choice in self._chunk_choices(index, delta)
+                    ]
+        if options.include_usage:
+            yield [{**envelope, "choices": [], "usage": run.usage()}]
+
+    @property
+    def vocabulary(self) -> Sequence[bytes]:
+        if self.model.vocabulary is None:
+            raise ApiError("logprobs and echo need a model that has a tokenizer.json.", "logprobs")
+        return self.model.vocabulary
+
+    async def _make_run(self) -> Run:
+        prompts = await self._make_prompts()
+        return Run(self.backend, self.model, prompts, self.params, self.default_max_tokens)
+
+    @abstractmethod
+    async def _make_prompts(self) -> Sequence[Prompt]: ...
+
+    @abstractmethod
+    def _whole_choices(self, outputs: Sequence[Output]) -> list[Json]: ...
+
+    @abstractmethod
+    def _chunk_choices(self, index: int, delta: Delta) -> Iterable[Json]: ...

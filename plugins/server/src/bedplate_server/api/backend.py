@@ -1,0 +1,91 @@
+"""The engine as requests meet it: the names it goes by, and the room in its queue."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from bedplate import AsyncEngine
+from bedplate_server.api.errors import ApiError
+from bedplate_server.api.metrics import Metrics
+
+_THREADS = 32
+_THREADS_FOR_GRAMMARS = 8
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    names: Sequence[str]
+    vocabulary: Sequence[bytes] | None
+    max_model_len: int
+
+
+class Backend:
+    """Make it inside the event loop that will use it."""
+
+    def __init__(self, engine: AsyncEngine, names: Sequence[str], max_queue: int | None) -> None:
+        self.engine = engine
+        self.model: ServedModel | None = None
+        self.metrics = Metrics(engine)
+        self.open_sequences = 0
+        self._max_queue = max_queue
+        # The engine checks requests in this executor, and slow grammars must not fill it.
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
+        self.compiling = asyncio.Semaphore(_THREADS_FOR_GRAMMARS)
+        self.name_model(names)
+
+    def name_model(self, names: Sequence[str]) -> None:
+        """Serve the model that the engine has now, under these names."""
+        self.model = ServedModel(names, self.engine.vocabulary, self.engine.plan.max_model_len)
+        self.metrics.model_name = names[0]
+
+    def find_model(self, name: str | None) -> ServedModel:
+        if self.model is None:
+            raise ApiError("No model is loaded. Load one.", status=503, code="engine_unavailable")
+        if name and name not in self.model.names:
+            raise ApiError(
+                f"The model {name[:200]!r} is not served here. Ask for {self.model.names[0]!r}, "
+                "or start with --served-model-name.",
+                "model",
+                status=404,
+                code="model_not_found",
+            )
+        return self.model
+
+    def check_unchanged(self, model: ServedModel) -> None:
+        """One model's token ids mean nothing to another."""
+        if self.engine.vocabulary is not model.vocabulary:
+            raise ApiError(
+                "The model changed while the request was being prepared. Send it again.",
+                status=503,
+                code="engine_unavailable",
+            )
+
+    def check_room(self, num_sequences: int) -> None:
+        if self._max_queue is None:
+            return
+        if num_sequences > self._max_queue:
+            raise ApiError(
+                f"The request makes {num_sequences} sequences, and the queue holds "
+                f"{self._max_queue}. Send fewer prompts, or lower n.",
+                "n",
+            )
+        if self.open_sequences + num_sequences > self._max_queue:
+            raise ApiError(
+                f"The queue is full: it holds {self._max_queue} sequences. Try again shortly.",
+                status=429,
+                code="rate_limit_exceeded",
+                headers={"Retry-After": "1"},
+            )
+
+    @contextmanager
+    def place_in_queue(self, num_sequences: int) -> Iterator[None]:
+        self.check_room(num_sequences)
+        self.open_sequences += num_sequences
+        try:
+            yield
+        finally:
+            self.open_sequences -= num_sequences

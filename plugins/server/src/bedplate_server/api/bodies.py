@@ -1,0 +1,95 @@
+"""Reading a request's JSON, and writing a reply's."""
+
+from __future__ import annotations
+
+import difflib
+import json
+import reprlib
+from typing import Any, ClassVar, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic_core import from_json
+
+from bedplate_server.api.errors import ApiError
+
+MOST_BODY_BYTES = 16 << 20
+
+to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
+
+
+class Body(BaseModel):
+    """A JSON object in which null means absent, and no field is dropped unseen."""
+
+    model_config = ConfigDict(strict=True, frozen=True, extra="forbid")
+
+    IGNORED: ClassVar[frozenset[str]] = frozenset()
+    """Fields that cannot change the answer."""
+    UNSUPPORTED: ClassVar[dict[str, tuple[Any, ...]]] = {}
+    """Fields that can, with the values at which they do not."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _sift(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        known = {field.alias or name for name, field in cls.model_fields.items()}
+        kept = {}
+        for name, value in given.items():
+            if value is None or name in cls.IGNORED or value in cls.UNSUPPORTED.get(name, ()):
+                continue
+            if name in cls.UNSUPPORTED:
+                raise ApiError(
+                    f"{name}={reprlib.repr(value)} is not supported. Leave it out.",
+                    name,
+                    code="unsupported_parameter",
+                )
+            if name not in known:
+                name = name[:100]
+                nearest = difflib.get_close_matches(name, known, n=1)
+                advice = f"Did you mean {nearest[0]!r}?" if nearest else "Leave it out."
+                raise ApiError(f"Unknown field {name!r}. {advice}", name, code="unknown_parameter")
+            kept[name] = value
+        return kept
+
+
+BodyT = TypeVar("BodyT", bound=Body)
+
+
+def too_large(noun: str) -> ApiError:
+    return ApiError(
+        f"The {noun} is over the limit of {MOST_BODY_BYTES >> 20} MiB. Send less at once.",
+        status=413,
+        code="request_too_large",
+    )
+
+
+def parse_object(data: bytes, noun: str) -> dict[str, Any]:
+    try:
+        # This parser refuses nesting beyond 200 levels, and lone surrogates.
+        value = from_json(data.decode("utf-8-sig"), allow_inf_nan=False)
+    except UnicodeDecodeError as error:
+        raise ApiError(
+            f"The {noun} is not UTF-8 (byte {error.object[error.start]:#04x}: {error.reason}). "
+            "Encode it as UTF-8."
+        ) from None
+    except ValueError as error:
+        raise ApiError(f"The {noun} is not valid JSON: {error}.", code="invalid_json") from None
+    if not isinstance(value, dict):
+        raise ApiError(f"The {noun} is {reprlib.repr(value)}. It must be a JSON object.")
+    return value
+
+
+def read_body(kind: type[BodyT], given: Any) -> BodyT:
+    try:
+        return kind.model_validate(given)
+    except ValidationError as error:
+        complaint = error.errors()[0]
+    steps = (f"[{step}]" if isinstance(step, int) else f".{step}" for step in complaint["loc"])
+    param = "".join(steps).lstrip(".") or None
+    if complaint["type"] == "missing":
+        raise ApiError(f"{param} is required.", param, code="missing_required_parameter")
+    is_shapeless = complaint["type"] in ("model_type", "dict_type")
+    reason = "input should be an object" if is_shapeless else complaint["msg"]
+    reason = reason.removeprefix("Value error, ")
+    value = reprlib.repr(complaint["input"])
+    raise ApiError(f"Invalid {param or 'body'}={value}: {reason[0].lower()}{reason[1:]}.", param)

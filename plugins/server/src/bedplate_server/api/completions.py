@@ -1,0 +1,124 @@
+"""`/v1/completions`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, ClassVar
+
+from pydantic import SkipValidation
+
+from bedplate import Completion, Delta, Logprob, Output, SamplingParams
+from bedplate_server.api.answer import Answer, Json
+from bedplate_server.api.backend import Backend
+from bedplate_server.api.errors import ApiError
+from bedplate_server.api.fields import GenerationBody, NumAlternatives
+from bedplate_server.api.logprobs import CompletionLogprobs
+from bedplate_server.api.run import Prompt, Run
+from bedplate_server.api.tokens import tokenize_text
+
+MOST_PROMPTS = 2048
+_DEFAULT_MAX_TOKENS = 16
+
+
+class CompletionBody(GenerationBody):
+    UNSUPPORTED: ClassVar[dict[str, tuple[Any, ...]]] = {
+        **GenerationBody.UNSUPPORTED,
+        "suffix": ("",),
+    }
+
+    prompt: SkipValidation[str | list[str] | list[int] | list[list[int]]]
+    echo: bool = False
+    logprobs: NumAlternatives | None = None
+    add_special_tokens: bool = True
+
+
+class CompletionAnswer(Answer[CompletionBody]):
+    ID_PREFIX = "cmpl"
+    WHOLE_OBJECT = CHUNK_OBJECT = "text_completion"
+
+    def __init__(self, backend: Backend, body: CompletionBody, defaults: Mapping[str, Any]) -> None:
+        super().__init__(backend, body)
+        structures = body.structures()
+        # A stream would learn the prompt's logprobs only at its end, so it asks for them apart.
+        scoring = body.logprobs if body.echo and not body.stream else None
+        self.params = body.sampling(
+            defaults, structures, logprobs=body.logprobs, prompt_logprobs=scoring
+        )
+        if body.max_tokens is None and "max_tokens" not in defaults:
+            self.default_max_tokens = max(_DEFAULT_MAX_TOKENS, self.params.min_tokens)
+        self.field_names = {"extra": next(iter(structures), "extra")}
+        self._prompts = _split_prompts(body.prompt)
+        self._scored: Sequence[Output] = ()
+        self._tables: dict[int, CompletionLogprobs] = {}
+        self._echoed: set[int] = set()
+
+    async def _make_prompts(self) -> Sequence[Prompt]:
+        body, prompts = self.body, self._prompts
+        self.backend.check_room(len(prompts) * self.params.n)
+        if not body.add_special_tokens:
+            prompts = [
+                await tokenize_text(self.backend.engine, each, add_special_tokens=False)
+                if isinstance(each, str)
+                else each
+                for each in prompts
+            ]
+        if body.echo and body.stream and body.logprobs is not None:
+            scoring = SamplingParams(max_tokens=0, prompt_logprobs=body.logprobs)
+            async with Run(self.backend, self.model, prompts, scoring) as run:
+                self._scored = await run.outputs()
+        return prompts
+
+    def _whole_choices(self, outputs: Sequence[Output]) -> list[Json]:
+        self._scored = outputs
+        completions = [each for output in outputs for each in output.completions]
+        return [self._choice(index, each) for index, each in enumerate(completions)]
+
+    def _chunk_choices(self, index: int, delta: Delta) -> Iterator[Json]:
+        choice = self._choice(index, delta)
+        if choice["text"] or delta.logprobs or delta.finish_reason:
+            yield choice
+
+    def _choice(self, index: int, part: Completion | Delta) -> Json:
+        text, token_ids = part.text, part.token_ids
+        entries: Sequence[Logprob | None] | None = part.logprobs
+        if self.body.echo and index not in self._echoed:
+            self._echoed.add(index)
+            number = index // self.params.n
+            text = self._spell(self._prompts[number]) + text
+            if entries is not None:
+                scored = self._scored[number]
+                token_ids = scored.prompt_token_ids + token_ids
+                entries = [*(scored.prompt_logprobs or ()), *entries]
+        logprobs = None
+        if entries is not None:
+            if index not in self._tables:
+                self._tables[index] = CompletionLogprobs(self.vocabulary)
+            logprobs = self._tables[index].part(token_ids, entries)
+        return {
+            "index": index,
+            "text": text,
+            "logprobs": logprobs,
+            "finish_reason": part.finish_reason,
+            "stop_reason": part.stop_reason,
+        }
+
+    def _spell(self, prompt: Prompt) -> str:
+        if isinstance(prompt, str):
+            return prompt
+        return b"".join(self.vocabulary[token_id] for token_id in prompt).decode(errors="replace")
+
+
+def _split_prompts(given: Any) -> list[Prompt]:
+    """The engine checks the members of a list of token ids."""
+    is_many = isinstance(given, list) and given and isinstance(given[0], str | list)
+    prompts = given if is_many else [given]
+    if len(prompts) > MOST_PROMPTS:
+        raise ApiError(
+            f"prompt lists {len(prompts)} prompts, and the limit is {MOST_PROMPTS}. Send fewer.",
+            "prompt",
+        )
+    if not all(isinstance(each, str | list) for each in prompts):
+        raise ApiError(
+            "prompt must be a string, a list of token ids, or a list of either.", "prompt"
+        )
+    return list(prompts)

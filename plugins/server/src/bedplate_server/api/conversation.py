@@ -1,0 +1,91 @@
+"""From OpenAI's messages and tools to the engine's prompt."""
+
+from __future__ import annotations
+
+import reprlib
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, SkipValidation
+
+from bedplate import AsyncEngine
+from bedplate_server.api.bodies import Body, parse_object, read_body
+from bedplate_server.api.errors import ApiError, renaming
+
+MOST_MESSAGES = 16384
+MOST_TOOLS = 512
+
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+
+
+class Function(Body):
+    IGNORED = frozenset({"description", "strict"})
+
+    name: Annotated[str, Field(min_length=1, max_length=256)]
+    parameters: dict[str, Any] = Field(default_factory=dict)
+
+
+class Tool(Body):
+    IGNORED = frozenset({"cache_control"})
+
+    type: Literal["function"]
+    function: Function
+
+
+class _Toolbox(Body):
+    tools: list[Tool]
+
+
+class ConversationFields(Body):
+    """Messages and tools reach the template as they were sent, since it may print them whole."""
+
+    messages: SkipValidation[list[dict[str, Any]] | None] = None
+    tools: Annotated[list[dict[str, Any]], Field(max_length=MOST_TOOLS)] = Field(
+        default_factory=list
+    )
+    add_generation_prompt: bool = True
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+
+    def functions(self) -> dict[str, Function]:
+        found: dict[str, Function] = {}
+        for tool in read_body(_Toolbox, {"tools": self.tools}).tools:
+            if found.setdefault(tool.function.name, tool.function) is not tool.function:
+                raise ApiError(f"Two tools are named {tool.function.name!r}. Rename one.", "tools")
+        return found
+
+    async def encode(self, engine: AsyncEngine) -> list[int]:
+        if not isinstance(self.messages, list) or not 0 < len(self.messages) <= MOST_MESSAGES:
+            raise ApiError(f"messages must be a list of 1 to {MOST_MESSAGES} messages.", "messages")
+        messages = [_adapt(message, at) for at, message in enumerate(self.messages)]
+        args = {"add_generation_prompt": self.add_generation_prompt, **self.chat_template_kwargs}
+        with renaming({"template_args": "chat_template_kwargs"}):
+            return await engine.chat_prompt(messages, tools=self.tools, template_args=args)
+
+
+def _adapt(message: Any, at: int) -> dict[str, Any]:
+    role = message.get("role") if isinstance(message, dict) else None
+    if role not in _ROLES:
+        raise ApiError(
+            f"messages[{at}] has the role {reprlib.repr(role)}. Send an object whose role is one "
+            f"of {', '.join(_ROLES)}.",
+            "messages",
+        )
+    adapted = {**message, "role": "system" if role == "developer" else role}
+    if calls := adapted.pop("tool_calls", None):
+        if not isinstance(calls, list):
+            raise ApiError(f"messages[{at}].tool_calls must be a list.", "messages")
+        adapted["tool_calls"] = [_adapt_call(call, at) for call in calls]
+    return adapted
+
+
+def _adapt_call(call: Any, at: int) -> Any:
+    """OpenAI sends the arguments as a string, and templates expect the object."""
+    match call:
+        case {"function": {"name": str(), "arguments": str(text)} as function}:
+            try:
+                arguments = parse_object(text.encode() or b"{}", "text")
+            except ApiError:
+                return call  # A call that max_tokens cut short is still part of the history.
+            return {**call, "function": {**function, "arguments": arguments}}
+        case {"function": {"name": str()}}:
+            return call
+    raise ApiError(f"messages[{at}] has a tool call without a function's name.", "messages")

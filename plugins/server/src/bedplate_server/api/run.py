@@ -1,0 +1,127 @@
+"""One request's prompts on their way through the engine."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import ExitStack, nullcontext
+from typing import Any, Self
+
+from bedplate import AsyncStream, Delta, Output, RequestError, SamplingParams
+from bedplate_server.api.backend import Backend, ServedModel
+from bedplate_server.api.metrics import RequestClock
+
+Prompt = str | Sequence[int]
+
+
+class Run:
+    """It takes tokens as they come, so a client that reads slowly holds no place in the queue.
+
+    Entering it checks and starts every prompt. Leaving it aborts those that are unfinished.
+    """
+
+    def __init__(
+        self,
+        backend: Backend,
+        model: ServedModel,
+        prompts: Sequence[Prompt],
+        params: SamplingParams,
+        default_max_tokens: int | None = None,
+    ) -> None:
+        self._prompts = prompts
+        self._default_max_tokens = default_max_tokens
+        self._streams: list[AsyncStream] = []
+        self._backend = backend
+        self._model = model
+        self._params = params
+        self._clock = RequestClock(backend.metrics)
+        self._place = ExitStack()
+        self._pumps: list[asyncio.Task[None]] = []
+        self._num_unfinished = len(prompts)
+        self._news: list[tuple[int, Delta]] = []
+        self._has_news = asyncio.Event()
+        self._error: Exception | None = None
+        self._num_taken = 0
+
+    async def __aenter__(self) -> Self:
+        try:
+            size = len(self._prompts) * self._params.n
+            self._place.enter_context(self._backend.place_in_queue(size))
+            for number, prompt in enumerate(self._prompts):
+                await self._start(number, prompt)
+        except BaseException:
+            await self.__aexit__()
+            raise
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        self._place.close()
+        for pump in self._pumps:
+            pump.cancel()
+        for stream in self._streams:
+            await stream.aclose()
+
+    async def take(self) -> list[tuple[int, Delta]]:
+        """Return the deltas since the last call, each with its choice's index; at the end, none."""
+        while not (self._news or self._error) and self._num_unfinished:
+            self._has_news.clear()
+            await self._has_news.wait()
+        if self._error:
+            raise self._error
+        news, self._news = self._news, []
+        self._num_taken += sum(len(delta.token_ids) for _, delta in news)
+        return news
+
+    async def outputs(self) -> list[Output]:
+        while await self.take():
+            pass
+        return [stream.output for stream in self._streams if stream.output]
+
+    def usage(self) -> dict[str, Any]:
+        """Count what has been taken. Cached tokens are known only at the end."""
+        prompt = sum(len(stream.prompt_token_ids) for stream in self._streams)
+        cached = sum(stream.output.num_cached_tokens for stream in self._streams if stream.output)
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": self._num_taken,
+            "total_tokens": prompt + self._num_taken,
+            "prompt_tokens_details": {"cached_tokens": cached},
+        }
+
+    async def _start(self, number: int, prompt: Prompt) -> None:
+        try:
+            async with self._backend.compiling if self._params.extra else nullcontext():
+                stream = await self._submit(prompt)
+        except RequestError as error:
+            if len(self._prompts) > 1:
+                error.args = (f"Prompt at index {number}: {error}",)
+            raise
+        self._streams.append(stream)
+        self._backend.check_unchanged(self._model)
+        self._pumps.append(asyncio.create_task(self._pump(number * self._params.n, stream)))
+
+    async def _submit(self, prompt: Prompt) -> AsyncStream:
+        engine, params = self._backend.engine, self._params
+        if self._default_max_tokens:
+            limited = params.model_copy(update={"max_tokens": self._default_max_tokens})
+            try:
+                return await engine.stream(prompt, limited)
+            except RequestError as error:
+                # A limit that the client did not ask for gives way to the context's end.
+                if error.param != "max_tokens":
+                    raise
+        return await engine.stream(prompt, params)
+
+    async def _pump(self, first_choice: int, stream: AsyncStream) -> None:
+        try:
+            async for delta in stream:
+                choice = first_choice + delta.index
+                self._clock.record(choice, delta)
+                self._news.append((choice, delta))
+                self._has_news.set()
+        except Exception as error:
+            self._error = error
+        self._num_unfinished -= 1
+        if not self._num_unfinished:
+            self._place.close()
+        self._has_news.set()

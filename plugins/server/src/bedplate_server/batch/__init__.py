@@ -1,0 +1,1 @@
+"""Requests from one file, and their replies to another."""

@@ -1,0 +1,109 @@
+"""`bedplate batch`."""
+
+from __future__ import annotations
+
+import asyncio
+import sys
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import Annotated
+
+import rich.progress
+import typer
+from rich.console import Console
+
+from bedplate import AsyncEngine, SamplingParams, SettingsError
+from bedplate.cli import EngineFlags
+from bedplate.plugin import Logger
+from bedplate_server.api.backend import Backend
+from bedplate_server.api.errors import ApiError
+from bedplate_server.arguments import ModelName, ServedNames
+from bedplate_server.batch.lines import Line, count_lines, open_input, read_lines
+from bedplate_server.batch.output import OutputFile
+from bedplate_server.batch.requests import Outcome, answer_line
+from bedplate_server.batch.window import run_in_order
+
+_INPUT = typer.Option("--input", "-i", metavar="FILE", help="The requests, as JSON Lines.")
+_OUTPUT = typer.Option("--output", "-o", metavar="FILE", help="Where the records go.")
+_RESUME = typer.Option("--resume", help="Keep the output's records, and run the other lines.")
+_OVERWRITE = typer.Option("--overwrite", help="Replace the output if it exists.")
+
+# Finished lines wait behind a long one, and meanwhile others must keep the engine busy.
+_LINES_PER_SEQUENCE = 4
+_MOST_ERRORS_SHOWN = 10
+
+log = Logger("batch")
+
+
+def batch(
+    model: ModelName,
+    *,
+    input_path: Annotated[Path, _INPUT],
+    output_path: Annotated[Path, _OUTPUT],
+    resume: Annotated[bool, _RESUME] = False,
+    overwrite: Annotated[bool, _OVERWRITE] = False,
+    names: ServedNames = None,
+    defaults: SamplingParams,
+    flags: EngineFlags,
+) -> None:
+    """Answer a file of requests. The sampling flags are defaults, which a line may override."""
+    if resume and overwrite:
+        raise SettingsError("--resume keeps the output, and --overwrite drops it. Choose one.")
+    with open_input(input_path) as source:
+        if output_path.exists() and output_path.samefile(input_path):
+            raise SettingsError(f"The output {output_path} is the input. Name another file.")
+        total, lines = count_lines(source), read_lines(source)
+        with OutputFile(output_path, _identify(model), may_exist=resume or overwrite) as output:
+            if resume:
+                output.keep_records(lines)
+            first = next(lines, None)
+            engine = flags.start(model, AsyncEngine) if first else None
+            output.begin()
+            if engine and first:
+                rest = chain([first], lines)
+                asyncio.run(_run(engine, names or [model], defaults, rest, total, output))
+    print(
+        f"Records in {output_path}: {output.num_records}. Errors among them: {output.num_errors}.",
+        file=sys.stderr,
+    )
+    if output.num_errors:
+        raise typer.Exit(1)
+
+
+def _identify(model: str) -> str:
+    """A folder is the same model, however its path is typed."""
+    return str(Path(model).resolve()) if Path(model).is_dir() else model
+
+
+async def _run(
+    engine: AsyncEngine,
+    names: Sequence[str],
+    defaults: SamplingParams,
+    lines: Iterator[Line],
+    total: int | None,
+    output: OutputFile,
+) -> None:
+    bar = rich.progress.Progress(
+        rich.progress.BarColumn(),
+        rich.progress.MofNCompleteColumn(),
+        rich.progress.TimeRemainingColumn(),
+        console=Console(stderr=True, soft_wrap=True),
+        transient=True,
+        disable=not sys.stderr.isatty(),
+    )
+    task = bar.add_task("", total=total, completed=output.num_records)
+
+    def deliver(outcome: Outcome) -> None:
+        output.append(outcome)
+        bar.advance(task)
+        if isinstance(outcome.reply, ApiError) and output.num_errors <= _MOST_ERRORS_SHOWN:
+            log.warning(f"Line {outcome.line.number}: {outcome.reply}")
+
+    async with engine:
+        backend = Backend(engine, names, max_queue=None)
+        answer = partial(answer_line, backend, defaults=defaults.model_dump(exclude_unset=True))
+        width = engine.plan.config.settings.max_num_seqs
+        with bar:
+            await run_in_order(lines, answer, deliver, _LINES_PER_SEQUENCE * width)

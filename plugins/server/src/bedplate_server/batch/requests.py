@@ -1,0 +1,70 @@
+"""From a line of the input to its reply."""
+
+from __future__ import annotations
+
+import hashlib
+import reprlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from bedplate import RequestError
+from bedplate_server.api.backend import Backend
+from bedplate_server.api.bodies import Body, parse_object, read_body, too_large
+from bedplate_server.api.endpoints import CHAT, COMPLETIONS, ENDPOINTS
+from bedplate_server.api.errors import ApiError, as_api_error
+from bedplate_server.batch.lines import Line
+
+_ID_FIELDS = ("custom_id", "id")
+
+
+class _Envelope(Body):
+    method: Literal["POST"] = "POST"
+    url: str
+    body: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    line: Line
+    custom_id: str | int | None
+    reply: dict[str, Any] | ApiError
+
+
+async def answer_line(backend: Backend, line: Line, defaults: Mapping[str, Any]) -> Outcome:
+    """A fault of the line is its outcome. A fault of the engine is raised, and ends the batch."""
+    custom_id = None
+    try:
+        if line.is_too_long:
+            raise too_large("line")
+        fields = parse_object(line.data, "line")
+        custom_id = _take_id(fields)
+        # Lines start in no fixed order, so they cannot draw their seeds from the engine.
+        defaults = {**defaults, "seed": _seed_for(line, backend.engine.plan.seed)}
+        if "url" in fields or "body" in fields:
+            envelope = read_body(_Envelope, fields)
+            url, fields = envelope.url, envelope.body
+        else:
+            url = CHAT if "messages" in fields else COMPLETIONS
+            defaults = {"max_tokens": None, **defaults}  # as `bedplate run` has it, not OpenAI's 16
+        if url not in ENDPOINTS:
+            raise ApiError(f"url is {reprlib.repr(url)}. Use {' or '.join(ENDPOINTS)}.", "url")
+        body = read_body(ENDPOINTS[url].body, fields)
+        if body.stream:
+            raise ApiError("A batch cannot stream. Leave stream out.", "stream")
+        return Outcome(
+            line, custom_id, await ENDPOINTS[url].answer(backend, body, defaults).whole()
+        )
+    except (ApiError, RequestError) as error:
+        return Outcome(line, custom_id, as_api_error(error))
+
+
+def _take_id(fields: dict[str, Any]) -> str | int | None:
+    given = [value for name in _ID_FIELDS if (value := fields.pop(name, None)) is not None]
+    if given and type(given[0]) not in (str, int):
+        raise ApiError(f"custom_id is {reprlib.repr(given[0])}. Make it a string.", "custom_id")
+    return given[0] if given else None
+
+
+def _seed_for(line: Line, engine_seed: int) -> int:
+    return int.from_bytes(hashlib.sha256(f"{engine_seed} {line.number}".encode()).digest()[:8])

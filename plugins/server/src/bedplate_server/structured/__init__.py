@@ -1,0 +1,1 @@
+"""The `structured` plugin: answers that match a schema, a regex or one of some choices."""

@@ -1,0 +1,91 @@
+"""Compiled grammars, kept for the requests that bring the same one."""
+
+from __future__ import annotations
+
+import os
+import re
+import secrets
+import subprocess
+import sys
+import textwrap
+import threading
+from dataclasses import dataclass
+from functools import lru_cache
+
+from llguidance import LLMatcher, LLTokenizer
+from tokenizers import Tokenizer
+
+from bedplate.plugin import RequestError
+from bedplate_server.structured import trial
+
+# llguidance quotes the grammar that we wrote, and its positions mean nothing in the caller's text.
+_OUR_GRAMMAR = re.compile(r"^at \d+\(\d+\): |^ *\d* \|.*$", re.MULTILINE)
+
+_lock = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Matcher:
+    """One sequence's place in a grammar."""
+
+    state: LLMatcher
+    phantom_end: int
+    """The token that `state` allows where the text may end. The model knows nothing of it."""
+
+
+def new_matcher(grammar: str, tokenizer: Tokenizer) -> Matcher:
+    with _lock:  # Indexing is slow, and the first requests come together.
+        vocabulary = _index(tokenizer)
+    return Matcher(_compile(grammar, vocabulary).deep_copy(), vocabulary.eos_token)
+
+
+def explain_fault(fault: str) -> str:
+    if "NoExtensionBias" in fault:
+        return "no text matches it"
+    return textwrap.shorten(_OUR_GRAMMAR.sub("", fault)[:1000], 400).rstrip(".")
+
+
+@lru_cache(maxsize=2)
+def _index(tokenizer: Tokenizer) -> LLTokenizer:
+    """llguidance ties its end token to the vocabulary, while ours depend on the request."""
+    twin = Tokenizer.from_str(tokenizer.to_str())
+    phantom = f"<|{secrets.token_hex(8)}|>"
+    twin.add_special_tokens([phantom])
+    try:
+        return LLTokenizer(twin.to_str(), eos_token=twin.token_to_id(phantom))
+    except ValueError as error:
+        raise RequestError(
+            f"Structured output does not work with this model's tokenizer: {error}.", "extra"
+        ) from None
+
+
+@lru_cache(maxsize=32)
+def _compile(grammar: str, vocabulary: LLTokenizer) -> LLMatcher:
+    if not (fault := _try_elsewhere(grammar)):
+        matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=trial.LIMITS)
+        if not (fault := matcher.get_error()):
+            return matcher
+    raise RequestError(
+        f"The structured output's schema or pattern cannot be used: {explain_fault(fault)}. "
+        "Correct or simplify it.",
+        "extra",
+    )
+
+
+@lru_cache(maxsize=128)
+def _try_elsewhere(grammar: str) -> str:
+    done = subprocess.run(
+        [sys.executable, "-P", trial.__file__],
+        input=grammar.encode(),
+        capture_output=True,
+        env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "RAYON_NUM_THREADS": "1"},
+        start_new_session=True,  # Ctrl-C would look like a fault of the grammar.
+    )
+    if done.returncode > 0:
+        raise RuntimeError(f"Trying the grammar failed: {done.stderr.decode(errors='replace')}")
+    if done.returncode:
+        return (
+            f"it is too complex to compile in {trial.MOST_SECONDS} s and "
+            f"{trial.MOST_BYTES >> 20} MiB, or its references nest too deep"
+        )
+    return done.stdout.decode()

@@ -1,0 +1,54 @@
+"""The logits processor that holds one sequence to its grammar."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bedplate.plugin import BackgroundProcessor, RequestError, SequenceStart
+from bedplate_server.structured.matchers import Matcher, explain_fault
+
+# More threads than cores, so that quick masks do not queue behind slow ones.
+_threads = ThreadPoolExecutor(32, thread_name_prefix="bedplate-grammar")
+
+
+class GrammarProcessor(BackgroundProcessor):
+    def __init__(
+        self, matcher: Matcher, sequence: SequenceStart, stop_token_ids: Collection[int]
+    ) -> None:
+        self._state, self._phantom_end = matcher.state, matcher.phantom_end
+        self._vocab_size = sequence.vocab_size
+        self._ends = list(sequence.end_token_ids)
+        # A caller's stop token may be ordinary text, which the grammar can need.
+        self._model_ends = list(sequence.end_token_ids.difference(stop_token_ids))
+        self._forbidden: Future[NDArray[np.bool_]] = Future()
+        self._forbidden.set_result(self._find_forbidden())
+
+    def prepare(self, generated: Sequence[int]) -> Future[NDArray[np.bool_]]:
+        self._forbidden = _threads.submit(self._advance, generated[-1])
+        return self._forbidden
+
+    def __call__(self, generated: Sequence[int], logits: NDArray[np.float32]) -> None:
+        np.putmask(logits, self._forbidden.result(), -np.inf)
+
+    def _advance(self, token: int) -> NDArray[np.bool_]:
+        self._state.consume_token(token)
+        return self._find_forbidden()
+
+    def _find_forbidden(self) -> NDArray[np.bool_]:
+        packed = np.frombuffer(self._state.compute_bitmask(), np.uint8)
+        if fault := self._state.get_error():
+            raise RequestError(
+                f"The structured output's schema or pattern cannot be followed: "
+                f"{explain_fault(fault)}. Simplify it.",
+                "extra",
+            )
+        size = max(self._vocab_size, self._phantom_end + 1)
+        allowed = np.unpackbits(packed, count=size, bitorder="little").view(np.bool_)
+        may_end = allowed[self._phantom_end]
+        allowed[[self._phantom_end, *self._model_ends]] = False
+        allowed[self._ends] |= may_end
+        return ~allowed[: self._vocab_size]

@@ -1,0 +1,89 @@
+"""The routes of `--enable-admin`: sleep, wake, swap and profiling."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Annotated, Any
+
+from fastapi import FastAPI, Query
+from pydantic import Field
+
+from bedplate import EngineError, OutOfMemoryError
+from bedplate_server.api.backend import Backend
+from bedplate_server.api.bodies import Body
+from bedplate_server.api.errors import ApiError
+from bedplate_server.web.posts import Posts
+
+_Name = Annotated[str, Field(min_length=1, max_length=4096)]
+
+
+class LoadBody(Body):
+    model: _Name
+    settings: dict[str, Any] = Field(default_factory=dict)
+    served_model_name: _Name | None = None
+
+
+def add_admin_routes(
+    app: FastAPI, posts: Posts, backend: Backend, fixed_names: Sequence[str]
+) -> None:
+    engine = backend.engine
+    # The model's name must change in the same order as the model.
+    swapping = asyncio.Lock()
+
+    @contextmanager
+    def refusing_bad_timing() -> Iterator[None]:
+        try:
+            yield
+        except (EngineError, OutOfMemoryError) as error:
+            if engine.closed:
+                raise
+            raise ApiError(str(error), status=409) from error
+
+    @app.get("/is_sleeping")
+    async def is_sleeping() -> dict[str, bool]:
+        return {"is_sleeping": engine.asleep}
+
+    @app.post("/sleep")
+    async def sleep(level: int = 1) -> dict[str, bool]:
+        with refusing_bad_timing():
+            await engine.sleep(level)
+        return await is_sleeping()
+
+    @app.post("/wake_up")
+    async def wake_up(tags: Annotated[list[str] | None, Query()] = None) -> dict[str, bool]:
+        with refusing_bad_timing():
+            await engine.wake(tags)
+        return await is_sleeping()
+
+    async def load(body: LoadBody) -> dict[str, str]:
+        for name in body.settings.keys() & {"self", "model", "progress"}:
+            raise ApiError(f"Unknown setting {name!r}. Leave it out.", "settings")
+        names = [body.served_model_name] if body.served_model_name else fixed_names or [body.model]
+        async with swapping:
+            with refusing_bad_timing():
+                await engine.load(body.model, **body.settings)
+            backend.name_model(names)
+        return {"model": names[0]}
+
+    posts.add("/load", "Swap the model", LoadBody, load)
+
+    @app.post("/unload")
+    async def unload() -> dict[str, None]:
+        async with swapping:
+            with refusing_bad_timing():
+                await engine.unload()
+            backend.model = None
+        return {"model": None}
+
+    @app.post("/start_profile")
+    async def start_profile() -> dict[str, None]:
+        with refusing_bad_timing():
+            await engine.start_profile()
+        return {}
+
+    @app.post("/stop_profile")
+    async def stop_profile() -> dict[str, str]:
+        with refusing_bad_timing():
+            return {"trace": str(await engine.stop_profile())}

@@ -1,0 +1,126 @@
+"""The routes, and what stands before them."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp
+
+import bedplate
+from bedplate_server.api.backend import Backend, ServedModel
+from bedplate_server.api.endpoints import CHAT, COMPLETIONS, ENDPOINTS, Endpoint
+from bedplate_server.api.errors import ApiError
+from bedplate_server.api.fields import GenerationBody
+from bedplate_server.api.tokens import DetokenizeBody, TokenizeBody, detokenize, tokenize
+from bedplate_server.web.admin import add_admin_routes
+from bedplate_server.web.guards import Guards
+from bedplate_server.web.posts import Posts
+from bedplate_server.web.replies import AnswerReply, error_reply, json_reply
+
+
+@dataclass(frozen=True, kw_only=True)
+class Access:
+    api_key: str | None = field(repr=False)
+    origins: Sequence[str]
+    has_admin: bool
+
+
+def make_app(backend: Backend, access: Access, fixed_names: Sequence[str]) -> ASGIApp:
+    """`fixed_names`, if there are any, stay the model's names through a swap."""
+    # The documentation pages would load scripts from another site.
+    app = FastAPI(title="Bedplate", version=bedplate.__version__, docs_url=None, redoc_url=None)
+    kinds = (bedplate.BedplateError, HTTPException, RequestValidationError, ClientDisconnect)
+    for kind in (*kinds, Exception):
+        app.add_exception_handler(kind, _refuse)
+    _add_status_routes(app, backend)
+
+    async def generate(endpoint: Endpoint, body: GenerationBody) -> Response:
+        return AnswerReply(endpoint.answer(backend, body, {}))
+
+    posts = Posts(app)
+    for path, summary in ((COMPLETIONS, "Continue a text"), (CHAT, "Answer a conversation")):
+        posts.add(path, summary, ENDPOINTS[path].body, partial(generate, ENDPOINTS[path]))
+    posts.add("/tokenize", "Text to token ids", TokenizeBody, partial(tokenize, backend))
+    posts.add("/detokenize", "Token ids to text", DetokenizeBody, partial(detokenize, backend))
+    if access.has_admin:
+        add_admin_routes(app, posts, backend, fixed_names)
+    posts.complete_document()
+
+    guarded = Guards(app, access.api_key, access.origins)
+    if not access.origins:
+        return guarded
+    return CORSMiddleware(
+        guarded,
+        allow_origins=access.origins,
+        allow_methods=["GET", "POST"],
+        allow_headers=["*"],
+        expose_headers=["Retry-After"],
+    )
+
+
+def _add_status_routes(app: FastAPI, backend: Backend) -> None:
+    started = int(time.time())
+
+    def describe(name: str, model: ServedModel) -> dict[str, Any]:
+        return {
+            "id": name,
+            "object": "model",
+            "created": started,
+            "owned_by": "bedplate",
+            "max_model_len": model.max_model_len,
+            "simulated": backend.metrics.is_simulated,
+        }
+
+    @app.get("/v1/models")
+    async def list_models() -> Response:
+        model = backend.model
+        cards = [describe(name, model) for name in model.names] if model else []
+        return json_reply({"object": "list", "data": cards})
+
+    @app.get("/v1/models/{name:path}")
+    async def get_model(name: str) -> Response:
+        model = backend.find_model(name)
+        return json_reply(describe(name or model.names[0], model))
+
+    @app.head("/health", include_in_schema=False)
+    @app.get("/health")
+    async def health() -> dict[str, str]:
+        if backend.engine.closed:
+            raise ApiError("The engine has failed.", status=503, code="engine_unavailable")
+        return {"status": "ok"}
+
+    @app.get("/version")
+    async def version() -> dict[str, str]:
+        return {"version": app.version}
+
+    @app.get("/metrics", response_class=Response)
+    async def metrics() -> Response:
+        return Response(backend.metrics.render(), media_type=CONTENT_TYPE_LATEST)
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    match error:
+        case HTTPException():
+            error = ApiError(
+                f"{error.detail}: {request.method} {request.scope['path'][:200]}. The routes are "
+                "listed at /openapi.json, and an OpenAI client's base URL ends in /v1.",
+                status=error.status_code,
+                headers=error.headers,
+            )
+        case RequestValidationError():
+            complaint = error.errors()[0]
+            param = str(complaint["loc"][1])
+            error = ApiError(f"Invalid {param}: {complaint['msg']}.", param)
+        case ClientDisconnect():
+            error = ApiError("The connection closed before the body's end.")
+    return error_reply(error)

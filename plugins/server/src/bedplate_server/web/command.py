@@ -1,0 +1,88 @@
+"""`bedplate serve`."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import signal
+import socket
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from bedplate import AsyncEngine, SettingsError
+from bedplate.cli import EngineFlags
+from bedplate_server.api.backend import Backend
+from bedplate_server.arguments import ModelName, ServedNames
+from bedplate_server.web.app import Access, make_app
+from bedplate_server.web.listener import allow_many_connections, is_loopback, listen
+from bedplate_server.web.replies import log
+from bedplate_server.web.server import Server
+
+_KEY_VARIABLE = "BEDPLATE_API_KEY"
+
+_HOST = typer.Option("--host", metavar="ADDRESS", help="The address to listen on.")
+_PORT = typer.Option("--port", metavar="N", min=0, max=65535, help="0 takes a free port.")
+_API_KEY = typer.Option(
+    "--api-key",
+    metavar="KEY",
+    help=f"Require this key on every route but /health. Default: ${_KEY_VARIABLE}.",
+)
+_ORIGINS = typer.Option(
+    "--allow-origin",
+    metavar="ORIGIN",
+    help="Admit web pages from here, such as http://localhost:3000. Repeat it for several.",
+)
+_MAX_QUEUE = typer.Option(
+    "--max-queue", metavar="N", min=1, help="Most sequences that run or wait at once."
+)
+_ADMIN = typer.Option("--enable-admin", help="Add the routes for sleep, swap and profiling.")
+
+
+def serve(
+    model: ModelName,
+    flags: EngineFlags,
+    host: Annotated[str, _HOST] = "127.0.0.1",
+    port: Annotated[int, _PORT] = 8000,
+    names: ServedNames = None,
+    api_key: Annotated[str | None, _API_KEY] = None,
+    origins: Annotated[list[str] | None, _ORIGINS] = None,
+    max_queue: Annotated[int, _MAX_QUEUE] = 4096,
+    has_admin: Annotated[bool, _ADMIN] = False,
+) -> None:
+    """Serve a model over HTTP, with OpenAI's API."""
+    # An empty key is most often a variable that was never set, and must not open the server.
+    api_key = os.environ.get(_KEY_VARIABLE) if api_key is None else api_key
+    if api_key is not None and not (api_key := api_key.strip()):
+        raise SettingsError(
+            f"The API key is empty. Give one, or use neither --api-key nor {_KEY_VARIABLE}."
+        )
+    # A browser writes an origin in lower case, and without a path.
+    origins = [origin.lower().rstrip("/") for origin in origins or ()]
+    access = Access(api_key=api_key, origins=origins, has_admin=has_admin)
+    allow_many_connections()
+    with listen(host, port) as listener:
+        if not (api_key or is_loopback(listener)):
+            log.warning(f"Anyone who can reach {host} can use this server. Consider --api-key.")
+        engine = flags.start(model, AsyncEngine)
+        ending_signal = asyncio.run(_serve(engine, listener, access, model, names or (), max_queue))
+    if ending_signal == signal.SIGINT:
+        raise KeyboardInterrupt
+
+
+async def _serve(
+    engine: AsyncEngine,
+    listener: socket.socket,
+    access: Access,
+    model: str,
+    names: Sequence[str],
+    max_queue: int,
+) -> int | None:
+    async with engine:
+        backend = Backend(engine, names or [model], max_queue)
+        server = Server(make_app(backend, access, names), backend)
+        await server.serve([listener])
+        if engine.closed:
+            await engine.memory()  # Any call to a dead engine raises what killed it.
+    return server.ending_signal

@@ -1,0 +1,47 @@
+"""The listening socket, which is taken before the model loads."""
+
+from __future__ import annotations
+
+import errno
+import ipaddress
+import resource
+import socket
+from contextlib import suppress
+
+from bedplate import SettingsError
+
+BACKLOG = 4096
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        family, *_, address = min(found, key=lambda each: each[0] != socket.AF_INET)
+        listener = socket.create_server(address, family=family, backlog=BACKLOG)
+    except (OSError, UnicodeError) as error:
+        if getattr(error, "errno", None) == errno.EADDRINUSE:
+            raise SettingsError(
+                f"Port {port} on {host} is in use. Stop what holds it, or choose another --port."
+            ) from None
+        raise SettingsError(
+            f"Cannot listen on {host!r}, port {port}: {error}. Check --host and --port."
+        ) from None
+    # Connections inherit this. Without it, a token waits for the last one's acknowledgement.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+    return listener
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port, *_ = listener.getsockname()
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def is_loopback(listener: socket.socket) -> bool:
+    return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+
+
+def allow_many_connections() -> None:
+    """The usual limit of 1,024 open files is less than the queue holds."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

@@ -1,0 +1,88 @@
+"""Sending replies, for as long as the client is there to take them."""
+
+from __future__ import annotations
+
+import asyncio
+import traceback
+from collections.abc import Iterable, Mapping
+from contextlib import aclosing
+from typing import Any
+
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from bedplate.plugin import Logger
+from bedplate_server.api.answer import Answer
+from bedplate_server.api.bodies import to_json
+from bedplate_server.api.errors import ApiError, as_api_error
+
+log = Logger("server")
+
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or nginx holds the events back
+]
+
+
+def json_reply(value: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(to_json(value), status, headers, "application/json")
+
+
+def error_reply(error: Exception) -> Response:
+    refusal = _report(error)
+    return json_reply(refusal.as_json(), refusal.status, refusal.headers)
+
+
+class AnswerReply(Response):
+    """Runs the answer as it is sent, and aborts it if the client leaves."""
+
+    def __init__(self, answer: Answer[Any]) -> None:
+        super().__init__()
+        self._answer = answer
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        is_streamed = self._answer.body.stream
+        work = asyncio.create_task(
+            self._stream(send) if is_streamed else self._send_whole(scope, receive, send)
+        )
+        departure = asyncio.ensure_future(receive())  # The body is read, so nothing else can come.
+        try:
+            await asyncio.wait([work, departure], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            departure.cancel()
+            work.cancel()
+            await asyncio.wait([work])
+        if not work.cancelled():
+            work.result()
+
+    async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await json_reply(await self._answer.whole())(scope, receive, send)
+
+    async def _stream(self, send: Send) -> None:
+        async def write(data: bytes, *, more: bool = True) -> None:
+            await send({"type": "http.response.body", "body": data, "more_body": more})
+
+        async with aclosing(self._answer.chunks()) as batches:
+            # Until the engine has taken the request, a refusal can still have its own status.
+            first = await anext(batches)
+            await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+            try:
+                await write(_events(first))
+                async for chunks in batches:
+                    if chunks:
+                        await write(_events(chunks))
+            except Exception as error:
+                await write(_events([_report(error).as_json()]))
+        await write(b"data: [DONE]\n\n", more=False)
+
+
+def _events(chunks: Iterable[Any]) -> bytes:
+    return "".join([f"data: {to_json(chunk)}\n\n" for chunk in chunks]).encode()
+
+
+def _report(error: Exception) -> ApiError:
+    refusal = as_api_error(error)
+    if refusal.status == 500:
+        log.warning("A request failed: " + "".join(traceback.format_exception(error)).rstrip())
+    return refusal
