@@ -18,7 +18,7 @@ OURS = "Bedplate"
 IK_LLAMA = "ik_llama.cpp"
 
 _CONTENDERS = "benchmarks.contenders.with_"
-_GGUF_TYPES = {16: ["f16", "bf16"], 8: ["Q8_0"], 4: ["Q4_0"]}
+GGUF_TYPES = {16: ["f16", "bf16"], 8: ["Q8_0"], 4: ["Q4_0"]}
 _OPENVINO_TYPES = {16: "fp16", 8: "int8", 4: "int4"}
 
 
@@ -87,7 +87,7 @@ def _llama_cpp(width: int, threads: int, is_avx2_only: bool) -> Entrant:
         return Launch(f"{_CONTENDERS}llama_cpp", keywords, llama_cpp.python(), library)
 
     choices: dict[str, Sequence[Any]] = {
-        "weights": _GGUF_TYPES[width],
+        "weights": GGUF_TYPES[width],
         "flash_attention": [True, False],
         "ubatch": [512, 128],
         "unified_cache": [False, True],
@@ -102,7 +102,7 @@ def _ik_llama(width: int, threads: int, program: Path) -> Entrant:
 
     # The flag for flash attention differs between its versions; one that is refused is skipped.
     flags = ["-rtr", "-rtr -fa", "-rtr -fa off", "-rtr -ub 128", ""]
-    choices = {"weights": _GGUF_TYPES[width], "flags": flags}
+    choices = {"weights": GGUF_TYPES[width], "flags": flags}
     return Entrant(IK_LLAMA, launch, choices, gives_logits=False)
 
 

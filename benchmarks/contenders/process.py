@@ -17,7 +17,7 @@ from typing import Any, Self
 from bedplate.cli.workloads import Timing, Workload
 from benchmarks.peers.store import NO_TELEMETRY, ROOT
 
-_SETTLE_S = 0.2  # for the last engine's threads to stop spinning
+SETTLE_S = 0.2  # for the last engine's threads to stop spinning
 _TUNING_VARIABLES = ("BEDPLATE_", "GOMP_", "KMP_", "OMP_")
 
 
@@ -65,7 +65,7 @@ class Process:
         raise ContenderError(f"{self._log.read()}\n{self._name} ended with status {status}.")
 
     def time(self, prompts: list[list[int]], new_tokens: int) -> Timing:
-        time.sleep(_SETTLE_S)
+        time.sleep(SETTLE_S)
         return Timing(*self.call("time", prompts, new_tokens))
 
     def run(self, workload: Workload, vocab_size: int, seed: int) -> Timing:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import tarfile
+from collections.abc import Sequence
 from pathlib import Path
 
 from bedplate_cpu.host import processor_name
@@ -42,13 +43,24 @@ def library(*, avx2_only: bool = False) -> dict[str, str]:
     processor = _AVX2_ONLY if avx2_only else ["-DGGML_NATIVE=ON"]
     options = ["-DCMAKE_BUILD_TYPE=Release", *processor, "-DBUILD_SHARED_LIBS=ON"]
     options += (f"-DLLAMA_BUILD_{part}=OFF" for part in _UNUSED_PARTS)
+    return {"LLAMA_CPP_LIB_PATH": str(_compile(folder, "llama", options))}
 
+
+def server() -> Path:
+    """Return `llama-server`, built for this processor."""
+    folder = STORE / _PEER / "build-server"
+    options = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON"]
+    # Its web page would be downloaded while it builds.
+    options += (f"-DLLAMA_{part}=OFF" for part in ("OPENSSL", "USE_PREBUILT_UI", "BUILD_TESTS"))
+    return _compile(folder, "llama-server", options) / "llama-server"
+
+
+def _compile(folder: Path, target: str, options: Sequence[str]) -> Path:
     def build() -> None:
         run("cmake", "-S", _source() / "vendor" / "llama.cpp", "-B", folder, *options)
-        run("cmake", "--build", folder, "--target", "llama", "--parallel", str(os.cpu_count()))
+        run("cmake", "--build", folder, "--target", target, "--parallel", str(os.cpu_count()))
 
-    built(folder, " ".join([_BINDING, processor_name(), *options]), build)
-    return {"LLAMA_CPP_LIB_PATH": str(folder / "bin")}
+    return built(folder, " ".join([_BINDING, processor_name(), *options]), build) / "bin"
 
 
 def gguf(model: str, weights: str) -> Path:

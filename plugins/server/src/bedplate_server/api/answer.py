@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import secrets
 import time
 from abc import ABC, abstractmethod
@@ -43,7 +44,9 @@ class Answer(ABC, Generic[BodyT]):
     async def whole(self) -> Json:
         with renaming(self.field_names):
             async with await self._make_run() as run:
-                choices = self._whole_choices(await run.outputs())
+                outputs = await run.outputs()
+        # Spelling out many logprobs takes seconds.
+        choices = await asyncio.to_thread(self._whole_choices, outputs)
         envelope = {**self._envelope, "object": self.WHOLE_OBJECT}
         return {**envelope, "choices": choices, "usage": run.usage()}
 

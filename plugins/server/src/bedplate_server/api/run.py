@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from collections import deque
 from collections.abc import Sequence
 from contextlib import ExitStack, nullcontext
 from typing import Any, Self
@@ -12,6 +13,9 @@ from bedplate_server.api.backend import Backend, ServedModel
 from bedplate_server.api.metrics import RequestClock
 
 Prompt = str | Sequence[int]
+
+# A slow reader's backlog is written out in turns, between which others are served.
+_MOST_DELTAS_AT_ONCE = 128
 
 
 class Run:
@@ -38,7 +42,7 @@ class Run:
         self._place = ExitStack()
         self._pumps: list[asyncio.Task[None]] = []
         self._num_unfinished = len(prompts)
-        self._news: list[tuple[int, Delta]] = []
+        self._news: deque[tuple[int, Delta]] = deque()
         self._has_news = asyncio.Event()
         self._error: Exception | None = None
         self._num_taken = 0
@@ -62,13 +66,15 @@ class Run:
             await stream.aclose()
 
     async def take(self) -> list[tuple[int, Delta]]:
-        """Return the deltas since the last call, each with its choice's index; at the end, none."""
+        """Return the next deltas, each with its choice's index; at the end, none."""
+        if self._news:
+            await asyncio.sleep(0)
         while not (self._news or self._error) and self._num_unfinished:
             self._has_news.clear()
             await self._has_news.wait()
         if self._error:
             raise self._error
-        news, self._news = self._news, []
+        news = [self._news.popleft() for _ in range(min(len(self._news), _MOST_DELTAS_AT_ONCE))]
         self._num_taken += sum(len(delta.token_ids) for _, delta in news)
         return news
 

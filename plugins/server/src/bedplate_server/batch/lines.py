@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import hashlib
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,6 +17,8 @@ from bedplate_server.api.bodies import MOST_BODY_BYTES
 @dataclass(frozen=True)
 class Line:
     number: int
+    place: int
+    """How many lines that are not blank come before it."""
     data: bytes
     """Without a byte-order mark or the space around it, and cut if it is too long."""
     is_too_long: bool
@@ -32,7 +35,7 @@ def open_input(path: Path) -> TextIO:
 
 def read_lines(file: TextIO) -> Iterator[Line]:
     """Yield those that are not blank."""
-    number = 0
+    number, places = 0, itertools.count()
     while text := file.readline(MOST_BODY_BYTES + 1):
         number += 1
         rest = text
@@ -41,7 +44,7 @@ def read_lines(file: TextIO) -> Iterator[Line]:
         is_too_long = len(text.removesuffix("\n")) > MOST_BODY_BYTES
         data = text.encode("latin-1").removeprefix(codecs.BOM_UTF8).strip()
         if data or is_too_long:
-            yield Line(number, data, is_too_long)
+            yield Line(number, next(places), data, is_too_long)
 
 
 def count_lines(file: TextIO) -> int | None:

@@ -67,4 +67,4 @@ def _take_id(fields: dict[str, Any]) -> str | int | None:
 
 
 def _seed_for(line: Line, engine_seed: int) -> int:
-    return int.from_bytes(hashlib.sha256(f"{engine_seed} {line.number}".encode()).digest()[:8])
+    return int.from_bytes(hashlib.sha256(f"{engine_seed} {line.place}".encode()).digest()[:8])

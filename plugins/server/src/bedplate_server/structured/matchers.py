@@ -19,7 +19,7 @@ from bedplate.plugin import RequestError
 from bedplate_server.structured import trial
 
 # llguidance quotes the grammar that we wrote, and its positions mean nothing in the caller's text.
-_OUR_GRAMMAR = re.compile(r"^at \d+\(\d+\): |^ *\d* \|.*$", re.MULTILINE)
+_OUR_GRAMMAR = re.compile(r"^at \d+\(\d+\): |^ *\d* \|.*$|^ *\^+$", re.MULTILINE)
 
 _lock = threading.Lock()
 
@@ -42,6 +42,7 @@ def new_matcher(grammar: str, tokenizer: Tokenizer) -> Matcher:
 def explain_fault(fault: str) -> str:
     if "NoExtensionBias" in fault:
         return "no text matches it"
+    fault = fault.replace("anyOf is empty", "an enum or an anyOf has no member that fits")
     return textwrap.shorten(_OUR_GRAMMAR.sub("", fault)[:1000], 400).rstrip(".")
 
 

@@ -1,0 +1,222 @@
+"""A real `bedplate serve` process on loopback, and clients for it."""
+
+import contextlib
+import itertools
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import httpx2
+import openai
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+# Only a failing test ever waits this long.
+PATIENCE_S = 180
+
+COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+NAME = "served"
+HI = [{"role": "user", "content": "Hi"}]
+
+# A shell starts a background job with SIGINT ignored, and pytest's children would inherit that.
+_LAUNCHER = (
+    "import runpy, signal; signal.signal(signal.SIGINT, signal.default_int_handler); "
+    "runpy.run_module('bedplate', run_name='__main__')"
+)
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + PATIENCE_S
+    while not (result := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+    return result
+
+
+def strict_json(text):
+    return json.loads(text, parse_constant=pytest.fail)
+
+
+def refusal(response, status=400):
+    """Return the error of a reply, which must have OpenAI's shape."""
+    assert response.status_code == status, response.text
+    error = strict_json(response.text)["error"]
+    assert error.keys() == {"message", "type", "param", "code"}
+    return error
+
+
+def events(response):
+    *found, last = (line.removeprefix("data: ") for line in response.text.split("\n\n") if line)
+    assert last == "[DONE]"
+    return [strict_json(each) for each in found]
+
+
+class Puppeteer:
+    """A `bedplate` process that has the add-on of `puppet.py`."""
+
+    def __init__(self, folder, *arguments, variables=None):
+        self.folder = folder
+        distribution = folder / "puppet-1.dist-info"
+        distribution.mkdir(exist_ok=True)
+        (distribution / "METADATA").write_text("Metadata-Version: 2.1\nName: puppet\nVersion: 1\n")
+        (distribution / "entry_points.txt").write_text("[bedplate.plugins]\npuppet = server.puppet")
+        environment = {k: v for k, v in os.environ.items() if not k.startswith("BEDPLATE_")}
+        environment["PYTHONPATH"] = os.pathsep.join([str(folder), str(Path(__file__).parents[1])])
+        environment["PUPPET_FOLDER"] = str(folder)
+        self._seeds = itertools.count(900_000)
+        with (folder / "log").open("w") as log:
+            self.process = subprocess.Popen(
+                [sys.executable, "-c", _LAUNCHER, *map(str, arguments)],
+                env=environment | (variables or {}),
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+            )
+
+    @property
+    def log(self):
+        return (self.folder / "log").read_text()
+
+    def script(self, text):
+        """Return the seed with which a request gets this answer."""
+        seed = next(self._seeds)
+        (self.folder / f"script-{seed}").write_text(text, encoding="utf-8")
+        return seed
+
+    @contextlib.contextmanager
+    def holding_steps(self):
+        """Yield a function that waits until a step is being held."""
+        (self.folder / "held").unlink(missing_ok=True)
+        (self.folder / "hold").touch()
+        try:
+            yield lambda: wait_for((self.folder / "held").exists)
+        finally:
+            (self.folder / "hold").unlink()
+
+    def resident_bytes(self):
+        pages = Path(f"/proc/{self.process.pid}/statm").read_text().split()[1]
+        return int(pages) * os.sysconf("SC_PAGE_SIZE")
+
+    def finish(self):
+        return self.process.wait(PATIENCE_S)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.process.kill()
+        self.process.wait()
+
+
+class Server(Puppeteer):
+    def __init__(self, folder, model, *flags, key=None, variables=None):
+        arguments = ("serve", model, "--port", 0, "--served-model-name", NAME, *flags)
+        super().__init__(folder, *arguments, variables=variables)
+        self._key = key
+
+    def __enter__(self):
+        def announced():
+            assert self.process.poll() is None, self.log
+            return re.search(r"at (http://127\.0\.0\.1:(\d+))\n", self.log)
+
+        try:
+            self.url, port = wait_for(announced).groups()
+        except BaseException:
+            super().__exit__()
+            raise
+        self.port = int(port)
+        self.http = httpx2.Client(
+            base_url=self.url,
+            headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
+            timeout=PATIENCE_S,
+            trust_env=False,
+        )
+        self.client = self.new_client(self._key or "unused")
+        return self
+
+    def __exit__(self, *exception):
+        self.http.close()
+        self.client.close()
+        super().__exit__()
+
+    def new_client(self, key):
+        return openai.OpenAI(
+            base_url=f"{self.url}/v1",
+            api_key=key,
+            max_retries=0,
+            timeout=PATIENCE_S,
+            http_client=openai.DefaultHttpxClient(trust_env=False),
+        )
+
+    def post(self, path, **body):
+        return self.http.post(path, json=body)
+
+    def complete(self, prompt, **fields):
+        """Return the reply, held to the client's own type. vLLM's fields go in the same way."""
+        reply = self.client.completions.create(
+            model=NAME, prompt=prompt, extra_body={"temperature": 0, **fields}
+        )
+        return _validated(reply)
+
+    def text(self, prompt, **fields):
+        return self.complete(prompt, **fields).choices[0].text
+
+    def streamed(self, prompt, **fields):
+        return list(
+            self.client.completions.create(
+                model=NAME, prompt=prompt, stream=True, extra_body={"temperature": 0, **fields}
+            )
+        )
+
+    def streamed_text(self, prompt, **fields):
+        return "".join(chunk.choices[0].text for chunk in self.streamed(prompt, **fields))
+
+    def chat(self, messages=HI, **fields):
+        reply = self.client.chat.completions.create(
+            model=NAME, messages=messages, extra_body={"temperature": 0, **fields}
+        )
+        return _validated(reply)
+
+    def streamed_chat(self, messages=HI, **fields):
+        chunks = self.client.chat.completions.create(
+            model=NAME, messages=messages, stream=True, extra_body={"temperature": 0, **fields}
+        )
+        return [_validated(chunk) for chunk in chunks]
+
+    def refuse(self, path, status=400, **body):
+        """Return the error, which must be the same streamed or not."""
+        plain, streamed = (
+            refusal(self.post(path, **body, stream=s), status) for s in (False, True)
+        )
+        assert plain == streamed
+        return plain
+
+    def send_and_wait(self, path, **body):
+        """Return a connection that has sent a request, and reads nothing."""
+        data = json.dumps(body).encode()
+        connection = socket.create_connection(("127.0.0.1", self.port), PATIENCE_S)
+        head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n\r\n"
+        connection.sendall(head.encode() + data)
+        return connection
+
+    def metrics(self):
+        found = {}
+        for family in text_string_to_metric_families(self.http.get("/metrics").text):
+            for sample in family.samples:
+                name = sample.name.removeprefix("bedplate:")
+                found[name] = found.get(name, 0) + sample.value
+        return found
+
+    def wait_until_idle(self):
+        gauges = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")
+        wait_for(lambda: not any(map(self.metrics().get, gauges)))
+
+
+def _validated(reply):
+    """The client builds its objects without checking them."""
+    return type(reply).model_validate(reply.to_dict(warnings=False), strict=True)

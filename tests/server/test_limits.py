@@ -1,0 +1,137 @@
+"""Who may ask, and for how much."""
+
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx2
+import openai
+import pytest
+
+from server.serving import CHAT, COMPLETIONS, HI, NAME, Server, refusal, wait_for
+
+KEY = "s3cret-key"
+PAGE = "http://localhost:3000"
+
+
+@pytest.fixture(scope="module")
+def guarded(tiny_model, tmp_path_factory):
+    flags = ("--allow-origin", f"{PAGE}/", "--max-queue", 4, "--enable-admin", "-vv")
+    folder, variables = tmp_path_factory.mktemp("guarded"), {"BEDPLATE_API_KEY": KEY}
+    with Server(folder, tiny_model, *flags, key=KEY, variables=variables) as server:
+        yield server
+
+
+@pytest.mark.parametrize("header", [None, "Bearer", f"Bearer {KEY}x", f"Basic {KEY}", KEY])
+def test_the_key_guards_all_but_health(guarded, header):
+    paths = guarded.http.get("/openapi.json").json()["paths"]
+    routes = [(method, path) for path, methods in paths.items() for method in methods]
+    headers = {"Authorization": header} if header else {}
+    with httpx2.Client(base_url=guarded.url, headers=headers, trust_env=False) as stranger:
+        for method, path in [*routes, ("get", "/openapi.json"), ("get", "/health/more")]:
+            expected = 200 if path == "/health" else 401
+            assert stranger.request(method, path).status_code == expected, path
+    assert KEY not in guarded.log
+
+
+def test_the_client_knows_a_wrong_key(guarded):
+    with guarded.new_client("wrong") as client, pytest.raises(openai.AuthenticationError):
+        client.models.list()
+    assert guarded.chat(max_tokens=1).model == NAME
+
+
+def test_pages_are_refused_unless_admitted(server, guarded):
+    for each, origin in [(server, PAGE), (guarded, "http://localhost:4000")]:
+        reply = each.http.post(COMPLETIONS, json={"prompt": "Hi"}, headers={"Origin": origin})
+        assert refusal(reply, 403)["code"] == "origin_not_allowed"
+        assert "access-control-allow-origin" not in reply.headers
+    asking = {"Origin": PAGE, "Access-Control-Request-Method": "POST"}
+    for reply in (
+        httpx2.options(guarded.url + CHAT, headers=asking, trust_env=False),
+        guarded.http.post(COMPLETIONS, json={"prompt": "Hi"}, headers={"Origin": PAGE}),
+    ):
+        assert (reply.status_code, reply.headers["access-control-allow-origin"]) == (200, PAGE)
+
+
+def test_a_full_queue_says_when_to_come_back(guarded):
+    assert guarded.refuse(COMPLETIONS, prompt="Hi", n=5)["param"] == "n"
+    with ThreadPoolExecutor() as pool:
+        with guarded.holding_steps() as wait_for_step:
+            filling = pool.submit(guarded.complete, "Hi", n=4)
+            wait_for_step()
+            guarded.refuse(CHAT, 429, messages=HI)
+            assert guarded.post(COMPLETIONS, prompt="Hi").headers["retry-after"] == "1"
+        assert len(filling.result().choices) == 4
+    assert len(guarded.complete("Hi", n=4).choices) == 4
+
+
+def test_the_default_queue_takes_over_a_thousand_connections(server):
+    with server.holding_steps():
+        connections = [
+            server.send_and_wait(COMPLETIONS, prompt=[5], max_tokens=1) for _ in range(1100)
+        ]
+    for connection in connections:
+        with connection:
+            assert connection.recv(12, socket.MSG_WAITALL) == b"HTTP/1.1 200"
+
+
+def test_a_client_that_does_not_read_holds_up_nobody(server):
+    """The reply is over ten megabytes, which no socket's buffer takes."""
+    body = {"n": 16, "max_tokens": 500, "ignore_eos": True, "logprobs": True, "top_logprobs": 20}
+    before = server.metrics()["generation_tokens_total"]
+    with server.send_and_wait(CHAT, messages=HI, stream=True, **body):
+        wait_for(lambda: server.metrics()["generation_tokens_total"] == before + 8000)
+        server.wait_until_idle()
+        assert server.complete("Hi", ignore_eos=True).usage.completion_tokens == 16
+
+
+def test_a_large_body_is_refused_before_it_is_sent(server):
+    with socket.create_connection(("127.0.0.1", server.port)) as connection:
+        connection.sendall(
+            b"POST /tokenize HTTP/1.1\r\nHost: a\r\nContent-Length: 16777217\r\n\r\n"
+        )
+        assert connection.recv(12, socket.MSG_WAITALL) == b"HTTP/1.1 413"
+
+
+def test_a_large_body_of_unknown_length(server):
+    parts = (b" " * (1 << 20) for _ in range(17))
+    assert "16 MiB" in refusal(server.http.post(COMPLETIONS, content=parts), 413)["message"]
+
+
+@pytest.mark.parametrize(
+    ("content", "reason"),
+    [
+        (b"", "not valid JSON"),
+        (b"[1]", "JSON object"),
+        (b'{"prompt": "Hi",}', "not valid JSON"),
+        (b'{"prompt": "Hi", "temperature": NaN}', "not valid JSON"),
+        (b'{"prompt": "Hi", "temperature": 1e999}', "temperature"),
+        (b'{"prompt": "\\ud800"}', "not valid JSON"),
+        (b'{"prompt": "caf\xe9"}', "UTF-8"),
+        (b'{"prompt": "Hi", "seed": ' + b"9" * 5000 + b"}", "not valid JSON"),
+        (b'{"prompt": ' + b"[" * 100_000, "recursion limit"),
+    ],
+    ids=lambda value: repr(value[:40]),
+)
+def test_bodies_that_are_not_what_they_should_be(server, content, reason):
+    assert reason in refusal(server.http.post(COMPLETIONS, content=content))["message"]
+
+
+@pytest.mark.parametrize(
+    ("path", "field", "value"),
+    [
+        (COMPLETIONS, "n", 129),
+        (COMPLETIONS, "stop", ["a"] * 65),
+        (COMPLETIONS, "stop", "a" * 1025),
+        (COMPLETIONS, "prompt", ["a"] * 2049),
+        (COMPLETIONS, "prompt", "a" * 10_000_000),
+        (COMPLETIONS, "stop_token_ids", [5] * 65537),
+        (CHAT, "messages", HI * 16385),
+        (CHAT, "tools", [{}] * 513),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_stated_limits(server, path, field, value):
+    good = {"prompt": "Hi"} if path == COMPLETIONS else {"messages": HI}
+    error = server.refuse(path, **good | {field: value})
+    assert error["param"] == field
+    assert len(error["message"]) < 400

@@ -1,0 +1,145 @@
+import json
+
+import jsonschema
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from bedplate_server.api.tool_calls import ListReader, TagReader
+from server.serving import CHAT, HI, NAME
+
+
+def tool(name, **properties):
+    parameters = {"type": "object", "properties": properties, "additionalProperties": False}
+    return {"type": "function", "function": {"name": name, "parameters": parameters}}
+
+
+WEATHER = tool("weather", city={"$ref": "#/$defs/city"})
+WEATHER["function"]["parameters"] |= {"required": ["city"], "$defs": {"city": {"enum": ["Oslo"]}}}
+TOOLS = [WEATHER, tool("clock", utc={"type": "boolean"})]
+SCHEMAS = {each["function"]["name"]: each["function"]["parameters"] for each in TOOLS}
+
+
+def tagged(name, **arguments):
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+
+
+def summarise(choice):
+    calls = choice.message.tool_calls or []
+    assert len({call.id for call in calls}) == len(calls)
+    found = [(call.function.name, json.loads(call.function.arguments)) for call in calls]
+    return choice.message.content or "", found, choice.finish_reason
+
+
+def turn(server, **fields):
+    """Return the content, the calls and the finish reason, which streaming must not change."""
+    fields = {"tools": TOOLS, "temperature": 1, **fields}
+    plain = summarise(server.chat(**fields).choices[0])
+    with server.client.chat.completions.stream(
+        model=NAME, messages=HI, extra_body=fields
+    ) as stream:
+        assert summarise(stream.until_done().current_completion_snapshot.choices[0]) == plain
+    return plain
+
+
+def test_tools_and_earlier_calls_reach_the_template(server):
+    call = {"name": "weather", "arguments": '{"city": "Oslo"}'}
+    messages = [
+        *HI,
+        {"role": "assistant", "content": None, "tool_calls": [{"id": "1", "function": call}]},
+        {"role": "tool", "tool_call_id": "1", "content": "Rain"},
+    ]
+    tokens = server.post("/tokenize", messages=messages, tools=TOOLS).json()["tokens"]
+    text = server.post("/detokenize", tokens=tokens).json()["prompt"]
+    assert text.startswith("weather;clock;called with Oslo;")
+    assert server.chat(messages, tools=TOOLS, max_tokens=1).usage.prompt_tokens == len(tokens)
+
+
+def test_a_named_tool_is_enforced(server):
+    choice = {"type": "function", "function": {"name": "weather"}}
+    expected = ("", [("weather", {"city": "Oslo"})], "tool_calls")
+    assert turn(server, tool_choice=choice, seed=0) == expected
+
+
+@pytest.mark.parametrize("is_parallel", [True, False])
+def test_a_required_call_is_enforced(server, is_parallel):
+    fields = {"tool_choice": "required", "parallel_tool_calls": is_parallel, "temperature": 20}
+    turns = [turn(server, seed=seed, **fields) for seed in range(8)]
+    assert {(content, reason) for content, _, reason in turns} == {("", "tool_calls")}
+    assert (max(len(calls) for _, calls, _ in turns) > 1) == is_parallel
+    for _, calls, _ in turns:
+        assert calls
+        for name, arguments in calls:
+            jsonschema.validate(arguments, SCHEMAS[name])
+
+
+OSLO, CLOCK = ("weather", {"city": "Oslo"}), ("clock", {})
+
+
+@pytest.mark.parametrize(
+    ("text", "content", "calls"),
+    [
+        (tagged("weather", city="Oslo"), "", [OSLO]),
+        (f"Well.\n{tagged('weather', city='Oslo')}\n{tagged('clock')}\n", "Well.", [OSLO, CLOCK]),
+        (tagged("clock").removesuffix("</tool_call>"), "", [CLOCK]),
+        (tagged("weather", city="</tool_call>"), "", [("weather", {"city": "</tool_call>"})]),
+        (tagged("unknown"), None, []),
+        ("<tool_call>{broken</tool_call> ", None, []),
+        ("1 < 2 <tool", None, []),
+    ],
+)
+def test_auto_finds_calls_and_loses_no_other_text(server, text, content, calls):
+    expected = (text if content is None else content, calls, "tool_calls" if calls else "stop")
+    assert turn(server, seed=server.script(text)) == expected
+
+
+def test_none_makes_no_call(server):
+    text = tagged("clock")
+    assert turn(server, seed=server.script(text), tool_choice="none") == (text, [], "stop")
+
+
+def test_a_call_that_the_limit_cuts_is_not_made(server):
+    _, calls, reason = turn(server, tool_choice="required", max_tokens=5, seed=0)
+    assert (calls, reason) == ([], "length")
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"tool_choice": "required"}, "tool_choice"),
+        ({"tools": TOOLS, "tool_choice": "any"}, "tool_choice"),
+        ({"tools": TOOLS[:1], "tool_choice": TOOLS[1]}, "tool_choice"),
+        ({"tools": [WEATHER, WEATHER]}, "tools"),
+        ({"tools": [{"type": "function", "function": {}}]}, "tools[0].function.name"),
+        ({"tools": [tool("f", a={"type": "banana"})], "tool_choice": "required"}, "tools"),
+        ({"tools": TOOLS, "response_format": {"type": "json_object"}}, "response_format"),
+    ],
+)
+def test_mistakes(server, fields, param):
+    assert server.refuse(CHAT, messages=HI, **fields)["param"] == param
+
+
+def read_in_parts(reader, parts):
+    pieces = [piece for part in parts for piece in reader.read(part, is_last=False)]
+    pieces += reader.read("", is_last=True)
+    content = "".join(piece for piece in pieces if isinstance(piece, str))
+    return content, [piece for piece in pieces if not isinstance(piece, str)]
+
+
+FRAGMENTS = ["<tool_call>", "</tool_call>", '{"name":"f"}', '"', "\\", "<", " ", "\n", "a"]
+
+
+@settings(derandomize=True, max_examples=500, deadline=None)
+@given(st.lists(st.sampled_from([*FRAGMENTS, tagged("f", a="}</tool_call>")])).map("".join))
+def test_tags_read_the_same_whole_or_by_the_character(text):
+    whole = read_in_parts(TagReader({"f"}, True), [text])
+    assert read_in_parts(TagReader({"f"}, True), text) == whole
+    assert whole[1] or whole[0] == text
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.lists(st.dictionaries(st.text('"}]\\a'), st.text('"}]\\a') | st.integers()), min_size=1))
+def test_a_list_of_calls_reads_back_by_the_character(arguments):
+    text = json.dumps([{"name": 'f"}', "arguments": each} for each in arguments], indent=1)
+    content, calls = read_in_parts(ListReader(), text)
+    assert (content, [json.loads(call.arguments) for call in calls]) == ("", arguments)
