@@ -1,4 +1,4 @@
-"""An add-on that a test steers through files: it scripts answers, and holds or breaks steps."""
+"""An add-on that a test steers through files: it scripts answers, and holds or breaks work."""
 
 import os
 import time
@@ -32,6 +32,10 @@ def bedplate_wrap_graph(runner):
 
 @hookimpl
 def bedplate_logits_processor(params, sequence):
+    if "slow" in (wanted := str(params.extra)):  # It stands for a grammar that takes its time.
+        _file(f"compiling-{hash(wanted)}").touch()
+        while _file("slow").exists():
+            time.sleep(0.005)
     script = _file(f"script-{params.seed}")
     if not script.exists():
         return None

@@ -118,6 +118,27 @@ def test_usage_counts_cached_tokens(server):
     assert 128 <= second.cached_tokens < 200
 
 
+def test_a_streams_own_scoring_is_not_counted_as_cached(server):
+    body = {"prompt": [7, 8] * 100, "echo": True, "logprobs": 0, "stream": True}
+    last = events(server.post(COMPLETIONS, **body, stream_options={"include_usage": True}))[-1]
+    assert last["usage"]["prompt_tokens_details"] == {"cached_tokens": 0}
+
+
+def test_other_spellings(server):
+    assert server.text(PROMPT, temperature=1, top_p=0) == server.text(PROMPT)
+    assert server.text(PROMPT, max_completion_tokens=30) == server.text(PROMPT, max_tokens=30)
+
+
+def test_a_client_that_offers_http_2_is_served(server):
+    offer = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": ""}
+    assert server.http.post(COMPLETIONS, json={"prompt": PROMPT}, headers=offer).status_code == 200
+
+
+def test_a_conversation_beyond_the_context_can_be_counted(server):
+    messages = [{"role": "user", "content": "#" * 5000}]
+    assert server.post("/tokenize", messages=messages).json()["count"] > 5000
+
+
 def test_usage_in_every_chunk(server):
     options = {"include_usage": True, "continuous_usage_stats": True}
     chunks = server.streamed_chat(max_tokens=5, ignore_eos=True, stream_options=options)
@@ -185,6 +206,10 @@ def test_metrics_count_what_happened(server):
         (COMPLETIONS, {"temprature": 1}, "temprature"),
         (COMPLETIONS, {"temperature": -1}, "temperature"),
         (COMPLETIONS, {"max_tokens": True}, "max_tokens"),
+        (COMPLETIONS, {"max_tokens": 10**4300 - 1}, "max_tokens"),
+        (COMPLETIONS, {"min_tokens": 10**4300 - 1}, "min_tokens"),
+        (COMPLETIONS, {"prompt": [5] * 999, "echo": True, "logprobs": 20, "n": 128}, "logprobs"),
+        (CHAT, {"logprobs": True, "top_logprobs": 20, "n": 128}, "logprobs"),
         (COMPLETIONS, {"logprobs": 21}, "logprobs"),
         (COMPLETIONS, {"prompt": {"a": 1}}, "prompt"),
         (COMPLETIONS, {"prompt": [1, "a"]}, "prompt"),

@@ -206,6 +206,16 @@ def test_a_kill_and_a_full_disk_in_mid_run(batch, tmp_path):
     assert answers(batch.records()) == expected
 
 
+def test_a_pipes_lines_are_answered_as_they_come(batch, tmp_path):
+    os.mkfifo(batch.input)
+    with Puppeteer(tmp_path, *batch.arguments()) as child:
+        with batch.input.open("wb", buffering=0) as pipe:
+            pipe.write(prompts(1))
+            wait_for(lambda: batch.output.exists() and batch.output.stat().st_size)
+            pipe.write(prompts(1))
+        assert (child.finish(), len(batch.records())) == (0, 2)
+
+
 def test_memory_does_not_grow_with_the_file(batch, tmp_path):
     def peak_mib(count):
         batch.input.write_bytes(prompts(count, max_tokens=1, user="x" * 50_000))

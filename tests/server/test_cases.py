@@ -26,7 +26,7 @@ BYTES_PER_TOKEN = 30 * 2 * 3 * 64 * 2
 
 @pytest.fixture(scope="module")
 def shared(tmp_path_factory):
-    flags = ("--enable-admin", "--max-num-seqs", 8)
+    flags = ("--enable-admin", "--max-num-seqs", 8, "-o", "cpu.threads=1")
     with Server(tmp_path_factory.mktemp("real"), MODEL, *flags) as server:
         yield server
 

@@ -109,6 +109,7 @@ def test_a_large_body_of_unknown_length(server):
         (b'{"prompt": "caf\xe9"}', "UTF-8"),
         (b'{"prompt": "Hi", "seed": ' + b"9" * 5000 + b"}", "not valid JSON"),
         (b'{"prompt": ' + b"[" * 100_000, "recursion limit"),
+        (b'{"user": [' + b"[]," * 500_000 + b"[]]}", "opening brackets"),
     ],
     ids=lambda value: repr(value[:40]),
 )
@@ -126,6 +127,11 @@ def test_bodies_that_are_not_what_they_should_be(server, content, reason):
         (COMPLETIONS, "prompt", "a" * 10_000_000),
         (COMPLETIONS, "stop_token_ids", [5] * 65537),
         (CHAT, "messages", HI * 16385),
+        (
+            CHAT,
+            "messages",
+            [{"role": "assistant", "tool_calls": [{"function": {"name": "f"}}] * 513}],
+        ),
         (CHAT, "tools", [{}] * 513),
     ],
     ids=lambda value: str(value)[:20],

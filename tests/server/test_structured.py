@@ -1,12 +1,11 @@
 import json
 import re
-from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
 import pytest
 
 from bedplate import Engine, RequestError, SamplingParams
-from server.serving import CHAT, COMPLETIONS, HI
+from server.serving import CHAT, COMPLETIONS, HI, wait_for
 
 SCHEMA = {
     "type": "object",
@@ -61,7 +60,7 @@ def test_a_regex(server, pattern):
 
 
 def test_choices_are_plain_text(server):
-    choices = ['a "b" | c', "a.*", "🦉\n", "<|im_end|>", "a.*a"]
+    choices = ['a "b" | c', "a.*", "🦉\n", "<|im_end|>", "a.*a\x7f"]
     texts = finished_texts(server, structured_outputs={"choice": choices}, n=128, temperature=50)
     assert set(texts) == set(choices)
 
@@ -105,15 +104,34 @@ def test_what_cannot_be_followed_is_refused_before_any_output(server, fields, pa
     assert reason in error["message"]
 
 
-def test_a_schema_that_would_overflow_the_stack_harms_nobody(server):
+def test_a_schema_that_would_overflow_the_stack_is_refused(server):
     links = {
         f"d{n}": {"type": "array", "items": {"$ref": f"#/$defs/d{n + 1}"}} for n in range(4000)
     }
     schema = {"$ref": "#/$defs/d0", "$defs": {**links, "d4000": {"type": "null"}}}
-    with ThreadPoolExecutor() as pool:
-        refused = pool.submit(server.refuse, COMPLETIONS, prompt="Go", guided_json=schema)
-        assert server.complete("Go", ignore_eos=True).usage.completion_tokens == 16
-        assert "too complex" in refused.result()["message"]
+    assert "too complex" in server.refuse(COMPLETIONS, prompt="Go", guided_json=schema)["message"]
+
+
+def test_slow_grammars_hold_up_nobody_even_when_their_clients_leave(server):
+    def num_compiling():
+        return len(list(server.folder.glob("compiling-*")))
+
+    known = {"guided_choice": ["known"]}
+    server.text("Go", **known)
+    (server.folder / "slow").touch()
+    try:
+        for wave in range(5):
+            bodies = [{"prompt": "Go", "guided_choice": [f"slow {wave} {n}"]} for n in range(8)]
+            connections = [server.send_and_wait(COMPLETIONS, **body) for body in bodies]
+            wait_for(lambda: num_compiling() >= 8)
+            assert server.text("Go", **known) == "known"
+            for connection in connections:
+                connection.close()
+            assert server.complete("Go", ignore_eos=True).usage.completion_tokens == 16
+        assert num_compiling() == 8
+    finally:
+        (server.folder / "slow").unlink()
+    assert server.text("Go", guided_choice=["new"]) == "new"
 
 
 def test_from_python(tiny_model):

@@ -93,6 +93,15 @@ def test_auto_finds_calls_and_loses_no_other_text(server, text, content, calls):
     assert turn(server, seed=server.script(text)) == expected
 
 
+def test_a_call_that_a_stop_cuts_is_not_called_complete(server):
+    fields = {"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "weather"}}}
+    assert server.chat(**fields, stop=":").choices[0].finish_reason == "stop"
+
+
+def test_tools_do_not_bring_special_tokens_into_the_content(server):
+    assert turn(server, seed=server.script("a<|im_start|>b")) == ("ab", [], "stop")
+
+
 def test_none_makes_no_call(server):
     text = tagged("clock")
     assert turn(server, seed=server.script(text), tool_choice="none") == (text, [], "stop")

@@ -120,10 +120,11 @@ class AsyncEngine:
         *,
         tools: Tools | None = None,
         template_args: Mapping[str, Any] | None = None,
+        max_len: int | None = None,
     ) -> list[int]:
         """Return the prompt that `chat` would run."""
         return await asyncio.to_thread(
-            self._service.intake.chat_prompt, messages, tools, template_args
+            self._service.intake.chat_prompt, messages, tools, template_args, max_len
         )
 
     def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> AsyncStream:

@@ -93,9 +93,13 @@ class Engine:
         *,
         tools: Tools | None = None,
         template_args: Mapping[str, Any] | None = None,
+        max_len: int | None = None,
     ) -> list[int]:
-        """Return the prompt that `chat` would run. A message cannot spell a special token."""
-        return self._service.intake.chat_prompt(messages, tools, template_args)
+        """Return the prompt that `chat` would run. A message cannot spell a special token.
+
+        A prompt of more than `max_len` tokens, by default the context, is refused.
+        """
+        return self._service.intake.chat_prompt(messages, tools, template_args, max_len)
 
     def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> Stream:
         """Check and start one request, and return its tokens as they come."""

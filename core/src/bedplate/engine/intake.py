@@ -75,12 +75,18 @@ class Intake:
         return tokenizer.decode(checked, skip_special_tokens=skip_special_tokens)
 
     def chat_prompt(
-        self, messages: Conversation, tools: Tools | None, template_args: Mapping[str, Any] | None
+        self,
+        messages: Conversation,
+        tools: Tools | None,
+        template_args: Mapping[str, Any] | None,
+        max_len: int | None = None,
     ) -> list[int]:
         self._need_tokenizer("messages")
         assert self._chat
-        token_ids = self._chat.encode(messages, tools, template_args, self._max_model_len)
-        return self._check_prompt(token_ids, "messages")
+        max_len = max_len or self._max_model_len
+        token_ids = self._chat.encode(messages, tools, template_args, max_len)
+        validation.check_prompt_len(len(token_ids), max_len, "messages")
+        return validation.check_token_ids(token_ids, self._vocab_size, "messages")
 
     def generations(self, prompts: Prompt | Sequence[Prompt], params: Params) -> list[Generation]:
         return self._each(validation.split_prompts(prompts), params, self._encode, "Prompt")

@@ -70,9 +70,9 @@ class SamplingParams(UserInput):
     A value that is invalid, or a name that is unknown, raises `RequestError`.
     """
 
-    max_tokens: Annotated[Integer, Field(ge=0)] | None = None
+    max_tokens: Annotated[Integer, Field(ge=0, lt=2**63)] | None = None
     """None runs to the end of the context. Zero only scores the prompt."""
-    min_tokens: Annotated[Integer, Field(ge=0)] = 0
+    min_tokens: Annotated[Integer, Field(ge=0, lt=2**63)] = 0
     """No end token, stop token or stop string acts until this many are generated."""
     temperature: Annotated[Number, Field(ge=0)] = 1.0
     """Zero, or anything below 1e-5, is greedy."""

@@ -28,6 +28,7 @@ class Answer(ABC, Generic[BodyT]):
 
     params: SamplingParams
     default_max_tokens: int | None = None
+    echoes = False
 
     def __init__(self, backend: Backend, body: BodyT) -> None:
         self.backend = backend
@@ -35,6 +36,8 @@ class Answer(ABC, Generic[BodyT]):
         self.model = backend.find_model(body.model)
         self.field_names: dict[str, str] = {}
         """The client's names for the engine's arguments, where they differ."""
+        if body.max_completion_tokens is not None:
+            self.field_names["max_tokens"] = "max_completion_tokens"
         self._envelope = {
             "id": f"{self.ID_PREFIX}-{secrets.token_hex(16)}",
             "created": int(time.time()),
@@ -48,7 +51,7 @@ class Answer(ABC, Generic[BodyT]):
         # Spelling out many logprobs takes seconds.
         choices = await asyncio.to_thread(self._whole_choices, outputs)
         envelope = {**self._envelope, "object": self.WHOLE_OBJECT}
-        return {**envelope, "choices": choices, "usage": run.usage()}
+        return {**envelope, "choices": choices, "usage": self._usage(run)}
 
     async def chunks(self) -> AsyncGenerator[list[Json]]:
         """Yield the chunks that are ready, together. Any refusal comes before the first yield."""
@@ -60,14 +63,14 @@ class Answer(ABC, Generic[BodyT]):
             async with await self._make_run() as run:
                 while news := await run.take():
                     if options.continuous_usage_stats:
-                        envelope["usage"] = run.usage()
+                        envelope["usage"] = self._usage(run)
                     yield [
                         {**envelope, "choices": [choice]}
                         for index, delta in news
                         for choice in self._chunk_choices(index, delta)
                     ]
         if options.include_usage:
-            yield [{**envelope, "choices": [], "usage": run.usage()}]
+            yield [{**envelope, "choices": [], "usage": self._usage(run)}]
 
     @property
     def vocabulary(self) -> Sequence[bytes]:
@@ -75,9 +78,19 @@ class Answer(ABC, Generic[BodyT]):
             raise ApiError("logprobs and echo need a model that has a tokenizer.json.", "logprobs")
         return self.model.vocabulary
 
+    def _usage(self, run: Run) -> Json:
+        return run.usage()
+
     async def _make_run(self) -> Run:
         prompts = await self._make_prompts()
-        return Run(self.backend, self.model, prompts, self.params, self.default_max_tokens)
+        return Run(
+            self.backend,
+            self.model,
+            prompts,
+            self.params,
+            self.default_max_tokens,
+            echoes=self.echoes,
+        )
 
     @abstractmethod
     async def _make_prompts(self) -> Sequence[Prompt]: ...

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 
 from bedplate import AsyncEngine
 from bedplate_server.api.errors import ApiError
+from bedplate_server.api.grammar_gate import GrammarGate
 from bedplate_server.api.metrics import Metrics
 
 _THREADS = 32
-_THREADS_FOR_GRAMMARS = 8
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Backend:
         self._max_queue = max_queue
         # The engine checks requests in this executor, and slow grammars must not fill it.
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
-        self.compiling = asyncio.Semaphore(_THREADS_FOR_GRAMMARS)
+        self.grammars = GrammarGate()
         self.name_model(names)
 
     def name_model(self, names: Sequence[str]) -> None:

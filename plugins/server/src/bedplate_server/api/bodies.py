@@ -13,6 +13,8 @@ from pydantic_core import from_json
 from bedplate_server.api.errors import ApiError
 
 MOST_BODY_BYTES = 16 << 20
+# Each list or object takes some hundred times the memory of its text.
+_MOST_BRACKETS = 500_000
 
 to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
 
@@ -64,6 +66,8 @@ def too_large(noun: str) -> ApiError:
 
 
 def parse_object(data: bytes, noun: str) -> dict[str, Any]:
+    if data.count(b"[") + data.count(b"{") > _MOST_BRACKETS:
+        raise ApiError(f"The {noun} has over {_MOST_BRACKETS} opening brackets. Send less at once.")
     try:
         # This parser refuses nesting beyond 200 levels, and lone surrogates.
         value = from_json(data.decode("utf-8-sig"), allow_inf_nan=False)
@@ -73,7 +77,9 @@ def parse_object(data: bytes, noun: str) -> dict[str, Any]:
             "Encode it as UTF-8."
         ) from None
     except ValueError as error:
-        raise ApiError(f"The {noun} is not valid JSON: {error}.", code="invalid_json") from None
+        # "line 1" would be taken for that of a batch's file.
+        reason = str(error) if b"\n" in data else str(error).replace("line 1 column", "column")
+        raise ApiError(f"The {noun} is not valid JSON: {reason}.", code="invalid_json") from None
     if not isinstance(value, dict):
         raise ApiError(f"The {noun} is {reprlib.repr(value)}. It must be a JSON object.")
     return value

@@ -16,7 +16,7 @@ from bedplate_server.api.errors import ApiError, renaming
 from bedplate_server.api.fields import GenerationBody, NumAlternatives
 from bedplate_server.api.logprobs import chat_logprobs
 from bedplate_server.api.run import Prompt
-from bedplate_server.api.tool_calls import Reader
+from bedplate_server.api.tool_calls import OPENING_TAG, Reader
 from bedplate_server.api.tool_choice import plan_tool_use
 
 
@@ -38,7 +38,6 @@ class ChatBody(GenerationBody, ConversationFields):
     }
 
     messages: SkipValidation[list[dict[str, Any]]]
-    max_completion_tokens: SkipValidation[int | None] = None
     logprobs: bool = False
     top_logprobs: NumAlternatives = 0
     tool_choice: SkipValidation[str | dict[str, Any]] = "auto"
@@ -68,24 +67,25 @@ class ChatAnswer(Answer[ChatBody]):
                     "tool_choice to 'none', 'required' or a function.",
                     field,
                 )
-            # In some vocabularies the tags are special tokens.
-            defaults = {**defaults, "skip_special_tokens": False}
-        self.field_names = {"prompt": "messages", "extra": next(iter(structures), "extra")}
-        if body.max_completion_tokens is not None:
-            self.field_names["max_tokens"] = "max_completion_tokens"
+        self._reads_tags = bool(tool_use and not tool_use.schema)
+        self.field_names |= {"prompt": "messages", "extra": next(iter(structures), "extra")}
         with renaming(self.field_names):
             self.params = body.sampling(
-                defaults,
-                structures,
-                max_tokens=body.max_completion_tokens,
-                logprobs=body.top_logprobs if body.logprobs else None,
+                defaults, structures, logprobs=body.top_logprobs if body.logprobs else None
             )
         self._new_reader = tool_use.new_reader if tool_use else Reader
         self._turns: dict[int, _Turn] = {}
 
     async def _make_prompts(self) -> Sequence[Prompt]:
         self.backend.check_room(self.params.n)
-        return [await self.body.encode(self.backend.engine)]
+        engine = self.backend.engine
+        prompt = await self.body.encode(engine)
+        if self._reads_tags and self.body.skip_special_tokens is None:
+            # In some vocabularies the tags are special tokens.
+            tag = await engine.tokenize(OPENING_TAG, add_special_tokens=False)
+            if not await engine.detokenize(tag, skip_special_tokens=True):
+                self.params = self.params.model_copy(update={"skip_special_tokens": False})
+        return [prompt]
 
     def _whole_choices(self, outputs: Sequence[Output]) -> list[Json]:
         choices = []
@@ -115,10 +115,14 @@ class ChatAnswer(Answer[ChatBody]):
             has_end_token = has_stopped and not isinstance(part.stop_reason, str)
             entries = part.logprobs[:-1] if has_end_token else part.logprobs
             logprobs = chat_logprobs(entries, self.vocabulary)
+        finish_reason: str | None = part.finish_reason
+        # A stop string or token may have cut the arguments short.
+        if has_stopped and turn.num_calls and (part.stop_reason is None or self._reads_tags):
+            finish_reason = "tool_calls"
         return {
             "index": part.index,
             "logprobs": logprobs,
-            "finish_reason": "tool_calls" if has_stopped and turn.num_calls else part.finish_reason,
+            "finish_reason": finish_reason,
             "stop_reason": part.stop_reason,
         }
 

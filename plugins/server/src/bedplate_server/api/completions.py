@@ -10,7 +10,7 @@ from pydantic import SkipValidation
 from bedplate import Completion, Delta, Logprob, Output, SamplingParams
 from bedplate_server.api.answer import Answer, Json
 from bedplate_server.api.backend import Backend
-from bedplate_server.api.errors import ApiError
+from bedplate_server.api.errors import ApiError, renaming
 from bedplate_server.api.fields import GenerationBody, NumAlternatives
 from bedplate_server.api.logprobs import CompletionLogprobs
 from bedplate_server.api.run import Prompt, Run
@@ -41,12 +41,14 @@ class CompletionAnswer(Answer[CompletionBody]):
         structures = body.structures()
         # A stream would learn the prompt's logprobs only at its end, so it asks for them apart.
         scoring = body.logprobs if body.echo and not body.stream else None
-        self.params = body.sampling(
-            defaults, structures, logprobs=body.logprobs, prompt_logprobs=scoring
-        )
-        if body.max_tokens is None and "max_tokens" not in defaults:
+        self.field_names["extra"] = next(iter(structures), "extra")
+        with renaming(self.field_names):
+            self.params = body.sampling(
+                defaults, structures, logprobs=body.logprobs, prompt_logprobs=scoring
+            )
+        self.echoes = body.echo
+        if self.params.max_tokens is None and "max_tokens" not in defaults:
             self.default_max_tokens = max(_DEFAULT_MAX_TOKENS, self.params.min_tokens)
-        self.field_names = {"extra": next(iter(structures), "extra")}
         self._prompts = _split_prompts(body.prompt)
         self._scored: Sequence[Output] = ()
         self._tables: dict[int, CompletionLogprobs] = {}
@@ -64,9 +66,16 @@ class CompletionAnswer(Answer[CompletionBody]):
             ]
         if body.echo and body.stream and body.logprobs is not None:
             scoring = SamplingParams(max_tokens=0, prompt_logprobs=body.logprobs)
-            async with Run(self.backend, self.model, prompts, scoring) as run:
+            async with Run(self.backend, self.model, prompts, scoring, echoes=True) as run:
                 self._scored = await run.outputs()
         return prompts
+
+    def _usage(self, run: Run) -> Json:
+        usage = run.usage()
+        if self._scored:  # What the cache supplied after the scoring saved nothing.
+            cached = sum(output.num_cached_tokens for output in self._scored)
+            usage["prompt_tokens_details"]["cached_tokens"] = cached
+        return usage
 
     def _whole_choices(self, outputs: Sequence[Output]) -> list[Json]:
         self._scored = outputs

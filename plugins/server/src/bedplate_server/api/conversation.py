@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import asyncio
+import itertools
 import reprlib
 from typing import Annotated, Any, Literal
 
@@ -52,13 +54,15 @@ class ConversationFields(Body):
                 raise ApiError(f"Two tools are named {tool.function.name!r}. Rename one.", "tools")
         return found
 
-    async def encode(self, engine: AsyncEngine) -> list[int]:
+    async def encode(self, engine: AsyncEngine, max_len: int | None = None) -> list[int]:
         if not isinstance(self.messages, list) or not 0 < len(self.messages) <= MOST_MESSAGES:
             raise ApiError(f"messages must be a list of 1 to {MOST_MESSAGES} messages.", "messages")
-        messages = [_adapt(message, at) for at, message in enumerate(self.messages)]
+        messages = await asyncio.to_thread(list, map(_adapt, self.messages, itertools.count()))
         args = {"add_generation_prompt": self.add_generation_prompt, **self.chat_template_kwargs}
         with renaming({"template_args": "chat_template_kwargs"}):
-            return await engine.chat_prompt(messages, tools=self.tools, template_args=args)
+            return await engine.chat_prompt(
+                messages, tools=self.tools, template_args=args, max_len=max_len
+            )
 
 
 def _adapt(message: Any, at: int) -> dict[str, Any]:
@@ -71,8 +75,10 @@ def _adapt(message: Any, at: int) -> dict[str, Any]:
         )
     adapted = {**message, "role": "system" if role == "developer" else role}
     if calls := adapted.pop("tool_calls", None):
-        if not isinstance(calls, list):
-            raise ApiError(f"messages[{at}].tool_calls must be a list.", "messages")
+        if not isinstance(calls, list) or len(calls) > MOST_TOOLS:
+            raise ApiError(
+                f"messages[{at}].tool_calls must be a list of up to {MOST_TOOLS} calls.", "messages"
+            )
         adapted["tool_calls"] = [_adapt_call(call, at) for call in calls]
     return adapted
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -95,6 +96,7 @@ class GenerationBody(SamplingFields):
     }
 
     model: str | None = None
+    max_completion_tokens: SkipValidation[int | None] = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     response_format: ResponseFormat | None = None
@@ -128,6 +130,9 @@ class GenerationBody(SamplingFields):
             first, second, *_ = structures
             raise ApiError(f"{first} and {second} cannot be combined. Send only one.", second)
         sent = {name: getattr(self, name) for name in SamplingFields.model_fields}
+        own["max_tokens"] = self.max_completion_tokens
+        if self.top_p == 0 and self.top_p is not False:  # OpenAI's way to keep only the likeliest
+            own["top_p"] = sys.float_info.min
         values = dict(defaults)
         for name, value in (*sent.items(), *own.items()):
             if isinstance(value, list | dict) and len(value) > _MOST_LISTED_TOKENS:

@@ -5,17 +5,20 @@ from __future__ import annotations
 import asyncio
 from collections import deque
 from collections.abc import Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
+from functools import partial
 from typing import Any, Self
 
 from bedplate import AsyncStream, Delta, Output, RequestError, SamplingParams
 from bedplate_server.api.backend import Backend, ServedModel
+from bedplate_server.api.errors import ApiError
 from bedplate_server.api.metrics import RequestClock
 
 Prompt = str | Sequence[int]
 
 # A slow reader's backlog is written out in turns, between which others are served.
 _MOST_DELTAS_AT_ONCE = 128
+_MOST_REPLY_ENTRIES = 2_000_000
 
 
 class Run:
@@ -31,7 +34,11 @@ class Run:
         prompts: Sequence[Prompt],
         params: SamplingParams,
         default_max_tokens: int | None = None,
+        *,
+        echoes: bool = False,
     ) -> None:
+        self._echoes = echoes
+        self._reply_entries = 0
         self._prompts = prompts
         self._default_max_tokens = default_max_tokens
         self._streams: list[AsyncStream] = []
@@ -74,7 +81,8 @@ class Run:
             await self._has_news.wait()
         if self._error:
             raise self._error
-        news = [self._news.popleft() for _ in range(min(len(self._news), _MOST_DELTAS_AT_ONCE))]
+        most = 1 if self._echoes else _MOST_DELTAS_AT_ONCE  # One may bring a whole prompt.
+        news = [self._news.popleft() for _ in range(min(len(self._news), most))]
         self._num_taken += sum(len(delta.token_ids) for _, delta in news)
         return news
 
@@ -96,15 +104,32 @@ class Run:
 
     async def _start(self, number: int, prompt: Prompt) -> None:
         try:
-            async with self._backend.compiling if self._params.extra else nullcontext():
-                stream = await self._submit(prompt)
+            submit, wanted = partial(self._submit, prompt), self._params.extra
+            stream = await (self._backend.grammars.admit(wanted, submit) if wanted else submit())
         except RequestError as error:
             if len(self._prompts) > 1:
                 error.args = (f"Prompt at index {number}: {error}",)
             raise
         self._streams.append(stream)
         self._backend.check_unchanged(self._model)
+        self._check_reply_size(len(stream.prompt_token_ids))
         self._pumps.append(asyncio.create_task(self._pump(number * self._params.n, stream)))
+
+    def _check_reply_size(self, prompt_len: int) -> None:
+        """A short request can ask for gigabytes. One sequence's reply is bounded by the context."""
+        params = self._params
+        alternatives = params.prompt_logprobs if params.logprobs is None else params.logprobs
+        tokens = prompt_len if self._echoes else 0
+        if params.logprobs is not None:
+            limit = self._default_max_tokens if params.max_tokens is None else params.max_tokens
+            tokens += self._model.max_model_len - prompt_len if limit is None else limit
+        self._reply_entries += params.n * tokens * (1 + (alternatives or 0))
+        if self._reply_entries > _MOST_REPLY_ENTRIES and len(self._prompts) * params.n > 1:
+            raise ApiError(
+                f"The reply could hold over {_MOST_REPLY_ENTRIES} logprobs and echoed tokens. "
+                "Lower n, logprobs or max_tokens, or send fewer prompts.",
+                "logprobs" if alternatives is not None else "echo",
+            )
 
     async def _submit(self, prompt: Prompt) -> AsyncStream:
         engine, params = self._backend.engine, self._params

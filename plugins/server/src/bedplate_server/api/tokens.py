@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import SkipValidation
 
@@ -17,6 +17,11 @@ MOST_TOKENS = 1_000_000
 
 
 class TokenizeBody(ConversationFields):
+    UNSUPPORTED: ClassVar[dict[str, tuple[Any, ...]]] = {
+        "continue_final_message": (False,),
+        "return_token_strs": (False,),
+    }
+
     model: str | None = None
     prompt: str | None = None
     add_special_tokens: bool = True
@@ -32,7 +37,7 @@ async def tokenize(backend: Backend, body: TokenizeBody) -> dict[str, Any]:
     if (body.prompt is None) == (body.messages is None):
         raise ApiError("Send either prompt or messages.", "prompt")
     if body.prompt is None:
-        tokens = await body.encode(backend.engine)
+        tokens = await body.encode(backend.engine, MOST_TOKENS)
     else:
         tokens = await tokenize_text(backend.engine, body.prompt, body.add_special_tokens)
     return {"count": len(tokens), "max_model_len": model.max_model_len, "tokens": tokens}

@@ -7,7 +7,8 @@ import re
 from collections.abc import Collection, Generator, Iterator
 from dataclasses import dataclass
 
-_OPEN, _CLOSE = "<tool_call>", "</tool_call>"
+OPENING_TAG = "<tool_call>"
+_CLOSING_TAG = "</tool_call>"
 _STRING = r'"(?:[^"\\]|\\.)*+"'
 _OUTSIDE_STRINGS = re.compile(rf'(?:[^"]|{_STRING})*+', re.DOTALL)
 _CALL_START = re.compile(rf'[\s,\[]*\{{\s*"name"\s*:\s*({_STRING})\s*,\s*"arguments"\s*:\s*')
@@ -78,15 +79,15 @@ class TagReader(Reader):
 
     def read(self, text: str, *, is_last: bool) -> Iterator[Piece]:
         self._held += text
-        while (start := self._held.find(_OPEN)) >= 0:
+        while (start := self._held.find(OPENING_TAG)) >= 0:
             start -= yield from self._release(len(self._held[:start].rstrip()))
-            inside = start + len(_OPEN)
+            inside = start + len(OPENING_TAG)
             stop = _find_close(self._held, inside)
             if stop < 0 and not is_last:
                 return
             # Models often end their turn without the closing tag.
             stop = len(self._held) if stop < 0 else stop
-            end = stop + len(_CLOSE)
+            end = stop + len(_CLOSING_TAG)
             if call := self._parse(self._held[inside:stop]):
                 if self._is_parallel or not self._has_called:
                     yield call
@@ -123,12 +124,12 @@ class TagReader(Reader):
 
 def _find_close(text: str, start: int) -> int:
     """Return where the first closing tag is that no JSON string holds, or -1."""
-    found = text.find(_CLOSE, start)
+    found = text.find(_CLOSING_TAG, start)
     while found >= 0 and not _OUTSIDE_STRINGS.fullmatch(text, start, found):
-        found = text.find(_CLOSE, found + 1)
+        found = text.find(_CLOSING_TAG, found + 1)
     return found
 
 
 def _without_partial_tag(text: str) -> str:
     start = text.rfind("<")
-    return text[:start] if start >= 0 and _OPEN.startswith(text[start:]) else text
+    return text[:start] if start >= 0 and OPENING_TAG.startswith(text[start:]) else text

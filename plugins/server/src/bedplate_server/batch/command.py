@@ -16,13 +16,12 @@ from rich.console import Console
 
 from bedplate import AsyncEngine, SamplingParams, SettingsError
 from bedplate.cli import EngineFlags
-from bedplate.plugin import Logger
 from bedplate_server.api.backend import Backend
 from bedplate_server.api.errors import ApiError
 from bedplate_server.arguments import ModelName, ServedNames
 from bedplate_server.batch.lines import Line, count_lines, open_input, read_lines
 from bedplate_server.batch.output import OutputFile
-from bedplate_server.batch.requests import Outcome, answer_line
+from bedplate_server.batch.requests import Outcome, answer_line, log
 from bedplate_server.batch.window import run_in_order
 
 _INPUT = typer.Option("--input", "-i", metavar="FILE", help="The requests, as JSON Lines.")
@@ -33,8 +32,6 @@ _OVERWRITE = typer.Option("--overwrite", help="Replace the output if it exists."
 # Finished lines wait behind a long one, and meanwhile others must keep the engine busy.
 _LINES_PER_SEQUENCE = 4
 _MOST_ERRORS_SHOWN = 10
-
-log = Logger("batch")
 
 
 def batch(

@@ -126,7 +126,7 @@ def _make_record(outcome: Outcome, model: str) -> dict[str, Any]:
     line, reply = outcome.line, outcome.reply
     response = error = None
     if isinstance(reply, ApiError):
-        code = reply.code or "invalid_request"
+        code = reply.code or ("invalid_request" if reply.status < 500 else "server_error")
         error = {"code": code, "message": f"Line {line.number}: {reply}", "param": reply.param}
     else:
         response = {"status_code": 200, "request_id": reply["id"], "body": reply}

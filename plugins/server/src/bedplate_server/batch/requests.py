@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import hashlib
 import reprlib
+import traceback
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from bedplate import RequestError
+from bedplate.plugin import Logger
 from bedplate_server.api.backend import Backend
 from bedplate_server.api.bodies import Body, parse_object, read_body, too_large
 from bedplate_server.api.endpoints import CHAT, COMPLETIONS, ENDPOINTS
@@ -16,6 +17,8 @@ from bedplate_server.api.errors import ApiError, as_api_error
 from bedplate_server.batch.lines import Line
 
 _ID_FIELDS = ("custom_id", "id")
+
+log = Logger("batch")
 
 
 class _Envelope(Body):
@@ -55,7 +58,10 @@ async def answer_line(backend: Backend, line: Line, defaults: Mapping[str, Any])
         return Outcome(
             line, custom_id, await ENDPOINTS[url].answer(backend, body, defaults).whole()
         )
-    except (ApiError, RequestError) as error:
+    except Exception as error:
+        if backend.engine.closed:
+            raise
+        log.debug(f"Line {line.number}: {''.join(traceback.format_exception(error))}")
         return Outcome(line, custom_id, as_api_error(error))
 
 

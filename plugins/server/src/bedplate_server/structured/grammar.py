@@ -30,6 +30,7 @@ def write_grammar(wanted: Any) -> str:
             rules = f"start: /{regex_to_lark(_check_text(pattern, 'regex'), use_ascii='d')}/"
         case [("choice", [_, *_] as choices)] if all(isinstance(each, str) for each in choices):
             spelt = " | ".join(json.dumps(each, ensure_ascii=False) for each in choices)
+            spelt = spelt.replace("\x7f", r"\u007f")  # JSON allows it as it is, but Lark does not.
             rules = f"start: CHOICE\nCHOICE: {_check_text(spelt, 'list of choices')}"
         case _:
             raise RequestError(

@@ -57,7 +57,8 @@ class AnswerReply(Response):
             work.result()
 
     async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await json_reply(await self._answer.whole())(scope, receive, send)
+        data = await asyncio.to_thread(_encode_by_choice, await self._answer.whole())
+        await Response(data, media_type="application/json")(scope, receive, send)
 
     async def _stream(self, send: Send) -> None:
         async def write(data: bytes, *, more: bool = True) -> None:
@@ -75,6 +76,12 @@ class AnswerReply(Response):
             except Exception as error:
                 await write(_events([_report(error).as_json()]))
         await write(b"data: [DONE]\n\n", more=False)
+
+
+def _encode_by_choice(reply: dict[str, Any]) -> bytes:
+    """No other thread runs during a call of the encoder, so each call gets only a part."""
+    choices = ",".join([to_json(choice) for choice in reply.pop("choices")])
+    return f'{to_json(reply)[:-1]},"choices":[{choices}]}}'.encode()
 
 
 def _events(chunks: Iterable[Any]) -> bytes:

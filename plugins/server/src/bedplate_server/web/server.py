@@ -27,7 +27,8 @@ class Server(uvicorn.Server):
     def __init__(self, app: ASGIApp, backend: Backend) -> None:
         config = uvicorn.Config(
             app,
-            http="httptools",
+            # httptools drops the body of a request that offers HTTP/2, as Java's client does.
+            http="h11",
             ws="none",
             lifespan="off",
             log_config=None,
