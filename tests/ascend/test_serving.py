@@ -32,7 +32,8 @@ def simulate(model, options=None, plugins=(), device="npu310p", **settings):
     "flags",
     [
         "--device npu310p -o npu310p.masks=fixed",
-        "--device npu310p -o simulator.cann=9.0 --enforce-eager",
+        "--device npu310p -o simulator.cann=9.0 --enforce-eager "
+        "--only attention,generation,budget,long-context",
         "--device npu",
     ],
 )

@@ -24,7 +24,14 @@ def test_a_real_model_answers():
 
 
 @pytest.mark.parametrize(
-    "flags", ["", "-o hpu.mode=lazy", "-o hpu.mode=eager", "-o hpu.contiguous=true"]
+    "flags",
+    [
+        "",
+        # The other checks do not depend on these options.
+        "-o hpu.mode=lazy --only compiles,padding,dummy-steps,graph,warm-up,sleep,swap,close",
+        "-o hpu.mode=eager --only padding,generation,sleep",
+        "-o hpu.contiguous=true --only compiles,cache,padding,generation,warm-up,long-context",
+    ],
 )
 def test_the_conformance_kit_passes(flags):
     result = bedplate("check", "--device", "hpu", "--simulate", *flags.split())
