@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import time
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,12 @@ class Bedplate:
 
     def time(self, prompts: list[list[int]], new_tokens: int) -> Timing:
         return time_requests(self._engine, prompts, new_tokens)
+
+    def embed(self, texts: list[str]) -> tuple[float, list[list[float]]]:
+        """Return the seconds that it took, and the vectors."""
+        started = time.perf_counter()
+        vectors = self._engine.embed(texts, truncate=True)
+        return time.perf_counter() - started, vectors.tolist()
 
     def save_logits(self, token_ids: list[int], path: str) -> None:
         np.save(path, self._engine.logits(token_ids).numpy())

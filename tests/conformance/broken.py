@@ -17,6 +17,7 @@ from bedplate.plugin import (
     PortableWeight,
     Probe,
     Runner,
+    SequenceRun,
     SequenceShape,
     hookimpl,
 )
@@ -239,6 +240,49 @@ class PadsIntoBlock0(Graphs):
 class PadsIntoANeighbour(Graphs):
     def padding_block(self, step):
         return step.block_tables[-1][0]
+
+
+@spoils("leaks-state")
+class LeaksState(Kernels):
+    """A new sequence goes on from what its slot's last owner left."""
+
+    def gated_delta(self, query, key, value, interval, strength, rates, batch, *rest):
+        never_fresh = replace(batch, positions=batch.positions + 1)
+        return super().gated_delta(query, key, value, interval, strength, rates, never_fresh, *rest)
+
+
+@spoils("pads-into-slot-0")
+class PadsIntoSlot0(Graphs):
+    def padding_slot(self):
+        return 0
+
+
+@spoils("dummies-in-slot-0")
+class DummiesInSlot0(Graphs):
+    def run(self, step):
+        if step.kind == "dummy":
+            step = replace(step, state_slots=[0] * len(step.query_lens))
+        return super().run(step)
+
+
+@spoils("loses-rotated-keys")
+class LosesRotatedKeys(Blocks):
+    def read_block(self, layer, block):
+        keys, values = super().read_block(layer, block)
+        return keys * (keys.shape == values.shape), values
+
+
+@spoils("mixes-sequences")
+class MixesSequences(Kernels):
+    def encoder_attention(self, query, key, value, batch, spec):
+        runs = [SequenceRun(len(query), batch.rows.new_tensor([len(query)]), batch.rows[:1])]
+        return super().encoder_attention(query, key, value, replace(batch, runs=runs), spec)
+
+
+@spoils("routes-without-its-bias")
+class RoutesWithoutItsBias(Kernels):
+    def route(self, x, router, bias, spec):
+        return super().route(x, router, None, spec)
 
 
 @spoils("dummies-in-block-0")

@@ -8,6 +8,7 @@ import weakref
 from dataclasses import replace
 
 from bedplate.plugin import (
+    ALL_LAYERS,
     PLAIN_LAYOUT,
     BudgetItem,
     Cache,
@@ -46,6 +47,7 @@ class Card(Device):
         dtypes=("float32", "bfloat16"),
         kv_cache_dtypes=("float32", "bfloat16"),
         quantizations=("int8",),
+        layers=ALL_LAYERS,
     )
 
     def __init__(self, config):
@@ -78,15 +80,22 @@ class Kernels(Ops):
 
 class Blocks(Cache):
     def __init__(self, config, device, num_blocks):
-        size = config.settings.block_size
-        shapes = [(num_blocks + 1, size, x.num_kv_heads, x.head_size) for x in config.model.layers]
+        blocks, slots = (num_blocks + 1, config.settings.block_size), config.num_state_slots + 1
+        state_dtype = config.settings.mamba_cache_dtype
         layers = [
-            tuple(allocate(shape, config.kv_cache_dtype, device) for _ in "kv") for shape in shapes
+            (
+                *(
+                    allocate((*blocks, *x), config.kv_cache_dtype, device)
+                    for x in spec.token_shapes
+                ),
+                *(allocate((slots, *x), state_dtype, device) for x in spec.state_shapes),
+            )
+            for spec in config.model.layers
         ]
         super().__init__(
+            config,
             layout=PLAIN_LAYOUT,
             num_blocks=num_blocks,
-            block_size=size,
             size_bytes=sum(tensor.nbytes for layer in layers for tensor in layer),
             layers=layers,
         )
@@ -130,7 +139,11 @@ class Graphs(Runner):
             cached_lens=[*step.cached_lens, *[0] * extra],
             block_tables=[[*table, *[block] * (self.width - len(table))] for table in tables],
             rows=range(size),
+            state_slots=[*step.state_slots, *[self.padding_slot()] * extra],
         )
+
+    def padding_slot(self):
+        return self.cache.scratch_slot
 
     def padding_block(self, step):
         return self.cache.scratch_block
@@ -170,7 +183,7 @@ class Acme:
 
     def adjust(self, config):
         allowed = config.options(AcmeOptions).only_head_size
-        if allowed not in (None, config.model.layers[0].head_size):
+        if allowed not in (None, getattr(config.model.layers[0], "head_size", allowed)):
             raise UnsupportedError(f"Device 'acme' has kernels only for heads of {allowed}.")
 
     def budget(self, config, device):

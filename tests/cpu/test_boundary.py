@@ -7,12 +7,14 @@ import numpy as np
 import pytest
 import torch
 
-from bedplate.plugin import AttentionSpec, Step
+from bedplate.plugin import AttentionSpec, ExpertsSpec, Mamba2Spec, Step
 from bedplate_cpu import _native
 from bedplate_cpu.cache import CpuCache
 from support.cpu_ops import make_config, make_ops, packed, randn
 
 SPEC = AttentionSpec(num_heads=2, num_kv_heads=1, head_size=4, scale=1)
+RECURRENT = Mamba2Spec(num_heads=1, num_groups=1, key_size=2, value_size=4, conv_width=2)
+EXPERTS = ExpertsSpec(num_experts=2, top_k=3, intermediate_size=4)
 X = randn(2, 8)
 
 
@@ -34,6 +36,19 @@ def attention(ops, query=X, key=X[:, :4], layer=0, **step):
     cache = CpuCache(make_config([SPEC]), 2)
     batch = ops.prepare(Step(token_ids=[0, 0], rows=[], **defaults | step), cache)
     return ops.attention(query, key, key, batch, layer, SPEC)
+
+
+def convolve(ops, layer, taps=3, state_slots=(0,)):
+    step = Step(
+        token_ids=[0, 0],
+        query_lens=[2],
+        cached_lens=[0],
+        block_tables=[[0]],
+        rows=[],
+        state_slots=state_slots,
+    )
+    batch = ops.prepare(step, CpuCache(make_config([layer]), 2))
+    return ops.causal_conv(X, weight(ops, "parameter", taps, 8), "silu", batch, 0, RECURRENT)
 
 
 MISTAKES = [
@@ -59,6 +74,15 @@ MISTAKES = [
     (lambda o: attention(o, key=X), "number of features"),
     (lambda o: attention(o, query=X[:, :6]), "whole query heads"),
     (lambda o: attention(o, layer=1), "no such layer"),
+    (lambda o: attention(o, state_slots=[1]), "state slot is outside"),
+    (lambda o: attention(o, state_slots=[0, 0]), "each sequence"),
+    (lambda o: convolve(o, RECURRENT, state_slots=[]), "state slots"),
+    (lambda o: convolve(o, RECURRENT, taps=4), "wrong shape"),
+    (lambda o: convolve(o, SPEC), "another kind"),
+    (lambda o: o.stacked_linear(X, weight(o, "stack", 3, 4, 4)), "number of features"),
+    (lambda o: o.grouped_rms_norm(X, weight(o, "parameter", 8), 1e-5, 3), "these groups"),
+    (lambda o: o.route(X, weight(o, "router", 2, 8), None, EXPERTS), "so many experts"),
+    (lambda o: o.experts(X, X, *[weight(o, "stack", 8, 8, 8)] * 2, "silu", EXPERTS), "do not fit"),
     (lambda o: _native.Matrix(_native.Format.int16, 4, 4, np.zeros(8, np.uint8)), "wrong size"),
     (lambda o: _native.matrix_bytes(_native.Format.int16, 2**40, 2**40), "too large"),
     (lambda o: _native.Executor("avx9000", 1), "cannot run"),

@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 import threading
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -13,9 +14,9 @@ from bedplate import (
     SettingsError,
     UnsupportedError,
 )
+from bedplate.models.llama import Llama
 from bedplate.plugin import LayerSpec, MemoryReading, hookimpl
 from bedplate_cpu import _native, adjustments, device, host
-from support.cpu_ops import make_config
 from support.fake_host import FakeHost
 
 GIB = 1 << 30
@@ -109,8 +110,18 @@ def test_what_the_device_lacks_is_refused_by_name(tiny, monkeypatch):
     class SparseAttentionSpec(LayerSpec):
         pass
 
-    with pytest.raises(UnsupportedError, match="SparseAttentionSpec"):
-        adjustments.refuse_unsupported(make_config([SparseAttentionSpec()]))
+    class Sparse(Llama):
+        @classmethod
+        def read_spec(cls, raw):
+            return replace(super().read_spec(raw), layers=(SparseAttentionSpec(),))
+
+    class Adding:
+        @hookimpl
+        def bedplate_models(self):
+            return {"LlamaForCausalLM": Sparse}
+
+    with pytest.raises(UnsupportedError, match=r"'cpu' does not run .*SparseAttentionSpec"):
+        plan_of(tiny, plugins=[Adding()])
     with pytest.raises(UnsupportedError, match="quantization='awq'"):
         plan_of(tiny, quantization="awq")
     apple = host.Architecture("Arm", {"bfloat16": "it lacks FEAT_BF16"})

@@ -22,7 +22,12 @@ def axis(buckets, name):
 def chunk(length, cached_len, block_size=128):
     places = range(-(-(length + cached_len) // block_size))
     return Chunk(
-        token_ids=range(length), cached_len=cached_len, places=places, rows=[], first_result=0
+        token_ids=range(length),
+        cached_len=cached_len,
+        places=places,
+        state_slot=0,
+        rows=[],
+        first_result=0,
     )
 
 

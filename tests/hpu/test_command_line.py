@@ -28,7 +28,7 @@ def test_a_real_model_answers():
     [
         "",
         # The other checks do not depend on these options.
-        "-o hpu.mode=lazy --only compiles,padding,dummy-steps,graph,warm-up,sleep,swap,close",
+        "-o hpu.mode=lazy --only compiles,padding,dummy-steps,graph,warm-up,state,sleep,swap,close",
         "-o hpu.mode=eager --only padding,generation,sleep",
         "-o hpu.contiguous=true --only compiles,cache,padding,generation,warm-up,long-context",
     ],

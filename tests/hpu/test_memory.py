@@ -60,7 +60,7 @@ def test_every_figure_is_a_whole_number_and_none_is_negative(**figures):
 def test_slots_are_flat_and_end_with_the_pad_block(make_config):
     config = make_config()
     cache = HpuCache(config, "meta", 4146)
-    assert {tuple(x.shape) for layer in cache.layers for x in layer[:2]} == {(530_816, 8, 128)}
+    assert {tuple(x.data.shape) for layer in cache.layers for x in layer[:2]} == {(530_816, 8, 128)}
     assert (cache.scratch_block, cache.pad_slot) == (4146, 530_688)
     assert cache.size_bytes == cache_cost(config).total_bytes(4146)
     assert cache.size_bytes / GIB == pytest.approx(64.8, abs=0.01)

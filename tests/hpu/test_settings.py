@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from bedplate import Engine, SettingsError, UnsupportedError
-from bedplate.plugin import LayerSpec, Placement
+from bedplate.plugin import LatentAttentionSpec, Placement
 from bedplate.worker.launch import prepare_launch
 from bedplate_hpu import hooks
 from bedplate_hpu.options import HpuOptions
@@ -118,10 +118,11 @@ def test_variables_are_refused_by_name(llama, monkeypatch, name, text, kind):
         Engine(llama, device="hpu", simulate=True)
 
 
-def test_an_unknown_kind_of_layer_is_refused(make_config):
-    config = make_config()
-    model = dataclasses.replace(config.model, layers=(LayerSpec(),))
-    with pytest.raises(UnsupportedError, match="LayerSpec"):
+def test_an_fp8_cache_for_latent_attention_is_refused(make_config):
+    config = make_config(kv_cache_dtype="fp8")
+    latent = LatentAttentionSpec(num_heads=1, latent_size=512, rope_size=64, scale=1)
+    model = dataclasses.replace(config.model, layers=(latent,))
+    with pytest.raises(UnsupportedError, match="latent attention"):
         hooks.bedplate_adjust_config(dataclasses.replace(config, model=model))
 
 

@@ -26,7 +26,7 @@ def ignore(*_):
 def load(folder, *, dtype="float32", ops=None, progress=ignore, models=BUILTIN_MODELS, **settings):
     model_class, spec = describe_model(folder, models)
     config = Config(model=spec, settings=Settings(dtype=dtype, **settings))
-    ops = ops or ReferenceOps("cpu", config.dtype)
+    ops = ops or ReferenceOps("cpu", config)
     weights = {spec.name: Weight(spec=spec, data=None) for spec in model_class.weight_specs(config)}
     pack = open_checkpoint(folder, model_class, config, ops, progress)
     fill_weights(weights, pack, ops, progress)
@@ -46,6 +46,7 @@ def run(model, token_ids=TOKEN_IDS, chunk_sizes=None):
             cached_lens=[done],
             block_tables=[range(num_blocks)[::-1]],
             rows=range(len(chunk)),
+            state_slots=[0],
         )
         logits.append(model.forward(model.ops.prepare(step, cache), cache))
         done += len(chunk)

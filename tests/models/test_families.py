@@ -163,7 +163,7 @@ def test_a_model_computes_only_through_its_ops(tmp_path, family):
     ops = SymbolicOps()
     batch = Batch(token_ids=Symbol(), positions=Symbol(), rows=Symbol(), attention=Symbol())
     layers = [Symbol(), Symbol()]
-    cache = SymbolicCache(layout="", num_blocks=0, block_size=0, size_bytes=0, layers=layers)
+    cache = SymbolicCache(model.config, layout="", num_blocks=0, size_bytes=0, layers=layers)
     assert isinstance(type(model)(model.config, weights, ops).forward(batch, cache), Symbol)
     assert ops.calls.count("attention") == 2
 

@@ -12,6 +12,7 @@ from bedplate.plugin import ModelError, Ops
 from bedplate.reference.ops import ReferenceOps
 from models.harness import TOKEN_IDS, TOLERANCE, distance, edit_tensors, load, run
 from support.checkpoints import make_checkpoint
+from support.cpu_ops import make_config
 from support.oracle import oracle_logits
 
 DOWN = "model.layers.1.mlp.down_proj.weight"
@@ -191,6 +192,6 @@ def test_the_file_is_never_resident_as_a_whole(tmp_path):
                 readings.append(mapped_bytes())
             return packed
 
-    load(tmp_path, ops=Watching(ReferenceOps("cpu", "float32")))
+    load(tmp_path, ops=Watching(ReferenceOps("cpu", make_config())))
     assert 0 < max(readings) < path.stat().st_size / 2
     assert mapped_bytes() == 0

@@ -10,6 +10,10 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gpt2")
+HYBRIDS = ("qwen3_5_text", "granitemoehybrid")
+LATENT = ("deepseek_v2", "deepseek_v3")
+RICHER_FAMILIES = (*HYBRIDS, "qwen3_moe", *LATENT)
+"""Those with experts, or with a cache that is not only keys and values."""
 
 VOCAB_SIZE = 300
 SPECIAL_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
@@ -32,7 +36,62 @@ _DECODER = _TOKENS | {
     "num_key_value_heads": 2,
     "max_position_embeddings": 256,
 }
+_HYBRID = _DECODER | {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+}
+_DEEPSEEK = _DECODER | {
+    "num_key_value_heads": 4,
+    "first_k_dense_replace": 1,
+    "q_lora_rank": 40,
+    "kv_lora_rank": 24,
+    "qk_nope_head_dim": 12,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 20,
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 24,
+    "n_group": 4,
+    "topk_group": 2,
+    "routed_scaling_factor": 1.5,
+}
+_ENCODER = {k: v for k, v in _DECODER.items() if k != "num_key_value_heads"} | {"pad_token_id": 0}
 _CONFIGS = {
+    "qwen3_5_text": _HYBRID
+    | {
+        "head_dim": 256,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 1,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+        "linear_key_head_dim": 12,
+        "linear_value_head_dim": 36,
+    },
+    "granitemoehybrid": _HYBRID
+    | {
+        "intermediate_size": 32,
+        "shared_intermediate_size": 48,
+        "num_local_experts": 6,
+        "mamba_n_heads": 8,
+        "mamba_n_groups": 2,
+        "mamba_d_state": 12,
+        "attention_multiplier": 0.2,
+        "embedding_multiplier": 3,
+        "residual_multiplier": 0.6,
+        "logits_scaling": 0.8,
+    },
+    "qwen3_moe": _DECODER
+    | {
+        "num_experts": 8,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 32,
+        "norm_topk_prob": True,
+    },
+    "deepseek_v2": _DEEPSEEK | {"topk_method": "group_limited_greedy"},
+    "deepseek_v3": _DEEPSEEK,
+    "bert": _ENCODER,
+    "roberta": _ENCODER,
+    "xlm-roberta": _ENCODER,
     "llama": _DECODER,
     "mistral": _DECODER | {"sliding_window": 24},
     "qwen2": _DECODER,
@@ -51,13 +110,14 @@ def make_checkpoint(
     max_shard_size=None,
     **config_overrides,
 ):
-    """Save a model of 2 layers, 300 tokens and 256 positions in `folder`, and return its path."""
+    """Save a model of a few layers, 300 tokens and 256 positions in `folder`, and return that."""
     folder = Path(folder)
     # transformers writes into nested settings, which belong to the caller.
     settings = _CONFIGS[family] | copy.deepcopy(config_overrides)
     config = transformers.AutoConfig.for_model(family, **settings)
     with torch.random.fork_rng(devices=[]):
-        model = transformers.AutoModelForCausalLM.from_config(config)
+        kind = transformers.AutoModel if "bert" in family else transformers.AutoModelForCausalLM
+        model = kind.from_config(config)
     _randomise(model, torch.Generator().manual_seed(seed))
     sharding = {} if max_shard_size is None else {"max_shard_size": max_shard_size}
     with no_progress_bars():
@@ -85,8 +145,15 @@ def _randomise(model, generator):
         noise = torch.randn(parameter.shape, generator=generator)
         if parameter.ndim == 2:
             parameter.data.copy_(noise * 1.5 / model.config.hidden_size**0.5)
+        elif parameter.ndim == 3:  # experts, and convolutions
+            parameter.data.copy_(noise * 1.5 / parameter.shape[-1] ** 0.5)
         else:
-            parameter.data.copy_(noise * 0.3 + (0 if name.endswith("bias") else 1))
+            # A low A_log makes the state last, so that a fault in it shows many tokens later.
+            centre = 0 if name.endswith("bias") else -3 if name.endswith("A_log") else 1
+            parameter.data.copy_(noise * 0.3 + centre)
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            buffer.copy_(torch.randn(buffer.shape, generator=generator) * 0.2)
 
 
 def _make_tokenizer():

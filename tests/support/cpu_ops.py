@@ -34,7 +34,7 @@ def make_ops(level, dtype="float32", arithmetic="float32", threads=2):
     threads_before = torch.get_num_threads()
     device = CpuDevice(options, Placement())
     torch.set_num_threads(threads_before)  # An engine has a thread of its own for this.
-    return CpuOps(ReferenceOps("cpu", dtype), config, device)
+    return CpuOps(ReferenceOps("cpu", config), config, device)
 
 
 def packed(ops, role, tensor):

@@ -1,9 +1,20 @@
 """The least that a device plugin can be: the host, on the reference ops and cache."""
 
-from bedplate.plugin import Device, Manifest, MemoryBudget, MemoryReading, Probe, hookimpl
+from bedplate.plugin import (
+    ALL_LAYERS,
+    Capabilities,
+    Device,
+    Manifest,
+    MemoryBudget,
+    MemoryReading,
+    Probe,
+    hookimpl,
+)
 
 
 class FixedMemoryDevice(Device):
+    capabilities = Capabilities(layers=ALL_LAYERS)
+
     def __init__(self, total_bytes):
         self.total_bytes = total_bytes
 

@@ -10,14 +10,16 @@ namespace bedplate {
 
 class Thread;
 
-enum class Activation { none, silu, gelu, gelu_tanh, relu };
+enum class Activation { none, silu, gelu, gelu_tanh, relu, sigmoid };
 
-// RMS norm over each run of `size` features or, given a bias, layer norm.
+// RMS norm over each run of `size` features or, given a bias, layer norm. The weight spans `groups`
+// such runs.
 struct Norm {
   const float* weight = nullptr;
   const float* bias = nullptr;
   Size size = 0;
   float eps = 0;
+  Size groups = 1;
 };
 
 struct Pack {
@@ -42,6 +44,32 @@ struct Linear {
   bool gated;  // the second half of the outputs multiplies the activated first half
 };
 
+// Each of a stack's matrices takes its own part of the features.
+struct StackedLinear {
+  Rows out, x;
+  Matrix first;
+};
+
+// The fields are those of `ExpertsSpec`.
+struct Routing {
+  Size top_k;
+  bool is_sigmoid, normalises;
+  float scale;
+  Size groups, top_groups, group_top_k;
+};
+
+struct Route {
+  Rows out, x;
+  const float* bias;
+  Routing rule;
+};
+
+struct Experts {
+  Rows out, x, routing;
+  Matrix gate_up, down;  // the first of each stack
+  Activation activation;
+};
+
 struct Normalize {
   Rows out, x;
   Norm norm;
@@ -59,6 +87,13 @@ struct Piece {
 
   Size first_row, first_position, tokens;
   const std::int32_t* blocks;  // the sequence's whole table
+  Size sequence_len;           // with all its new tokens
+};
+
+// All the new tokens of one sequence.
+struct Turn {
+  Size first_row, tokens, slot;
+  bool is_fresh;
 };
 
 struct StoreKv {
@@ -69,16 +104,33 @@ struct StoreKv {
 
 struct Attend {
   Rows out, query;
+  Rows rope_query;    // only for a latent cache, where it ends each head's query
+  Rows keys, values;  // only without a cache
   std::span<const Piece> pieces;
   KvLayer cache;
   float scale;
   Size window;
 };
 
-struct Activate {
-  Rows out, x;
+struct Convolve {
+  Rows out, x, taps;
   Activation activation;
-  bool gated;
+  std::span<const Turn> turns;
+  StateLayer state;
+};
+
+// The gated delta rule or, without `strength`, Mamba2's.
+struct Recur {
+  Rows out, query, key, value, interval, strength, rates;
+  std::span<const Turn> turns;
+  StateLayer state;
+};
+
+// out = activation(x) * scale * factor, where the last is optional.
+struct Activate {
+  Rows out, x, factor;
+  Activation activation;
+  float scale = 1;
 };
 
 struct Add {
@@ -90,8 +142,8 @@ struct SelectRows {
   const std::int64_t* rows;
 };
 
-using Call = std::variant<Pack, Embed, Linear, Normalize, Rotary, StoreKv, Attend, Activate, Add,
-                          SelectRows>;
+using Call = std::variant<Pack, Embed, Linear, StackedLinear, Route, Experts, Normalize, Rotary,
+                          StoreKv, Attend, Convolve, Recur, Activate, Add, SelectRows>;
 
 // All the kernels, compiled for one instruction set.
 struct Kernels {

@@ -1,4 +1,4 @@
-// How activations, weights and the KV cache lie in memory. It is the same at every level.
+// How activations, weights and the caches lie in memory. It is the same at every level.
 #pragma once
 
 #include <cstddef>
@@ -49,6 +49,9 @@ struct Matrix {
       default: return kStrip * 2 * round_up(inputs, 2);
     }
   }
+  // In a stack, equal matrices follow each other at whole cache lines.
+  Size stride_bytes() const { return round_up(size_bytes(), 64); }
+  Matrix in_stack(Size index) const { return {format, outputs, inputs, data + index * stride_bytes()}; }
   Size size_bytes() const {
     return strips() * strip_bytes() + (has_input_scales() ? inputs * Size{sizeof(float)} : 0);
   }
@@ -61,24 +64,70 @@ struct Matrix {
   float* input_scales() const { return reinterpret_cast<float*>(strip(strips())); }
 };
 
-// For each block and head: keys as [block_size / kStrip][head_size][kStrip], then values as
-// [block_size][padded_size]. Both products of attention can then use the matrices' kernel.
+enum class KvKind {
+  // For each block and head: keys as [block_size / kStrip][head_size][kStrip], then values as
+  // [block_size][padded_size]. Both products of attention can then use the matrices' kernel.
+  strips,
+  // The same in 8-bit floats, and then a bfloat16 scale for each key and for each value.
+  scaled,
+  // For each block, [block_size][head_size]: a token's latent, and then its rotated key.
+  latent,
+  // An encoder has no cache, and reads the step's own keys and values.
+  none,
+};
+
 struct KvLayer {
-  Element element = Element::float32;
+  KvKind kind = KvKind::none;
+  Element element = Element::float32;  // of no account where it is scaled
   Size blocks = 0, block_size = 0, heads = 0, head_size = 0;
   std::byte* data = nullptr;
 
   Size padded_size() const { return round_up(head_size, kStrip); }
-  Size head_elements() const { return block_size * (head_size + padded_size()); }
-  Size size_bytes() const { return blocks * heads * head_elements() * element_bytes(element); }
+  Size head_bytes() const {
+    switch (kind) {
+      case KvKind::strips: return block_size * (head_size + padded_size()) * element_bytes(element);
+      case KvKind::scaled: return block_size * (head_size + padded_size() + 4);
+      case KvKind::latent: return block_size * head_size * element_bytes(element);
+      case KvKind::none: break;
+    }
+    return 0;
+  }
+  Size size_bytes() const { return blocks * heads * head_bytes(); }
 
   template <class T>
   T* keys(Size block, Size head) const {
-    return reinterpret_cast<T*>(data) + (block * heads + head) * head_elements();
+    return reinterpret_cast<T*>(data + (block * heads + head) * head_bytes());
   }
   template <class T>
   T* values(Size block, Size head) const {
     return keys<T>(block, head) + block_size * head_size;
+  }
+  // The keys' come first.
+  template <class T>
+  T* scales(Size block, Size head) const {
+    return reinterpret_cast<T*>(values<std::byte>(block, head) + block_size * padded_size());
+  }
+};
+
+// For each slot: the convolution's inputs as [conv_width - 1][conv_size], then each head's matrix
+// as [key_size][value_size].
+struct StateLayer {
+  Element element = Element::float32;
+  Size slots = 0, heads = 0, groups = 0, key_size = 0, value_size = 0, conv_width = 0;
+  std::byte* data = nullptr;
+
+  Size conv_size() const { return 2 * groups * key_size + heads * value_size; }
+  Size history_elements() const { return (conv_width - 1) * conv_size(); }
+  Size slot_elements() const { return history_elements() + heads * key_size * value_size; }
+  Size size_bytes() const { return slots * slot_elements() * element_bytes(element); }
+
+  template <class T>
+  T* history(Size slot) const {
+    return reinterpret_cast<T*>(data) + slot * slot_elements();
+  }
+  template <class T>
+  T* matrix(Size slot, Size head) const {
+    return history<T>(slot) + history_elements() + head * key_size * value_size;
   }
 };
 

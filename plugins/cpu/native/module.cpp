@@ -36,7 +36,12 @@ NB_MODULE(_native, module) {
       .value("silu", Activation::silu)
       .value("gelu", Activation::gelu)
       .value("gelu_tanh", Activation::gelu_tanh)
-      .value("relu", Activation::relu);
+      .value("relu", Activation::relu)
+      .value("sigmoid", Activation::sigmoid);
+  nb::enum_<KvKind>(module, "KvKind")
+      .value("strips", KvKind::strips)
+      .value("scaled", KvKind::scaled)
+      .value("latent", KvKind::latent);
 
   module.attr("STRIP") = kStrip;
   module.def("supported_levels", supported_levels);
@@ -47,6 +52,7 @@ NB_MODULE(_native, module) {
 #endif
   });
   module.def("matrix_bytes", matrix_bytes);
+  module.def("stack_bytes", stack_bytes);
   module.def("kv_layer_bytes", kv_layer_bytes);
 
   nb::class_<Executor>(module, "Executor")
@@ -64,12 +70,21 @@ NB_MODULE(_native, module) {
       .def_prop_ro("storage", [](const StoredMatrix& stored) {
         return nb::ndarray<nb::numpy, std::uint8_t, nb::ndim<1>>(stored.storage.data(), {stored.storage.size()});
       });
+  nb::class_<StoredStack>(module, "Stack")
+      .def(nb::init<Format, Size, Size, Size, Bytes>(), "format"_a, "count"_a, "outputs"_a, "inputs"_a,
+           "storage"_a.noconvert());
+  nb::class_<Routing>(module, "Routing").def(nb::init<Size, bool, bool, float, Size, Size, Size>());
   nb::class_<KvCache>(module, "KvCache")
-      .def(nb::init<Element, Size, Size>())
-      .def("add_layer", &KvCache::add_layer, "heads"_a, "head_size"_a, "storage"_a.noconvert());
+      .def(nb::init<Size, Size, Size>())
+      .def("add_paged", &KvCache::add_paged, "kind"_a, "element"_a, "heads"_a, "head_size"_a,
+           "storage"_a.noconvert())
+      .def("add_recurrent", &KvCache::add_recurrent, "element"_a, "heads"_a, "groups"_a, "key_size"_a,
+           "value_size"_a, "conv_width"_a, "storage"_a.noconvert())
+      .def("add_uncached", &KvCache::add_uncached);
   nb::class_<Sequences>(module, "Sequences")
       .def(nb::init<std::shared_ptr<const KvCache>, const std::vector<Size>&,
-                    const std::vector<Size>&, std::vector<std::vector<std::int32_t>>>());
+                    const std::vector<Size>&, std::vector<std::vector<std::int32_t>>,
+                    const std::vector<Size>&>());
 
   nb::class_<Program>(module, "Program")
       .def(nb::init<>())
@@ -77,11 +92,23 @@ NB_MODULE(_native, module) {
       .def("linear", &Program::linear, "out"_a, "x"_a, "matrix"_a, "bias"_a = nb::none(),
            "norm"_a = nb::none(), "activation"_a = Activation::none, "gated"_a = false,
            "residual"_a = nb::none())
-      .def("normalize", &Program::normalize, "out"_a, "x"_a, "norm"_a)
+      .def("stacked_linear", &Program::stacked_linear, "out"_a, "x"_a, "stack"_a)
+      .def("route", &Program::route, "out"_a, "x"_a, "bias"_a.none(), "rule"_a)
+      .def("experts", &Program::experts, "out"_a, "x"_a, "routing"_a, "gate_up"_a, "down"_a, "activation"_a)
+      .def("normalize", &Program::normalize, "out"_a, "x"_a, "norm"_a, "groups"_a = 1)
       .def("rotary", &Program::rotary, "out"_a, "x"_a, "positions"_a, "table"_a, "head_size"_a)
       .def("attention", &Program::attention, "out"_a, "query"_a, "key"_a, "value"_a, "layer"_a,
            "scale"_a, "window"_a = nb::none())
+      .def("latent_attention", &Program::latent_attention, "out"_a, "query"_a, "rope_query"_a, "latent"_a,
+           "rope_key"_a, "layer"_a, "scale"_a)
+      .def("encoder_attention", &Program::encoder_attention, "out"_a, "query"_a, "key"_a, "value"_a,
+           "heads"_a, "scale"_a)
+      .def("convolve", &Program::convolve, "out"_a, "x"_a, "taps"_a, "activation"_a, "layer"_a)
+      .def("recur", &Program::recur, "out"_a, "query"_a, "key"_a, "value"_a, "interval"_a, nb::kw_only(),
+           "strength"_a = nb::none(), "rates"_a, "layer"_a)
       .def("activate", &Program::activate, "out"_a, "x"_a, "activation"_a, "gated"_a)
+      .def("gate", &Program::gate, "out"_a, "x"_a, "gate"_a, "activation"_a)
+      .def("scale", &Program::scale, "out"_a, "x"_a, "factor"_a)
       .def("add", &Program::add, "out"_a, "x"_a, "y"_a)
       .def("select_rows", &Program::select_rows, "out"_a, "x"_a, "rows"_a)
       .def("run", &Program::run, "executor"_a, "buffers"_a.noconvert(), "indices"_a,

@@ -49,14 +49,21 @@ class Frame {
   }
 
   const Sequences& sequences() const {
-    require(sequences_, "attention needs the step's sequences");
+    require(sequences_, "this op needs the step's sequences");
     return *sequences_;
   }
 
-  const KvLayer& cache(Size layer) const {
+  template <class Layer = KvLayer>
+  const Layer& cache(Size layer) const {
     const auto& layers = sequences().cache->layers;
     require(layer >= 0 && layer < Size(layers.size()), "the cache has no such layer");
-    return layers[layer];
+    require(std::holds_alternative<Layer>(layers[layer]), "the cache's layer is of another kind");
+    return std::get<Layer>(layers[layer]);
+  }
+
+  std::span<const Turn> turns() const {
+    require(sequences().turns.size() == sequences().tables.size(), "a recurrent op needs the step's state slots");
+    return sequences().turns;
   }
 
  private:
@@ -78,6 +85,18 @@ Norm norm_of(const NormWeights& weights) {
   require(weight.size() > 0, "a norm needs a weight");
   return {weight.data(), bias_of(bias, weight.size()), Size(weight.size()), eps};
 }
+
+Rows rows_of(const Table& table) {
+  return {table.data(), Size(table.shape(0)), Size(table.shape(1)), Size(table.shape(1))};
+}
+
+Rows rows_of(const Table& table, Size count, Size width) {
+  const Rows rows = rows_of(table);
+  require(rows.count == count && rows.width == width, "a parameter has the wrong shape");
+  return rows;
+}
+
+constexpr Size kNoWindow = std::numeric_limits<Size>::max();
 
 }  // namespace
 
@@ -110,11 +129,47 @@ void Program::linear(Operand out, Operand x, StoredMatrix stored, std::optional<
   });
 }
 
-void Program::normalize(Operand out, Operand x, NormWeights weights) {
+void Program::stacked_linear(Operand out, Operand x, StoredStack stack) {
+  ops_.push_back([=](const Frame& frame) {
+    const Size count = frame.rows(x).count;
+    return StackedLinear{frame.rows(out, count, stack.count * stack.first.outputs),
+                         frame.rows(x, count, stack.count * stack.first.inputs), stack.first};
+  });
+}
+
+void Program::route(Operand out, Operand x, std::optional<Vector> bias, Routing rule) {
+  ops_.push_back([=](const Frame& frame) {
+    const Rows logits = frame.rows(x);
+    require(rule.groups >= 1 && logits.width % rule.groups == 0, "each group needs whole experts");
+    const Size size = logits.width / rule.groups;
+    require(rule.top_groups >= 1 && rule.top_groups <= rule.groups, "there are not so many groups");
+    require(rule.top_k >= 1 && rule.top_k <= rule.top_groups * size && rule.group_top_k >= 1 &&
+                rule.group_top_k <= size,
+            "there are not so many experts");
+    return Route{frame.rows(out, logits.count, logits.width), logits, bias_of(bias, logits.width), rule};
+  });
+}
+
+void Program::experts(Operand out, Operand x, Operand routing, StoredStack gate_up, StoredStack down,
+                      Activation activation) {
+  ops_.push_back([=](const Frame& frame) {
+    require(gate_up.count == down.count && gate_up.first.outputs == 2 * down.first.inputs,
+            "the experts' two stacks do not fit each other");
+    require(gate_up.first.outputs * Size{sizeof(float)} <= Team::kSharedBytes / 2, "an expert is too wide");
+    const Size count = frame.rows(x).count;
+    return Experts{frame.rows(out, count, down.first.outputs), frame.rows(x, count, gate_up.first.inputs),
+                   frame.rows(routing, count, down.count), gate_up.first, down.first, activation};
+  });
+}
+
+void Program::normalize(Operand out, Operand x, NormWeights weights, Size groups) {
   ops_.push_back([=](const Frame& frame) {
     const Rows input = frame.rows(x);
-    const Norm norm = norm_of(weights);
+    Norm norm = norm_of(weights);
     require(input.width % norm.size == 0, "a norm's size must divide the features");
+    require(groups >= 1 && norm.size % groups == 0 && (groups == 1 || !norm.bias),
+            "a norm cannot have these groups");
+    norm.size /= groups, norm.groups = groups;
     return Normalize{frame.rows(out, input.count, input.width), input, norm};
   });
 }
@@ -122,7 +177,7 @@ void Program::normalize(Operand out, Operand x, NormWeights weights) {
 void Program::rotary(Operand out, Operand x, Size positions, Table table, Size head_size) {
   ops_.push_back([=](const Frame& frame) {
     const Rows input = frame.rows(x);
-    const Rows angles{table.data(), Size(table.shape(0)), Size(table.shape(1)), Size(table.shape(1))};
+    const Rows angles = rows_of(table);
     require(head_size >= 1 && input.width % head_size == 0, "the features must be whole heads");
     require(angles.width % 2 == 0 && angles.width <= head_size, "the table does not fit a head");
     return Rotary{frame.rows(out, input.count, input.width), input, angles,
@@ -134,6 +189,7 @@ void Program::attention(Operand out, Operand query, Operand key, Operand value, 
                         float scale, std::optional<Size> window) {
   ops_.push_back([=](const Frame& frame) {
     const KvLayer& cache = frame.cache(layer);
+    require(cache.kind != KvKind::latent, "the cache's layer is of another kind");
     const Size count = frame.sequences().tokens, width = cache.heads * cache.head_size;
     return StoreKv{frame.rows(key, count, width), frame.rows(value, count, width),
                    frame.sequences().pieces, cache};
@@ -143,17 +199,91 @@ void Program::attention(Operand out, Operand query, Operand key, Operand value, 
     const Size count = frame.sequences().tokens, width = frame.rows(query).width;
     require(width % (cache.heads * cache.head_size) == 0, "each KV head needs whole query heads");
     require(window.value_or(1) >= 1, "a window must hold a token");
-    return Attend{frame.rows(out, count, width), frame.rows(query, count, width),
-                  frame.sequences().pieces, cache, scale,
-                  window.value_or(std::numeric_limits<Size>::max())};
+    return Attend{frame.rows(out, count, width), frame.rows(query, count, width), {}, {}, {},
+                  frame.sequences().pieces, cache, scale, window.value_or(kNoWindow)};
+  });
+}
+
+void Program::latent_attention(Operand out, Operand query, Operand rope_query, Operand latent,
+                               Operand rope_key, Size layer, float scale) {
+  ops_.push_back([=](const Frame& frame) {
+    const KvLayer& cache = frame.cache(layer);
+    require(cache.kind == KvKind::latent, "the cache's layer is of another kind");
+    const Size count = frame.sequences().tokens, size = frame.rows(latent).width;
+    return StoreKv{frame.rows(rope_key, count, cache.head_size - size), frame.rows(latent, count, size),
+                   frame.sequences().pieces, cache};
+  });
+  ops_.push_back([=](const Frame& frame) {
+    const Size count = frame.sequences().tokens, size = frame.rows(latent).width;
+    const Size heads = frame.rows(query).width / size;
+    return Attend{frame.rows(out, count, heads * size), frame.rows(query, count, heads * size),
+                  frame.rows(rope_query, count, heads * frame.rows(rope_key).width), {}, {},
+                  frame.sequences().pieces, frame.cache(layer), scale, kNoWindow};
+  });
+}
+
+void Program::encoder_attention(Operand out, Operand query, Operand key, Operand value, Size heads, float scale) {
+  ops_.push_back([=](const Frame& frame) {
+    const Size count = frame.sequences().tokens, width = frame.rows(query).width;
+    require(heads >= 1 && width % heads == 0, "the features must be whole heads");
+    require(frame.sequences().are_all_fresh, "an encoder needs each sequence whole");
+    return Attend{frame.rows(out, count, width), frame.rows(query, count, width), {},
+                  frame.rows(key, count, width), frame.rows(value, count, width), frame.sequences().pieces,
+                  KvLayer{.heads = heads, .head_size = width / heads}, scale, kNoWindow};
+  });
+}
+
+void Program::convolve(Operand out, Operand x, Table taps, Activation activation, Size layer) {
+  ops_.push_back([=](const Frame& frame) {
+    const auto& state = frame.cache<StateLayer>(layer);
+    const Size count = frame.sequences().tokens, width = state.conv_size();
+    return Convolve{frame.rows(out, count, width), frame.rows(x, count, width),
+                    rows_of(taps, state.conv_width + 1, width), activation, frame.turns(), state};
+  });
+}
+
+void Program::recur(Operand out, Operand query, Operand key, Operand value, Operand interval,
+                    std::optional<Operand> strength, Table rates, Size layer) {
+  ops_.push_back([=](const Frame& frame) {
+    const auto& state = frame.cache<StateLayer>(layer);
+    const Size count = frame.sequences().tokens;
+    const Size keys = state.groups * state.key_size, values = state.heads * state.value_size;
+    return Recur{
+        .out = frame.rows(out, count, values),
+        .query = frame.rows(query, count, keys),
+        .key = frame.rows(key, count, keys),
+        .value = frame.rows(value, count, values),
+        .interval = frame.rows(interval, count, state.heads),
+        .strength = strength ? frame.rows(*strength, count, state.heads) : Rows{},
+        .rates = rows_of(rates, strength ? 2 : 3, state.heads),
+        .turns = frame.turns(),
+        .state = state,
+    };
   });
 }
 
 void Program::activate(Operand out, Operand x, Activation activation, bool gated) {
   ops_.push_back([=](const Frame& frame) {
     const Rows result = frame.rows(out);
-    return Activate{result, frame.rows(x, result.count, result.width * (gated ? 2 : 1)), activation,
-                    gated};
+    const Rows input = frame.rows(x, result.count, result.width * (gated ? 2 : 1));
+    const auto [number, first, _] = x;
+    const Rows factor = gated ? frame.rows({number, first + result.width, result.width}) : Rows{};
+    return Activate{result, input, factor, activation};
+  });
+}
+
+void Program::gate(Operand out, Operand x, Operand gate, Activation activation) {
+  ops_.push_back([=](const Frame& frame) {
+    const Rows result = frame.rows(out);
+    return Activate{result, frame.rows(gate, result.count, result.width),
+                    frame.rows(x, result.count, result.width), activation};
+  });
+}
+
+void Program::scale(Operand out, Operand x, float factor) {
+  ops_.push_back([=](const Frame& frame) {
+    const Rows result = frame.rows(out);
+    return Activate{result, frame.rows(x, result.count, result.width), {}, Activation::none, factor};
   });
 }
 

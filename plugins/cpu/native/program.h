@@ -30,11 +30,23 @@ class Program {
   void linear(Operand out, Operand x, StoredMatrix matrix, std::optional<Vector> bias,
               std::optional<NormWeights> norm, Activation activation, bool gated,
               std::optional<Operand> residual);
-  void normalize(Operand out, Operand x, NormWeights norm);
+  void stacked_linear(Operand out, Operand x, StoredStack stack);
+  void route(Operand out, Operand x, std::optional<Vector> bias, Routing rule);
+  void experts(Operand out, Operand x, Operand routing, StoredStack gate_up, StoredStack down,
+               Activation activation);
+  void normalize(Operand out, Operand x, NormWeights norm, Size groups);
   void rotary(Operand out, Operand x, Size positions, Table table, Size head_size);
   void attention(Operand out, Operand query, Operand key, Operand value, Size layer, float scale,
                  std::optional<Size> window);
+  void latent_attention(Operand out, Operand query, Operand rope_query, Operand latent, Operand rope_key,
+                        Size layer, float scale);
+  void encoder_attention(Operand out, Operand query, Operand key, Operand value, Size heads, float scale);
+  void convolve(Operand out, Operand x, Table taps, Activation activation, Size layer);
+  void recur(Operand out, Operand query, Operand key, Operand value, Operand interval,
+             std::optional<Operand> strength, Table rates, Size layer);
   void activate(Operand out, Operand x, Activation activation, bool gated);
+  void gate(Operand out, Operand x, Operand gate, Activation activation);
+  void scale(Operand out, Operand x, float factor);
   void add(Operand out, Operand x, Operand y);
   void select_rows(Operand out, Operand x, Size rows);
 

@@ -16,9 +16,9 @@ void require_dimensions(std::initializer_list<Size> dimensions) {
   require(product < 0x1p50, "the dimensions are too large");
 }
 
-std::byte* bytes_of(const Bytes& storage, Size size_bytes) {
+std::byte* bytes_of(const Bytes& storage, Size size_bytes, Size alignment = alignof(float)) {
   require(Size(storage.size()) == size_bytes, "the storage has the wrong size");
-  require(std::uintptr_t(storage.data()) % alignof(float) == 0, "the storage is not aligned");
+  require(std::uintptr_t(storage.data()) % alignment == 0, "the storage is not aligned");
   return reinterpret_cast<std::byte*>(storage.data());
 }
 
@@ -33,30 +33,53 @@ StoredMatrix::StoredMatrix(Format format, Size outputs, Size inputs, Bytes stora
     : matrix{format, outputs, inputs, bytes_of(storage, matrix_bytes(format, outputs, inputs))},
       storage(storage) {}
 
-Size kv_layer_bytes(Element element, Size blocks, Size block_size, Size heads, Size head_size) {
+Size stack_bytes(Format format, Size count, Size outputs, Size inputs) {
+  require_dimensions({count, outputs, inputs});
+  return count * Matrix{format, outputs, inputs}.stride_bytes();
+}
+
+StoredStack::StoredStack(Format format, Size count, Size outputs, Size inputs, Bytes storage)
+    : count(count),
+      first{format, outputs, inputs, bytes_of(storage, stack_bytes(format, count, outputs, inputs))},
+      storage(storage) {}
+
+Size kv_layer_bytes(KvKind kind, Element element, Size blocks, Size block_size, Size heads, Size head_size) {
   require_dimensions({blocks, block_size, heads, head_size});
   require(block_size % kStrip == 0, "the block size must be a multiple of the strip");
-  return KvLayer{element, blocks, block_size, heads, head_size}.size_bytes();
+  require(kind != KvKind::latent || heads == 1, "a latent cache has one head");
+  return KvLayer{kind, element, blocks, block_size, heads, head_size}.size_bytes();
 }
 
-KvCache::KvCache(Element element, Size blocks, Size block_size) : shared{element, blocks, block_size} {
+KvCache::KvCache(Size blocks, Size block_size, Size slots) : blocks(blocks), block_size(block_size), slots(slots) {
   require_dimensions({blocks, block_size});
+  require_dimensions({slots});
 }
 
-void KvCache::add_layer(Size heads, Size head_size, Bytes bytes) {
-  const Size size = kv_layer_bytes(shared.element, shared.blocks, shared.block_size, heads, head_size);
-  layers.push_back({shared.element, shared.blocks, shared.block_size, heads, head_size,
-                    bytes_of(bytes, size)});
+void KvCache::add_paged(KvKind kind, Element element, Size heads, Size head_size, Bytes bytes) {
+  const Size size = kv_layer_bytes(kind, element, blocks, block_size, heads, head_size);
+  layers.push_back(KvLayer{kind, element, blocks, block_size, heads, head_size, bytes_of(bytes, size)});
+  storage.push_back(bytes);
+}
+
+void KvCache::add_recurrent(Element element, Size heads, Size groups, Size key_size, Size value_size,
+                            Size conv_width, Bytes bytes) {
+  require_dimensions({slots, heads, key_size, value_size, conv_width - 1});
+  require(groups >= 1 && heads % groups == 0, "each group needs whole heads");
+  StateLayer layer{element, slots, heads, groups, key_size, value_size, conv_width};
+  layer.data = bytes_of(bytes, layer.size_bytes(), element_bytes(element));
+  layers.push_back(layer);
   storage.push_back(bytes);
 }
 
 Sequences::Sequences(std::shared_ptr<const KvCache> kv_cache, const std::vector<Size>& query_lens,
                      const std::vector<Size>& cached_lens,
-                     std::vector<std::vector<std::int32_t>> block_tables)
+                     std::vector<std::vector<std::int32_t>> block_tables,
+                     const std::vector<Size>& state_slots)
     : cache(std::move(kv_cache)), tables(std::move(block_tables)) {
   require(query_lens.size() == tables.size() && cached_lens.size() == tables.size(),
           "each sequence needs a query length, a cached length and a block table");
-  const KvLayer& layout = cache->shared;
+  require(state_slots.empty() || state_slots.size() == tables.size(), "each sequence needs a state slot");
+  const KvCache& layout = *cache;
   for (std::size_t i = 0; i < tables.size(); ++i) {
     const Size fresh = query_lens[i], cached = cached_lens[i];
     require(fresh >= 1 && cached >= 0, "a sequence needs a new token, and no negative length");
@@ -68,10 +91,16 @@ Sequences::Sequences(std::shared_ptr<const KvCache> kv_cache, const std::vector<
     }
     for (Size done = 0; done < fresh; done += Piece::kMostTokens) {
       const Size count = std::min(Piece::kMostTokens, fresh - done);
-      pieces.push_back({tokens + done, cached + done, count, tables[i].data()});
+      pieces.push_back({tokens + done, cached + done, count, tables[i].data(), cached + fresh});
+    }
+    if (!state_slots.empty()) {
+      require(state_slots[i] >= 0 && state_slots[i] < layout.slots, "a state slot is outside the cache");
+      turns.push_back({tokens, fresh, state_slots[i], cached == 0});
     }
     tokens += fresh;
+    are_all_fresh &= cached == 0;
   }
+  std::ranges::stable_sort(turns, std::greater{}, &Turn::tokens);
   std::ranges::stable_sort(pieces, std::greater{}, [](const Piece& piece) {
     return piece.tokens * (piece.first_position + piece.tokens);
   });

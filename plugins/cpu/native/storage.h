@@ -23,27 +23,43 @@ struct StoredMatrix {
   Bytes storage;
 };
 
-Size kv_layer_bytes(Element element, Size blocks, Size block_size, Size heads, Size head_size);
+Size stack_bytes(Format format, Size count, Size outputs, Size inputs);
+
+struct StoredStack {
+  StoredStack(Format format, Size count, Size outputs, Size inputs, Bytes storage);
+
+  Size count;
+  Matrix first;
+  Bytes storage;
+};
+
+Size kv_layer_bytes(KvKind kind, Element element, Size blocks, Size block_size, Size heads, Size head_size);
 
 struct KvCache {
-  KvCache(Element element, Size blocks, Size block_size);
-  void add_layer(Size heads, Size head_size, Bytes storage);
+  KvCache(Size blocks, Size block_size, Size slots);
+  void add_paged(KvKind kind, Element element, Size heads, Size head_size, Bytes storage);
+  void add_recurrent(Element element, Size heads, Size groups, Size key_size, Size value_size,
+                     Size conv_width, Bytes storage);
+  void add_uncached() { layers.emplace_back(); }
 
-  KvLayer shared;  // the fields that all layers have in common
-  std::vector<KvLayer> layers;
+  const Size blocks, block_size, slots;
+  std::vector<std::variant<std::monostate, KvLayer, StateLayer>> layers;
   std::vector<Bytes> storage;
 };
 
 // Where a step's tokens lie in one cache.
 struct Sequences {
   Sequences(std::shared_ptr<const KvCache> cache, const std::vector<Size>& query_lens,
-            const std::vector<Size>& cached_lens, std::vector<std::vector<std::int32_t>> tables);
+            const std::vector<Size>& cached_lens, std::vector<std::vector<std::int32_t>> tables,
+            const std::vector<Size>& state_slots);
   Sequences(const Sequences&) = delete;
 
   std::shared_ptr<const KvCache> cache;
   std::vector<std::vector<std::int32_t>> tables;
   std::vector<Piece> pieces;  // the costliest first, so that threads finish together
+  std::vector<Turn> turns;    // likewise; none if the step named no state slots
   Size tokens = 0;
+  bool are_all_fresh = true;
 };
 
 }  // namespace bedplate

@@ -20,8 +20,9 @@ inline std::string name_of(const Call& call) {
   if (const auto* linear = std::get_if<Linear>(&call)) {
     return "linear " + std::to_string(linear->matrix.outputs) + "x" + std::to_string(linear->matrix.inputs);
   }
-  static constexpr const char* kNames[] = {"pack",     "embed",     "linear",   "normalize", "rotary",
-                                           "store_kv", "attention", "activate", "add",       "select_rows"};
+  static constexpr const char* kNames[] = {
+      "pack",     "embed",     "linear",   "stacked_linear", "route",    "experts", "normalize",  "rotary",
+      "store_kv", "attention", "convolve", "recur",          "activate", "add",     "select_rows"};
   static_assert(std::size(kNames) == std::variant_size_v<Call>);
   return kNames[call.index()];
 }

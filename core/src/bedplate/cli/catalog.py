@@ -63,6 +63,7 @@ Command = BuiltIn | AddOn
 BUILT_IN = {
     "run": BuiltIn("bedplate.cli.run:run", "Answer one prompt."),
     "chat": BuiltIn("bedplate.cli.chat:chat", "Talk with a model."),
+    "embed": BuiltIn("bedplate.cli.embed:embed", "Turn texts into vectors."),
     "plan": BuiltIn("bedplate.cli.plan:plan", "Show how a model is set up, and its memory."),
     "bench": BuiltIn("bedplate.cli.bench:bench", "Measure a model's speed on this machine."),
     "save": BuiltIn("bedplate.cli.save:save", "Save a model as a sharded checkpoint."),

@@ -35,6 +35,7 @@ def _model(model: str, plan: Plan) -> Section:
     quantised = f", quantised to {settings.quantization}" if settings.quantization else ""
     rows = [
         ("architecture", f"{config.model.architecture}, {len(config.model.layers)} layers"),
+        ("task", config.model.task),
         ("weights", config.dtype + quantised),
         ("context", f"{plan.max_model_len:,} tokens"),
         (
@@ -84,20 +85,31 @@ def _memory(plan: Plan) -> Section:
 
 
 def _cache(plan: Plan) -> Section:
-    block_size, cost = plan.config.settings.block_size, plan.cache_cost
-    rows = [
-        ("size", f"{format_bytes(plan.cache_bytes)} of {plan.config.kv_cache_dtype}"),
-        ("holds", f"{plan.num_blocks * block_size:,} tokens"),
-        (
-            "blocks",
-            f"{plan.num_blocks:,} of {block_size} tokens, {format_bytes(cost.bytes_per_block)} "
-            f"each, and {format_bytes(cost.fixed_bytes)} fixed",
-        ),
-        *(
-            ("limit", f"{format_bytes(limit.cache_bytes)}, by {limit.by}: {limit.reason}")
-            for limit in plan.limits
-        ),
-    ]
+    config, cost = plan.config, plan.cache_cost
+    block_size = config.settings.block_size
+    if not plan.cache_bytes:
+        return Section("KV cache", table([("none: this model keeps nothing between steps",)], "<"))
+    rows = [("size", f"{format_bytes(plan.cache_bytes)} of {config.kv_cache_dtype}")]
+    if config.state_bytes:
+        rows = [
+            ("size", f"{format_bytes(plan.cache_bytes)}, with blocks of {config.kv_cache_dtype}"),
+            (
+                "recurrent state",
+                f"{format_bytes(config.state_bytes)} of {config.settings.mamba_cache_dtype}, for "
+                f"{config.num_state_slots:,} sequences and a scratch slot",
+            ),
+        ]
+    if cost.bytes_per_block:
+        rows += [
+            ("holds", f"{plan.num_blocks * block_size:,} tokens"),
+            (
+                "blocks",
+                f"{plan.num_blocks:,} of {block_size} tokens, {format_bytes(cost.bytes_per_block)} "
+                f"each, and {format_bytes(cost.fixed_bytes)} fixed",
+            ),
+        ]
+    for limit in plan.limits:
+        rows.append(("limit", f"{format_bytes(limit.cache_bytes)}, by {limit.by}: {limit.reason}"))
     return Section("KV cache", table(rows, "<<"))
 
 

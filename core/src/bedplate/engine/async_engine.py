@@ -10,12 +10,13 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+from bedplate.engine.embedding import as_matrix
 from bedplate.engine.engine import BaseStream
 from bedplate.engine.intake import Params, Prompt
 from bedplate.engine.outputs import Delta, Memory, Output, Stats
 from bedplate.engine.request import Generation, Request
 from bedplate.engine.service import Service
-from bedplate.plugin import EngineError, Progress, SamplingParams
+from bedplate.plugin import EngineError, Progress, SamplingParams, Task
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -70,6 +71,11 @@ class AsyncEngine:
     def plan(self) -> Plan:
         """What was decided at start-up: the device, the settings, the memory."""
         return self._service.intake.plan
+
+    @property
+    def tasks(self) -> frozenset[Task]:
+        """What the model can do: "generate", or "embed". Other requests are refused."""
+        return self._service.intake.tasks
 
     @property
     def has_chat_template(self) -> bool:
@@ -140,6 +146,17 @@ class AsyncEngine:
             [await asyncio.to_thread(self._service.accepting.logits, prompt)]
         )
         return torch.from_numpy(logits)
+
+    async def embed(self, inputs: Prompt | Sequence[Prompt], *, truncate: bool = False) -> Tensor:
+        """Return a vector for one input or each of a list: float32, `[inputs, size]`."""
+        requests = await asyncio.to_thread(self._service.accepting.embeddings, inputs, truncate)
+        return as_matrix(await self._run(requests))
+
+    async def embedding_prompts(
+        self, inputs: Prompt | Sequence[Prompt], *, truncate: bool = False
+    ) -> list[list[int]]:
+        """Return the token ids that `embed` would run."""
+        return await asyncio.to_thread(self._service.intake.embedding_prompts, inputs, truncate)
 
     async def tokenize(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """Return the ids that `generate` would make of `text`."""

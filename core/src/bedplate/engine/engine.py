@@ -8,11 +8,12 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, Self
 
+from bedplate.engine.embedding import as_matrix
 from bedplate.engine.intake import Params, Prompt
 from bedplate.engine.outputs import Delta, Memory, Output, Stats
 from bedplate.engine.request import Generation, Request
 from bedplate.engine.service import Service
-from bedplate.plugin import Progress, SamplingParams
+from bedplate.plugin import Progress, SamplingParams, Task
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -48,6 +49,11 @@ class Engine:
     def plan(self) -> Plan:
         """What was decided at start-up: the device, the settings, the memory."""
         return self._service.intake.plan
+
+    @property
+    def tasks(self) -> frozenset[Task]:
+        """What the model can do: "generate", or "embed". Other requests are refused."""
+        return self._service.intake.tasks
 
     @property
     def has_chat_template(self) -> bool:
@@ -110,6 +116,19 @@ class Engine:
         import torch
 
         return torch.from_numpy(self._run([self._service.accepting.logits(prompt)])[0])
+
+    def embed(self, inputs: Prompt | Sequence[Prompt], *, truncate: bool = False) -> Tensor:
+        """Return a vector for one input or each of a list: float32, `[inputs, size]`, on the host.
+
+        An input that is longer than the context is refused, unless `truncate` is set.
+        """
+        return as_matrix(self._run(self._service.accepting.embeddings(inputs, truncate)))
+
+    def embedding_prompts(
+        self, inputs: Prompt | Sequence[Prompt], *, truncate: bool = False
+    ) -> list[list[int]]:
+        """Return the token ids that `embed` would run."""
+        return self._service.intake.embedding_prompts(inputs, truncate)
 
     def tokenize(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """Return the ids that `generate` would make of `text`."""

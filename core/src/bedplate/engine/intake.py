@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from random import Random
 from typing import Any, TypeAlias
@@ -10,6 +11,7 @@ from typing import Any, TypeAlias
 from bedplate.engine import validation
 from bedplate.engine.chat import ChatEncoder, Conversation, Tools, split_conversations
 from bedplate.engine.detokenizer import Detokenizer
+from bedplate.engine.embedding import EmbeddingRequest
 from bedplate.engine.request import Choice, Generation, LogitsRequest
 from bedplate.engine.sampler import Sampler
 from bedplate.engine.tokenizer import (
@@ -21,12 +23,18 @@ from bedplate.engine.tokenizer import (
 )
 from bedplate.models.fingerprint import Fingerprint
 from bedplate.models.layout import list_text_files
-from bedplate.plugin import RequestError, SamplingParams, SequenceStart
+from bedplate.models.recipe import read_recipe
+from bedplate.plugin import RequestError, SamplingParams, SequenceStart, Task
 from bedplate.worker.launch import Launch
 from bedplate.worker.plan import Plan
 
 Prompt: TypeAlias = str | Sequence[int]
 Params: TypeAlias = SamplingParams | Sequence[SamplingParams | None] | None
+
+_EXAMPLES = {
+    "generate": "a language model such as HuggingFaceTB/SmolLM2-135M-Instruct",
+    "embed": "an encoder such as sentence-transformers/all-MiniLM-L6-v2",
+}
 
 
 class Intake:
@@ -41,6 +49,7 @@ class Intake:
         self.text_files = list_text_files(folder)
         self.fingerprint = Fingerprint(folder / name for name in self.text_files)
         self._vocab_size = launch.config.model.vocab_size
+        self._recipe = read_recipe(folder) if "embed" in self.tasks else None
         self._tokenizer = Tokenizer(folder) if (folder / "tokenizer.json").exists() else None
         self._chat = ChatEncoder(folder, self._tokenizer) if self._tokenizer else None
         self._vocabulary = (
@@ -53,6 +62,10 @@ class Intake:
         self.plan = plan
         self._max_model_len = plan.max_model_len
         self._seeds = Random(plan.seed)
+
+    @property
+    def tasks(self) -> frozenset[Task]:
+        return frozenset({self.launch.config.model.task})
 
     @property
     def has_chat_template(self) -> bool:
@@ -81,6 +94,7 @@ class Intake:
         template_args: Mapping[str, Any] | None,
         max_len: int | None = None,
     ) -> list[int]:
+        self._need_task("generate")
         self._need_tokenizer("messages")
         assert self._chat
         max_len = max_len or self._max_model_len
@@ -89,6 +103,7 @@ class Intake:
         return validation.check_token_ids(token_ids, self._vocab_size, "messages")
 
     def generations(self, prompts: Prompt | Sequence[Prompt], params: Params) -> list[Generation]:
+        self._need_task("generate")
         return self._each(validation.split_prompts(prompts), params, self._encode, "Prompt")
 
     def chats(
@@ -102,26 +117,68 @@ class Intake:
         return self._each(split_conversations(messages), params, encode, "Conversation")
 
     def streamed(self, prompt: Prompt, params: SamplingParams | None) -> Generation:
+        self._need_task("generate")
         request = self._generation(self._encode(prompt), validation.check_params(params))
         request.is_streamed = True
         return request
 
     def logits(self, prompt: Prompt) -> LogitsRequest:
+        self._need_task("generate")
         request = LogitsRequest(self._encode(prompt), self._vocab_size)
         request.intake = self
         return request
+
+    def embedding_prompts(
+        self, inputs: Prompt | Sequence[Prompt], truncate: bool
+    ) -> list[list[int]]:
+        self._need_task("embed")
+        given, prompts = validation.split_prompts(inputs), []
+        for index, each in enumerate(given):
+            with _naming("Input", index, len(given)):
+                prompts.append(self._encode_input(each, truncate))
+        return prompts
+
+    def embeddings(
+        self, inputs: Prompt | Sequence[Prompt], truncate: bool
+    ) -> list[EmbeddingRequest]:
+        prompts, size = (
+            self.embedding_prompts(inputs, truncate),
+            self.launch.config.model.hidden_size,
+        )
+        assert self._recipe
+        requests = [EmbeddingRequest(prompt, size, self._recipe) for prompt in prompts]
+        for request in requests:
+            request.intake = self
+        return requests
+
+    def _encode_input(self, given: Prompt, truncate: bool) -> list[int]:
+        assert self._recipe
+        limit = self._max_model_len
+        token_ids: Sequence[Any]
+        if not isinstance(given, str):
+            token_ids = validation.as_list(given, "inputs", "a string or a list of token ids")
+        elif not given.strip():
+            raise RequestError("The text is empty. Give some.", "inputs")
+        else:
+            text = (self._recipe.prefix + given).strip()
+            text = text.lower() if self._recipe.lowercases else text
+            # One token too many is enough to know that it does not fit.
+            token_ids = self._need_tokenizer("inputs").encode_start(text, limit + (not truncate))
+        if len(token_ids) > limit and not truncate:
+            raise RequestError(
+                f"The input has more than the {limit} tokens that the context holds. Shorten it, "
+                "or ask for it to be truncated.",
+                "inputs",
+            )
+        return self._check_prompt(token_ids[:limit], "inputs")
 
     def _each(
         self, inputs: list[Any], params: Params, encode: Callable[[Any], list[int]], noun: str
     ) -> list[Generation]:
         requests = []
         for index, each in enumerate(validation.split_params(params, len(inputs))):
-            try:
+            with _naming(noun, index, len(inputs)):
                 requests.append(self._generation(encode(inputs[index]), each))
-            except RequestError as error:
-                if len(inputs) > 1:
-                    error.args = (f"{noun} at index {index}: {error}",)
-                raise
         return requests
 
     def _encode(self, prompt: Prompt) -> list[int]:
@@ -168,6 +225,15 @@ class Intake:
             request.members.append(Choice(request, index, sampler, text))
         return request
 
+    def _need_task(self, task: Task) -> None:
+        if task not in self.tasks:
+            model = self.launch.config.model
+            raise RequestError(
+                f"This model, a {model.architecture}, cannot {task}: it can only {model.task}. "
+                f"Use it for that, or load {_EXAMPLES[task]}.",
+                "model",
+            )
+
     def _need_tokenizer(self, param: str) -> Tokenizer:
         if self._tokenizer is None:
             raise RequestError(
@@ -177,3 +243,13 @@ class Intake:
                 param,
             )
         return self._tokenizer
+
+
+@contextmanager
+def _naming(noun: str, index: int, count: int) -> Iterator[None]:
+    try:
+        yield
+    except RequestError as error:
+        if count > 1:
+            error.args = (f"{noun} at index {index}: {error}",)
+        raise

@@ -53,24 +53,30 @@ class Member(SequenceState, ABC):
 class LogitsRequest(Request):
     """Collects the logits of every position."""
 
-    def __init__(self, prompt: list[int], vocab_size: int) -> None:
+    def __init__(self, prompt: list[int], row_size: int) -> None:
         super().__init__(prompt)
-        self._logits = np.empty((len(prompt), vocab_size), np.float32)
-        self.members.append(_Collector(self, self._logits))
+        self.row_size = row_size
+        self.logits: Floats
+        self.members.append(_Collector(self))
 
     def result(self) -> Floats:
-        return self._logits
+        """It hands them over, since the request may be kept for long after."""
+        logits: Floats = vars(self).pop("logits")
+        return logits
 
 
 class _Collector(Member):
-    def __init__(self, request: Request, logits: Floats) -> None:
-        super().__init__(request.prompt, max_len=len(logits), wants_every_row=True)
+    request: LogitsRequest
+
+    def __init__(self, request: LogitsRequest) -> None:
+        super().__init__(request.prompt, max_len=len(request.prompt), wants_every_row=True)
         self.request = request
-        self._logits = logits
 
     def consume(self, position: int, rows: Floats) -> None:
-        self._logits[position : position + len(rows)] = rows
-        self.is_finished = position + len(rows) == len(self._logits)
+        if not position:  # Only now, since thousands of others may be waiting.
+            self.request.logits = np.empty((self.max_len, self.request.row_size), np.float32)
+        self.request.logits[position : position + len(rows)] = rows
+        self.is_finished = position + len(rows) == self.max_len
 
 
 class Generation(Request):

@@ -35,6 +35,8 @@ class Scheduler(Generic[SequenceT]):
         self._block_size = config.settings.block_size
         self._max_rows = config.max_rows
         self.pool = BlockPool(num_blocks)
+        self._num_slots = config.num_state_slots
+        self._free_slots = list(reversed(range(self._num_slots)))
         self.running: list[SequenceT] = []  # oldest first
         self.waiting: OrderedDict[SequenceT, None] = OrderedDict()
         self.num_preemptions = 0
@@ -66,6 +68,7 @@ class Scheduler(Generic[SequenceT]):
         self.running.clear()
         self.waiting.clear()
         self.pool = BlockPool(self.pool.num_blocks)
+        self._free_slots = list(reversed(range(self._num_slots)))
         self._is_full = False
 
     def schedule(self) -> list[Chunk[SequenceT]]:
@@ -118,7 +121,7 @@ class Scheduler(Generic[SequenceT]):
     def build_step(self, chunks: Iterable[Chunk[SequenceT]]) -> Step:
         token_ids: list[int] = []
         rows: list[int] = []
-        query_lens, cached_lens, block_tables = [], [], []
+        query_lens, cached_lens, block_tables, state_slots = [], [], [], []
         for sequence, start, end, num_rows in chunks:
             token_ids += sequence.token_ids[start:end]
             if draft := sequence.draft:
@@ -128,6 +131,7 @@ class Scheduler(Generic[SequenceT]):
             rows += range(len(token_ids) - num_rows, len(token_ids))
             query_lens.append(end - start)
             cached_lens.append(start)
+            state_slots.append(sequence.state_slot)
             blocks = sequence.blocks
             needed = self._blocks_for(end)
             block_tables.append(blocks if needed == len(blocks) else blocks[:needed])
@@ -137,6 +141,7 @@ class Scheduler(Generic[SequenceT]):
             cached_lens=cached_lens,
             block_tables=block_tables,
             rows=rows,
+            state_slots=state_slots,
         )
 
     def commit(self, chunks: Iterable[Chunk[SequenceT]]) -> None:
@@ -210,6 +215,8 @@ class Scheduler(Generic[SequenceT]):
         self.pool.share(found)
         sequence.blocks = found + [self.pool.allocate() for _ in range(num_fresh)]
         sequence.num_computed = num_reused
+        if self._num_slots:
+            sequence.state_slot = self._free_slots.pop()
         if sequence.num_reused is None:
             sequence.num_reused = num_reused
         self.running.append(sequence)
@@ -236,6 +243,8 @@ class Scheduler(Generic[SequenceT]):
     def _release(self, sequence: SequenceT) -> None:
         self.pool.release(sequence.blocks)
         sequence.blocks = []
+        if self._num_slots:
+            self._free_slots.append(sequence.state_slot)
         sequence.num_computed = 0
 
     def _blocks_for(self, num_tokens: int) -> int:

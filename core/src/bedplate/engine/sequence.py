@@ -22,6 +22,8 @@ class SequenceState:
         self.num_reused: int | None = None
         """Tokens that the prefix cache supplied when it first ran."""
         self.blocks: list[int] = []
+        self.state_slot = 0
+        """Its own while it has blocks. Without recurrent state, 0 is the scratch slot."""
         self.draft: Sequence[int] = ()
         """Guesses that follow `token_ids` in the present step. They are never hashed."""
         self.awaited: Sequence[Future[Any]] = ()

@@ -49,6 +49,15 @@ class Tokenizer:
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         return encode_with(self.backend, text, add_special_tokens=add_special_tokens)
 
+    def encode_start(self, text: str, most_tokens: int) -> list[int]:
+        """Cut the text's own tokens, so that the special ones around them stay."""
+        text = text[: _MOST_CHARS_PER_TOKEN * most_tokens]
+        check_unicode(text, "inputs")
+        (encoding,) = self.backend.encode_batch_fast([text], add_special_tokens=False)
+        encoding.truncate(max(0, most_tokens - self.backend.num_special_tokens_to_add(False)))
+        token_ids: list[int] = self.backend.post_process(encoding).ids
+        return token_ids
+
     def decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
         text: str = self.backend.decode(token_ids, skip_special_tokens=skip_special_tokens)
         return text
@@ -132,7 +141,9 @@ def read_end_token_ids(folder: Path, tokenizer: Tokenizer | None, vocab_size: in
     """Return every token that any of the checkpoint's files calls an end of text."""
     found = []
     for name in ("generation_config.json", "config.json"):
-        value = read_optional_json(folder / name).get("eos_token_id")
+        content = read_optional_json(folder / name)
+        nested = content.get("text_config")
+        value = {**(nested if isinstance(nested, dict) else {}), **content}.get("eos_token_id")
         token_ids = value if isinstance(value, list) else [] if value is None else [value]
         if any(type(token_id) is not int for token_id in token_ids):
             raise ModelError(

@@ -2,10 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from bedplate.models.fields import Fields
 from bedplate.plugin import Activation, DType
 
 MOST_LAYERS = 4096
+SPARSE_ATTENTION = "It has sparse attention. Choose a model without that, such as DeepSeek-V3."
+
+_IS_RECURRENT = {
+    "linear_attention": True,
+    "mamba": True,
+    "full_attention": False,
+    "attention": False,
+}
 
 _DTYPES: dict[str, DType] = {
     "float32": "float32",
@@ -72,3 +82,20 @@ def read_activation(fields: Fields, key: str, default: str) -> Activation:
     if name not in _ACTIVATIONS:
         raise fields.unsupported(key, f"It has: {', '.join(sorted(_ACTIVATIONS))}.")
     return _ACTIVATIONS[name]
+
+
+def read_top_k(fields: Fields, default: int | None, num_experts: int) -> int:
+    return fields.count("num_experts_per_tok", default, most=num_experts)
+
+
+def read_recurrent_layers(fields: Fields, usual: Sequence[bool]) -> Sequence[bool]:
+    """Return, for each layer of a hybrid, whether it is recurrent."""
+    key = fields.spelling("layers_block_type", "layer_types")
+    if key not in fields:
+        return usual
+    kinds = fields.texts(key)
+    if unknown := sorted(set(kinds) - _IS_RECURRENT.keys()):
+        raise fields.unsupported(key, f"Choose a model without {unknown[0]} layers.")
+    if len(kinds) != len(usual):
+        raise fields.invalid(key, f"must have num_hidden_layers ({len(usual)}) entries")
+    return [_IS_RECURRENT[kind] for kind in kinds]

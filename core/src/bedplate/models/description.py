@@ -10,13 +10,18 @@ from pathlib import Path
 from typing import Any
 
 from bedplate.models import BUILTIN_MODELS
-from bedplate.models.common_config import read_dtype
+from bedplate.models.common_config import SPARSE_ATTENTION, read_dtype
 from bedplate.models.fields import Fields
 from bedplate.models.files import read_json
 from bedplate.models.headers import FLOAT_DTYPES, list_tensors
 from bedplate.models.layout import CONFIG, weight_files
+from bedplate.models.recipe import read_recipe
 from bedplate.models.sharded.manifest import read_manifest
 from bedplate.plugin import BedplateError, DType, Model, ModelError, ModelSpec, UnsupportedError
+
+_SPARSE = re.compile(r"deepseek_?v(32|4)", re.IGNORECASE)
+# They were published with remote code before transformers had them, and it now runs its own.
+_ONCE_REMOTE = ("deepseek_v2", "deepseek_v3")
 
 
 def describe_model(
@@ -35,7 +40,10 @@ def describe_model(
         "architectures": [architecture],
         "dtype": manifest.dtype if manifest else read_dtype(fields) or _stored_dtype(folder),
     }
-    return model_class, _read_spec(model_class, {**fields.raw, **settled})
+    spec = _read_spec(model_class, {**fields.raw, **settled})
+    if spec.task == "embed":
+        read_recipe(folder)  # so that a refusal comes before the weights are downloaded
+    return model_class, spec
 
 
 def _read_spec(model_class: type[Model], raw: Mapping[str, Any]) -> ModelSpec:
@@ -63,6 +71,8 @@ def _choose_architecture(fields: Fields, models: Mapping[str, type[Model]]) -> s
     else:
         raise fields.invalid("architectures", "or model_type is required")
     if found is None:
+        if _SPARSE.search(asked):
+            raise UnsupportedError(f"Bedplate does not implement the {asked}. {SPARSE_ATTENTION}")
         remote = ", and never runs a model's remote code" if _needs_remote_code(fields) else ""
         raise UnsupportedError(
             f"Bedplate does not implement the {asked}{remote}. Install a plugin that adds it, "
@@ -74,8 +84,8 @@ def _choose_architecture(fields: Fields, models: Mapping[str, type[Model]]) -> s
 def _architecture_of(model_type: str, architectures: Iterable[str]) -> str | None:
     """Match by transformers' habit of naming: `qwen2_moe` is `Qwen2MoeForCausalLM`."""
     stem = re.escape(re.sub("[-_]", "", model_type))
-    pattern = re.compile(f"{stem}(ForCausalLM|LMHeadModel)", re.IGNORECASE)
-    return next((name for name in architectures if pattern.fullmatch(name)), None)
+    pattern = re.compile(f"{stem}(ForCausalLM|LMHeadModel|Model)", re.IGNORECASE)
+    return next((name for name in architectures if pattern.fullmatch(name.replace("_", ""))), None)
 
 
 def _needs_remote_code(fields: Fields) -> bool:
@@ -97,12 +107,13 @@ def _refuse_quantization(fields: Fields) -> None:
 
 def _refuse_lookalike(fields: Fields, architecture: str) -> None:
     """Refuse a config that names a built-in architecture, but that transformers runs as another."""
-    if _needs_remote_code(fields):
+    if _needs_remote_code(fields) and fields.raw.get("model_type") not in _ONCE_REMOTE:
         raise UnsupportedError(
             "config.json has an auto_map: the model brings remote code, which Bedplate never "
             f"runs. If it is a plain {architecture}, remove auto_map from a local copy."
         )
-    if _architecture_of(fields.text("model_type", ""), BUILTIN_MODELS) not in (None, architecture):
+    typed = _architecture_of(fields.text("model_type", ""), BUILTIN_MODELS)
+    if typed and BUILTIN_MODELS[typed] is not BUILTIN_MODELS[architecture]:
         raise fields.invalid("model_type", f"contradicts architectures ({architecture})")
 
 

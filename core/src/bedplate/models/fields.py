@@ -17,12 +17,17 @@ _LARGEST_NUMBER = 1e30
 class Fields:
     """One JSON object. A null counts as missing, and a key with no default is required."""
 
-    def __init__(self, raw: Mapping[str, Any], prefix: str = "") -> None:
+    def __init__(self, raw: Mapping[str, Any], prefix: str = "", file: str = "config.json") -> None:
         self.raw = raw
         self._prefix = prefix
+        self._file = file
 
     def __contains__(self, key: str) -> bool:
         return self.raw.get(key) is not None
+
+    def changed(self, raw: Mapping[str, Any]) -> Fields:
+        """Return other values for the same place in the file."""
+        return Fields(raw, self._prefix, self._file)
 
     def spelling(self, *keys: str) -> str:
         """Return the first of these synonyms that is present, or else the last."""
@@ -35,6 +40,11 @@ class Fields:
         if type(value) not in (int, float) or not least <= value <= most or value % 1:
             raise self.invalid(key, f"must be a whole number from {least} to {most}")
         return int(value)
+
+    def divisor(self, key: str, default: int | None, whole_name: str, whole: int) -> int:
+        if whole % (value := self.count(key, default)):
+            raise self.invalid(key, f"must divide {whole_name} ({whole})")
+        return value
 
     def number(self, key: str, default: float | None = None, *, above: float = 0) -> float:
         value = self._value(key, default)
@@ -60,20 +70,26 @@ class Fields:
             raise self.invalid(key, "must be a list of strings")
         return value
 
+    def indices(self, key: str) -> list[int]:
+        value = self._value(key, [])
+        if not isinstance(value, list) or not all(type(item) is int for item in value):
+            raise self.invalid(key, "must be a list of whole numbers")
+        return value
+
     def section(self, key: str) -> Fields:
         value = self._value(key, {})
         if not isinstance(value, dict):
             raise self.invalid(key, "must be an object")
-        return Fields(value, f"{self._prefix}{key}.")
+        return Fields(value, f"{self._prefix}{key}.", self._file)
 
     def invalid(self, key: str, rule: str) -> ModelError:
         return ModelError(
-            f"In config.json, {self._show(key)} {rule}. Correct the file or download it again."
+            f"In {self._file}, {self._show(key)} {rule}. Correct the file or download it again."
         )
 
     def unsupported(self, key: str, advice: str = "Choose a model without it.") -> UnsupportedError:
         return UnsupportedError(
-            f"config.json asks for {self._show(key)}, which Bedplate does not implement. {advice}"
+            f"{self._file} asks for {self._show(key)}, which Bedplate does not implement. {advice}"
         )
 
     def _value(self, key: str, default: Any) -> Any:

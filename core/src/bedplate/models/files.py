@@ -13,8 +13,15 @@ from bedplate.plugin import ModelError
 
 def read_json(path: Path) -> dict[str, Any]:
     """Return the object that the file holds. Raise `ModelError`, naming the file and the cause."""
+    content = read_json_value(path)
+    if not isinstance(content, dict):
+        raise ModelError(f"{path} must hold a JSON object. Correct it or download it again.")
+    return content
+
+
+def read_json_value(path: Path) -> Any:
     try:
-        content = json.loads(path.read_bytes())
+        return json.loads(path.read_bytes())
     except OSError as error:
         raise ModelError(
             f"Cannot read {path}: {error.strerror}. Check that the checkpoint is complete."
@@ -23,9 +30,6 @@ def read_json(path: Path) -> dict[str, Any]:
         raise ModelError(
             f"{path} is not valid JSON: {error}. Correct it or download it again."
         ) from error
-    if not isinstance(content, dict):
-        raise ModelError(f"{path} must hold a JSON object. Correct it or download it again.")
-    return content
 
 
 def checksum(path: Path) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
@@ -12,6 +13,8 @@ from bedplate.plugin import BedplateError, ModelError, UnsupportedError
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+MODULES = "modules.json"
+POOLING_FILE = re.compile(r"\d_Pooling/config\.json")
 
 _TEXT_FILES = (
     "generation_config.json",
@@ -20,6 +23,9 @@ _TEXT_FILES = (
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
+    MODULES,
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
 )
 _OLDER_TOKENIZER_FILES = ("vocab.json", "merges.txt", "added_tokens.json", "tokenizer.model")
 
@@ -66,12 +72,17 @@ def text_files(names: Collection[str]) -> list[str]:
     if "tokenizer.json" not in names:
         wanted.update(_OLDER_TOKENIZER_FILES)
     return [
-        name for name in names if name in wanted or name.startswith("additional_chat_templates/")
+        name
+        for name in names
+        if name in wanted
+        or name.startswith("additional_chat_templates/")
+        or POOLING_FILE.fullmatch(name)
     ]
 
 
 def list_text_files(folder: Path) -> list[str]:
-    found = [*folder.glob("*"), *folder.glob("additional_chat_templates/*")]
+    patterns = ("*", "additional_chat_templates/*", "*_Pooling/*")
+    found = [path for pattern in patterns for path in folder.glob(pattern)]
     return text_files([path.relative_to(folder).as_posix() for path in found if path.is_file()])
 
 

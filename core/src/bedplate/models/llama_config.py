@@ -34,6 +34,7 @@ class Family:
     """The keys that can give its linear layers a bias."""
     qkv_bias: bool = False
     head_norms: bool = False
+    rotary_share: float | None = None
 
 
 LLAMA = Family(
@@ -78,7 +79,7 @@ def read_llama_spec(fields: Fields, family: Family) -> ModelSpec:
     hidden_size = fields.count("hidden_size", 4096)
     num_heads, num_kv_heads, head_size = _read_heads(fields, family, hidden_size)
     stated_len = fields.count("max_position_embeddings", family.max_position_embeddings)
-    rope = read_rope(fields, head_size, stated_len)
+    rope = read_rope(fields, head_size, stated_len, family.rotary_share)
     max_positions = context_limit(rope, stated_len)
     biases = {key for key in family.bias_switches if fields.flag(key, False)}
     return ModelSpec(

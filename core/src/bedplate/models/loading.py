@@ -68,7 +68,10 @@ def _assemble(spec: WeightSpec, stored: Mapping[str, StoredTensor], reader: Mapp
     for source in spec.sources:
         part = reader.read(stored[source.name])
         parts.append(part.T if source.transposed else part)
-    return (parts[0] if len(parts) == 1 else torch.cat(parts)).contiguous()
+    if len({part.shape[1:] for part in parts}) > 1:
+        parts = [part.flatten() for part in parts]
+    stacked = parts[0] if len(parts) == 1 else torch.cat(parts)
+    return (spec.arrange(stacked) if spec.arrange else stacked).reshape(spec.shape).contiguous()
 
 
 def _check_duplicate(first: StoredTensor, second: StoredTensor, reader: MappedReader) -> None:

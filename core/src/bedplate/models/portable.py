@@ -43,4 +43,4 @@ def _values(spec: WeightSpec, portable: PortableWeight) -> Tensor:
         raise ModelError(f"It should have the shape {list(spec.shape)}.")
     if portable.scheme == PLAIN:
         return stored
-    return stored * portable.tensor("scales", "float32", spec.shape[0])[:, None]
+    return stored * portable.tensor("scales", "float32", *spec.shape[:-1])[..., None]

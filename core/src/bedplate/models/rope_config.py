@@ -12,8 +12,11 @@ from bedplate.plugin import RopeSpec
 ORIGINAL_LEN = "original_max_position_embeddings"
 
 _SCALINGS = ("default", "linear", "dynamic", "yarn", "llama3")
+_SHARE = "partial_rotary_factor"
+# They share the frequencies among an image's three axes, on which a text's positions are all equal.
+_IMAGE_KEYS = ("mrope_interleaved", "mrope_section")
 
-# Any other key may change the rotation, as `mrope_section` does.
+# Any other key may change the rotation.
 _KNOWN_KEYS = {
     ORIGINAL_LEN,
     "attention_factor",
@@ -25,7 +28,7 @@ _KNOWN_KEYS = {
     "low_freq_factor",
     "mscale",
     "mscale_all_dim",
-    "partial_rotary_factor",
+    _SHARE,
     "rope_theta",
     "rope_type",
     "truncate",
@@ -33,28 +36,41 @@ _KNOWN_KEYS = {
 }
 
 
-def read_rope(fields: Fields, head_size: int, stated_len: int) -> RopeSpec:
-    """Return the spec with every default filled in. `stated_len` is `max_position_embeddings`."""
+def rope_section(fields: Fields) -> Fields:
     # With both present the old spelling wins, as in transformers: model cards say to add it.
     rope = fields.section("rope_scaling")
-    if not rope.raw:
-        rope = fields.section("rope_parameters")
+    return rope if rope.raw else fields.section("rope_parameters")
+
+
+def read_rope(
+    fields: Fields, head_size: int, stated_len: int, usual_share: float | None = None
+) -> RopeSpec:
+    """Return the spec with every default filled in. `stated_len` is `max_position_embeddings`.
+
+    `usual_share` is for the multimodal family, which rotates only a share of each head.
+    """
+    rope = rope_section(fields)
     type_key = rope.spelling("rope_type", "type")
     scaling = rope.text(type_key, None if "factor" in rope else "default")
     if scaling not in _SCALINGS:
         raise rope.unsupported(type_key, f"Its RoPE scalings are: {', '.join(_SCALINGS)}.")
     for key in rope.raw:
-        if key in rope and key not in _KNOWN_KEYS:
+        if key in rope and key not in _KNOWN_KEYS and not (usual_share and key in _IMAGE_KEYS):
             raise rope.unsupported(key)
-    for holder in (rope, fields):
-        if holder.number("partial_rotary_factor", 1) != 1:
-            raise holder.unsupported("partial_rotary_factor")
 
     holders = (rope, fields, fields.section("rope_parameters"))
+    stating = [holder for holder in holders if _SHARE in holder]
+    for holder in stating:
+        if not usual_share and holder.number(_SHARE) != 1:
+            raise holder.unsupported(_SHARE)
+    share_holder = next(iter(stating), fields)
+    size = int(head_size * share_holder.number(_SHARE, usual_share or 1))
+    if size % 2 or not 0 < size <= head_size:
+        raise share_holder.invalid(_SHARE, f"must leave an even share of head_dim ({head_size})")
     theta_holder = next((holder for holder in holders if "rope_theta" in holder), fields)
     original_len = fields.count(ORIGINAL_LEN, rope.count(ORIGINAL_LEN, stated_len))
     return RopeSpec(
-        size=head_size,
+        size=size,
         theta=theta_holder.number("rope_theta", 10000, above=1),
         scaling=scaling,
         parameters=_read_parameters(rope, scaling, original_len, stated_len),

@@ -31,8 +31,22 @@ from bedplate.plugin.sampling import (
     SequenceStart,
 )
 from bedplate.plugin.settings import DTYPE_BYTES, DType, Options, Settings
-from bedplate.plugin.spec import Activation, AttentionSpec, LayerSpec, ModelSpec, RopeSpec
-from bedplate.plugin.step import Batch, SequenceShape, Step, StepKind
+from bedplate.plugin.spec import (
+    ALL_LAYERS,
+    Activation,
+    AttentionSpec,
+    EncoderAttentionSpec,
+    ExpertsSpec,
+    GatedDeltaSpec,
+    LatentAttentionSpec,
+    LayerSpec,
+    Mamba2Spec,
+    ModelSpec,
+    RecurrentSpec,
+    RopeSpec,
+    Task,
+)
+from bedplate.plugin.step import Batch, SequenceRun, SequenceShape, Step, StepKind
 from bedplate.plugin.weights import (
     PortableWeight,
     SavedTensor,
@@ -43,6 +57,7 @@ from bedplate.plugin.weights import (
 )
 
 __all__ = [
+    "ALL_LAYERS",
     "CONTRACT_VERSION",
     "DTYPE_BYTES",
     "PLAIN_LAYOUT",
@@ -60,11 +75,16 @@ __all__ = [
     "DType",
     "Device",
     "DeviceError",
+    "EncoderAttentionSpec",
     "EngineError",
+    "ExpertsSpec",
+    "GatedDeltaSpec",
+    "LatentAttentionSpec",
     "Layer",
     "LayerSpec",
     "Logger",
     "LogitsProcessor",
+    "Mamba2Spec",
     "Manifest",
     "MemoryBudget",
     "MemoryLimit",
@@ -82,18 +102,21 @@ __all__ = [
     "Probe",
     "Profiler",
     "Progress",
+    "RecurrentSpec",
     "RequestError",
     "RopeSpec",
     "RunStep",
     "Runner",
     "SamplingParams",
     "SavedTensor",
+    "SequenceRun",
     "SequenceShape",
     "SequenceStart",
     "Settings",
     "SettingsError",
     "Step",
     "StepKind",
+    "Task",
     "UnsupportedError",
     "WarmUp",
     "Weight",

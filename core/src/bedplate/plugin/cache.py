@@ -1,4 +1,4 @@
-"""The paged KV cache, in whatever layout the device likes."""
+"""The paged KV cache and the recurrent state, in whatever layout the device likes."""
 
 from __future__ import annotations
 
@@ -9,8 +9,14 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from bedplate.plugin.config import Config
+
 PLAIN_LAYOUT = "plain"
-"""Each of `Cache.layers` is `(keys, values)`, both `[num_blocks + 1, block_size, heads, size]`."""
+"""Each of `Cache.layers` is a tuple of tensors, which follow the layer's spec.
+
+For each of its `token_shapes` there is one of `[num_blocks + 1, block_size, heads, size]`, and for
+each of its `state_shapes` one of `[num_slots + 1, *shape]`.
+"""
 
 
 class Cache(ABC):
@@ -18,34 +24,44 @@ class Cache(ABC):
 
     Position `p` of a sequence lies at row `p % block_size` of block `table[p // block_size]`.
     A block is handed on without being cleared, so attention must mask what it did not write.
+    State slots are numbered and handed on likewise: a sequence with nothing cached starts from
+    zeros, whatever its slot holds.
     """
 
     def __init__(
         self,
+        config: Config,
         *,
         layout: str,
         num_blocks: int,
-        block_size: int,
         size_bytes: int,
         layers: Sequence[Any],
     ) -> None:
         self.layout = layout
         """A tag for the layout of `layers`. Only `PLAIN_LAYOUT` has a public meaning."""
         self.num_blocks = num_blocks
-        self.block_size = block_size
+        self.block_size = config.settings.block_size
+        self.num_slots = config.num_state_slots
+        self.paged_layers = [n for n, spec in enumerate(config.model.layers) if spec.token_shapes]
+        """The layers that have blocks to read and write."""
         self.size_bytes = size_bytes
         """What was allocated. It must equal what `bedplate_cache_cost` predicted."""
         self.layers = layers
-        """An entry for each of the model's layers, which reaches `Ops.attention` untouched."""
+        """An entry for each of the model's layers, which reaches the ops untouched."""
 
     @property
     def scratch_block(self) -> int:
         """Where padding and dummy steps write. Its contents mean nothing."""
         return self.num_blocks
 
+    @property
+    def scratch_slot(self) -> int:
+        """The same for recurrent state. Several sequences of one step may share it."""
+        return self.num_slots
+
     @abstractmethod
     def read_block(self, layer: int, block: int) -> tuple[Tensor, Tensor]:
-        """Return host copies of the keys and values, each `[block_size, kv_heads, head_size]`."""
+        """Return host copies of the keys and values, each `[block_size, heads, size]`."""
 
     @abstractmethod
     def write_block(self, layer: int, block: int, keys: Tensor, values: Tensor) -> None:
@@ -54,7 +70,7 @@ class Cache(ABC):
     def copy_blocks(self, pairs: Iterable[tuple[int, int]]) -> None:
         """Copy each `(source, target)` in every layer. No block may be both."""
         for source, target in pairs:
-            for layer in range(len(self.layers)):
+            for layer in self.paged_layers:
                 self.write_block(layer, target, *self.read_block(layer, source))
 
     def close(self) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from bedplate.plugin.settings import DType, Options, Settings
+from bedplate.plugin.settings import DTYPE_BYTES, DType, Options, Settings
 from bedplate.plugin.spec import ModelSpec
 
 OptionsT = TypeVar("OptionsT", bound=Options)
@@ -71,6 +71,17 @@ class Config:
     def max_blocks_per_seq(self) -> int:
         """No block table is longer."""
         return -(-self.max_model_len // self.settings.block_size)
+
+    @property
+    def num_state_slots(self) -> int:
+        """Each running sequence has one, if the model has recurrent state."""
+        return self.settings.max_num_seqs if self.model.state_size else 0
+
+    @property
+    def state_bytes(self) -> int:
+        """The size of all recurrent state, without padding, the scratch slot included."""
+        slot_bytes = self.model.state_size * DTYPE_BYTES[self.settings.mamba_cache_dtype]
+        return (self.num_state_slots + 1) * slot_bytes
 
     @property
     def max_rows(self) -> int:

@@ -9,6 +9,7 @@ from typing import Any
 
 from bedplate.plugin.cache import PLAIN_LAYOUT
 from bedplate.plugin.settings import DType
+from bedplate.plugin.spec import AttentionSpec, LayerSpec
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +41,8 @@ class Capabilities:
     dtypes: tuple[DType, ...] = ("float32", "bfloat16", "float16")
     kv_cache_dtypes: tuple[str, ...] = ("float32", "bfloat16", "float16")
     quantizations: tuple[str, ...] = ()
+    layers: tuple[type[LayerSpec], ...] = (AttentionSpec,)
+    """The kinds of layer, with their subclasses. The reference ops and cache have `ALL_LAYERS`."""
     cache_layout: str = PLAIN_LAYOUT
     """The `Cache.layout` that `bedplate_allocate_cache` will return."""
     batch_invariant: bool = False

@@ -140,7 +140,7 @@ def bedplate_limit_memory(
 
 @hookspec(firstresult=True)
 def bedplate_allocate_cache(config: Config, device: Device, num_blocks: int) -> Cache | None:
-    """Return a cache of `num_blocks` usable blocks, and the scratch block.
+    """Return a cache of `num_blocks` usable blocks, the scratch block, and any state slots.
 
     None means the reference cache, which has the plain layout. The device plugin, but no wrapper,
     is also asked for the temporary cache of `bedplate_determine_memory`, with `num_blocks` 0.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from dataclasses import dataclass
 
 
@@ -10,15 +11,18 @@ class CacheCost:
     """The exact size of a cache in the device's layout, over all layers."""
 
     fixed_bytes: int
-    """Paid whatever the number of blocks. The scratch block belongs here."""
+    """Paid whatever the number of blocks. The scratch block and recurrent state belong here."""
     bytes_per_block: int
+    """Zero only if no layer has blocks."""
 
     def total_bytes(self, num_blocks: int) -> int:
         """Return the size of a cache with this many usable blocks."""
         return self.fixed_bytes + num_blocks * self.bytes_per_block
 
     def blocks_within(self, budget_bytes: int) -> int:
-        """Return how many usable blocks fit."""
+        """Return how many usable blocks fit. If they cost nothing, that is `sys.maxsize`."""
+        if not self.bytes_per_block:
+            return sys.maxsize if self.fixed_bytes <= budget_bytes else 0
         return max(0, (budget_bytes - self.fixed_bytes) // self.bytes_per_block)
 
 

@@ -70,11 +70,11 @@ class Model(ABC):
         """Normalise rows of the last layer's output."""
 
     def logits(self, normed: Tensor) -> Tensor:
-        """Return `[rows, vocab]` for rows that have been through `final_norm`."""
+        """Return `[rows, output_size]` for rows that have been through `final_norm`."""
         return self.ops.logits(normed, self.weights["head"])
 
     def forward(self, batch: Batch, cache: Cache) -> Tensor:
-        """Return the logits of `batch.rows`, and cache every token's keys and values."""
+        """Return the logits of `batch.rows`, and bring the cache up to date."""
         hidden = self.embed(batch)
         for layer, layer_cache in zip(self.layers, cache.layers, strict=True):
             hidden = layer(hidden, batch, layer_cache)

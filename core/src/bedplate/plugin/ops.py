@@ -9,7 +9,16 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from bedplate.plugin.cache import Cache
-    from bedplate.plugin.spec import Activation, AttentionSpec
+    from bedplate.plugin.spec import (
+        Activation,
+        AttentionSpec,
+        EncoderAttentionSpec,
+        ExpertsSpec,
+        GatedDeltaSpec,
+        LatentAttentionSpec,
+        Mamba2Spec,
+        RecurrentSpec,
+    )
     from bedplate.plugin.step import Batch, Step
     from bedplate.plugin.weights import PortableWeight, Weight, WeightSpec
 
@@ -19,10 +28,11 @@ class Ops:
 
     Activations are `[tokens, features]` on the device, with heads side by side in the features.
     Their dtype is the one that `embed` returns. They may be views whose rows are not adjacent.
-    No op changes its arguments, except that `attention` writes to the cache.
+    No op changes its arguments, except that those with a `layer_cache` write to it.
 
-    Ops that share data are replaced together: `prepare` with `attention` and the cache, and the
-    packing of a role with the ops that read it.
+    Ops that share data are replaced together: `prepare` with the cache and the ops that take a
+    batch, and the packing of a role with the ops that read it. The reference's recurrent ops work
+    for any device that fills `Batch.runs` and keeps those layers' state in the plain layout.
     """
 
     def __init__(self, fallback: Ops) -> None:
@@ -71,6 +81,30 @@ class Ops:
         """Return `x @ weight.T + bias`."""
         return self.fallback.linear(x, weight, bias)
 
+    def stacked_linear(self, x: Tensor, stack: Weight) -> Tensor:
+        """Cut the features into a part for each matrix, and return their products side by side."""
+        return self.fallback.stacked_linear(x, stack)
+
+    def route(self, x: Tensor, router: Weight, bias: Weight | None, spec: ExpertsSpec) -> Tensor:
+        """Return `[tokens, experts]`: each chosen expert's score, and zero for the others.
+
+        Scores are `spec.scoring` of `x @ router.T`, in float32. The parameter `bias` is added to
+        them only for ranking groups and experts.
+        """
+        return self.fallback.route(x, router, bias, spec)
+
+    def experts(
+        self,
+        x: Tensor,
+        routing: Tensor,
+        gate_up: Weight,
+        down: Weight,
+        activation: Activation,
+        spec: ExpertsSpec,
+    ) -> Tensor:
+        """Return the sum of each expert's gated MLP, times its share in what `route` returned."""
+        return self.fallback.experts(x, routing, gate_up, down, activation, spec)
+
     def logits(self, x: Tensor, head: Weight) -> Tensor:
         """Return `x @ head.T`, as `[rows, vocab]`."""
         return self.fallback.logits(x, head)
@@ -81,6 +115,10 @@ class Ops:
         So a weight as long as one head normalises every head by itself.
         """
         return self.fallback.rms_norm(x, weight, eps)
+
+    def grouped_rms_norm(self, x: Tensor, weight: Weight, eps: float, groups: int) -> Tensor:
+        """As `rms_norm`, but `weight` is a parameter, and each run has `groups` separate means."""
+        return self.fallback.grouped_rms_norm(x, weight, eps, groups)
 
     def layer_norm(self, x: Tensor, weight: Weight, bias: Weight, eps: float) -> Tensor:
         """Return `(x - mean(x)) / sqrt(variance(x) + eps) * weight + bias`, over the features."""
@@ -108,6 +146,92 @@ class Ops:
         """
         return self.fallback.attention(query, key, value, batch, layer_cache, spec)
 
+    def latent_attention(
+        self,
+        query: Tensor,
+        rope_query: Tensor,
+        latent: Tensor,
+        rope_key: Tensor,
+        batch: Batch,
+        layer_cache: Any,
+        spec: LatentAttentionSpec,
+    ) -> Tensor:
+        """Cache `latent` and `rope_key`, then return each head's causal mixture of the latents.
+
+        A head's score is `(query · latent + rope_query · rope_key) * spec.scale`.
+        """
+        return self.fallback.latent_attention(
+            query, rope_query, latent, rope_key, batch, layer_cache, spec
+        )
+
+    def encoder_attention(
+        self, query: Tensor, key: Tensor, value: Tensor, batch: Batch, spec: EncoderAttentionSpec
+    ) -> Tensor:
+        """Attend over all of each token's own sequence, later tokens included."""
+        return self.fallback.encoder_attention(query, key, value, batch, spec)
+
+    def causal_conv(
+        self,
+        x: Tensor,
+        taps: Weight,
+        activation: Activation,
+        batch: Batch,
+        layer_cache: Any,
+        spec: RecurrentSpec,
+    ) -> Tensor:
+        """Return the activation of each feature's weighted sum over its latest tokens.
+
+        The parameter `taps`, `[conv_width + 1, conv_size]`, has a row for each token, oldest
+        first, and then the bias. Inputs before a sequence's start are zero.
+        """
+        return self.fallback.causal_conv(x, taps, activation, batch, layer_cache, spec)
+
+    def gated_delta(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        interval: Tensor,
+        strength: Tensor,
+        rates: Weight,
+        batch: Batch,
+        layer_cache: Any,
+        spec: GatedDeltaSpec,
+    ) -> Tensor:
+        """Return, token by token, `query @ S / sqrt(key_size)` after this change to a head's `S`:
+
+            S *= exp(-exp(rates[0]) * softplus(interval + rates[1]))
+            S += outer(key, sigmoid(strength) * (value - key @ S))
+
+        `interval` and `strength` have a feature for each head, and so has each row of the parameter
+        `rates`. Each query and key is first divided by `sqrt(sum(x²) + 1e-6)`.
+        """
+        return self.fallback.gated_delta(
+            query, key, value, interval, strength, rates, batch, layer_cache, spec
+        )
+
+    def selective_scan(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        interval: Tensor,
+        rates: Weight,
+        batch: Batch,
+        layer_cache: Any,
+        spec: Mamba2Spec,
+    ) -> Tensor:
+        """Return, token by token, `query @ S + rates[2] * value` after this change to a head's `S`:
+
+            dt = softplus(interval + rates[1])
+            S = S * exp(-exp(rates[0]) * dt) + outer(key, dt * value)
+
+        `interval` has a feature for each head, and so has each row of the parameter `rates`.
+        """
+        return self.fallback.selective_scan(
+            query, key, value, interval, rates, batch, layer_cache, spec
+        )
+
     def activation(self, x: Tensor, kind: Activation) -> Tensor:
         """Return the named function of every element."""
         return self.fallback.activation(x, kind)
@@ -115,6 +239,14 @@ class Ops:
     def gated_activation(self, x: Tensor, kind: Activation) -> Tensor:
         """Return `activation(first half of the features) * second half`."""
         return self.fallback.gated_activation(x, kind)
+
+    def gate(self, x: Tensor, gate: Tensor, kind: Activation) -> Tensor:
+        """Return `activation(gate) * x`, which have the same shape."""
+        return self.fallback.gate(x, gate, kind)
+
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        """Return `x * factor`."""
+        return self.fallback.scale(x, factor)
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         """Return `x + y`, which have the same shape."""

@@ -51,10 +51,10 @@ class Runner:
         return self.inner.model
 
     def run(self, step: Step) -> Tensor:
-        """Return the logits of `step.rows`: `[rows, vocab]`, in order, on the device or the host.
+        """Return the logits of `step.rows`: `[rows, output_size]`, in order, on any device.
 
-        It may split and pad the step, aiming padding at the scratch block. The result need only
-        stay valid until the next call.
+        It may split and pad the step, aiming padding at the scratch block and slot. The result need
+        only stay valid until the next call.
         """
         return self.inner.run(step)
 

@@ -70,6 +70,9 @@ class Settings(UserInput):
     kv_cache_dtype: Literal["auto", DType, "fp8"] = Field(
         "auto", description="Type of cached keys and values. 'auto' lets the device decide."
     )
+    mamba_cache_dtype: DType = Field(
+        "float32", description="Type of the state that recurrent layers keep for each sequence."
+    )
     enable_prefix_caching: bool = Field(True, description="Reuse the cache of shared prefixes.")
     enable_chunked_prefill: bool = Field(True, description="Spread long prompts over steps.")
     speculative: str | None = Field(

@@ -2,18 +2,33 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from bedplate.plugin.settings import DType
 
-Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "sigmoid"]
+Task = Literal["generate", "embed"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class LayerSpec:
-    """What one layer keeps in the cache. Tell kinds apart by type; refuse a kind you don't know."""
+    """What one layer keeps in the cache. Tell kinds apart by type.
+
+    A device lists those that it runs in `Capabilities.layers`, and the core refuses the others.
+    """
+
+    @property
+    def token_shapes(self) -> tuple[tuple[int, int], ...]:
+        """The `(heads, size)` of a token's keys, and of its values. Empty if it uses no blocks."""
+        return ()
+
+    @property
+    def state_shapes(self) -> tuple[tuple[int, ...], ...]:
+        """What it keeps for each sequence, however long. Empty if it uses no state slot."""
+        return ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +42,102 @@ class AttentionSpec(LayerSpec):
     """Multiplies the scores before the softmax."""
     sliding_window: int | None = None
     """How many positions a token sees, its own included. None means all before it."""
+
+    @property
+    def token_shapes(self) -> tuple[tuple[int, int], ...]:
+        return ((self.num_kv_heads, self.head_size),) * 2
+
+
+@dataclass(frozen=True, kw_only=True)
+class LatentAttentionSpec(LayerSpec):
+    """Causal attention in which all heads read one latent, as both key and value (MLA).
+
+    Beside it, a token has one rotated key. These two count as its values and its keys.
+    """
+
+    num_heads: int
+    latent_size: int
+    rope_size: int
+    scale: float
+
+    @property
+    def token_shapes(self) -> tuple[tuple[int, int], ...]:
+        return (1, self.rope_size), (1, self.latent_size)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EncoderAttentionSpec(LayerSpec):
+    """Each token sees its whole sequence, which is all in one step. Nothing is cached."""
+
+    num_heads: int
+    head_size: int
+    scale: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecurrentSpec(LayerSpec):
+    """A short convolution over the tokens, then a matrix for each head that sums up the past.
+
+    Head `h` has the query and key of group `h // (num_heads // num_groups)`.
+    """
+
+    num_heads: int
+    num_groups: int
+    key_size: int
+    value_size: int
+    conv_width: int
+    """How many tokens the convolution sees, the present one included. At least 2."""
+
+    @property
+    def conv_size(self) -> int:
+        """The features that are convolved: queries, keys and values."""
+        return 2 * self.num_groups * self.key_size + self.num_heads * self.value_size
+
+    @property
+    def state_shapes(self) -> tuple[tuple[int, ...], ...]:
+        """The convolution's latest inputs, oldest first, and the heads' matrices."""
+        history = (self.conv_width - 1, self.conv_size)
+        return history, (self.num_heads, self.key_size, self.value_size)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GatedDeltaSpec(RecurrentSpec):
+    """Gated delta net. `Ops.gated_delta` has the rule."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mamba2Spec(RecurrentSpec):
+    """Mamba2, whose C, B and x are the query, key and value. `Ops.selective_scan` has the rule."""
+
+
+ALL_LAYERS: tuple[type[LayerSpec], ...] = (
+    AttentionSpec,
+    LatentAttentionSpec,
+    EncoderAttentionSpec,
+    GatedDeltaSpec,
+    Mamba2Spec,
+)
+"""It grows with the core, so it suits only a device that keeps the reference's `prepare`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExpertsSpec:
+    """A mixture of gated MLPs, and how `Ops.route` chooses among them."""
+
+    num_experts: int
+    top_k: int
+    """How many each token uses."""
+    intermediate_size: int
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    normalises: bool = False
+    """The chosen experts' scores are divided by their sum."""
+    scale: float = 1
+    """Multiplies them afterwards."""
+    num_groups: int = 1
+    top_groups: int = 1
+    """A token chooses only within this many of the groups, which are runs of equal length."""
+    group_top_k: int = 1
+    """A group is ranked by the sum of this many of its best experts."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,5 +169,28 @@ class ModelSpec:
     activation: Activation
     tied_embeddings: bool = False
     rope: RopeSpec | None = None
+    experts: ExpertsSpec | None = None
+    """Those of the layers that have any."""
+    task: Task = "generate"
     details: Mapping[str, Any] = field(default_factory=dict)
     """Whatever else the architecture's own code needs. Other plugins must not rely on it."""
+
+    @property
+    def output_size(self) -> int:
+        """The width of a row of logits. For a model that embeds, those are its hidden states."""
+        return self.hidden_size if self.task == "embed" else self.vocab_size
+
+    @property
+    def has_blocks(self) -> bool:
+        """Whether any layer caches something for each token."""
+        return any(layer.token_shapes for layer in self.layers)
+
+    @property
+    def needs_runs(self) -> bool:
+        """Whether any layer's reference op reads `Batch.runs`."""
+        return not all(layer.token_shapes for layer in self.layers)
+
+    @property
+    def state_size(self) -> int:
+        """How many values of recurrent state one sequence has, over all layers."""
+        return sum(math.prod(shape) for layer in self.layers for shape in layer.state_shapes)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
-from typing import TYPE_CHECKING, Any, Literal
+from itertools import accumulate, groupby
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -39,6 +39,8 @@ class Step:
     """Per sequence: blocks for its cached and new tokens. Any beyond those go unread."""
     rows: Sequence[int]
     """Rising indices into `token_ids`, whose logits are wanted. There may be none."""
+    state_slots: Sequence[int] = ()
+    """Per sequence: where its recurrent state is. Running a step twice would advance that twice."""
     kind: StepKind = "real"
     """A "dummy" step warms up and a "profile" step measures; both write only to scratch."""
 
@@ -46,7 +48,7 @@ class Step:
     def made_up(
         cls, shapes: Sequence[SequenceShape], cache: Cache, kind: StepKind = "dummy"
     ) -> Step:
-        """Return a step of this shape that lives in the scratch block and wants each last row."""
+        """Return a step of this shape that lives in scratch and wants each last row."""
         query_lens = [shape.query_len for shape in shapes]
         blocks = (-(-(shape.cached_len + shape.query_len) // cache.block_size) for shape in shapes)
         return cls(
@@ -55,7 +57,26 @@ class Step:
             cached_lens=[shape.cached_len for shape in shapes],
             block_tables=[[cache.scratch_block] * count for count in blocks],
             rows=[end - 1 for end in accumulate(query_lens)],
+            state_slots=[cache.scratch_slot] * len(shapes),
             kind=kind,
+        )
+
+    def padded(self, cache: Cache, num_seqs: int, table_width: int) -> Step:
+        """Return a step of a fixed shape, whose added sequences decode in scratch.
+
+        It wants every row, so pick this step's own `rows` from its logits.
+        """
+        added, filler = num_seqs - len(self.query_lens), [cache.scratch_block] * table_width
+        return Step(
+            token_ids=[*self.token_ids, *[0] * added],
+            query_lens=[*self.query_lens, *[1] * added],
+            cached_lens=[*self.cached_lens, *[0] * added],
+            block_tables=[
+                [*table, *filler][:table_width] for table in [*self.block_tables, *[()] * added]
+            ],
+            rows=range(len(self.token_ids) + added),
+            state_slots=[*self.state_slots, *[cache.scratch_slot] * added],
+            kind=self.kind,
         )
 
     @property
@@ -80,6 +101,28 @@ class Step:
             for position in range(cached, cached + count)
         ]
 
+    def runs(self, torch_device: str) -> tuple[SequenceRun, ...]:
+        """Return `Batch.runs`, for a batch that has this step's tokens and no others."""
+        import torch
+
+        runs = []
+        sequences = zip(self.query_lens, self.state_slots, strict=True)
+        for length, members in groupby(sequences, key=lambda sequence: sequence[0]):
+            lens, slots = (torch.tensor(x).to(torch_device) for x in zip(*members, strict=True))
+            runs.append(SequenceRun(length, lens, slots))
+        return tuple(runs)
+
+
+class SequenceRun(NamedTuple):
+    """Neighbouring sequences of a batch that have equally many rows."""
+
+    length: int
+    """Each one's rows."""
+    query_lens: Tensor
+    """int64, `[sequences]`: how many of those are tokens. The rest, after them, are padding."""
+    state_slots: Tensor
+    """int64, `[sequences]`."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Batch:
@@ -93,10 +136,14 @@ class Batch:
     """Integers, `[rows]`."""
     attention: Any
     """Whatever the device's attention needs. Keep its tensors in tuples, for `tensors` to find."""
+    runs: tuple[SequenceRun, ...] = ()
+    """All the rows, in order. The reference's recurrent and encoder ops need nothing else."""
 
     def tensors(self) -> list[Tensor]:
         """Return every tensor in a fixed order: what to refill before replaying a graph."""
-        return [self.token_ids, self.positions, self.rows, *_tensors_in(self.attention)]
+        return [
+            *_tensors_in((self.token_ids, self.positions, self.rows, self.attention, self.runs))
+        ]
 
 
 def _tensors_in(value: Any) -> Iterator[Tensor]:

@@ -11,14 +11,19 @@ from bedplate.plugin.errors import ModelError
 if TYPE_CHECKING:
     from torch import Tensor
 
-WeightRole = Literal["embedding", "head", "linear", "bias", "norm", "rotary_table"]
-"""Which ops read a weight, and its shape.
+WeightRole = Literal[
+    "embedding", "head", "linear", "stack", "router", "bias", "norm", "parameter", "rotary_table"
+]
+"""Which ops read a weight, and its shape. Leave a role that you don't know to the fallback.
 
 - `embedding`, `[entries, hidden]`: `embed`.
 - `head`, `[vocab, hidden]`: `logits`; and `embed` too, if the model ties its embeddings.
 - `linear`, `[outputs, inputs]`: `linear`.
+- `stack`, `[matrices, outputs, inputs]`: `stacked_linear` and `experts`.
+- `router`, `[experts, hidden]`: `route`.
 - `bias`, `[outputs]`: `linear` and `layer_norm`.
 - `norm`, `[size]`: `rms_norm` and `layer_norm`.
+- `parameter`, small and of any shape: the op that names it.
 - `rotary_table`, `[max_model_len, size]`: `rotary`. A row holds cosines, then sines.
 """
 
@@ -44,6 +49,16 @@ class WeightSpec:
     shape: tuple[int, ...]
     sources: tuple[WeightSource, ...] = ()
     compute: Callable[[], Tensor] | None = None
+    arrange: Callable[[Tensor], Tensor] | None = None
+    """Turns the stacked sources into the weight's values, which are then given its shape.
+
+    Sources whose other axes differ come to it flattened.
+    """
+
+    @property
+    def is_float32(self) -> bool:
+        """Whether it stays in float32 whatever the settings, since rounding it would cost much."""
+        return self.role in ("router", "parameter", "rotary_table")
 
 
 @dataclass(kw_only=True, eq=False)

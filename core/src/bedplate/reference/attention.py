@@ -1,13 +1,22 @@
-"""Paged attention by gathering blocks. It branches only on shapes, so a graph can capture it."""
+"""Attention, paged by gathering blocks. It branches only on shapes, so a graph can capture it."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from bedplate.plugin import AttentionSpec, Cache, Step
+from bedplate.plugin import (
+    AttentionSpec,
+    Batch,
+    Cache,
+    EncoderAttentionSpec,
+    LatentAttentionSpec,
+    Step,
+)
+from bedplate.reference.runs import each_run, padding_of
 
 # These bound the working memory, whatever the step holds.
 _MOST_GATHERED_TOKENS = 32768
@@ -57,45 +66,90 @@ def paged_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    positions: Tensor,
-    metadata: Metadata,
+    batch: Batch,
     layer_cache: tuple[Tensor, Tensor],
     spec: AttentionSpec,
 ) -> Tensor:
-    for stored, new in zip(layer_cache, (key, value), strict=True):
-        heads = new.reshape(-1, spec.num_kv_heads, spec.head_size).to(stored.dtype)
-        stored.flatten(0, 1).index_copy_(0, metadata.slots, heads)
+    _store(layer_cache, (key, value), batch)
 
+    def gather(tables: Tensor) -> list[Tensor]:
+        return [stored[tables].flatten(1, 2).float() for stored in layer_cache]
+
+    queries = query.reshape(len(query), spec.num_kv_heads, -1, spec.head_size)
+    return _attend_causally(queries, batch, gather, spec.scale, spec.sliding_window)
+
+
+def latent_attention(
+    query: Tensor,
+    rope_query: Tensor,
+    latent: Tensor,
+    rope_key: Tensor,
+    batch: Batch,
+    layer_cache: tuple[Tensor, Tensor],
+    spec: LatentAttentionSpec,
+) -> Tensor:
+    _store(layer_cache, (rope_key, latent), batch)
+
+    def gather(tables: Tensor) -> list[Tensor]:
+        rope_keys, latents = (stored[tables].flatten(1, 2).float() for stored in layer_cache)
+        return [torch.cat([rope_keys, latents], dim=-1), latents]
+
+    parts = [x.reshape(len(x), 1, spec.num_heads, -1) for x in (rope_query, query)]
+    return _attend_causally(torch.cat(parts, dim=-1), batch, gather, spec.scale, None)
+
+
+def encoder_attention(
+    query: Tensor, key: Tensor, value: Tensor, batch: Batch, spec: EncoderAttentionSpec
+) -> Tensor:
     outputs = []
-    start = 0
-    for query_len, tables in metadata.groups:
-        count = len(tables)
-        tokens = slice(start, start + count * query_len)
-        start = tokens.stop
-        keys, values = (stored[tables].flatten(1, 2).float() for stored in layer_cache)
-        queries = query[tokens].reshape(count, query_len, spec.num_kv_heads, -1, spec.head_size)
-        query_positions = positions[tokens].reshape(count, query_len)
+    for run, (queries, keys, values) in each_run(batch, query, key, value):
+        shape = (-1, run.length, spec.num_heads, spec.head_size)
+        keys, values = keys.float().reshape(shape), values.float().reshape(shape)
+        hidden = padding_of(run)[:, None]
         parts = [
-            _attend(part.float(), part_positions, keys, values, spec)
-            for part, part_positions in zip(
-                torch.split(queries, _MOST_QUERIES, dim=1),
-                torch.split(query_positions, _MOST_QUERIES, dim=1),
-                strict=True,
-            )
+            _attend(part.float(), keys, values, hidden, spec.scale)
+            for part in torch.split(queries.reshape(shape)[:, :, :, None], _MOST_QUERIES, dim=1)
         ]
-        outputs.append(torch.cat(parts, dim=1).reshape(count * query_len, -1))
+        outputs.append(torch.cat(parts, dim=1).flatten(0, 1).flatten(1))
     return torch.cat(outputs).to(query.dtype)
 
 
-def _attend(
-    queries: Tensor, positions: Tensor, keys: Tensor, values: Tensor, spec: AttentionSpec
+def _store(layer_cache: Sequence[Tensor], news: Sequence[Tensor], batch: Batch) -> None:
+    for stored, new in zip(layer_cache, news, strict=True):
+        heads = new.reshape(-1, *stored.shape[2:]).to(stored.dtype)
+        stored.flatten(0, 1).index_copy_(0, batch.attention.slots, heads)
+
+
+def _attend_causally(
+    queries: Tensor,
+    batch: Batch,
+    gather: Callable[[Tensor], Sequence[Tensor]],
+    scale: float,
+    window: int | None,
 ) -> Tensor:
+    """`gather` returns the keys and the values of some block tables."""
+    outputs = []
+    start = 0
+    for query_len, tables in batch.attention.groups:
+        tokens = slice(start, start + len(tables) * query_len)
+        start = tokens.stop
+        keys, values = gather(tables)
+        own, positions = (
+            torch.split(torch.unflatten(x[tokens], 0, (-1, query_len)), _MOST_QUERIES, dim=1)
+            for x in (queries, batch.positions)
+        )
+        parts = []
+        for part, part_positions in zip(own, positions, strict=True):
+            age = part_positions[:, :, None] - torch.arange(keys.shape[1], device=keys.device)
+            hidden = age < 0 if window is None else (age < 0) | (age >= window)
+            parts.append(_attend(part.float(), keys, values, hidden, scale))
+        outputs.append(torch.cat(parts, dim=1).flatten(0, 1).flatten(1))
+    return torch.cat(outputs).to(queries.dtype)
+
+
+def _attend(queries: Tensor, keys: Tensor, values: Tensor, hidden: Tensor, scale: float) -> Tensor:
     """Axes: s sequences, q queries, k keys, g KV heads, h query heads of each, d features."""
-    age = positions[:, :, None] - torch.arange(keys.shape[1], device=keys.device)
-    hidden = age < 0
-    if spec.sliding_window is not None:
-        hidden = hidden | (age >= spec.sliding_window)
-    scores = torch.einsum("sqghd,skgd->sghqk", queries, keys) * spec.scale
+    scores = torch.einsum("sqghd,skgd->sghqk", queries, keys) * scale
     weights = scores.masked_fill(hidden[:, None, None], -torch.inf).softmax(dim=-1)
     # Unwritten rows may hold NaN, which a weight of zero would not remove.
     values = values.masked_fill(hidden.all(dim=1)[:, :, None, None], 0)

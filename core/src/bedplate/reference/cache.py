@@ -3,47 +3,40 @@
 from __future__ import annotations
 
 import math
+from functools import partial
+from itertools import starmap
 
 import torch
 from torch import Tensor
 
-from bedplate.plugin import PLAIN_LAYOUT, AttentionSpec, Cache, CacheCost, Config, UnsupportedError
+from bedplate.plugin import PLAIN_LAYOUT, Cache, CacheCost, Config
 
 
-def _block_shapes(config: Config) -> list[tuple[int, int, int]]:
-    shapes = []
-    for layer in config.model.layers:
-        if not isinstance(layer, AttentionSpec):
-            raise UnsupportedError(
-                f"The reference cache cannot hold a {type(layer).__name__} layer. "
-                "Choose a device that supports this model."
-            )
-        shapes.append((config.settings.block_size, layer.num_kv_heads, layer.head_size))
-    return shapes
-
-
-def _dtype(config: Config) -> torch.dtype:
-    dtype: torch.dtype = getattr(torch, config.kv_cache_dtype)
+def _dtype(name: str) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, name)
     return dtype
 
 
 def reference_cache_cost(config: Config) -> CacheCost:
-    block_bytes = 2 * _dtype(config).itemsize * sum(map(math.prod, _block_shapes(config)))
-    return CacheCost(fixed_bytes=block_bytes, bytes_per_block=block_bytes)
+    size = sum(math.prod(shape) for layer in config.model.layers for shape in layer.token_shapes)
+    block_bytes = config.settings.block_size * size * _dtype(config.kv_cache_dtype).itemsize
+    return CacheCost(fixed_bytes=block_bytes + config.state_bytes, bytes_per_block=block_bytes)
 
 
 class ReferenceCache(Cache):
     def __init__(self, config: Config, torch_device: str, num_blocks: int) -> None:
-        def blocks(shape: tuple[int, ...]) -> Tensor:
-            return torch.empty(num_blocks + 1, *shape, dtype=_dtype(config), device=torch_device)
+        def empty(dtype: str, *shape: int) -> Tensor:
+            return torch.empty(shape, dtype=_dtype(dtype), device=torch_device)
 
-        layers = [(blocks(shape), blocks(shape)) for shape in _block_shapes(config)]
+        blocks = partial(empty, config.kv_cache_dtype, num_blocks + 1, config.settings.block_size)
+        slots = partial(empty, config.settings.mamba_cache_dtype, config.num_state_slots + 1)
+        layers = [
+            (*starmap(blocks, spec.token_shapes), *starmap(slots, spec.state_shapes))
+            for spec in config.model.layers
+        ]
+        size_bytes = sum(tensor.nbytes for layer in layers for tensor in layer)
         super().__init__(
-            layout=PLAIN_LAYOUT,
-            num_blocks=num_blocks,
-            block_size=config.settings.block_size,
-            size_bytes=sum(tensor.nbytes for layer in layers for tensor in layer),
-            layers=layers,
+            config, layout=PLAIN_LAYOUT, num_blocks=num_blocks, size_bytes=size_bytes, layers=layers
         )
 
     def read_block(self, layer: int, block: int) -> tuple[Tensor, Tensor]:

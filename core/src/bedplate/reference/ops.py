@@ -14,35 +14,49 @@ from bedplate.plugin import (
     AttentionSpec,
     Batch,
     Cache,
-    DType,
+    Config,
+    EncoderAttentionSpec,
+    ExpertsSpec,
+    GatedDeltaSpec,
+    LatentAttentionSpec,
+    Mamba2Spec,
     Ops,
     PortableWeight,
+    RecurrentSpec,
     Step,
     Weight,
     WeightSpec,
 )
-from bedplate.reference.attention import build_metadata, paged_attention
+from bedplate.reference import experts, recurrence
+from bedplate.reference.attention import (
+    build_metadata,
+    encoder_attention,
+    latent_attention,
+    paged_attention,
+)
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu": functional.gelu,
     "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
     "relu": functional.relu,
+    "sigmoid": torch.sigmoid,
 }
 
 
 class ReferenceOps(Ops):
-    """Activations have the weights' dtype; norms, rotation and attention work in float32."""
+    """Activations have the weights' dtype; norms, rotation, attention and state work in float32."""
 
-    def __init__(self, torch_device: str, dtype: DType) -> None:
+    def __init__(self, torch_device: str, config: Config) -> None:
         self._device = torch_device
-        self._dtype: torch.dtype = getattr(torch, dtype)
+        self._dtype: torch.dtype = getattr(torch, config.dtype)
+        self._has_blocks, self._needs_runs = config.model.has_blocks, config.model.needs_runs
 
     def describe(self) -> Mapping[str, str]:
         return {"kernels": "reference (plain torch)"}
 
     def pack(self, spec: WeightSpec, tensor: Tensor) -> Any:
-        dtype = torch.float32 if spec.role == "rotary_table" else self._dtype
+        dtype = torch.float32 if spec.is_float32 else self._dtype
         return tensor.to(dtype).contiguous().to(self._device, copy=True)
 
     def unpack(self, weight: Weight) -> Tensor:
@@ -63,7 +77,8 @@ class ReferenceOps(Ops):
             token_ids=indices(step.token_ids),
             positions=indices(step.positions()),
             rows=indices(step.rows),
-            attention=build_metadata(step, cache, self._device),
+            attention=build_metadata(step, cache, self._device) if self._has_blocks else None,
+            runs=step.runs(self._device) if self._needs_runs else (),
         )
 
     def embed(self, ids: Tensor, table: Weight) -> Tensor:
@@ -72,15 +87,36 @@ class ReferenceOps(Ops):
     def linear(self, x: Tensor, weight: Weight, bias: Weight | None = None) -> Tensor:
         return functional.linear(x, weight.data, None if bias is None else bias.data)
 
+    def stacked_linear(self, x: Tensor, stack: Weight) -> Tensor:
+        parts = torch.unflatten(x, 1, (stack.spec.shape[0], -1)).transpose(0, 1)
+        return torch.bmm(parts, stack.data.transpose(1, 2)).transpose(0, 1).flatten(1)
+
+    def route(self, x: Tensor, router: Weight, bias: Weight | None, spec: ExpertsSpec) -> Tensor:
+        logits = functional.linear(x.float(), router.data)
+        return experts.route(logits, None if bias is None else bias.data, spec).to(x.dtype)
+
+    def experts(
+        self,
+        x: Tensor,
+        routing: Tensor,
+        gate_up: Weight,
+        down: Weight,
+        activation: Activation,
+        spec: ExpertsSpec,
+    ) -> Tensor:
+        return experts.mix(x, routing, gate_up.data, down.data, _ACTIVATIONS[activation], spec)
+
     def logits(self, x: Tensor, head: Weight) -> Tensor:
         return functional.linear(x, head.data)
 
     def rms_norm(self, x: Tensor, weight: Weight, eps: float) -> Tensor:
-        runs = torch.unflatten(x.float(), 1, (-1, weight.spec.shape[0]))
-        normed: Tensor = (
-            runs * torch.rsqrt(runs.square().mean(-1, keepdim=True) + eps) * weight.data
-        )
-        return normed.flatten(1).to(x.dtype)
+        return self.grouped_rms_norm(x, weight, eps, 1)
+
+    def grouped_rms_norm(self, x: Tensor, weight: Weight, eps: float, groups: int) -> Tensor:
+        runs = torch.unflatten(x.float(), 1, (-1, groups, weight.spec.shape[0] // groups))
+        normed = runs * torch.rsqrt(runs.square().mean(-1, keepdim=True) + eps)
+        weighted: Tensor = normed.flatten(2) * weight.data
+        return weighted.flatten(1).to(x.dtype)
 
     def layer_norm(self, x: Tensor, weight: Weight, bias: Weight, eps: float) -> Tensor:
         scale, shift = weight.data.float(), bias.data.float()
@@ -103,8 +139,66 @@ class ReferenceOps(Ops):
         layer_cache: Any,
         spec: AttentionSpec,
     ) -> Tensor:
-        return paged_attention(
-            query, key, value, batch.positions, batch.attention, layer_cache, spec
+        return paged_attention(query, key, value, batch, layer_cache, spec)
+
+    def latent_attention(
+        self,
+        query: Tensor,
+        rope_query: Tensor,
+        latent: Tensor,
+        rope_key: Tensor,
+        batch: Batch,
+        layer_cache: Any,
+        spec: LatentAttentionSpec,
+    ) -> Tensor:
+        return latent_attention(query, rope_query, latent, rope_key, batch, layer_cache, spec)
+
+    def encoder_attention(
+        self, query: Tensor, key: Tensor, value: Tensor, batch: Batch, spec: EncoderAttentionSpec
+    ) -> Tensor:
+        return encoder_attention(query, key, value, batch, spec)
+
+    def causal_conv(
+        self,
+        x: Tensor,
+        taps: Weight,
+        activation: Activation,
+        batch: Batch,
+        layer_cache: Any,
+        spec: RecurrentSpec,
+    ) -> Tensor:
+        sums = recurrence.convolve(x, taps.data, batch, layer_cache[0])
+        return _ACTIVATIONS[activation](sums).to(x.dtype)
+
+    def gated_delta(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        interval: Tensor,
+        strength: Tensor,
+        rates: Weight,
+        batch: Batch,
+        layer_cache: Any,
+        spec: GatedDeltaSpec,
+    ) -> Tensor:
+        return recurrence.gated_delta(
+            query, key, value, interval, strength, rates.data, batch, layer_cache[1], spec
+        )
+
+    def selective_scan(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        interval: Tensor,
+        rates: Weight,
+        batch: Batch,
+        layer_cache: Any,
+        spec: Mamba2Spec,
+    ) -> Tensor:
+        return recurrence.selective_scan(
+            query, key, value, interval, rates.data, batch, layer_cache[1], spec
         )
 
     def activation(self, x: Tensor, kind: Activation) -> Tensor:
@@ -113,6 +207,12 @@ class ReferenceOps(Ops):
     def gated_activation(self, x: Tensor, kind: Activation) -> Tensor:
         gate, up = x.chunk(2, dim=1)
         return _ACTIVATIONS[kind](gate) * up
+
+    def gate(self, x: Tensor, gate: Tensor, kind: Activation) -> Tensor:
+        return _ACTIVATIONS[kind](gate) * x
+
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        return x * factor
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return x + y

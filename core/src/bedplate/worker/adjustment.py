@@ -2,17 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import reduce
 
 from loguru import logger
 
-from bedplate.plugin import Adjustment, Config, Settings, SettingsError
+from bedplate.plugin import (
+    Adjustment,
+    Config,
+    EncoderAttentionSpec,
+    Settings,
+    SettingsError,
+    format_bytes,
+)
 from bedplate.worker.defaults import CORE
 from bedplate.worker.hooks import Hooks
 
 _MOST_ROUNDS = 16
+_DEFAULT_STATE_BYTES = 2 << 30
+_FEWEST_DEFAULT_SLOTS = 8
 
 
 def settle(config: Config, hooks: Hooks) -> Config:
@@ -33,6 +42,32 @@ def settle(config: Config, hooks: Hooks) -> Config:
 
 
 def _core_adjustments(config: Config) -> list[Adjustment]:
+    wanted = (replace(each, by=CORE) for each in _for_the_model(config))
+    changes = [each for each in wanted if getattr(config.settings, each.setting) != each.value]
+    return changes or _for_the_step(config)
+
+
+def _for_the_model(config: Config) -> Iterator[Adjustment]:
+    model = config.model
+    if any(isinstance(layer, EncoderAttentionSpec) for layer in model.layers):
+        reason = "in an encoder, each token depends on those after it"
+        for setting in ("enable_prefix_caching", "enable_chunked_prefill"):
+            yield Adjustment(setting=setting, value=False, reason=reason)
+    if model.task == "embed":
+        yield Adjustment(setting="speculative", value=None, reason="the model generates nothing")
+    if model.state_size:
+        reason = "recurrent state is kept only for a sequence's latest token"
+        yield Adjustment(setting="enable_prefix_caching", value=False, reason=reason)
+        reason = "recurrent state cannot go back to before a wrong guess"
+        yield Adjustment(setting="speculative", value=None, reason=reason)
+        slot_bytes = config.state_bytes // (config.num_state_slots + 1)
+        fitting = max(_FEWEST_DEFAULT_SLOTS, _DEFAULT_STATE_BYTES // slot_bytes)
+        if config.is_default("max_num_seqs") and fitting < config.num_state_slots:
+            reason = f"each sequence's recurrent state takes {format_bytes(slot_bytes)}"
+            yield Adjustment(setting="max_num_seqs", value=fitting, reason=reason)
+
+
+def _for_the_step(config: Config) -> list[Adjustment]:
     settings = config.settings
     tokens = settings.max_num_batched_tokens
     if not settings.enable_chunked_prefill and tokens < config.max_model_len:
@@ -40,7 +75,7 @@ def _core_adjustments(config: Config) -> list[Adjustment]:
             raise SettingsError(
                 f"Without chunked prefill a step must hold a whole prompt, but "
                 f"max_num_batched_tokens is {tokens} and max_model_len is {config.max_model_len}. "
-                "Raise the first, lower the second, or enable chunked prefill."
+                "Raise the first, lower the second, or enable chunked prefill if the model can."
             )
         setting, value = "max_num_batched_tokens", config.max_model_len
         reason = "without chunked prefill, a step must hold a whole prompt"

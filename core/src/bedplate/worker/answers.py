@@ -107,11 +107,11 @@ def _wrap_graph(answer: Any, arguments: Arguments) -> None:
     )
 
 
-def _cache_cost(answer: Any, _: Arguments) -> None:
+def _cache_cost(answer: Any, arguments: Arguments) -> None:
     _expect(
         isinstance(answer, CacheCost)
         and _is_size(answer.fixed_bytes)
-        and _is_size(answer.bytes_per_block, least=1),
+        and _is_size(answer.bytes_per_block, least=int(arguments["config"].model.has_blocks)),
         "a CacheCost in whole bytes, with at least one for a block",
     )
 

@@ -22,6 +22,13 @@ def check_capabilities(offered: Capabilities, config: Config, plugins: Sequence[
                 f"Device {device!r} does not support {setting}={wanted!r}. {remedy}"
             )
 
+    for layer in config.model.layers:
+        if not isinstance(layer, tuple(offered.layers)):
+            raise UnsupportedError(
+                f"Device {device!r} does not run {config.model.architecture}, which has a "
+                f"{type(layer).__name__} layer. Update its plugin, or choose another device."
+            )
+
     for plugin in plugins:
         layouts = plugin.manifest.cache_layouts
         if plugin.error or layouts is None or offered.cache_layout in layouts:

@@ -51,7 +51,7 @@ class Deployment:
         self._cache: Cache | None = None
         with phases.reporting("load the weights"):
             specs = launch.model_class.weight_specs(self._config)
-            fallback = ReferenceOps(device.torch_device, self._config.dtype)
+            fallback = ReferenceOps(device.torch_device, self._config)
             ops = self._hooks.ops(self._config, device, fallback, specs)
             self.store = WeightStore(launch, device, ops, specs)
 

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from bedplate.models.description import describe_model
+from bedplate.models.recipe import read_recipe
 from bedplate.models.sharded.manifest import ShardManifest, read_manifest
 from bedplate.models.source import find_checkpoint
 from bedplate.plugin import (
+    Adjustment,
     Config,
     LogitsProcessor,
     Model,
@@ -27,6 +29,7 @@ from bedplate.plugin import (
 )
 from bedplate.plugin.errors import suggest
 from bedplate.worker.adjustment import settle
+from bedplate.worker.defaults import CORE
 from bedplate.worker.hooks import Hooks
 from bedplate.worker.selection import select_plugins
 from bedplate.worker.user_settings import OptionValues, read_settings
@@ -120,13 +123,24 @@ def _configure(
         given=frozenset(chosen.model_fields_set),
         plugin_options=plugin_options,
     )
-    config = settle(config, hooks)
+    config = settle(_with_trained_context(config, folder), hooks)
     if config.max_model_len > spec.max_positions:
         raise SettingsError(
             f"max_model_len is {config.max_model_len}, but this model has positions for only "
             f"{spec.max_positions} tokens. Set it to that or less."
         )
     return Launch(config=config, folder=folder, model_class=model_class, hooks=hooks)
+
+
+def _with_trained_context(config: Config, folder: Path) -> Config:
+    """An embedding model often has more positions than it was trained to use."""
+    length = read_recipe(folder).max_tokens if config.model.task == "embed" else None
+    if length is None or length >= config.max_model_len or not config.is_default("max_model_len"):
+        return config
+    reason = "sentence-transformers gives this model no more"
+    change = Adjustment(setting="max_model_len", value=length, reason=reason, by=CORE)
+    settings = config.settings.model_copy(update={"max_model_len": length})
+    return replace(config, settings=settings, adjustments=(change,))
 
 
 def _as_saved(chosen: Settings, manifest: ShardManifest, folder: Path) -> Settings:

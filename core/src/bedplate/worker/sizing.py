@@ -76,6 +76,14 @@ def size_cache(
         remedy = "free some memory, raise memory_utilization or lower max_num_batched_tokens"
 
     num_blocks = cost.blocks_within(cache_bytes)
+    if not cost.bytes_per_block:  # The scheduler still counts in blocks.
+        num_blocks = min(num_blocks, config.settings.max_num_seqs * config.max_blocks_per_seq)
+    if config.state_bytes:
+        cause = (
+            f"{cause}, and the recurrent state of {config.num_state_slots} sequences takes "
+            f"{format_bytes(config.state_bytes)}"
+        )
+        remedy = f"lower max_num_seqs, or {remedy}"
     capacity = num_blocks * config.settings.block_size
     if num_blocks == 0:
         raise OutOfMemoryError(

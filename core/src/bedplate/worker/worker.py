@@ -89,7 +89,7 @@ class Worker:
         runner = self._active.runner
         assert runner
         logits = runner.run(step)
-        expected = (len(step.rows), self._active.launch.config.model.vocab_size)
+        expected = (len(step.rows), self._active.launch.config.model.output_size)
         if (shape := getattr(logits, "shape", None)) != expected:
             raise DeviceError(
                 f"The runner {type(runner).__qualname__} returned logits of shape {shape}, "

@@ -22,24 +22,11 @@ class Bucket(NamedTuple):
         longest = self.blocks_per_seq * cache.block_size
         return len(step.token_ids) <= self.num_seqs and max(step.cached_lens) < longest
 
-    def pad(self, step: Step, cache: Cache) -> Step:
-        """Padded rows still write keys and values, so they go to the scratch block."""
-        extra = self.num_seqs - len(step.token_ids)
-        scratch = [cache.scratch_block] * self.blocks_per_seq
-        tables = [[*table, *scratch][: self.blocks_per_seq] for table in step.block_tables]
-        return Step(
-            token_ids=[*step.token_ids, *[0] * extra],
-            query_lens=[1] * self.num_seqs,
-            cached_lens=[*step.cached_lens, *[0] * extra],
-            block_tables=tables + [scratch] * extra,
-            rows=range(self.num_seqs),
-        )
-
 
 def list_buckets(config: Config) -> list[Bucket]:
     """Return them smallest first."""
     settings = config.settings
-    if settings.enforce_eager:
+    if settings.enforce_eager or config.model.task == "embed":
         return []
     seqs = _doubling(min(MOST_SEQS, settings.max_num_seqs, settings.max_num_batched_tokens))
     return [Bucket(n, blocks) for n in seqs for blocks in _doubling(config.max_blocks_per_seq)]

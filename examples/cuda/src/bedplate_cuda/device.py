@@ -6,10 +6,19 @@ from collections.abc import Sequence
 
 from torch import cuda
 
-from bedplate.plugin import Device, DeviceError, MemoryReading, RunStep, SequenceShape
+from bedplate.plugin import (
+    ALL_LAYERS,
+    Capabilities,
+    Device,
+    DeviceError,
+    MemoryReading,
+    RunStep,
+    SequenceShape,
+)
 
 
 class CudaDevice(Device):
+    capabilities = Capabilities(layers=ALL_LAYERS)
     collective_backend = "nccl"
     profiler_activities = ("CPU", "CUDA")
 

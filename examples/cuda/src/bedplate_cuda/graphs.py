@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor, cuda
 
-from bedplate.plugin import Batch, Cache, Config, Device, MemoryTag, Runner, Step
+from bedplate.plugin import Batch, Cache, Config, Device, MemoryTag, Runner, SequenceShape, Step
 from bedplate_cuda.buckets import Bucket, list_buckets
 
 
@@ -33,16 +33,19 @@ class GraphRunner(Runner):
         bucket = next((bucket for bucket in self._buckets if bucket.holds(step, cache)), None)
         if bucket is None:
             return self.inner.run(step)
-        batch = self.model.ops.prepare(bucket.pad(step, cache), cache)
+        batch = self.model.ops.prepare(step.padded(cache, *bucket), cache)
         if bucket not in self._graphs:
-            self._graphs[bucket] = self._capture(batch, cache), batch
+            self._graphs[bucket] = self._capture(bucket, cache)
         graph, inputs = self._graphs[bucket]
         for captured, fresh in zip(inputs.tensors(), batch.tensors(), strict=True):
             captured.copy_(fresh)
         graph.replay()
         return self._logits[list(step.rows)]
 
-    def _capture(self, batch: Batch, cache: Cache) -> cuda.CUDAGraph:
+    def _capture(self, bucket: Bucket, cache: Cache) -> tuple[cuda.CUDAGraph, Batch]:
+        # Not a real step, whose recurrent state would advance here and again in the replay.
+        blank = Step.made_up([SequenceShape(query_len=1)], cache).padded(cache, *bucket)
+        batch = self.model.ops.prepare(blank, cache)
         # cuBLAS sets itself up on first use, which it may not do during a capture.
         self.model.forward(batch, cache)
         pool = next((other.pool() for other, _ in self._graphs.values()), None)
@@ -51,7 +54,7 @@ class GraphRunner(Runner):
         with cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
             self._logits[: len(batch.rows)] = self.model.forward(batch, cache)
         self._captures += 1
-        return graph
+        return graph, batch
 
     def bind(self, cache: Cache) -> None:
         self._cache = cache

@@ -47,7 +47,7 @@ def bedplate_init_device(placement: Placement) -> Device:
 def bedplate_wrap_graph(config: Config, device: Device, runner: Runner) -> Runner | None:
     from bedplate_cuda.graphs import GraphRunner
 
-    return None if config.settings.enforce_eager else GraphRunner(runner, config, device)
+    return GraphRunner(runner, config, device) if list_buckets(config) else None
 
 
 @hookimpl

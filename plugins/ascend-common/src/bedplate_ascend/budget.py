@@ -35,7 +35,8 @@ def measure_use(
         longest = config.max_model_len
         run_step([SequenceShape(query_len=min(longest, settings.max_num_batched_tokens))])
         decode = SequenceShape(query_len=1, cached_len=longest - 1)
-        run_step([decode] * min(settings.max_num_seqs, _MOST_LONG_DECODES))
+        if config.model.task == "generate":
+            run_step([decode] * min(settings.max_num_seqs, _MOST_LONG_DECODES))
     use = {
         "weights": weights_bytes,
         "buffers": max(0, held_bytes - weights_bytes),

@@ -59,10 +59,10 @@ class GraphRunner(Runner):
         shape, cache = self._shape_for(step), self._cache
         if shape is None or cache is None:
             return self.inner.run(step)
-        batch = self.model.ops.prepare(_pad(step, shape, cache), cache)
+        batch = self.model.ops.prepare(step.padded(cache, *shape), cache)
         if shape not in self._captured:
             with explaining_memory("capturing a graph", "Raise the device's workspace_share."):
-                self._captured[shape] = self._capture(batch, cache)
+                self._captured[shape] = self._capture(shape, cache)
         graph, inputs, logits = self._captured[shape]
         for target, source in zip(inputs.tensors(), batch.tensors(), strict=True):
             target.copy_(source)
@@ -113,7 +113,10 @@ class GraphRunner(Runner):
             (s for s in self.shapes if s.num_seqs >= count and s.table_width >= width), None
         )
 
-    def _capture(self, batch: Batch, cache: Cache) -> _Captured:
+    def _capture(self, shape: Shape, cache: Cache) -> _Captured:
+        # Not a real step, whose recurrent state would advance here and again in the replay.
+        blank = Step.made_up([SequenceShape(query_len=1)], cache).padded(cache, *shape)
+        batch = self.model.ops.prepare(blank, cache)
         # A kernel sets itself up on its first call, which it cannot do during a capture.
         self.model.forward(batch, cache)
         self._pool = self._pool or self._npu.graph_pool_handle()
@@ -122,21 +125,6 @@ class GraphRunner(Runner):
             logits = self.model.forward(batch, cache)
         self._num_captures += 1
         return _Captured(graph, batch, logits)
-
-
-def _pad(step: Step, shape: Shape, cache: Cache) -> Step:
-    """The added sequences write keys and values too, so their tables hold only scratch."""
-    added = shape.num_seqs - len(step.token_ids)
-    filler = [cache.scratch_block] * shape.table_width
-    tables = [*step.block_tables, *[()] * added]
-    return Step(
-        token_ids=[*step.token_ids, *[0] * added],
-        query_lens=[1] * shape.num_seqs,
-        cached_lens=[*step.cached_lens, *[0] * added],
-        block_tables=[[*table, *filler][: shape.table_width] for table in tables],
-        rows=range(shape.num_seqs),
-        kind=step.kind,
-    )
 
 
 def warm_up(runner: Runner, run_step: RunStep, progress: Progress, atb_note: str) -> WarmUp:

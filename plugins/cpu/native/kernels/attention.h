@@ -1,4 +1,4 @@
-// Paged attention.
+// Attention.
 //
 // Keys are taken in chunks at fixed positions, always from the cache. Each chunk has its own
 // softmax, and the chunks are merged in order. So a token's result does not depend on how the
@@ -8,45 +8,27 @@
 #include <limits>
 
 #include "../team.h"
+#include "kv_cache.h"
 #include "product.h"
 
 namespace bedplate::BEDPLATE_LEVEL {
 
-inline void reserve(const StoreKv& call, Scratch& scratch) {
-  scratch.take<float>(call.cache.head_size);
-}
-
-inline void run(const StoreKv& call, Thread& thread) {
-  const KvLayer cache = call.cache;
-  const Range items = thread.share(Size(call.pieces.size()) * cache.heads);
-  with_element(cache.element, [&]<class T>(T) {
-    T* const key = Scratch(thread.scratch).take<T>(cache.head_size);
-    for (Size item = items.begin; item < items.end; ++item) {
-      const Piece piece = call.pieces[item / cache.heads];
-      const Size head = item % cache.heads, feature = head * cache.head_size;
-      for (Size token = 0; token < piece.tokens; ++token) {
-        const Size position = piece.first_position + token, row = piece.first_row + token;
-        const Size block = piece.blocks[position / cache.block_size];
-        const Size slot = position % cache.block_size, lane = slot % kStrip;
-        convert(call.keys[row] + feature, key, cache.head_size);
-        T* const column = cache.keys<T>(block, head) + (slot - lane) * cache.head_size + lane;
-        for (Size i = 0; i < cache.head_size; ++i) column[i * kStrip] = key[i];
-        T* const value = cache.values<T>(block, head) + slot * cache.padded_size();
-        convert(call.values[row] + feature, value, cache.head_size);
-      }
-    }
-  });
-}
-
 constexpr Size kChunk = 256;
 
+inline Range visible_to(const Attend& call, const Piece& piece, Size token) {
+  if (call.cache.kind == KvKind::none) return {0, piece.sequence_len};
+  const Size end = piece.first_position + token + 1;
+  return {std::max<Size>(0, end - call.window), end};
+}
+
 // The chunks that some token of the piece can see.
-inline Range chunks_of(const Piece& piece, Size window) {
-  const Size first = std::max<Size>(0, piece.first_position + 1 - window);
-  return {first / kChunk, divide_up(piece.first_position + piece.tokens, kChunk)};
+inline Range chunks_of(const Attend& call, const Piece& piece) {
+  const Range first = visible_to(call, piece, 0), last = visible_to(call, piece, piece.tokens - 1);
+  return {first.begin / kChunk, divide_up(last.end, kChunk)};
 }
 
 // Attends for one piece and one KV head. Its rows are each token's query heads.
+// Unless the cache is in strips, `T` is float, and each chunk is first put in strips of those.
 template <class T>
 class HeadAttention {
   static constexpr float kInfinity = std::numeric_limits<float>::infinity();
@@ -60,8 +42,14 @@ class HeadAttention {
   HeadAttention(const Attend& call, Scratch& scratch)
       : call_(call),
         cache_(call.cache),
-        group_(call.query.width / (cache_.heads * cache_.head_size)),
-        width_(cache_.padded_size()) {
+        group_((call.query.width + call.rope_query.width) / (cache_.heads * cache_.head_size)),
+        width_(cache_.padded_size()),
+        value_size_(call.out.width / (cache_.heads * group_)),
+        is_staged_(cache_.kind != KvKind::strips) {
+    if (is_staged_) {
+      cache_ = {KvKind::strips, Element::float32, 1, kChunk, 1, cache_.head_size};
+      cache_.data = scratch.take<std::byte>(cache_.size_bytes());
+    }
     const Size rows = Piece::kMostTokens * group_;
     queries_ = scratch.take<float>(rows * width_);
     outputs_ = scratch.take<float>(rows * width_);
@@ -74,8 +62,9 @@ class HeadAttention {
 
   void run(const Piece& piece, Size head) {
     begin(piece, head);
-    const Range chunks = chunks_of(piece, call_.window);
+    const Range chunks = chunks_of(call_, piece);
     for (Size chunk = chunks.begin; chunk < chunks.end; ++chunk) {
+      stage(chunk);
       for (Size row = 0; row < rows(); row += kTileRows) {
         const Range tile{row, std::min(rows(), row + kTileRows)};
         Mass masses[kTileRows];
@@ -93,6 +82,7 @@ class HeadAttention {
 
   void run_chunk(const Piece& piece, Size head, Size chunk, float* partial) {
     begin(piece, head);
+    stage(chunk);
     for (Size row = 0; row < rows(); row += kTileRows) {
       const Range tile{row, std::min(rows(), row + kTileRows)};
       attend(tile, chunk * kChunk, masses_in(partial) + row, partial + row * width_);
@@ -101,7 +91,7 @@ class HeadAttention {
 
   void merge_chunks(const Piece& piece, Size head, float* partial) {
     begin(piece, head);
-    for (Size left = chunks_of(piece, call_.window).size(); left; --left) {
+    for (Size left = chunks_of(call_, piece).size(); left; --left) {
       for (Size row = 0; row < rows(); ++row) merge(row, masses_in(partial)[row], partial + row * width_);
       partial += partial_size(piece);
     }
@@ -113,29 +103,40 @@ class HeadAttention {
   Mass* masses_in(float* partial) const { return reinterpret_cast<Mass*>(partial + rows() * width_); }
   Size end_position() const { return piece_.first_position + piece_.tokens; }
 
-  float* head_of(const Rows& rows, Size row) const {
-    const Size query_head = head_ * group_ + row % group_;
-    return rows[piece_.first_row + row / group_] + query_head * cache_.head_size;
+  float* head_of(const Rows& rows, Size row, Size size) const {
+    return rows[piece_.first_row + row / group_] + (head_ * group_ + row % group_) * size;
   }
 
-  void scale_row(const float* x, float factor, float* out) const {
-    for_vectors(cache_.head_size, [&](Size i, Size n) { store(out + i, load(x + i, n) * factor, n); });
+  // Takes a block's number in the sequence.
+  const T* keys_of(Size block) const {
+    return is_staged_ ? cache_.keys<T>(0, 0) : cache_.keys<T>(piece_.blocks[block], head_);
+  }
+
+  void stage(Size chunk) {
+    if (!is_staged_) return;
+    const Range seen = within({visible_[0].begin, visible_[rows() - 1].end}, chunk * kChunk);
+    stage_positions(call_, piece_, head_, seen, cache_);
   }
 
   void begin(const Piece& piece, Size head) {
     piece_ = piece, head_ = head;
     for (Size row = 0; row < rows(); ++row) {
-      scale_row(head_of(call_.query, row), call_.scale * kLog2E, queries_ + row * width_);
+      float* const query = queries_ + row * width_;
+      const float scale = call_.scale * kLog2E;
+      scale_each(head_of(call_.query, row, value_size_), scale, query, value_size_);
+      if (const Size size = cache_.head_size - value_size_) {
+        scale_each(head_of(call_.rope_query, row, size), scale, query + value_size_, size);
+      }
       std::fill_n(outputs_ + row * width_, width_, 0.f);
       masses_[row] = {-kInfinity, 0};
-      const Size end = piece_.first_position + row / group_ + 1;
-      visible_[row] = {std::max<Size>(0, end - call_.window), end};
+      visible_[row] = visible_to(call_, piece_, row / group_);
     }
   }
 
   void finish() {
     for (Size row = 0; row < rows(); ++row) {
-      scale_row(outputs_ + row * width_, 1 / masses_[row].total, head_of(call_.out, row));
+      float* const out = head_of(call_.out, row, value_size_);
+      scale_each(outputs_ + row * width_, 1 / masses_[row].total, out, value_size_);
     }
   }
 
@@ -161,7 +162,7 @@ class HeadAttention {
     Size block = keys.begin / cache_.block_size, slot = keys.begin % cache_.block_size;
     for (Size strip = 0; strip < keys.size() / kStrip; ++strip, slot += kStrip) {
       if (slot == cache_.block_size) ++block, slot = 0;
-      strips_[strip] = cache_.keys<T>(piece_.blocks[block], head_) + slot * cache_.head_size;
+      strips_[strip] = keys_of(block) + slot * cache_.head_size;
     }
     const Product<Plain<T>> product{
         .inputs = queries_ + rows.begin * width_,
@@ -202,11 +203,12 @@ class HeadAttention {
     for (Size start = keys.begin; start < keys.end;) {
       const Size slot = start % cache_.block_size;
       const Size count = std::min(cache_.block_size - slot, keys.end - start);
-      const Size block = piece_.blocks[start / cache_.block_size];
-      const T* const values = cache_.values<T>(block, head_) + slot * width_;
-      for (Size strip = 0; strip < width_ / kStrip; ++strip) strips_[strip] = values + strip * kStrip;
+      const T* const values =
+          keys_of(start / cache_.block_size) + cache_.block_size * cache_.head_size + slot * width_;
+      const Size strips = divide_up(value_size_, kStrip);
+      for (Size strip = 0; strip < strips; ++strip) strips_[strip] = values + strip * kStrip;
       const Size later = std::min(start + kChunk, end_position() - 1) / cache_.block_size;
-      const T* const later_keys = cache_.keys<T>(piece_.blocks[later], head_) + slot * width_;
+      const T* const later_keys = keys_of(later) + slot * width_;
       const Product<Plain<T>> product{
           .inputs = weights + (start - keys.begin),
           .input_stride = kChunk,
@@ -219,7 +221,7 @@ class HeadAttention {
           .sums_stride = width_,
           .continues = start > keys.begin,
       };
-      multiply(product, rows, width_ / kStrip);
+      multiply(product, rows, strips);
       start += count;
     }
   }
@@ -231,14 +233,15 @@ class HeadAttention {
     const Floats kept = exp2(splat(mass.peak - peak)), taken = exp2(splat(added.peak - peak));
     mass = {peak, mass.total * kept[0] + added.total * taken[0]};
     float* const output = outputs_ + row * width_;
-    for (Size i = 0; i < width_; i += kLanes) {
+    for (Size i = 0; i < value_size_; i += kLanes) {
       store(output + i, multiply_add(load(mixed + i), taken, load(output + i) * kept));
     }
   }
 
   const Attend& call_;
-  const KvLayer cache_;
-  const Size group_, width_;
+  KvLayer cache_;
+  const Size group_, width_, value_size_;
+  const bool is_staged_;
   Piece piece_{};
   Size head_ = 0;
   float *queries_, *outputs_, *scores_, *mixed_;
@@ -258,7 +261,7 @@ bool share_chunks(const Attend& call, HeadAttention<T>& attention, Thread& threa
   const Size heads = call.cache.heads, all_heads = Size(call.pieces.size()) * heads;
   Size items = 0, floats = 0;
   for (const Piece& piece : call.pieces) {
-    const Size count = heads * chunks_of(piece, call.window).size();
+    const Size count = heads * chunks_of(call, piece).size();
     items += count, floats += count * attention.partial_size(piece);
   }
   if (items == all_heads || floats * Size{sizeof(float)} > Team::kSharedBytes) return false;
@@ -268,12 +271,12 @@ bool share_chunks(const Attend& call, HeadAttention<T>& attention, Thread& threa
     for (Size index = 0; index < all_heads; ++index) {
       const Piece& piece = call.pieces[index / heads];
       visit(index, piece, partial);
-      partial += chunks_of(piece, call.window).size() * attention.partial_size(piece);
+      partial += chunks_of(call, piece).size() * attention.partial_size(piece);
     }
   };
   Size item = 0;
   for_each_head([&, own = thread.share(items)](Size index, const Piece& piece, float* partial) {
-    const Range chunks = chunks_of(piece, call.window);
+    const Range chunks = chunks_of(call, piece);
     for (Size chunk = chunks.begin; chunk < chunks.end; ++chunk, partial += attention.partial_size(piece)) {
       if (own.contains(item++)) attention.run_chunk(piece, index % heads, chunk, partial);
     }
@@ -286,7 +289,8 @@ bool share_chunks(const Attend& call, HeadAttention<T>& attention, Thread& threa
 }
 
 inline void run(const Attend& call, Thread& thread) {
-  with_element(call.cache.element, [&]<class T>(T) {
+  const bool is_in_strips = call.cache.kind == KvKind::strips;
+  with_element(is_in_strips ? call.cache.element : Element::float32, [&]<class T>(T) {
     Scratch scratch(thread.scratch);
     HeadAttention<T> attention(call, scratch);
     if (share_chunks(call, attention, thread)) return;

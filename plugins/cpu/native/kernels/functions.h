@@ -52,6 +52,7 @@ ALWAYS_INLINE Floats activate(Floats x, Activation activation) {
     case Activation::gelu_tanh:
       return times_sigmoid(x, kTwiceRootOfTwoOverPi * x * polynomial(x * x, 1.f, 0.044715f));
     case Activation::relu: return max(x, Floats{});
+    case Activation::sigmoid: return times_sigmoid(splat(1.f), x);
     case Activation::none: break;
   }
   return x;
@@ -59,6 +60,11 @@ ALWAYS_INLINE Floats activate(Floats x, Activation activation) {
 
 inline void multiply_each(const float* x, const float* y, float* out, Size size) {
   for_vectors(size, [&](Size i, Size count) { store(out + i, load(x + i, count) * load(y + i, count), count); });
+}
+
+template <class T>
+void scale_each(const T* x, float factor, float* out, Size size) {
+  for_vectors(size, [&](Size i, Size count) { store(out + i, load(x + i, count) * factor, count); });
 }
 
 // Normalises `norm.size` features.

@@ -1,8 +1,10 @@
 // Compiled once for each instruction set, with BEDPLATE_LEVEL naming its namespace.
 
 #include "attention.h"
+#include "experts.h"
 #include "linear.h"
 #include "packing.h"
+#include "recurrence.h"
 #include "rowwise.h"
 
 namespace bedplate::BEDPLATE_LEVEL {

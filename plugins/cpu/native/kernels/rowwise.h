@@ -10,7 +10,9 @@ namespace bedplate::BEDPLATE_LEVEL {
 
 inline void run_row(const Normalize& call, Size row) {
   for (Size start = 0; start < call.x.width; start += call.norm.size) {
-    normalize(call.x[row] + start, call.norm, call.out[row] + start);
+    Norm norm = call.norm;
+    norm.weight += start % (norm.size * norm.groups);
+    normalize(call.x[row] + start, norm, call.out[row] + start);
   }
 }
 
@@ -32,8 +34,8 @@ inline void run_row(const Rotary& call, Size row) {
 
 inline void run_row(const Activate& call, Size row) {
   for_vectors(call.out.width, [&](Size i, Size count) {
-    Floats y = activate(load(call.x[row] + i, count), call.activation);
-    if (call.gated) y *= load(call.x[row] + call.out.width + i, count);
+    Floats y = activate(load(call.x[row] + i, count), call.activation) * call.scale;
+    if (call.factor.data) y *= load(call.factor[row] + i, count);
     store(call.out[row] + i, y, count);
   });
 }

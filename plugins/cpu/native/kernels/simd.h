@@ -45,6 +45,7 @@ using SignedHalfWords = std::int16_t __attribute__((vector_size(4 * kLanes)));
 
 struct BFloat16 { std::uint16_t bits; };
 struct Float16 { std::uint16_t bits; };
+struct Float8 { std::uint8_t bits; };  // e4m3
 
 // Subtracting zero compiles to nothing; adding it would not, because of negative zero.
 ALWAYS_INLINE Floats splat(float value) { return value - Floats{}; }
@@ -245,6 +246,19 @@ ALWAYS_INLINE Floats load(const BFloat16* source, Size count = kLanes) {
 }
 ALWAYS_INLINE Floats load(const Float16* source, Size count = kLanes) {
   return from_float16(read<Shorts>(source, count));
+}
+
+// With its sign moved, a Float8 is the top of a Float16 that is 256 times smaller.
+ALWAYS_INLINE Floats load(const Float8* source, Size count = kLanes) {
+  const Shorts bits = __builtin_convertvector(read<Bytes>(source, count), Shorts);
+  return from_float16((bits + (bits & 0x80)) << 7) * 256.f;
+}
+
+// Takes what rounds to 448 or less. Adding and subtracting a large power of two rounds to the digits that are kept.
+ALWAYS_INLINE void store(Float8* target, Floats x, Size count = kLanes) {
+  const Floats rounder = Floats(Words(max(abs(x), splat(0x1p-6f))) & 0x7f800000) * 0x1p20f;
+  const Words size = widen(to_float16((abs(x) + rounder - rounder) * 0x1p-8f)) >> 7;
+  write(target, low_bytes((size & 0x7f) | (Words(x) >> 24 & 0x80)), count);
 }
 
 ALWAYS_INLINE void store(float* target, Floats x, Size count = kLanes) { write(target, x, count); }

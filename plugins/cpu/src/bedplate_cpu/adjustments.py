@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 
-from bedplate.plugin import Adjustment, AttentionSpec, Config, SettingsError, UnsupportedError
+from bedplate.plugin import Adjustment, Config, LatentAttentionSpec, SettingsError, UnsupportedError
 from bedplate_cpu.host import find_architecture
 
 _KEYS_PER_STRIP = 16
@@ -20,12 +20,11 @@ def refuse_unsupported(config: Config) -> None:
             f"Device 'cpu' cannot use dtype={config.dtype!r}: {refusals[config.dtype]}. "
             "Set dtype to float16 or float32."
         )
-    for layer in config.model.layers:
-        if not isinstance(layer, AttentionSpec):
-            raise UnsupportedError(
-                f"Device 'cpu' has no kernel for a {type(layer).__name__} layer. "
-                "Update bedplate-cpu, or choose another device."
-            )
+    is_latent = any(isinstance(layer, LatentAttentionSpec) for layer in config.model.layers)
+    if is_latent and config.kv_cache_dtype == "fp8":
+        raise UnsupportedError(
+            "Device 'cpu' has no kv_cache_dtype='fp8' for latent attention. Leave it out."
+        )
 
 
 def adjustments(config: Config) -> Iterator[Adjustment]:
@@ -37,7 +36,7 @@ def adjustments(config: Config) -> Iterator[Adjustment]:
         reason = f"the cache stores keys {_KEYS_PER_STRIP} side by side"
         yield Adjustment(setting="block_size", value=settings.block_size + shortfall, reason=reason)
 
-    if settings.kv_cache_dtype == "auto" and config.dtype == "bfloat16":
+    if settings.kv_cache_dtype == "auto" and config.dtype == "bfloat16" and config.model.has_blocks:
         reason = "it is as small as bfloat16, and eight times as precise"
         yield Adjustment(setting="kv_cache_dtype", value="float16", reason=reason)
 

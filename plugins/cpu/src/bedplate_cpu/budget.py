@@ -23,7 +23,7 @@ def itemise_memory(
 
 def limit_to_need(config: Config, cost: CacheCost) -> MemoryLimit | None:
     settings = config.settings
-    if settings.kv_cache_memory_bytes is not None:
+    if settings.kv_cache_memory_bytes is not None or not cost.bytes_per_block:
         return None
     return MemoryLimit(
         cache_bytes=cost.total_bytes(settings.max_num_seqs * config.max_blocks_per_seq),

@@ -1,75 +1,140 @@
-"""The KV cache, in the layout that `native/layout.h` describes."""
+"""The KV cache and the recurrent state, in the layouts that `native/layout.h` describes."""
 
 from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from bedplate.plugin import AttentionSpec, Cache, CacheCost, Config
+from bedplate.plugin import (
+    DTYPE_BYTES,
+    Cache,
+    CacheCost,
+    Config,
+    LatentAttentionSpec,
+    LayerSpec,
+    RecurrentSpec,
+)
 from bedplate_cpu import _native
+from bedplate_cpu._native import STRIP, Element, KvKind
 from bedplate_cpu.pages import map_pages
 
 LAYOUT = "cpu-strips"
 
+_LARGEST_FLOAT8 = 448
+
+
+class _Paging(NamedTuple):
+    kind: KvKind
+    element: Element
+    heads: int
+    head_size: int
+
 
 def cache_cost(config: Config) -> CacheCost:
-    block_bytes = sum(_layer_bytes(config, spec, 1) for spec in _specs(config))
-    return CacheCost(fixed_bytes=block_bytes, bytes_per_block=block_bytes)
+    block_bytes = sum(_block_bytes(config, spec) for spec in config.model.layers)
+    return CacheCost(fixed_bytes=block_bytes + config.state_bytes, bytes_per_block=block_bytes)
 
 
 class CpuCache(Cache):
     """Its `layers` are just numbers, so a recorded step holds no address of any cache."""
 
     def __init__(self, config: Config, num_blocks: int) -> None:
-        self._specs = _specs(config)
-        self._dtype: torch.dtype = getattr(torch, config.kv_cache_dtype)
-        sizes = [_layer_bytes(config, spec, num_blocks + 1) for spec in self._specs]
+        self._config = config
+        specs, slots = config.model.layers, config.num_state_slots + 1
+        sizes = [
+            (num_blocks + 1) * _block_bytes(config, spec) + slots * _slot_bytes(config, spec)
+            for spec in specs
+        ]
         super().__init__(
+            config,
             layout=LAYOUT,
             num_blocks=num_blocks,
-            block_size=config.settings.block_size,
             size_bytes=sum(sizes),
-            layers=range(len(sizes)),
+            layers=range(len(specs)),
         )
-        pages = map_pages(self.size_bytes, "the KV cache")
-        element = _native.Element[config.kv_cache_dtype]
-        self.native = _native.KvCache(element, num_blocks + 1, self.block_size)
-        self._storage: list[Tensor] = []
-        for spec, size in zip(self._specs, sizes, strict=True):
-            layer, pages = pages[:size], pages[size:]
-            self.native.add_layer(spec.num_kv_heads, spec.head_size, layer)
-            elements = torch.from_numpy(layer).view(self._dtype)
-            self._storage.append(elements.view(num_blocks + 1, spec.num_kv_heads, -1))
+        self.native = _native.KvCache(num_blocks + 1, self.block_size, slots)
+        self._blocks: dict[int, Tensor] = {}
+        for layer, (spec, size) in enumerate(zip(specs, sizes, strict=True)):
+            if isinstance(spec, RecurrentSpec):
+                element = Element[config.settings.mamba_cache_dtype]
+                shape = spec.num_heads, spec.num_groups, spec.key_size, spec.value_size
+                pages = map_pages(size, "the recurrent state")
+                self.native.add_recurrent(element, *shape, spec.conv_width, pages)
+            elif spec.token_shapes:
+                paging, pages = _paging(config, spec), map_pages(size, "the KV cache")
+                self.native.add_paged(*paging, pages)
+                self._blocks[layer] = torch.from_numpy(pages).view(num_blocks + 1, paging.heads, -1)
+            else:
+                self.native.add_uncached()
 
     def read_block(self, layer: int, block: int) -> tuple[Tensor, Tensor]:
+        views, scales = self._views(layer, block)
         keys, values = (
-            view.clone(memory_format=torch.contiguous_format) for view in self._views(layer, block)
+            view.clone(memory_format=torch.contiguous_format).flatten(0, 1) for view in views
         )
-        return keys.flatten(0, 1), values
+        if scales is None:
+            return keys, values
+        return keys.float() * scales[0], values.float() * scales[1]
 
     def write_block(self, layer: int, block: int, keys: Tensor, values: Tensor) -> None:
-        for view, given in zip(self._views(layer, block), (keys, values), strict=True):
+        views, scales = self._views(layer, block)
+        for index, (view, given) in enumerate(zip(views, (keys, values), strict=True)):
+            if scales is not None:
+                peaks = given.float().abs().amax(dim=-1, keepdim=True).clamp(min=1e-20)
+                scales[index] = peaks / _LARGEST_FLOAT8
+                given = given.float() / scales[index]
             view.copy_(given.reshape(view.shape))
+
+    def copy_blocks(self, pairs: Iterable[tuple[int, int]]) -> None:
+        for source, target in pairs:
+            for blocks in self._blocks.values():
+                blocks[target] = blocks[source]
 
     def close(self) -> None:
         super().close()
-        self._storage.clear()
+        self._blocks.clear()
         vars(self).pop("native", None)
 
-    def _views(self, layer: int, block: int) -> tuple[Tensor, Tensor]:
-        """Return keys as `[strips, strip, heads, size]` and values as `[tokens, heads, size]`."""
-        heads, size = self._specs[layer].num_kv_heads, self._specs[layer].head_size
-        stored, num_keys = self._storage[layer][block], self.block_size * size
-        keys = stored[:, :num_keys].view(heads, -1, size, _native.STRIP)
-        values = stored[:, num_keys:].view(heads, self.block_size, -1)[..., :size]
-        return keys.permute(1, 3, 0, 2), values.transpose(0, 1)
+    def _views(self, layer: int, block: int) -> tuple[tuple[Tensor, Tensor], Tensor | None]:
+        """Return the keys and values as `[strips, strip, heads, size]`, and any scales of both."""
+        spec, stored = self._config.model.layers[layer], self._blocks[layer][block]
+        kind, element, heads, size = _paging(self._config, spec)
+        scales = None
+        if kind is KvKind.scaled:
+            stored, rest = stored[:, : -4 * self.block_size], stored[:, -4 * self.block_size :]
+            scales = rest.view(torch.bfloat16).view(heads, 2, -1, 1).permute(1, 2, 0, 3)
+        stored = stored.view(
+            getattr(torch, element.name) if scales is None else torch.float8_e4m3fn
+        )
+        if isinstance(spec, LatentAttentionSpec):
+            tokens = stored.view(-1, STRIP, 1, size)
+            return (tokens[..., spec.latent_size :], tokens[..., : spec.latent_size]), None
+        num_keys = self.block_size * size
+        keys = stored[:, :num_keys].view(heads, -1, size, STRIP)
+        values = stored[:, num_keys:].view(heads, self.block_size // STRIP, STRIP, -1)[..., :size]
+        return (keys.permute(1, 3, 0, 2), values.permute(1, 2, 0, 3)), scales
 
 
-def _specs(config: Config) -> list[AttentionSpec]:
-    """Other kinds of layer were refused when the config was adjusted."""
-    return [layer for layer in config.model.layers if isinstance(layer, AttentionSpec)]
+def _paging(config: Config, spec: LayerSpec) -> _Paging:
+    (heads, key_size), (_, value_size) = spec.token_shapes
+    if config.kv_cache_dtype == "fp8":
+        return _Paging(KvKind.scaled, Element.float32, heads, key_size)
+    element = Element[config.kv_cache_dtype]
+    if isinstance(spec, LatentAttentionSpec):
+        return _Paging(KvKind.latent, element, heads, key_size + value_size)
+    return _Paging(KvKind.strips, element, heads, key_size)
 
 
-def _layer_bytes(config: Config, spec: AttentionSpec, blocks: int) -> int:
-    element, block_size = _native.Element[config.kv_cache_dtype], config.settings.block_size
-    return _native.kv_layer_bytes(element, blocks, block_size, spec.num_kv_heads, spec.head_size)
+def _block_bytes(config: Config, spec: LayerSpec) -> int:
+    if not spec.token_shapes:
+        return 0
+    kind, element, heads, size = _paging(config, spec)
+    return _native.kv_layer_bytes(kind, element, 1, config.settings.block_size, heads, size)
+
+
+def _slot_bytes(config: Config, spec: LayerSpec) -> int:
+    return sum(map(math.prod, spec.state_shapes)) * DTYPE_BYTES[config.settings.mamba_cache_dtype]

@@ -7,7 +7,19 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
-from bedplate.plugin import Activation, AttentionSpec, Batch, Ops, Weight
+from bedplate.plugin import (
+    Activation,
+    AttentionSpec,
+    Batch,
+    EncoderAttentionSpec,
+    ExpertsSpec,
+    GatedDeltaSpec,
+    LatentAttentionSpec,
+    Mamba2Spec,
+    Ops,
+    RecurrentSpec,
+    Weight,
+)
 from bedplate_cpu import _native
 
 ValueT = TypeVar("ValueT")
@@ -45,11 +57,44 @@ class KernelOps(Ops, ABC):
         constants = {"matrix": weight.data, "bias": None if bias is None else bias.data}
         return self.call(Call("linear", weight.spec.shape[0], {"x": x}, constants=constants))
 
+    def stacked_linear(self, x: Any, stack: Weight) -> Any:
+        count, outputs, _ = stack.spec.shape
+        constants = {"stack": stack.data.native}
+        return self.call(Call("stacked_linear", count * outputs, {"x": x}, constants=constants))
+
+    def route(self, x: Any, router: Weight, bias: Weight | None, spec: ExpertsSpec) -> Any:
+        scoring = spec.scoring == "sigmoid", spec.normalises, spec.scale
+        groups = spec.num_groups, spec.top_groups, spec.group_top_k
+        rule = _native.Routing(spec.top_k, *scoring, *groups)
+        constants = {"bias": None if bias is None else bias.data, "rule": rule}
+        logits = self.linear(x, router)
+        return self.call(Call("route", spec.num_experts, {"x": logits}, constants=constants))
+
+    def experts(
+        self,
+        x: Any,
+        routing: Any,
+        gate_up: Weight,
+        down: Weight,
+        activation: Activation,
+        spec: ExpertsSpec,
+    ) -> Any:
+        stacks = {"gate_up": gate_up.data.native, "down": down.data.native}
+        constants = {**stacks, "activation": _native.Activation[activation]}
+        inputs = {"x": x, "routing": routing}
+        return self.call(Call("experts", down.spec.shape[1], inputs, constants=constants))
+
     def logits(self, x: Any, head: Weight) -> Any:
         return self.linear(x, head)
 
     def rms_norm(self, x: Any, weight: Weight, eps: float) -> Any:
         return self._normalize(x, (weight.data, None, eps))
+
+    def grouped_rms_norm(self, x: Any, weight: Weight, eps: float, groups: int) -> Any:
+        if groups == 1:
+            return self.rms_norm(x, weight, eps)
+        constants = {"norm": (weight.data, None, eps), "groups": groups}
+        return self.call(Call("normalize", x.shape[1], {"x": x}, constants=constants))
 
     def layer_norm(self, x: Any, weight: Weight, bias: Weight, eps: float) -> Any:
         return self._normalize(x, (weight.data, bias.data, eps))
@@ -66,17 +111,95 @@ class KernelOps(Ops, ABC):
         call = Call("attention", query.shape[1], inputs, constants=constants)
         return self.call(call, batch.attention)
 
+    def latent_attention(
+        self,
+        query: Any,
+        rope_query: Any,
+        latent: Any,
+        rope_key: Any,
+        batch: Batch,
+        layer_cache: int,
+        spec: LatentAttentionSpec,
+    ) -> Any:
+        inputs = {"query": query, "rope_query": rope_query, "latent": latent, "rope_key": rope_key}
+        constants = {"layer": layer_cache, "scale": spec.scale}
+        call = Call("latent_attention", query.shape[1], inputs, constants=constants)
+        return self.call(call, batch.attention)
+
+    def encoder_attention(
+        self, query: Any, key: Any, value: Any, batch: Batch, spec: EncoderAttentionSpec
+    ) -> Any:
+        inputs = {"query": query, "key": key, "value": value}
+        constants = {"heads": spec.num_heads, "scale": spec.scale}
+        call = Call("encoder_attention", query.shape[1], inputs, constants=constants)
+        return self.call(call, batch.attention)
+
+    def causal_conv(
+        self,
+        x: Any,
+        taps: Weight,
+        activation: Activation,
+        batch: Batch,
+        layer_cache: int,
+        spec: RecurrentSpec,
+    ) -> Any:
+        kind = _native.Activation[activation]
+        constants = {"taps": taps.data, "activation": kind, "layer": layer_cache}
+        call = Call("convolve", x.shape[1], {"x": x}, constants=constants)
+        return self.call(call, batch.attention)
+
+    def gated_delta(
+        self,
+        query: Any,
+        key: Any,
+        value: Any,
+        interval: Any,
+        strength: Any,
+        rates: Weight,
+        batch: Batch,
+        layer_cache: int,
+        spec: GatedDeltaSpec,
+    ) -> Any:
+        inputs = {"query": query, "key": key, "value": value, "interval": interval}
+        return self._recur({**inputs, "strength": strength}, rates, batch, layer_cache)
+
+    def selective_scan(
+        self,
+        query: Any,
+        key: Any,
+        value: Any,
+        interval: Any,
+        rates: Weight,
+        batch: Batch,
+        layer_cache: int,
+        spec: Mamba2Spec,
+    ) -> Any:
+        inputs = {"query": query, "key": key, "value": value, "interval": interval}
+        return self._recur(inputs, rates, batch, layer_cache)
+
     def activation(self, x: Any, kind: Activation) -> Any:
         return self._activate(x, kind, gated=False)
 
     def gated_activation(self, x: Any, kind: Activation) -> Any:
         return self._activate(x, kind, gated=True)
 
+    def gate(self, x: Any, gate: Any, kind: Activation) -> Any:
+        constants = {"activation": _native.Activation[kind]}
+        return self.call(Call("gate", x.shape[1], {"x": x, "gate": gate}, constants=constants))
+
+    def scale(self, x: Any, factor: float) -> Any:
+        return self.call(Call("scale", x.shape[1], {"x": x}, constants={"factor": factor}))
+
     def add(self, x: Any, y: Any) -> Any:
         return self.call(Call("add", x.shape[1], {"x": x, "y": y}))
 
     def select_rows(self, x: Any, rows: Any) -> Any:
         return self.call(Call("select_rows", x.shape[1], {"x": x}, {"rows": rows}))
+
+    def _recur(self, inputs: Mapping[str, Any], rates: Weight, batch: Batch, layer: int) -> Any:
+        constants = {"rates": rates.data, "layer": layer}
+        call = Call("recur", inputs["value"].shape[1], inputs, constants=constants)
+        return self.call(call, batch.attention)
 
     def _normalize(self, x: Any, norm: tuple[Any, Any, float]) -> Any:
         return self.call(Call("normalize", x.shape[1], {"x": x}, constants={"norm": norm}))

@@ -9,10 +9,15 @@ import torch
 
 from bedplate.plugin import (
     DTYPE_BYTES,
+    AttentionSpec,
     Capabilities,
     Device,
     DeviceError,
+    EncoderAttentionSpec,
+    GatedDeltaSpec,
+    LatentAttentionSpec,
     Logger,
+    Mamba2Spec,
     MemoryReading,
     Placement,
     Profiler,
@@ -32,7 +37,15 @@ class CpuDevice(Device):
         self._architecture = find_architecture()
         self.capabilities = Capabilities(
             dtypes=tuple(name for name in DTYPE_BYTES if name not in self._architecture.refusals),
+            kv_cache_dtypes=(*DTYPE_BYTES, "fp8"),
             quantizations=("int8", "int4"),
+            layers=(
+                AttentionSpec,
+                LatentAttentionSpec,
+                EncoderAttentionSpec,
+                GatedDeltaSpec,
+                Mamba2Spec,
+            ),
             cache_layout=LAYOUT,
             batch_invariant=True,
         )

@@ -25,7 +25,13 @@ def choose_formats(config: Config, level: str) -> dict[str, Format]:
         )
         linear = head = Format.int16 if wants_int16 and plain is not Format.float32 else plain
     # A table that is only looked up gains no speed from integers.
-    return {"embedding": plain, "head": head, "linear": linear}
+    return {
+        "embedding": plain,
+        "head": head,
+        "linear": linear,
+        "stack": linear,
+        "router": Format.float32,
+    }
 
 
 def describe_formats(formats: Mapping[str, Format]) -> str:

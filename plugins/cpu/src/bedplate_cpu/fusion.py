@@ -32,7 +32,7 @@ def fuse(recording: Recording) -> Recording:
 
 def _norm_into_linear(norm: Call[Value], linear: Call[Value], _: str) -> Call[Value] | None:
     weight = norm.constants["norm"][0]
-    if len(weight) != norm.width:
+    if len(weight) != norm.width or "groups" in norm.constants:
         return None
     constants = {**linear.constants, **norm.constants}
     return Call("linear", linear.width, norm.inputs, constants=constants)

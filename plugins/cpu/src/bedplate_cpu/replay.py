@@ -85,5 +85,5 @@ def activation_bytes(runner: Runner) -> int:
     spec = config.model
     per_token = 3 * spec.intermediate_size + 8 * spec.hidden_size
     return 4 * (
-        config.settings.max_num_batched_tokens * per_token + config.max_rows * spec.vocab_size
+        config.settings.max_num_batched_tokens * per_token + config.max_rows * spec.output_size
     )

@@ -8,7 +8,17 @@ from typing import Any
 from bedplate_cpu.calls import Call
 from bedplate_cpu.recording import IndexList, Recording, Result, Value
 
-_TREAT_EACH_ROW_ALONE = ("activate", "add", "linear", "normalize")
+_TREAT_EACH_ROW_ALONE = (
+    "activate",
+    "add",
+    "experts",
+    "gate",
+    "linear",
+    "normalize",
+    "route",
+    "scale",
+    "stacked_linear",
+)
 
 
 def select_early(recording: Recording) -> Recording:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from bedplate.plugin import Adjustment, AttentionSpec, Config, UnsupportedError
+from bedplate.plugin import Adjustment, Config, LatentAttentionSpec, UnsupportedError
 from bedplate_hpu.variables import is_switched_on, read_options, read_variable
 
 _BEST_BLOCK_SIZE = 128
@@ -14,16 +14,15 @@ def refuse_unsupported(config: Config) -> None:
     if read_variable("QUANT_CONFIG"):
         raise UnsupportedError(
             "QUANT_CONFIG asks for Intel Neural Compressor's FP8, which device 'hpu' does not "
-            "implement. Unset it to run in bfloat16."
+            "implement. Unset it; for an 8-bit cache alone, set kv_cache_dtype to fp8."
         )
     if is_switched_on("VLLM_USE_FAKE_HPU") and not config.settings.simulate:
         raise UnsupportedError("VLLM_USE_FAKE_HPU is not read. Unset it, and use --simulate.")
-    for layer in config.model.layers:
-        if not isinstance(layer, AttentionSpec):
-            raise UnsupportedError(
-                f"Device 'hpu' has no cache for a {type(layer).__name__} layer. "
-                "Update bedplate-hpu, or choose another device."
-            )
+    is_latent = any(isinstance(layer, LatentAttentionSpec) for layer in config.model.layers)
+    if is_latent and config.kv_cache_dtype == "fp8":
+        raise UnsupportedError(
+            "Device 'hpu' has no kv_cache_dtype='fp8' for latent attention. Leave it out."
+        )
 
 
 def adjustments(config: Config) -> Iterator[Adjustment]:

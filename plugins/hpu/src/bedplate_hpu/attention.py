@@ -11,7 +11,7 @@ from habana_frameworks.torch.hpex.kernels import FusedSDPA
 from torch import Tensor
 
 from bedplate.plugin import AttentionSpec
-from bedplate_hpu.cache import LayerCache, as_blocks
+from bedplate_hpu.cache import LayerCache
 from bedplate_hpu.padding import DecodeMetadata, PromptMetadata
 
 _LOWEST_SCORE = -1e30
@@ -27,8 +27,9 @@ def attend(
 ) -> Tensor:
     tokens = query.shape[0]
     query, key, value = (x.reshape(tokens, -1, spec.head_size) for x in (query, key, value))
-    cache.keys.index_copy_(0, metadata.slots, key)
-    cache.values.index_copy_(0, metadata.slots, value)
+    cache.keys.write(metadata.slots, key)
+    if cache.values is not None:
+        cache.values.write(metadata.slots, value)
     if isinstance(metadata, DecodeMetadata):
         return _attend_decodes(query, metadata, cache, spec)
     return _attend_prompt(query, key, value, metadata, cache, spec)
@@ -50,8 +51,7 @@ def _attend_prompt(
         ages = offsets[:, None] - offsets
         mask = ages >= 0
         if metadata.context is not None:
-            keys = _gather(cache.keys, metadata.context, cache).flatten(0, 1)
-            values = _gather(cache.values, metadata.context, cache).flatten(0, 1)
+            keys, values = (x.flatten(0, 1) for x in _read(cache, metadata.context))
             back = metadata.cached_len - torch.arange(keys.shape[0], device=query.device)
             unwritten = (back <= 0)[:, None, None]
             key = torch.cat([keys.masked_fill(unwritten, 0), key])
@@ -78,13 +78,8 @@ def _attend_decodes(
     Tensors are `[blocks, KV heads, query heads of each, ...]`.
     """
     batch, count, owners = query.shape[0], metadata.owners.shape[0], metadata.owners
-    if metadata.blocks is None:
-        keys = as_blocks(cache.keys, cache.block_size)[:count]
-        values = as_blocks(cache.values, cache.block_size)[:count]
-    else:
-        keys = _gather(cache.keys, metadata.blocks, cache)
-        values = _gather(cache.values, metadata.blocks, cache)
-    back = metadata.usage[:, None] - torch.arange(cache.block_size, device=query.device)
+    keys, values = _read(cache, count if metadata.blocks is None else metadata.blocks)
+    back = metadata.usage[:, None] - torch.arange(keys.shape[1], device=query.device)
     hidden = back <= 0
     if spec.sliding_window is not None:
         hidden = hidden | (back > spec.sliding_window)
@@ -111,5 +106,6 @@ def _attend_decodes(
     return owned_by.T @ outputs.flatten(1).to(query.dtype)
 
 
-def _gather(slots: Tensor, blocks: Tensor, cache: LayerCache) -> Tensor:
-    return as_blocks(slots, cache.block_size).index_select(0, blocks)
+def _read(cache: LayerCache, blocks: Tensor | int) -> tuple[Tensor, Tensor]:
+    keys = cache.keys.read(blocks)
+    return keys, keys if cache.values is None else cache.values.read(blocks)

@@ -34,6 +34,8 @@ class Limits(NamedTuple):
     max_tokens: int
     max_seqs: int
     num_blocks: int
+    is_encoder: bool = False
+    """Its sequences come whole, and cannot be cut."""
 
     @property
     def blocks_per_seq(self) -> int:
@@ -45,7 +47,7 @@ class Buckets:
         self._limits = limits
         self._options = options
         self.prompts = self._make_prompts()
-        self.decodes = self._make_decodes()
+        self.decodes = [] if limits.is_encoder else self._make_decodes()
 
     def __len__(self) -> int:
         return len(self.prompts) + len(self.decodes)
@@ -56,7 +58,8 @@ class Buckets:
     def for_prompt(self, query: int, blocks: int) -> PromptBucket | None:
         """Return the first bucket that holds it all, or else the longest that holds its context."""
         deep_enough = [bucket for bucket in self.prompts if bucket.blocks >= blocks]
-        query = min(query, deep_enough[-1].query) if deep_enough else query
+        if deep_enough and not self._limits.is_encoder:
+            query = min(query, deep_enough[-1].query)
         return next((bucket for bucket in deep_enough if bucket.query >= query), None)
 
     def for_decode(self, batch: int, blocks: int) -> DecodeBucket | None:
@@ -80,6 +83,8 @@ class Buckets:
         length = round_up(self._limits.max_model_len, size)
         tokens = min(self._limits.max_tokens, length)
         queries = self._axis("prompt_query", size, size, tokens, ceil_log2(tokens))
+        if self._limits.is_encoder:
+            return [PromptBucket(query, 0) for query in queries]
         is_long = length >= _LONG_CONTEXT and self._options.prompt_context_max is None
         beside = tokens if is_long and self._options.bucketing == "exponential" else size
         deepest = max(1, (length - beside) // size)
@@ -97,7 +102,7 @@ class Buckets:
         )
 
     def _make_decodes(self) -> list[DecodeBucket]:
-        size, _, _, seqs, num_blocks = limits = self._limits
+        size, _, _, seqs, num_blocks, _ = limits = self._limits
         is_linear, is_contiguous = self._options.bucketing == "linear", self._options.contiguous
         batches = self._axis("decode_batch", 1, 32 if is_linear else 2, seqs, ceil_log2(seqs) + 1)
         most = limits.blocks_per_seq * seqs

@@ -31,7 +31,8 @@ def itemise_memory(
 def limit_to_need(config: Config, cost: CacheCost) -> MemoryLimit | None:
     """Blocks that nothing can use would still make contiguous mode's buckets larger."""
     settings = config.settings
-    if settings.enable_prefix_caching or settings.kv_cache_memory_bytes is not None:
+    is_sized = settings.kv_cache_memory_bytes is not None or not cost.bytes_per_block
+    if settings.enable_prefix_caching or is_sized:
         return None
     return MemoryLimit(
         cache_bytes=cost.total_bytes(settings.max_num_seqs * config.max_blocks_per_seq),
@@ -41,6 +42,8 @@ def limit_to_need(config: Config, cost: CacheCost) -> MemoryLimit | None:
 
 def most_blocks(config: Config, cost: CacheCost, free_bytes: int) -> int:
     """Return a bound on the cache's blocks, on which the largest decode pass depends."""
+    if not cost.bytes_per_block:
+        return config.settings.max_num_seqs * config.max_blocks_per_seq
     ceilings = [int(free_bytes * config.settings.memory_utilization)]
     if config.settings.kv_cache_memory_bytes is not None:
         ceilings.append(config.settings.kv_cache_memory_bytes)

@@ -1,60 +1,72 @@
-"""The cache: for each layer, keys and values as `[slots, kv_heads, head_size]`."""
+"""The cache. Each layer has tensors of its own, which are just as large as it needs."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import NamedTuple, cast
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from bedplate.plugin import AttentionSpec, Cache, CacheCost, Config
+from bedplate.plugin import Cache, CacheCost, Config, LatentAttentionSpec, LayerSpec
 from bedplate_hpu.defragmenter import SWAP_SIZES, BlockPlaces
 from bedplate_hpu.device import LAYOUT
-
-_DTYPE = torch.bfloat16
+from bedplate_hpu.slots import Slots, make_slots, slot_bytes
 
 
 class LayerCache(NamedTuple):
-    keys: Tensor
-    values: Tensor
-    block_size: int
+    keys: Slots
+    values: Slots | None = None
+    """None in latent attention, whose one head of keys is the latent and then the rotated key."""
 
 
-def as_blocks(slots: Tensor, block_size: int) -> Tensor:
-    return slots.view(-1, block_size, *slots.shape[1:])
-
-
-def _specs(config: Config) -> Sequence[AttentionSpec]:
-    return cast("Sequence[AttentionSpec]", config.model.layers)
+def _stored_shapes(spec: LayerSpec) -> Sequence[tuple[int, int]]:
+    if isinstance(spec, LatentAttentionSpec):
+        return [(1, spec.latent_size + spec.rope_size)]
+    return spec.token_shapes
 
 
 def cache_cost(config: Config) -> CacheCost:
-    features = sum(spec.num_kv_heads * spec.head_size for spec in _specs(config))
-    block_bytes = 2 * config.settings.block_size * features * _DTYPE.itemsize
-    return CacheCost(fixed_bytes=block_bytes, bytes_per_block=block_bytes)
+    is_scaled = config.kv_cache_dtype == "fp8"
+    shapes = (shape for spec in config.model.layers for shape in _stored_shapes(spec))
+    token_bytes = sum(slot_bytes(*shape, is_scaled=is_scaled) for shape in shapes)
+    block_bytes = config.settings.block_size * token_bytes
+    return CacheCost(fixed_bytes=block_bytes + config.state_bytes, bytes_per_block=block_bytes)
 
 
 class HpuCache(Cache):
-    """The scratch block is the pad block, the last one. It never moves."""
+    """The scratch block is the pad block, the last one. It never moves, and nor does any state.
 
-    layers: Sequence[LayerCache]
+    A recurrent layer has the plain layout: a row for each sequence, and a last one for padding.
+    """
 
     def __init__(self, config: Config, torch_device: str, num_blocks: int) -> None:
-        block_size = config.settings.block_size
+        settings, is_scaled = config.settings, config.kv_cache_dtype == "fp8"
+        num_slots, rows = (num_blocks + 1) * settings.block_size, config.num_state_slots + 1
+        state_dtype = getattr(torch, settings.mamba_cache_dtype)
 
-        def slots(spec: AttentionSpec) -> Tensor:
-            shape = ((num_blocks + 1) * block_size, spec.num_kv_heads, spec.head_size)
-            return torch.zeros(shape, dtype=_DTYPE, device=torch_device)
+        def layer(spec: LayerSpec) -> LayerCache | tuple[Tensor, ...]:
+            paged = [
+                make_slots(
+                    (num_slots, *shape), settings.block_size, torch_device, is_scaled=is_scaled
+                )
+                for shape in _stored_shapes(spec)
+            ]
+            states = (
+                torch.zeros(rows, *shape, dtype=state_dtype, device=torch_device)
+                for shape in spec.state_shapes
+            )
+            return LayerCache(*paged) if paged else tuple(states)
 
-        layers = [LayerCache(slots(spec), slots(spec), block_size) for spec in _specs(config)]
+        layers = [layer(spec) for spec in config.model.layers]
         super().__init__(
+            config,
             layout=LAYOUT,
             num_blocks=num_blocks,
-            block_size=block_size,
-            size_bytes=sum(layer.keys.nbytes + layer.values.nbytes for layer in layers),
+            size_bytes=sum(tensor.nbytes for layer in layers for tensor in _tensors_of(layer)),
             layers=layers,
         )
+        self.model = config.model
         self.torch_device = torch_device
         self.places = BlockPlaces()
 
@@ -64,27 +76,44 @@ class HpuCache(Cache):
 
     def read_block(self, layer: int, block: int) -> tuple[Tensor, Tensor]:
         place = self._indices([self.places[block]])
-        keys, values = (blocks.index_select(0, place).cpu()[0] for blocks in self._blocks(layer))
-        return keys, values
+        keys, values = self.layers[layer]
+        first = keys.read(place).cpu()[0]
+        if values is not None:
+            return first, values.read(place).cpu()[0]
+        _, (_, latent_size) = self.model.layers[layer].token_shapes
+        return first[..., latent_size:], first[..., :latent_size]
 
     def write_block(self, layer: int, block: int, keys: Tensor, values: Tensor) -> None:
-        place = self._indices([self.places[block]])
-        for blocks, given in zip(self._blocks(layer), (keys, values), strict=True):
-            blocks.index_copy_(0, place, given[None].to(_DTYPE).to(self.torch_device))
+        first = self.places[block] * self.block_size
+        slots, stored = self._indices(range(first, first + self.block_size)), self.layers[layer]
+        parts = [torch.cat([values, keys], dim=-1)] if stored.values is None else [keys, values]
+        for target, given in zip(stored, parts, strict=False):
+            target.write(slots, given.bfloat16().to(self.torch_device))
+
+    def copy_blocks(self, pairs: Iterable[tuple[int, int]]) -> None:
+        if places := [(self.places[source], self.places[target]) for source, target in pairs]:
+            self._move(places)
 
     def swap(self, pairs: Sequence[tuple[int, int]]) -> None:
         """Exchange the contents of these places, and note where their blocks now lie."""
         size = next(size for size in SWAP_SIZES if size >= len(pairs))
         padded = [*pairs, *[(self.scratch_block, self.scratch_block)] * (size - len(pairs))]
-        sources = self._indices([place for pair in padded for place in pair])
-        targets = self._indices([place for pair in padded for place in reversed(pair)])
-        for layer in range(len(self.layers)):
-            for blocks in self._blocks(layer):
-                blocks.index_copy_(0, targets, blocks.index_select(0, sources))
+        self._move(
+            [move for first, second in padded for move in ((first, second), (second, first))]
+        )
         self.places.swap(pairs)
 
-    def _blocks(self, layer: int) -> list[Tensor]:
-        return [as_blocks(slots, self.block_size) for slots in self.layers[layer][:2]]
+    def _move(self, pairs: Sequence[tuple[int, int]]) -> None:
+        sources, targets = (self._indices(places) for places in zip(*pairs, strict=True))
+        for layer in self.paged_layers:
+            for blocks in _tensors_of(self.layers[layer]):
+                blocks.index_copy_(0, targets, blocks.index_select(0, sources))
 
     def _indices(self, places: Sequence[int]) -> Tensor:
         return torch.tensor(places).to(self.torch_device)
+
+
+def _tensors_of(layer: LayerCache | tuple[Tensor, ...]) -> Sequence[Tensor]:
+    if isinstance(layer, LayerCache):
+        return [blocks for slots in layer if slots is not None for blocks in slots.by_block()]
+    return layer

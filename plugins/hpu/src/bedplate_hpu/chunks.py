@@ -18,6 +18,7 @@ class Chunk:
     cached_len: int
     places: Sequence[int]
     """Where its blocks lie in the cache, up to that of its last token at least."""
+    state_slot: int
     rows: Sequence[int]
     """Indices into `token_ids`, whose logits are wanted."""
     first_result: int
@@ -42,15 +43,16 @@ class Chunk:
 def split_step(step: Step, block_size: int, places: BlockPlaces) -> list[Chunk]:
     chunks = []
     start = 0
-    for count, cached, table in zip(
-        step.query_lens, step.cached_lens, step.block_tables, strict=True
-    ):
+    sequences = step.query_lens, step.cached_lens, step.block_tables
+    slots = step.state_slots or [0] * len(step.query_lens)
+    for count, cached, table, slot in zip(*sequences, slots, strict=True):
         first, last = bisect_left(step.rows, start), bisect_left(step.rows, start + count)
         chunks.append(
             Chunk(
                 token_ids=step.token_ids[start : start + count],
                 cached_len=cached,
                 places=[places[block] for block in table[: -(-(cached + count) // block_size)]],
+                state_slot=slot,
                 rows=[row - start for row in step.rows[first:last]],
                 first_result=first,
             )

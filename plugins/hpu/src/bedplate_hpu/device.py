@@ -5,7 +5,18 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from bedplate.plugin import Capabilities, Device, DeviceError, MemoryReading, Placement
+from bedplate.plugin import (
+    AttentionSpec,
+    Capabilities,
+    Device,
+    DeviceError,
+    EncoderAttentionSpec,
+    GatedDeltaSpec,
+    LatentAttentionSpec,
+    Mamba2Spec,
+    MemoryReading,
+    Placement,
+)
 from bedplate_hpu.options import HpuOptions
 from bedplate_hpu.probe import INSTALL_ADVICE
 
@@ -15,7 +26,16 @@ LAYOUT = "hpu-flat"
 class HpuDevice(Device):
     torch_device = "hpu"
     capabilities = Capabilities(
-        dtypes=("bfloat16",), kv_cache_dtypes=("bfloat16",), cache_layout=LAYOUT
+        dtypes=("bfloat16",),
+        kv_cache_dtypes=("bfloat16", "fp8"),
+        layers=(
+            AttentionSpec,
+            LatentAttentionSpec,
+            EncoderAttentionSpec,
+            GatedDeltaSpec,
+            Mamba2Spec,
+        ),
+        cache_layout=LAYOUT,
     )
     collective_backend = "hccl"
     profiler_activities = ("CPU", "HPU")

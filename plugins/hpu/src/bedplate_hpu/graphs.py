@@ -91,7 +91,9 @@ class GraphedLayers(EagerLayers):
 
     def run(self, batch: Batch) -> Tensor:
         # Graphs are keyed by their arguments, so those are only tensors and tuples, and not rows.
-        hidden: Tensor = self._graphed(batch.token_ids, batch.positions, batch.attention)
+        hidden: Tensor = self._graphed(
+            batch.token_ids, batch.positions, batch.attention, batch.runs
+        )
         return hidden
 
     def clear(self) -> None:
@@ -103,7 +105,9 @@ class _AsModule(torch.nn.Module):
         super().__init__()
         self._layers = layers
 
-    def forward(self, token_ids: Tensor, positions: Tensor, attention: Any) -> Tensor:
+    def forward(self, token_ids: Tensor, positions: Tensor, attention: Any, runs: Any) -> Tensor:
         # No layer reads `rows`.
-        batch = Batch(token_ids=token_ids, positions=positions, rows=positions, attention=attention)
+        batch = Batch(
+            token_ids=token_ids, positions=positions, rows=positions, attention=attention, runs=runs
+        )
         return self._layers.run(batch)

@@ -10,7 +10,16 @@ from habana_frameworks.torch.hpex.kernels import RotaryPosEmbeddingMode, apply_r
 from habana_frameworks.torch.hpex.normalization import FusedRMSNorm
 from torch import Tensor
 
-from bedplate.plugin import AttentionSpec, Batch, Cache, Ops, Step, Weight, WeightSpec
+from bedplate.plugin import (
+    AttentionSpec,
+    Batch,
+    Cache,
+    LatentAttentionSpec,
+    Ops,
+    Step,
+    Weight,
+    WeightSpec,
+)
 from bedplate_hpu.attention import attend
 from bedplate_hpu.buckets import DecodeBucket, PromptBucket
 from bedplate_hpu.cache import HpuCache
@@ -47,6 +56,7 @@ class HpuOps(Ops):
             positions=torch.cat([part.positions for part in parts]),
             rows=torch.tensor(step.rows, dtype=torch.int64).to(cache.torch_device),
             attention=tuple(part.attention[0] for part in parts),
+            runs=tuple(run for part in parts for run in part.runs),
         )
 
     def rms_norm(self, x: Tensor, weight: Weight, eps: float) -> Tensor:
@@ -85,3 +95,21 @@ class HpuOps(Ops):
         queries, keys, values = (torch.split(x, lengths) for x in (query, key, value))
         parts = zip(queries, keys, values, batch.attention, strict=True)
         return torch.cat([attend(*part, layer_cache, spec) for part in parts])
+
+    def latent_attention(
+        self,
+        query: Tensor,
+        rope_query: Tensor,
+        latent: Tensor,
+        rope_key: Tensor,
+        batch: Batch,
+        layer_cache: Any,
+        spec: LatentAttentionSpec,
+    ) -> Tensor:
+        """It is attention with one KV head, whose values are its keys."""
+        tokens, heads, size = query.shape[0], spec.num_heads, spec.latent_size + spec.rope_size
+        shared = AttentionSpec(num_heads=heads, num_kv_heads=1, head_size=size, scale=spec.scale)
+        queries = torch.cat([x.reshape(tokens, heads, -1) for x in (query, rope_query)], dim=-1)
+        key = torch.cat([latent, rope_key], dim=-1)
+        mixed = self.attention(queries.flatten(1), key, key, batch, layer_cache, shared)
+        return mixed.reshape(tokens, heads, size)[..., : spec.latent_size].flatten(1)

@@ -1,4 +1,4 @@
-"""A pass as device tensors of a bucket's shape. All padding writes to the pad block."""
+"""A pass as device tensors of a bucket's shape. All padding writes to the pad block or row."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from bedplate.plugin import Batch
+from bedplate.plugin import Batch, SequenceRun
 from bedplate_hpu.buckets import DecodeBucket, PromptBucket
 from bedplate_hpu.cache import HpuCache
 from bedplate_hpu.chunks import Chunk
@@ -48,6 +48,7 @@ def pad_prompt(chunk: Chunk | None, bucket: PromptBucket, num_rows: int, cache: 
         positions=positions,
         rows=_upload(chunk.rows if chunk else [], num_rows, 0, cache),
         attention=(PromptMetadata(slots, context, _upload([], 1, cached_len, cache)),),
+        runs=_pad_run([chunk] if chunk else [], 1, bucket.query, cache),
     )
 
 
@@ -73,7 +74,18 @@ def pad_decodes(
         positions=positions,
         rows=_upload(range(bucket.batch), bucket.batch, 0, cache),
         attention=(DecodeMetadata(slots, None if contiguous else blocks, owners, usage),),
+        runs=_pad_run(chunks, bucket.batch, 1, cache),
     )
+
+
+def _pad_run(
+    chunks: Sequence[Chunk], count: int, length: int, cache: HpuCache
+) -> tuple[SequenceRun, ...]:
+    if not cache.model.needs_runs:
+        return ()
+    lens = _upload([len(chunk.token_ids) for chunk in chunks], count, 1, cache)
+    slots = _upload([chunk.state_slot for chunk in chunks], count, cache.scratch_slot, cache)
+    return (SequenceRun(length, lens, slots),)
 
 
 def _pad_tokens(

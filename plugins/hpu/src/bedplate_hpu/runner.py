@@ -12,7 +12,16 @@ from habana_frameworks.torch.core import mark_step
 from habana_frameworks.torch.hpu.metrics import metric_localcontext
 from torch import Tensor
 
-from bedplate.plugin import Cache, Config, Logger, MemoryTag, Runner, Step, UnsupportedError
+from bedplate.plugin import (
+    Cache,
+    Config,
+    EncoderAttentionSpec,
+    Logger,
+    MemoryTag,
+    Runner,
+    Step,
+    UnsupportedError,
+)
 from bedplate_hpu.buckets import Bucket, Buckets, DecodeBucket, Limits
 from bedplate_hpu.cache import HpuCache
 from bedplate_hpu.chunks import Chunk, split_step
@@ -36,6 +45,7 @@ class BucketRunner(Runner):
         self._config = config
         self._options = options
         self._counters = Counter(compiles=0, compiles_while_serving=0, missed_buckets=0)
+        self._is_encoder = any(isinstance(x, EncoderAttentionSpec) for x in config.model.layers)
         self._is_bound = False
         self._compiled: CompiledCall | None = None
         self._warmed_blocks = 0
@@ -44,7 +54,8 @@ class BucketRunner(Runner):
 
     @property
     def is_contiguous(self) -> bool:
-        return bool(self._options.contiguous) and not self._is_profiling
+        can_slice = self._config.model.has_blocks and not self._is_profiling
+        return bool(self._options.contiguous) and can_slice
 
     @property
     def _is_profiling(self) -> bool:
@@ -74,6 +85,7 @@ class BucketRunner(Runner):
             max_tokens=settings.max_num_batched_tokens,
             max_seqs=settings.max_num_seqs,
             num_blocks=num_blocks,
+            is_encoder=self._is_encoder,
         )
         self.buckets = Buckets(limits, self._options)
         self._layers.expect(len(self.buckets))
@@ -114,7 +126,7 @@ class BucketRunner(Runner):
         }
 
     def run(self, step: Step) -> Tensor:
-        logits = torch.empty(len(step.rows), self._config.model.vocab_size)
+        logits = torch.empty(len(step.rows), self._config.model.output_size)
         remedy = SMALLER_STEPS if self._is_profiling else MORE_RESERVE
         before = self._counters["compiles"]
         with explaining_memory("in a step", remedy), self.counting_compiles():
@@ -164,10 +176,12 @@ class BucketRunner(Runner):
 
     def _plan(self, step: Step) -> Iterator[Pass]:
         chunks = split_step(step, self.cache.block_size, self.cache.places)
+        decodes = []
         for chunk in chunks:
-            if len(chunk.token_ids) > 1:
+            if len(chunk.token_ids) > 1 or self._is_encoder:
                 yield from prompt_passes(chunk, self.buckets, self.cache.block_size)
-        decodes = [chunk for chunk in chunks if len(chunk.token_ids) == 1]
+            else:
+                decodes.append(chunk)
         yield from decode_passes(decodes, self.buckets, self._count_blocks)
 
     def _count_blocks(self, chunks: Sequence[Chunk]) -> int:

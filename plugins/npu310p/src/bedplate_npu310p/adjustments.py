@@ -4,17 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from bedplate.plugin import Adjustment, AttentionSpec, Config, UnsupportedError
-from bedplate_npu310p.blocks import KERNEL_BLOCK_SIZES, LANES, LARGEST_HEAD
+from bedplate.plugin import Adjustment, Config, LatentAttentionSpec, UnsupportedError
+from bedplate_npu310p.blocks import KERNEL_BLOCK_SIZES, LANES, LARGEST_HEAD, attention_specs
 
 
 def refuse_unsupported(config: Config) -> None:
     for layer in config.model.layers:
-        if not isinstance(layer, AttentionSpec):
+        if isinstance(layer, LatentAttentionSpec):
             raise UnsupportedError(
-                f"Device 'npu310p' has no cache for a {type(layer).__name__} layer. "
-                "Update bedplate-npu310p, or choose another device."
+                f"{config.model.architecture} has latent attention (MLA), for which the 310P has "
+                "no kernel. Choose another model or device."
             )
+    for layer in attention_specs(config):
         if layer.head_size > LARGEST_HEAD or layer.head_size % LANES:
             raise UnsupportedError(
                 f"This model's head size is {layer.head_size}, but attention on the 310P takes "
@@ -31,6 +32,9 @@ def adjustments(config: Config) -> Iterator[Adjustment]:
     if config.settings.kv_cache_dtype in ("bfloat16", "float32"):
         reason = "the 310P's attention takes only float16"
         yield Adjustment(setting="kv_cache_dtype", value="float16", reason=reason)
+    if config.model.state_size and config.settings.mamba_cache_dtype != "float16":
+        reason = "the 310P keeps its caches in float16"
+        yield Adjustment(setting="mamba_cache_dtype", value="float16", reason=reason)
 
     largest, smallest = KERNEL_BLOCK_SIZES
     block_size = config.settings.block_size

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import cast
 
 from bedplate.plugin import AttentionSpec, Config
 
@@ -15,12 +14,11 @@ _MOST_VALUES = 16384
 
 
 def attention_specs(config: Config) -> Sequence[AttentionSpec]:
-    """Every layer is one: others were refused when the config was adjusted."""
-    return cast("Sequence[AttentionSpec]", config.model.layers)
+    return [layer for layer in config.model.layers if isinstance(layer, AttentionSpec)]
 
 
 def kernel_block_size(config: Config) -> int:
-    head_size = max(spec.head_size for spec in attention_specs(config))
+    head_size = max((spec.head_size for spec in attention_specs(config)), default=LANES)
     return next(
         size
         for size in KERNEL_BLOCK_SIZES

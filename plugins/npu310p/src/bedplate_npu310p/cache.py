@@ -1,15 +1,16 @@
-"""The cache: for each layer, keys and values as `[kernel blocks, features / 16, rows, 16]`."""
+"""The cache: keys and values as `[kernel blocks, features / 16, rows, 16]`, and plain state."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import torch
 import torch_npu
 from torch import Tensor
 
-from bedplate.plugin import AttentionSpec, Cache, Config
-from bedplate_npu310p.blocks import LANES, attention_specs, kernel_block_size
+from bedplate.plugin import Cache, Config
+from bedplate_npu310p.blocks import LANES, kernel_block_size
 from bedplate_npu310p.formats import NZ
 
 LAYOUT = "ascend-nz"
@@ -26,30 +27,49 @@ def make_pages(kernel_blocks: int, rows: int, features: int, torch_device: str) 
     return pages.zero_()
 
 
+def _cut_states(config: Config, torch_device: str) -> list[Tensor]:
+    """Return every layer's state tensors, which lie back to back in one buffer."""
+    slots = config.num_state_slots + 1
+    shapes = [(slots, *shape) for spec in config.model.layers for shape in spec.state_shapes]
+    if not shapes:
+        return []
+    sizes = [math.prod(shape) for shape in shapes]
+    buffer = torch.zeros(sum(sizes), dtype=torch.float16, device=torch_device)
+    return [
+        part.view(shape) for part, shape in zip(torch.split(buffer, sizes), shapes, strict=True)
+    ]
+
+
 class NzCache(Cache):
-    layers: Sequence[tuple[Tensor, Tensor]]
+    layers: Sequence[tuple[Tensor, ...]]
 
     def __init__(self, config: Config, torch_device: str, num_blocks: int) -> None:
         block_size, rows = config.settings.block_size, kernel_block_size(config)
         self._ratio = block_size // rows
-        self._specs = attention_specs(config)
+        self._specs = config.model.layers
         self._device = torch_device
 
-        def pages(spec: AttentionSpec) -> Tensor:
-            features = spec.num_kv_heads * spec.head_size
-            return make_pages((num_blocks + 1) * self._ratio, rows, features, torch_device)
+        def pages(heads: int, size: int) -> Tensor:
+            return make_pages((num_blocks + 1) * self._ratio, rows, heads * size, torch_device)
 
-        layers = [(pages(spec), pages(spec)) for spec in self._specs]
+        states = iter(_cut_states(config, torch_device))
+        layers = [
+            (
+                *(pages(*shape) for shape in spec.token_shapes),
+                *(next(states) for _ in spec.state_shapes),
+            )
+            for spec in self._specs
+        ]
         super().__init__(
+            config,
             layout=LAYOUT,
             num_blocks=num_blocks,
-            block_size=block_size,
             size_bytes=sum(tensor.nbytes for layer in layers for tensor in layer),
             layers=layers,
         )
 
     def read_block(self, layer: int, block: int) -> tuple[Tensor, Tensor]:
-        shape = (self.block_size, self._specs[layer].num_kv_heads, -1)
+        shape = (self.block_size, *self._specs[layer].token_shapes[0])
         keys, values = (
             pages[block * self._ratio : (block + 1) * self._ratio].cpu().transpose(1, 2)
             for pages in self.layers[layer]

@@ -6,7 +6,16 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from bedplate.plugin import Capabilities, Config, MemoryReading, Placement
+from bedplate.plugin import (
+    AttentionSpec,
+    Capabilities,
+    Config,
+    EncoderAttentionSpec,
+    GatedDeltaSpec,
+    Mamba2Spec,
+    MemoryReading,
+    Placement,
+)
 from bedplate_ascend.device import SOC_VERSIONS_310P, AscendDevice
 from bedplate_ascend.discovery import find_hardware
 from bedplate_ascend.errors import explaining_memory
@@ -31,6 +40,7 @@ class Npu310pDevice(AscendDevice):
             dtypes=("float16",),
             kv_cache_dtypes=("float16",),
             quantizations=("int8",),
+            layers=(AttentionSpec, EncoderAttentionSpec, GatedDeltaSpec, Mamba2Spec),
             cache_layout=LAYOUT,
         )
         self.npu.config.allow_internal_format = True

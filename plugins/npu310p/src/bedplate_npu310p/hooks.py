@@ -76,7 +76,7 @@ def bedplate_wrap_graph(config: Config, device: Npu310pDevice, runner: Runner) -
     longest = config.max_model_len
     # A window needs a mask as long as the context, so such steps have no fixed shape.
     has_window = any((spec.sliding_window or longest) < longest for spec in attention_specs(config))
-    if config.settings.enforce_eager or has_window:
+    if config.settings.enforce_eager or has_window or config.model.task == "embed":
         return None
     # The kernel reads no more of a table than it needs, so one width serves every context.
     sizes = config.options(Npu310pOptions).capture_sizes

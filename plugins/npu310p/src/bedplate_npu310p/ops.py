@@ -84,15 +84,20 @@ class Npu310pOps(Ops):
             torch.tensor(values, dtype=torch.int32).to(torch_device)
             for values in (step.token_ids, step.positions(), step.rows)
         )
-        metadata = build_metadata(
-            step,
-            torch_device,
-            block_size=cache.block_size,
-            kernel_block_size=self._kernel_block_size,
-            fixed_masks=self._device.fixed_masks,
-            windows=self._windows,
+        metadata, model = None, self._config.model
+        if model.has_blocks:
+            metadata = build_metadata(
+                step,
+                torch_device,
+                block_size=cache.block_size,
+                kernel_block_size=self._kernel_block_size,
+                fixed_masks=self._device.fixed_masks,
+                windows=self._windows,
+            )
+        runs = step.runs(torch_device) if model.needs_runs else ()
+        return Batch(
+            token_ids=token_ids, positions=positions, rows=rows, attention=metadata, runs=runs
         )
-        return Batch(token_ids=token_ids, positions=positions, rows=rows, attention=metadata)
 
     def linear(self, x: Tensor, weight: Weight, bias: Weight | None = None) -> Tensor:
         if not isinstance(weight.data, int8.Int8Weight):

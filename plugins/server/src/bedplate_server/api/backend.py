@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -21,6 +21,7 @@ class ServedModel:
     names: Sequence[str]
     vocabulary: Sequence[bytes] | None
     max_model_len: int
+    tasks: Collection[str]
 
 
 class Backend:
@@ -39,7 +40,8 @@ class Backend:
 
     def name_model(self, names: Sequence[str]) -> None:
         """Serve the model that the engine has now, under these names."""
-        self.model = ServedModel(names, self.engine.vocabulary, self.engine.plan.max_model_len)
+        engine = self.engine
+        self.model = ServedModel(names, engine.vocabulary, engine.plan.max_model_len, engine.tasks)
         self.metrics.model_name = names[0]
 
     def find_model(self, name: str | None) -> ServedModel:

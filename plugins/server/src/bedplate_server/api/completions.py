@@ -49,7 +49,7 @@ class CompletionAnswer(Answer[CompletionBody]):
         self.echoes = body.echo
         if self.params.max_tokens is None and "max_tokens" not in defaults:
             self.default_max_tokens = max(_DEFAULT_MAX_TOKENS, self.params.min_tokens)
-        self._prompts = _split_prompts(body.prompt)
+        self._prompts = split_prompts(body.prompt, "prompt")
         self._scored: Sequence[Output] = ()
         self._tables: dict[int, CompletionLogprobs] = {}
         self._echoed: set[int] = set()
@@ -117,17 +117,17 @@ class CompletionAnswer(Answer[CompletionBody]):
         return b"".join(self.vocabulary[token_id] for token_id in prompt).decode(errors="replace")
 
 
-def _split_prompts(given: Any) -> list[Prompt]:
+def split_prompts(given: Any, field: str) -> list[Prompt]:
     """The engine checks the members of a list of token ids."""
     is_many = isinstance(given, list) and given and isinstance(given[0], str | list)
     prompts = given if is_many else [given]
     if len(prompts) > MOST_PROMPTS:
         raise ApiError(
-            f"prompt lists {len(prompts)} prompts, and the limit is {MOST_PROMPTS}. Send fewer.",
-            "prompt",
+            f"{field} has {len(prompts)} entries, and the limit is {MOST_PROMPTS}. Send fewer.",
+            field,
         )
     if not all(isinstance(each, str | list) for each in prompts):
         raise ApiError(
-            "prompt must be a string, a list of token ids, or a list of either.", "prompt"
+            f"{field} must be a string, a list of token ids, or a list of either.", field
         )
     return list(prompts)

@@ -129,7 +129,11 @@ def _make_record(outcome: Outcome, model: str) -> dict[str, Any]:
         code = reply.code or ("invalid_request" if reply.status < 500 else "server_error")
         error = {"code": code, "message": f"Line {line.number}: {reply}", "param": reply.param}
     else:
-        response = {"status_code": 200, "request_id": reply["id"], "body": reply}
+        response = {
+            "status_code": 200,
+            "request_id": reply.get("id") or f"embd-{secrets.token_hex(16)}",
+            "body": reply,
+        }
     return {
         "version": FORMAT_VERSION,
         "id": f"batch_req_{secrets.token_hex(16)}",

@@ -12,7 +12,7 @@ from typing import Any, Literal
 from bedplate.plugin import Logger
 from bedplate_server.api.backend import Backend
 from bedplate_server.api.bodies import Body, parse_object, read_body, too_large
-from bedplate_server.api.endpoints import CHAT, COMPLETIONS, ENDPOINTS
+from bedplate_server.api.endpoints import CHAT, COMPLETIONS, EMBEDDINGS, ENDPOINTS
 from bedplate_server.api.errors import ApiError, as_api_error
 from bedplate_server.batch.lines import Line
 
@@ -48,12 +48,12 @@ async def answer_line(backend: Backend, line: Line, defaults: Mapping[str, Any])
             envelope = read_body(_Envelope, fields)
             url, fields = envelope.url, envelope.body
         else:
-            url = CHAT if "messages" in fields else COMPLETIONS
+            url = CHAT if "messages" in fields else EMBEDDINGS if "input" in fields else COMPLETIONS
             defaults = {"max_tokens": None, **defaults}  # as `bedplate run` has it, not OpenAI's 16
         if url not in ENDPOINTS:
-            raise ApiError(f"url is {reprlib.repr(url)}. Use {' or '.join(ENDPOINTS)}.", "url")
+            raise ApiError(f"url is {reprlib.repr(url)}. Use one of {', '.join(ENDPOINTS)}.", "url")
         body = read_body(ENDPOINTS[url].body, fields)
-        if body.stream:
+        if fields.get("stream"):
             raise ApiError("A batch cannot stream. Leave stream out.", "stream")
         return Outcome(
             line, custom_id, await ENDPOINTS[url].answer(backend, body, defaults).whole()

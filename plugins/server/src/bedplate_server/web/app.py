@@ -18,9 +18,9 @@ from starlette.types import ASGIApp
 
 import bedplate
 from bedplate_server.api.backend import Backend, ServedModel
-from bedplate_server.api.endpoints import CHAT, COMPLETIONS, ENDPOINTS, Endpoint
+from bedplate_server.api.bodies import Body
+from bedplate_server.api.endpoints import ENDPOINTS, Endpoint
 from bedplate_server.api.errors import ApiError
-from bedplate_server.api.fields import GenerationBody
 from bedplate_server.api.tokens import DetokenizeBody, TokenizeBody, detokenize, tokenize
 from bedplate_server.web.admin import add_admin_routes
 from bedplate_server.web.guards import Guards
@@ -44,12 +44,12 @@ def make_app(backend: Backend, access: Access, fixed_names: Sequence[str]) -> AS
         app.add_exception_handler(kind, _refuse)
     _add_status_routes(app, backend)
 
-    async def generate(endpoint: Endpoint, body: GenerationBody) -> Response:
+    async def run(endpoint: Endpoint, body: Body) -> Response:
         return AnswerReply(endpoint.answer(backend, body, {}))
 
     posts = Posts(app)
-    for path, summary in ((COMPLETIONS, "Continue a text"), (CHAT, "Answer a conversation")):
-        posts.add(path, summary, ENDPOINTS[path].body, partial(generate, ENDPOINTS[path]))
+    for path, endpoint in ENDPOINTS.items():
+        posts.add(path, endpoint.summary, endpoint.body, partial(run, endpoint))
     posts.add("/tokenize", "Text to token ids", TokenizeBody, partial(tokenize, backend))
     posts.add("/detokenize", "Token ids to text", DetokenizeBody, partial(detokenize, backend))
     if access.has_admin:
@@ -78,6 +78,7 @@ def _add_status_routes(app: FastAPI, backend: Backend) -> None:
             "created": started,
             "owned_by": "bedplate",
             "max_model_len": model.max_model_len,
+            "tasks": sorted(model.tasks),
             "simulated": backend.metrics.is_simulated,
         }
 

@@ -14,6 +14,7 @@ from starlette.types import Receive, Scope, Send
 from bedplate.plugin import Logger
 from bedplate_server.api.answer import Answer
 from bedplate_server.api.bodies import to_json
+from bedplate_server.api.endpoints import Whole
 from bedplate_server.api.errors import ApiError, as_api_error
 
 log = Logger("server")
@@ -37,15 +38,15 @@ def error_reply(error: Exception) -> Response:
 class AnswerReply(Response):
     """Runs the answer as it is sent, and aborts it if the client leaves."""
 
-    def __init__(self, answer: Answer[Any]) -> None:
+    def __init__(self, answer: Whole) -> None:
         super().__init__()
         self._answer = answer
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        is_streamed = self._answer.body.stream
-        work = asyncio.create_task(
-            self._stream(send) if is_streamed else self._send_whole(scope, receive, send)
-        )
+        if isinstance(answer := self._answer, Answer) and answer.body.stream:
+            work = asyncio.create_task(self._stream(answer, send))
+        else:
+            work = asyncio.create_task(self._send_whole(scope, receive, send))
         departure = asyncio.ensure_future(receive())  # The body is read, so nothing else can come.
         try:
             await asyncio.wait([work, departure], return_when=asyncio.FIRST_COMPLETED)
@@ -57,14 +58,14 @@ class AnswerReply(Response):
             work.result()
 
     async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
-        data = await asyncio.to_thread(_encode_by_choice, await self._answer.whole())
+        data = await asyncio.to_thread(_encode_in_parts, await self._answer.whole())
         await Response(data, media_type="application/json")(scope, receive, send)
 
-    async def _stream(self, send: Send) -> None:
+    async def _stream(self, answer: Answer[Any], send: Send) -> None:
         async def write(data: bytes, *, more: bool = True) -> None:
             await send({"type": "http.response.body", "body": data, "more_body": more})
 
-        async with aclosing(self._answer.chunks()) as batches:
+        async with aclosing(answer.chunks()) as batches:
             # Until the engine has taken the request, a refusal can still have its own status.
             first = await anext(batches)
             await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
@@ -78,10 +79,11 @@ class AnswerReply(Response):
         await write(b"data: [DONE]\n\n", more=False)
 
 
-def _encode_by_choice(reply: dict[str, Any]) -> bytes:
+def _encode_in_parts(reply: dict[str, Any]) -> bytes:
     """No other thread runs during a call of the encoder, so each call gets only a part."""
-    choices = ",".join([to_json(choice) for choice in reply.pop("choices")])
-    return f'{to_json(reply)[:-1]},"choices":[{choices}]}}'.encode()
+    key = "choices" if "choices" in reply else "data"
+    parts = ",".join([to_json(part) for part in reply.pop(key)])
+    return f'{to_json(reply)[:-1]},"{key}":[{parts}]}}'.encode()
 
 
 def _events(chunks: Iterable[Any]) -> bytes:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bedplate.plugin import AttentionSpec, Step
+from bedplate.plugin import Step
 from bedplate_testing.kit.spy import Parts
 from bedplate_testing.kit.tolerance import to_host
 from bedplate_testing.kit.verdict import CheckError, expecting
@@ -19,17 +19,18 @@ from bedplate_testing.kit.verdict import CheckError, expecting
 _CACHE_METHODS = "Cache.read_block and Cache.write_block"
 
 
-def make_mark(parts: Parts, layer: int, seed: int) -> Tensor:
-    """Return keys and values for one block, stacked.
+def make_mark(parts: Parts, layer: int, seed: int) -> list[Tensor]:
+    """Return keys and values for one block.
 
     They are whole numbers, which every dtype holds exactly. They are also larger than real keys
     and values, so attention that reads one by mistake is far off.
     """
-    spec = parts.config.model.layers[layer]
-    assert isinstance(spec, AttentionSpec)
-    shape = (2, parts.cache.block_size, spec.num_kv_heads, spec.head_size)
-    mark = torch.randint(-15, 16, shape, generator=torch.Generator().manual_seed(seed))
-    return mark.to(getattr(torch, parts.config.kv_cache_dtype, torch.bfloat16))
+    generator = torch.Generator().manual_seed(seed)
+    dtype = getattr(torch, parts.config.kv_cache_dtype, torch.bfloat16)
+    return [
+        torch.randint(-15, 16, (parts.cache.block_size, *shape), generator=generator).to(dtype)
+        for shape in parts.config.model.layers[layer].token_shapes
+    ]
 
 
 def mark_blocks(parts: Parts, blocks: Iterable[int] | None = None) -> None:
@@ -37,7 +38,7 @@ def mark_blocks(parts: Parts, blocks: Iterable[int] | None = None) -> None:
     cache = parts.cache
     chosen = range(cache.num_blocks) if blocks is None else blocks
     with expecting("Blocks can be written.", _CACHE_METHODS):
-        for seed, (layer, block) in enumerate(product(range(len(cache.layers)), chosen)):
+        for seed, (layer, block) in enumerate(product(cache.paged_layers, chosen)):
             cache.write_block(layer, block, *make_mark(parts, layer, seed))
 
 

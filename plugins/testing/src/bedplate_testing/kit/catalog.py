@@ -96,6 +96,24 @@ _IN_ORDER = (
         "the runner, and bedplate_adjust_config, which should refuse what the device cannot run",
     ),
     Check(
+        "state",
+        "layers:check_state",
+        "Recurrent state is reset on reuse, and untouched by padding and dummy steps",
+        "the recurrent ops, Batch.runs, and how the runner pads: aim it at cache.scratch_slot",
+    ),
+    Check(
+        "latent",
+        "layers:check_latent",
+        "Latent attention matches the reference, and its blocks can be read and written",
+        "Ops.latent_attention and the Cache",
+    ),
+    Check(
+        "encoder",
+        "layers:check_encoder",
+        "An encoder matches the reference, and has no cache",
+        "Ops.encoder_attention, Batch.runs, and a runner that cuts or pads a sequence",
+    ),
+    Check(
         "capabilities",
         "capabilities:check_capabilities",
         "Each declared capability works, and each other is refused",

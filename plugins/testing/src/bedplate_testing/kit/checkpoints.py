@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from safetensors.numpy import save_file
+
+from bedplate_testing.kit.recipes import list_tensors
 
 PLAIN = "Llama"
 TWIN = "Llama with other weights"
@@ -19,6 +21,10 @@ QWEN2 = "Qwen2 with a tied head"
 SCALED = "Qwen3 with scaled RoPE"
 WIDE = "Llama with heads of 256"
 GPT2 = "GPT-2"
+DELTA = "Qwen3.5"
+MAMBA = "Granite 4 H"
+LATENT = "DeepSeek-V2"
+ENCODER = "BERT"
 
 _LLAMA = {
     "architectures": ["LlamaForCausalLM"],
@@ -68,21 +74,60 @@ MODELS: Mapping[str, Mapping[str, Any]] = {
         "num_attention_heads": 2,
     },
 }
-
-# A tensor's name and shape, and the mean and the spread of its values.
-_Recipe = tuple[str, tuple[int, ...], float, float]
+# Every expert is chosen, since rounding could turn a near tie. `ops` checks the choosing.
+_EXPERTS = {"num_experts_per_tok": 4, "moe_intermediate_size": 48}
+_ONE_OF_EACH = ["linear_attention", "full_attention"]
+_OTHERS: Mapping[str, Mapping[str, Any]] = {
+    DELTA: {
+        **MODELS[WIDE],
+        "architectures": ["Qwen3_5ForCausalLM"],
+        "layer_types": _ONE_OF_EACH,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+        "linear_key_head_dim": 24,
+        "linear_value_head_dim": 40,
+    },
+    MAMBA: {
+        **_LLAMA,
+        **_EXPERTS,
+        "architectures": ["GraniteMoeHybridForCausalLM"],
+        "layer_types": _ONE_OF_EACH,
+        "intermediate_size": 48,
+        "shared_intermediate_size": 64,
+        "num_local_experts": 4,
+        "attention_multiplier": 0.125,
+        "residual_multiplier": 0.8,
+        "mamba_n_heads": 4,
+        "mamba_n_groups": 2,
+        "mamba_d_state": 24,
+    },
+    LATENT: {
+        **_LLAMA,
+        **_EXPERTS,
+        "architectures": ["DeepseekV2ForCausalLM"],
+        "first_k_dense_replace": 1,
+        "n_routed_experts": 4,
+        "n_shared_experts": 1,
+        "q_lora_rank": None,
+        "kv_lora_rank": 48,
+        "qk_nope_head_dim": 24,
+        "qk_rope_head_dim": 16,
+        "v_head_dim": 32,
+    },
+    ENCODER: {**_LLAMA, "architectures": ["BertModel"]},
+}
+_ALL = {**MODELS, TWIN: _LLAMA, **_OTHERS}
 
 
 def write_checkpoint(parent: Path, model: str, positions: int) -> Path:
-    """Return the folder of `TWIN` or one of `MODELS`, writing it if need be."""
-    folder = parent / f"model-{[*MODELS, TWIN].index(model)}-{positions}"
+    """Return the folder of one of these models, writing it if need be."""
+    folder = parent / f"model-{[*_ALL].index(model)}-{positions}"
     if not (folder / "config.json").exists():
-        shape = MODELS[PLAIN if model == TWIN else model]
-        config = {**shape, "max_position_embeddings": positions, "dtype": "bfloat16"}
+        config = {**_ALL[model], "max_position_embeddings": positions, "dtype": "bfloat16"}
         random = np.random.default_rng(int(model == TWIN))
         tensors = {
             name: _exact_in_16_bits(random.normal(mean, spread, shape))
-            for name, shape, mean, spread in (_gpt2 if model == GPT2 else _llama)(config)
+            for name, shape, mean, spread in list_tensors(config)
         }
         folder.mkdir(exist_ok=True)
         save_file(tensors, folder / "model.safetensors")
@@ -93,57 +138,3 @@ def write_checkpoint(parent: Path, model: str, positions: int) -> Path:
 def _exact_in_16_bits(values: NDArray[np.float64]) -> NDArray[np.float32]:
     """Cut to bfloat16's digits, so that one float32 reference serves every dtype."""
     return (values.astype(np.float32).view(np.uint32) & np.uint32(0xFFFF0000)).view(np.float32)
-
-
-def _llama(config: Mapping[str, Any]) -> Iterator[_Recipe]:
-    hidden, inner, head = config["hidden_size"], config["intermediate_size"], config["head_dim"]
-    query, kv = config["num_attention_heads"] * head, config["num_key_value_heads"] * head
-    table = (config["vocab_size"], hidden)
-    yield "model.embed_tokens.weight", table, 0, hidden**-0.5
-    if not config.get("tie_word_embeddings"):
-        yield "lm_head.weight", table, 0, hidden**-0.5
-    norms = {"input_layernorm": hidden, "post_attention_layernorm": hidden}
-    if config["architectures"] == ["Qwen3ForCausalLM"]:
-        norms |= {"self_attn.q_norm": head, "self_attn.k_norm": head}
-    biased = "qkvo" if config.get("attention_bias") else ""
-    if config["architectures"] == ["Qwen2ForCausalLM"]:
-        biased = "qkv"
-    linears = {
-        "self_attn.q": (query, hidden),
-        "self_attn.k": (kv, hidden),
-        "self_attn.v": (kv, hidden),
-        "self_attn.o": (hidden, query),
-        "mlp.gate": (inner, hidden),
-        "mlp.up": (inner, hidden),
-        "mlp.down": (hidden, inner),
-    }
-    for index in range(config["num_hidden_layers"]):
-        layer = f"model.layers.{index}"
-        for name, size in norms.items():
-            yield f"{layer}.{name}.weight", (size,), 1, 0.2
-        for name, (outputs, inputs) in linears.items():
-            yield f"{layer}.{name}_proj.weight", (outputs, inputs), 0, inputs**-0.5
-            if name.startswith("self_attn") and name[-1] in biased:
-                yield f"{layer}.{name}_proj.bias", (outputs,), 0, 0.2
-    yield "model.norm.weight", (hidden,), 1, 0.2
-
-
-def _gpt2(config: Mapping[str, Any]) -> Iterator[_Recipe]:
-    hidden = config["hidden_size"]
-    yield "wte.weight", (config["vocab_size"], hidden), 0, hidden**-0.5
-    yield "wpe.weight", (config["max_position_embeddings"], hidden), 0, hidden**-0.5
-    norms = ["ln_f"]
-    linears = {
-        "attn.c_attn": (hidden, 3 * hidden),
-        "attn.c_proj": (hidden, hidden),
-        "mlp.c_fc": (hidden, 4 * hidden),
-        "mlp.c_proj": (4 * hidden, hidden),
-    }
-    for index in range(config["num_hidden_layers"]):
-        norms += [f"h.{index}.ln_1", f"h.{index}.ln_2"]
-        for name, (inputs, outputs) in linears.items():
-            yield f"h.{index}.{name}.weight", (inputs, outputs), 0, inputs**-0.5
-            yield f"h.{index}.{name}.bias", (outputs,), 0, 0.2
-    for name in norms:
-        yield f"{name}.weight", (hidden,), 1, 0.2
-        yield f"{name}.bias", (hidden,), 0, 0.2

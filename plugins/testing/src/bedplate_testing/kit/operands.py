@@ -16,6 +16,9 @@ _CANONICAL_NAMES: dict[WeightRole, str] = {
     "embedding": "embedding",
     "head": "head",
     "linear": "layers.0.down",
+    "stack": "layers.0.experts_down",
+    "router": "layers.0.router",
+    "parameter": "layers.0.router_bias",
     "bias": "layers.0.down_bias",
     "norm": "final_norm",
     "rotary_table": "rotary_table",
@@ -62,9 +65,8 @@ class Operands:
     def weight(self, role: WeightRole, values: Tensor) -> Pair:
         """The reference gets what the device says that it computes with, once that is checked."""
         config = self.parts.config
-        given = values.to(
-            torch.float32 if role == "rotary_table" else self._weight_dtype, copy=True
-        )
+        is_float32 = WeightSpec(name="", role=role, shape=()).is_float32
+        given = values.to(torch.float32 if is_float32 else self._weight_dtype, copy=True)
         weight = self.pack(role, given)
         given.zero_()  # The core unmaps a weight's file once `pack` has returned.
         unpacked = to_host(self.parts.ops.unpack(weight))

@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING
 
 from bedplate import Engine
 from bedplate.plugin import (
+    ALL_LAYERS,
     AttentionSpec,
+    Capabilities,
     Device,
     Manifest,
     MemoryBudget,
@@ -32,6 +34,7 @@ class _Host(Device):
     """A device plugin that replaces nothing."""
 
     manifest = Manifest(contract=1, name="conformance-oracle")
+    capabilities = Capabilities(layers=ALL_LAYERS)
 
     def memory(self) -> MemoryReading:
         return MemoryReading(total_bytes=_NOMINAL_BYTES, free_bytes=_NOMINAL_BYTES, used_bytes=0)
@@ -60,6 +63,7 @@ class Oracle:
                 plugins=[_Host(), spy],
                 disabled_plugins=add_on_names(),
                 dtype="float32",
+                max_num_seqs=1,
                 enable_prefix_caching=False,
                 executor="in-process",
             )
@@ -67,6 +71,9 @@ class Oracle:
 
     def logits(self, token_ids: Sequence[int]) -> Tensor:
         return self._engine.logits(token_ids)
+
+    def embed(self, inputs: Sequence[Sequence[int]]) -> Tensor:
+        return self._engine.embed(inputs)
 
     def attention(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """Attend over one whole sequence."""

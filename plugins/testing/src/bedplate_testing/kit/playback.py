@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -33,10 +34,11 @@ def require_reference_logits(
     what: str,
     rounds: Sequence[Round] | None = None,
     blocks: Sequence[int] | None = None,
+    run: Callable[[Parts, Step], Tensor] | None = None,
 ) -> None:
     blocks = blocks or range(rig.engine.plan.num_blocks)
     script = write_script(rig.config, blocks, rounds or brief_rounds(rig.config))
-    logits = rig.call(lambda parts: play(parts, script))
+    logits = rig.call(lambda parts: play(parts, script, run and partial(run, parts)))
     truth = {name: lab.oracle(rig.model).logits(ids) for name, ids in script.tokens.items()}
     for scene, actual in zip(script.scenes, logits, strict=True):
         rows = [truth[name][position] for name, position in scene.row_origins]

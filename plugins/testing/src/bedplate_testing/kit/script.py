@@ -88,6 +88,7 @@ def write_script(
     free = random.sample(blocks, len(blocks))
     tokens = {name: random_tokens(random, config, lengths[name]) for name in sorted(lengths)}
     tables = {name: [free.pop() for _ in range(0, lengths[name], size)] for name in tokens}
+    slots = {name: index % (config.num_state_slots or 1) for index, name in enumerate(tokens)}
 
     most_tokens = config.max_rows if every_row else config.settings.max_num_batched_tokens
     parts = [part for each in rounds for part in _cut(each, most_tokens, config)]
@@ -105,6 +106,7 @@ def write_script(
             cached_lens=[done[name] for name in part],
             block_tables=[tables[name][: -(-(done[name] + part[name]) // size)] for name in part],
             rows=list(range(len(origins))) if every_row else rows,
+            state_slots=[slots[name] for name in part],
         )
         scenes.append(Scene(step, origins))
         done.update(part)

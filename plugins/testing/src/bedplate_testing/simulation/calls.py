@@ -85,6 +85,12 @@ class Call(NamedTuple):
             op = op.overloadpacket
         if op in _PRODUCTS and device_type == "cpu" and _is_slow_on_host(args):
             return op(*(factor.float() for factor in args), **kwargs).to(args[0].dtype)
+        if op is torch.ops.aten.index_copy_.default and args[0].element_size() == 1:
+            # The host has no such kernel for 8-bit floats, though it only moves bytes.
+            target, axis, index, source = args
+            if source.dtype == target.dtype:
+                op(target.view(torch.uint8), axis, index, source.view(torch.uint8))
+                return target
         return op(*args, **kwargs)
 
 

@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Any
 from pydantic import Field
 
 from bedplate.plugin import (
+    ALL_LAYERS,
     Adjustment,
     Cache,
+    Capabilities,
     Config,
     Device,
     Logger,
@@ -82,7 +84,9 @@ def bedplate_environment(config: Config) -> dict[str, str]:
 
 @hookimpl
 def bedplate_init_device(config: Config, placement: Placement) -> Device:
-    return AscendDevice(config, placement, SOC_VERSIONS_A2_A3)
+    device = AscendDevice(config, placement, SOC_VERSIONS_A2_A3)
+    device.capabilities = Capabilities(layers=ALL_LAYERS)
+    return device
 
 
 @hookimpl
@@ -92,7 +96,7 @@ def bedplate_ops(fallback: Ops) -> Ops:
 
 @hookimpl
 def bedplate_wrap_graph(config: Config, device: AscendDevice, runner: Runner) -> Runner | None:
-    if config.settings.enforce_eager:
+    if config.settings.enforce_eager or config.model.task == "embed":
         return None
     # The reference attention reads a whole table, so short contexts get narrow ones.
     most = config.max_blocks_per_seq
@@ -118,9 +122,9 @@ def bedplate_allocate_cache() -> Generator[None, Cache, Cache]:
     """The vendor's kernels read whole blocks, where a masked NaN would still spoil the sum."""
     with explaining_memory("for the KV cache", "Lower memory_utilization or block_size."):
         cache = yield
-    for keys, values in cache.layers:
-        keys.zero_()
-        values.zero_()
+    for layer in cache.layers:
+        for tensor in layer:
+            tensor.zero_()
     return cache
 
 

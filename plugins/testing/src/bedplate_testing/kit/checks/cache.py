@@ -30,7 +30,7 @@ def _write_each_block(parts: Parts) -> None:
     blocks = sorted({*range(cache.num_blocks)[:_MOST_WRITTEN_BLOCKS], cache.num_blocks - 1})
     places = product(range(len(cache.layers)), [*blocks, cache.scratch_block])
     for seed, (layer, block) in enumerate(places, start=1 << 30):
-        mark = make_mark(parts, layer, seed)
+        mark = torch.stack(make_mark(parts, layer, seed))
         cache.write_block(layer, block, *mark.clone())
         after = read_blocks(parts)
         name = f"the scratch block of layer {layer}"

@@ -1,4 +1,4 @@
-"""Every op but attention, called by itself and held against the reference."""
+"""Every op that takes no batch, called by itself and held against the reference."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, get_args
 import torch
 from torch import Tensor
 
-from bedplate.plugin import Activation, Ops, Step, UnsupportedError
+from bedplate.plugin import Activation, ExpertsSpec, Ops, Step, UnsupportedError
 from bedplate_testing.kit.lab import Lab
 from bedplate_testing.kit.operands import Operands, Pair
 from bedplate_testing.kit.spy import Parts
@@ -29,6 +29,20 @@ class _Sizes(NamedTuple):
 
 _SIZES = (_Sizes(2, 64, 256, False), _Sizes(3, 22, 37, True), _Sizes(5, 104, 131, True))
 _TOKEN_COUNTS = (1, 7, 67)
+_ROUTINGS = (
+    ExpertsSpec(num_experts=5, top_k=2, intermediate_size=32),
+    ExpertsSpec(
+        num_experts=12,
+        top_k=3,
+        intermediate_size=21,
+        scoring="sigmoid",
+        normalises=True,
+        scale=2.5,
+        num_groups=4,
+        top_groups=2,
+        group_top_k=2,
+    ),
+)
 
 # An op's name, what sets this call apart, and a function that makes its arguments.
 _Case = tuple[str, str, Callable[[], tuple[Any, ...]]]
@@ -82,6 +96,23 @@ def _cases(operands: Operands, sizes: _Sizes, count: int) -> Iterator[_Case]:
         angles = values(config.max_model_len, size // 2, spread=3)
         return weight("rotary_table", torch.cat([angles.cos(), angles.sin()], dim=1))
 
+    def stack(*shape: int) -> Pair:
+        return weight("stack", values(*shape, spread=shape[-1] ** -0.5))
+
+    def router(spec: ExpertsSpec) -> tuple[Pair, Pair]:
+        gains = weight("router", values(spec.num_experts, width, spread=width**-0.5))
+        return gains, weight("parameter", values(spec.num_experts, spread=0.1))
+
+    def mixture(spec: ExpertsSpec) -> tuple[Any, ...]:
+        inputs, experts, inner = x(), spec.num_experts, spec.intermediate_size
+        gains, offsets = router(spec)
+        shares = operands.reference.route(
+            inputs.reference, gains.reference, offsets.reference, spec
+        )
+        routing = operands.activations(shares.to(operands.dtype).float(), as_view=False)
+        stacks = stack(experts, 2 * inner, width), stack(experts, width, inner)
+        return inputs, routing, *stacks, "silu", spec
+
     yield "embed", "", lambda: (ids, matrix("embedding"))
     yield "embed", "from a tied head", lambda: (ids, matrix("head"))
     yield "linear", f"to {outputs} outputs", lambda: (x(), matrix("linear"))
@@ -101,6 +132,18 @@ def _cases(operands: Operands, sizes: _Sizes, count: int) -> Iterator[_Case]:
         yield "activation", f"by {kind}", partial(lambda kind: (x(3), kind), kind)
         gated = partial(lambda kind: (x(3, features=2 * outputs), kind), kind)
         yield "gated_activation", f"by {kind}", gated
+    yield "gate", "by sigmoid", lambda: (x(), x(3), "sigmoid")
+    yield "scale", "", lambda: (x(), 0.22)
+    yield (
+        "grouped_rms_norm",
+        "in a group for each head",
+        lambda: (x(), weight("parameter", values(width, spread=0.3, mean=1)), 1e-6, sizes.heads),
+    )
+    yield "stacked_linear", "", lambda: (x(), stack(sizes.heads, outputs, head_size))
+    for spec in _ROUTINGS:
+        detail = f"by {spec.scoring}"
+        yield "route", detail, partial(lambda spec: (x(), *router(spec), spec), spec)
+        yield "experts", detail, partial(mixture, spec)
     yield "add", "", lambda: (x(), x())
     yield "split", "", lambda: (x(), (head_size, width - head_size - 3, 3))
     yield "select_rows", "", lambda: (x(), rows)

@@ -1,0 +1,52 @@
+"""Texts on their way to vectors. Pooling is done on the host, one sequence at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from bedplate.engine.request import LogitsRequest
+from bedplate.engine.sampler import Floats
+from bedplate.models.recipe import Recipe
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class EmbeddingRequest(LogitsRequest):
+    def __init__(self, prompt: list[int], hidden_size: int, recipe: Recipe) -> None:
+        super().__init__(prompt, hidden_size)
+        self._recipe = recipe
+
+    def result(self) -> Floats:
+        states = super().result()
+        vector = np.concatenate([_pool(states, mode) for mode in self._recipe.modes])
+        if self._recipe.normalises:
+            vector /= max(float(np.sqrt(np.square(vector).sum())), 1e-12)
+        return vector
+
+
+def as_matrix(vectors: Sequence[Floats]) -> Tensor:
+    import torch
+
+    return torch.from_numpy(np.stack(vectors))
+
+
+def _pool(states: Floats, mode: str) -> Floats:
+    count = len(states)
+    pooled: Floats
+    match mode:
+        case "cls":
+            pooled = states[0]
+        case "lasttoken":
+            pooled = states[-1]
+        case "max":
+            pooled = states.max(axis=0)
+        case "weightedmean":
+            weights = np.arange(1, count + 1, dtype=np.float32)
+            pooled = (states * weights[:, None]).sum(axis=0) / weights.sum()
+        case _:
+            pooled = states.sum(axis=0) / np.float32(count if mode == "mean" else count**0.5)
+    return pooled

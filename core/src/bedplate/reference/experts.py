@@ -1,0 +1,63 @@
+"""Mixtures of experts in shapes that do not depend on the routing, so a graph can capture them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from bedplate.plugin import ExpertsSpec
+
+# This bounds the working memory where every expert takes every token.
+_MOST_VALUES = 1 << 25
+
+
+def route(logits: Tensor, bias: Tensor | None, spec: ExpertsSpec) -> Tensor:
+    scores = logits.softmax(dim=-1) if spec.scoring == "softmax" else logits.sigmoid()
+    ranks = scores if bias is None else scores + bias
+    if spec.top_groups < spec.num_groups:
+        groups = torch.unflatten(ranks, 1, (spec.num_groups, -1))
+        merits = groups.topk(spec.group_top_k).values.sum(dim=-1)
+        is_open = _mark_best(merits, spec.top_groups) > 0
+        ranks = torch.where(is_open[:, :, None], groups, -torch.inf).flatten(1)
+    shares = scores * _mark_best(ranks, spec.top_k)
+    if spec.normalises:
+        shares = shares / (shares.sum(dim=-1, keepdim=True) + 1e-20)
+    return shares * spec.scale
+
+
+def mix(
+    x: Tensor,
+    routing: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    activate: Callable[[Tensor], Tensor],
+    spec: ExpertsSpec,
+) -> Tensor:
+    def weighted(inputs: Tensor, shares: Tensor, first: Tensor, second: Tensor) -> Tensor:
+        """Return `[experts, tokens, hidden]`, given `shares` of `[experts, tokens]`."""
+        gate, up = (inputs @ first.transpose(1, 2)).chunk(2, dim=-1)
+        outputs = (activate(gate) * up) @ second.transpose(1, 2)
+        # An expert that was not chosen may have overflowed, and zero would not undo that.
+        return (outputs * shares[:, :, None]).masked_fill(shares[:, :, None] == 0, 0)
+
+    tokens, hidden = x.shape
+    if tokens * spec.top_k < spec.num_experts:  # Copying the chosen reads less than using them all.
+        shares, chosen = routing.topk(spec.top_k)
+        inputs = x[:, None].expand(tokens, spec.top_k, hidden).reshape(-1, 1, hidden)
+        first, second = (stack.index_select(0, chosen.flatten()) for stack in (gate_up, down))
+        outputs = weighted(inputs, shares.reshape(-1, 1), first, second)
+        return outputs.view(tokens, spec.top_k, hidden).sum(dim=1)
+
+    at_once = max(1, _MOST_VALUES // (tokens * max(hidden, gate_up.shape[1])))
+    total = torch.zeros_like(x, dtype=torch.float32)
+    for start in range(0, spec.num_experts, at_once):
+        some = slice(start, start + at_once)
+        total = total + weighted(x, routing.T[some], gate_up[some], down[some]).sum(dim=0)
+    return total.to(x.dtype)
+
+
+def _mark_best(values: Tensor, count: int) -> Tensor:
+    """Return 1 at each row's highest values, and 0 elsewhere."""
+    return torch.zeros_like(values).scatter(1, values.topk(count).indices, 1.0)

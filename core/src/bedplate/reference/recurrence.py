@@ -1,0 +1,151 @@
+"""Recurrent layers, many tokens at a time, in shapes that a graph can capture.
+
+Both rules decay a head's matrix and add `outer(key, write)` to it. Within a chunk that is a kind of
+attention, so only the matrices at the chunks' ends are ever formed.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from bedplate.plugin import Batch, GatedDeltaSpec, Mamba2Spec, RecurrentSpec, SequenceRun
+from bedplate.reference.runs import each_run, padding_of
+
+_CHUNK = 64
+
+
+class _Tokens(NamedTuple):
+    """In float32, each as `[tokens, heads, features]`; the last two have one feature."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    log_decay: Tensor
+    gain: Tensor
+
+
+def convolve(x: Tensor, taps: Tensor, batch: Batch, histories: Tensor) -> Tensor:
+    """Return the sums in float32."""
+    outputs, kept = [], histories.shape[1]
+    for run, (inputs, positions) in each_run(batch, x.float(), batch.positions):
+        window = torch.cat([_read_state(histories, run, positions), inputs], dim=1)
+        sums = taps[-1]
+        for age in range(kept + 1):
+            sums = sums + window[:, age : age + run.length] * taps[age]
+        outputs.append(sums.flatten(0, 1))
+        latest = run.query_lens[:, None] + torch.arange(kept, device=x.device)
+        history = window.gather(1, latest[:, :, None].expand(-1, -1, window.shape[2]))
+        histories.index_copy_(0, run.state_slots, history.to(histories.dtype))
+    return torch.cat(outputs)
+
+
+def gated_delta(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    interval: Tensor,
+    strength: Tensor,
+    rates: Tensor,
+    batch: Batch,
+    states: Tensor,
+    spec: GatedDeltaSpec,
+) -> Tensor:
+    def unit(x: Tensor) -> Tensor:
+        heads = _by_head(x, spec)
+        return heads * torch.rsqrt(heads.square().sum(dim=-1, keepdim=True) + 1e-6)
+
+    tokens = _Tokens(
+        query=unit(query) * spec.key_size**-0.5,
+        key=unit(key),
+        value=torch.unflatten(value.float(), 1, (spec.num_heads, -1)),
+        log_decay=(-rates[0].exp() * functional.softplus(interval.float() + rates[1]))[:, :, None],
+        gain=strength.float().sigmoid()[:, :, None],
+    )
+    return _scan(tokens, batch, states, is_delta=True).flatten(1).to(value.dtype)
+
+
+def selective_scan(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    interval: Tensor,
+    rates: Tensor,
+    batch: Batch,
+    states: Tensor,
+    spec: Mamba2Spec,
+) -> Tensor:
+    steps = functional.softplus(interval.float() + rates[1])
+    tokens = _Tokens(
+        query=_by_head(query, spec),
+        key=_by_head(key, spec),
+        value=torch.unflatten(value.float(), 1, (spec.num_heads, -1)),
+        log_decay=(-rates[0].exp() * steps)[:, :, None],
+        gain=steps[:, :, None],
+    )
+    outputs = _scan(tokens, batch, states, is_delta=False) + rates[2, :, None] * tokens.value
+    return outputs.flatten(1).to(value.dtype)
+
+
+def _by_head(x: Tensor, spec: RecurrentSpec) -> Tensor:
+    groups = torch.unflatten(x.float(), 1, (spec.num_groups, 1, spec.key_size))
+    return groups.expand(-1, -1, spec.num_heads // spec.num_groups, -1).flatten(1, 2)
+
+
+def _read_state(stored: Tensor, run: SequenceRun, positions: Tensor) -> Tensor:
+    is_fresh = (positions[:, 0] == 0).view(-1, *[1] * (stored.ndim - 1))
+    return stored.index_select(0, run.state_slots).float().masked_fill(is_fresh, 0)
+
+
+def _scan(tokens: _Tokens, batch: Batch, states: Tensor, *, is_delta: bool) -> Tensor:
+    outputs = []
+    for run, (positions, *parts) in each_run(batch, batch.positions, *tokens):
+        state = _read_state(states, run, positions)
+        # A row of zeros neither decays the state nor writes to it.
+        padding = padding_of(run)[:, :, None, None]
+        parts = [x.masked_fill(padding, 0).transpose(1, 2) for x in parts]
+        results = []
+        for start in range(0, run.length, _CHUNK):
+            chunk = _Tokens(*[x[:, :, start : start + _CHUNK] for x in parts])
+            result, state = _advance(chunk, state, is_delta)
+            results.append(result)
+        outputs.append(torch.cat(results, dim=2).transpose(1, 2).flatten(0, 1))
+        states.index_copy_(0, run.state_slots, state.to(states.dtype))
+    return torch.cat(outputs)
+
+
+def _advance(chunk: _Tokens, state: Tensor, is_delta: bool) -> tuple[Tensor, Tensor]:
+    """Here the tensors are `[sequences, heads, tokens, features]`."""
+    query, key, value, log_decay, gain = chunk
+    order = torch.arange(key.shape[2], device=key.device)
+    since_start = log_decay.cumsum(dim=2)
+    # What is left at each token of each earlier one's write, and of the state before the chunk.
+    left = (since_start - since_start.mT).masked_fill(order[:, None] < order, -torch.inf).exp()
+    of_state = since_start.exp()
+    if is_delta:
+        # A write is less what its key already recalls, which includes the writes before it.
+        recall = gain * left * (key @ key.mT)
+        writes = _invert_unit_lower(recall, order) @ (gain * (value - of_state * (key @ state)))
+    else:
+        writes = gain * value
+    result = of_state * (query @ state) + (left * (query @ key.mT)) @ writes
+    return result, of_state[:, :, -1:] * state + (key.mT * left[:, :, -1:]) @ writes
+
+
+def _invert_unit_lower(matrix: Tensor, order: Tensor) -> Tensor:
+    """Return the inverse of the identity plus what lies below this one's diagonal.
+
+    Blocks on the diagonal are joined in pairs, which needs only products and is stable.
+    """
+    rows, columns = order[:, None], order[None]
+    inverse = (rows == columns).float()
+    size = 1
+    while size < len(order):
+        row_block, column_block = rows // size, columns // size
+        joins = (row_block == column_block + 1) & (row_block % 2 == 1)
+        inverse = inverse - inverse @ matrix.masked_fill(~joins, 0) @ inverse
+        size *= 2
+    return inverse

@@ -1,0 +1,73 @@
+"""`/v1/embeddings`."""
+
+from __future__ import annotations
+
+import asyncio
+import base64
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+from pydantic import SkipValidation
+
+from bedplate_server.api.backend import Backend
+from bedplate_server.api.bodies import Body
+from bedplate_server.api.completions import split_prompts
+from bedplate_server.api.errors import ApiError, renaming
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class EmbeddingBody(Body):
+    IGNORED = frozenset({"request_id", "user"})
+    UNSUPPORTED: ClassVar[dict[str, tuple[Any, ...]]] = {
+        "add_special_tokens": (True,),
+        "messages": (),
+        "normalize": (),
+        "priority": (0,),
+    }
+
+    model: str | None = None
+    input: SkipValidation[str | list[str] | list[int] | list[list[int]]]
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = None
+    truncate_prompt_tokens: int | None = None
+
+
+class EmbeddingAnswer:
+    def __init__(self, backend: Backend, body: EmbeddingBody) -> None:
+        self._backend, self._body = backend, body
+        self._model = backend.find_model(body.model)
+        self._inputs = split_prompts(body.input, "input")
+        context = self._model.max_model_len
+        if body.truncate_prompt_tokens not in (None, -1, context):
+            raise ApiError(
+                f"Inputs can be cut only to the context. Send -1 or {context}.",
+                "truncate_prompt_tokens",
+            )
+
+    async def whole(self) -> dict[str, Any]:
+        body, engine = self._body, self._backend.engine
+        truncate = body.truncate_prompt_tokens is not None
+        with self._backend.place_in_queue(len(self._inputs)), renaming({"inputs": "input"}):
+            prompts = await engine.embedding_prompts(self._inputs, truncate=truncate)
+            self._backend.check_unchanged(self._model)
+            vectors = await engine.embed(prompts)
+        if body.dimensions not in (None, size := vectors.shape[1]):
+            raise ApiError(
+                f"This model's vectors have {size} dimensions. Leave it out.", "dimensions"
+            )
+        tokens = sum(map(len, prompts))
+        return {
+            "object": "list",
+            "model": body.model or self._model.names[0],
+            "data": await asyncio.to_thread(self._encode, vectors),
+            "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
+        }
+
+    def _encode(self, vectors: Tensor) -> list[dict[str, Any]]:
+        is_float = self._body.encoding_format == "float"
+        encoded = (
+            vector.tolist() if is_float else base64.b64encode(vector.astype("<f4")).decode()
+            for vector in vectors.numpy()
+        )
+        return [{"object": "embedding", "index": n, "embedding": x} for n, x in enumerate(encoded)]

@@ -1,0 +1,153 @@
+"""The tensors of each tiny checkpoint, as transformers names them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+_Config = Mapping[str, Any]
+# A tensor's name and shape, and the mean and the spread of its values.
+_Recipe = tuple[str, tuple[int, ...], float, float]
+
+
+def list_tensors(config: _Config) -> Iterator[_Recipe]:
+    others = {"GPT2LMHeadModel": _gpt2, "BertModel": _bert}
+    return others.get(config["architectures"][0], _decoder)(config)
+
+
+def _linear(name: str, *shape: int, bias: bool = False) -> Iterator[_Recipe]:
+    yield f"{name}.weight", shape, 0, shape[-1] ** -0.5
+    if bias:
+        yield f"{name}.bias", shape[:1], 0, 0.2
+
+
+def _decoder(config: _Config) -> Iterator[_Recipe]:
+    hidden, family = config["hidden_size"], config["architectures"][0].removesuffix("ForCausalLM")
+    centre = 0 if family == "Qwen3_5" else 1
+    yield from _linear("model.embed_tokens", config["vocab_size"], hidden)
+    if not config.get("tie_word_embeddings"):
+        yield from _linear("lm_head", config["vocab_size"], hidden)
+    for index in range(config["num_hidden_layers"]):
+        norms = {"input_layernorm": hidden, "post_attention_layernorm": hidden}
+        if "layer_types" in config and config["layer_types"][index] == "linear_attention":
+            mixer = _delta_net(config) if family == "Qwen3_5" else _mamba(config)
+        elif family == "DeepseekV2":
+            mixer = _latent_attention(config)
+        else:
+            mixer = _attention(config, family)
+            if family.startswith("Qwen3"):
+                norms |= {f"self_attn.{x}_norm": config["head_dim"] for x in "qk"}
+        own: list[_Recipe] = [(f"{n}.weight", (size,), centre, 0.2) for n, size in norms.items()]
+        for name, shape, mean, spread in (*own, *mixer, *_feed_forward(config, family, index)):
+            yield f"model.layers.{index}.{name}", shape, mean, spread
+    yield "model.norm.weight", (hidden,), centre, 0.2
+
+
+def _attention(config: _Config, family: str) -> Iterator[_Recipe]:
+    hidden, head = config["hidden_size"], config["head_dim"]
+    query, kv = config["num_attention_heads"] * head, config["num_key_value_heads"] * head
+    has_bias = config.get("attention_bias", False)
+    for name, size in {"q": query * (1 + (family == "Qwen3_5")), "k": kv, "v": kv}.items():
+        yield from _linear(
+            f"self_attn.{name}_proj", size, hidden, bias=has_bias or family == "Qwen2"
+        )
+    yield from _linear("self_attn.o_proj", hidden, query, bias=has_bias)
+
+
+def _latent_attention(config: _Config) -> Iterator[_Recipe]:
+    hidden, heads = config["hidden_size"], config["num_attention_heads"]
+    latent, value = config["kv_lora_rank"], config["v_head_dim"]
+    key, rope = config["qk_nope_head_dim"], config["qk_rope_head_dim"]
+    yield from _linear("self_attn.q_proj", heads * (key + rope), hidden)
+    yield from _linear("self_attn.kv_a_proj_with_mqa", latent + rope, hidden)
+    yield "self_attn.kv_a_layernorm.weight", (latent,), 1, 0.2
+    yield from _linear("self_attn.kv_b_proj", heads * (key + value), latent)
+    yield from _linear("self_attn.o_proj", hidden, heads * value)
+
+
+def _recurrence(module: str, conv_size: int, heads: int) -> Iterator[_Recipe]:
+    yield from _linear(f"{module}.conv1d", conv_size, 1, 4, bias=module == "mamba")
+    # The state fades slowly, so that a fault in it shows many tokens later.
+    yield f"{module}.A_log", (heads,), -4, 0.5
+    yield f"{module}.dt_bias", (heads,), 0, 0.5
+
+
+def _delta_net(config: _Config) -> Iterator[_Recipe]:
+    hidden, heads = config["hidden_size"], config["linear_num_value_heads"]
+    values = heads * config["linear_value_head_dim"]
+    conv_size = 2 * config["linear_num_key_heads"] * config["linear_key_head_dim"] + values
+    for name, size in {"qkv": conv_size, "z": values, "a": heads, "b": heads}.items():
+        yield from _linear(f"linear_attn.in_proj_{name}", size, hidden)
+    yield from _recurrence("linear_attn", conv_size, heads)
+    yield "linear_attn.norm.weight", (values // heads,), 1, 0.2
+    yield from _linear("linear_attn.out_proj", hidden, values)
+
+
+def _mamba(config: _Config) -> Iterator[_Recipe]:
+    hidden, heads = config["hidden_size"], config["mamba_n_heads"]
+    conv_size = 2 * hidden + 2 * config["mamba_n_groups"] * config["mamba_d_state"]
+    yield from _linear("mamba.in_proj", 2 * hidden + conv_size + heads, hidden)
+    yield from _recurrence("mamba", conv_size, heads)
+    yield "mamba.D", (heads,), 1, 0.2
+    yield "mamba.norm.weight", (2 * hidden,), 1, 0.2
+    yield from _linear("mamba.out_proj", hidden, 2 * hidden)
+
+
+def _feed_forward(config: _Config, family: str, index: int) -> Iterator[_Recipe]:
+    hidden, inner = config["hidden_size"], config["intermediate_size"]
+    modules = ["mlp"]
+    if family == "GraniteMoeHybrid":
+        count, shared = config["num_local_experts"], config["shared_intermediate_size"]
+        yield from _linear("shared_mlp.input_linear", 2 * shared, hidden)
+        yield from _linear("shared_mlp.output_linear", hidden, shared)
+        yield from _linear("block_sparse_moe.router.layer", count, hidden)
+        yield from _linear("block_sparse_moe.input_linear", count, 2 * inner, hidden)
+        yield from _linear("block_sparse_moe.output_linear", count, hidden, inner)
+        return
+    if family == "DeepseekV2" and index >= config["first_k_dense_replace"]:
+        count, inner = config["n_routed_experts"], config["moe_intermediate_size"]
+        modules = ["mlp.shared_experts", *(f"mlp.experts.{n}" for n in range(count))]
+        yield from _linear("mlp.gate", count, hidden)
+    for module in modules:
+        yield from _linear(f"{module}.gate_proj", inner, hidden)
+        yield from _linear(f"{module}.up_proj", inner, hidden)
+        yield from _linear(f"{module}.down_proj", hidden, inner)
+
+
+def _bert(config: _Config) -> Iterator[_Recipe]:
+    hidden, inner = config["hidden_size"], config["intermediate_size"]
+    tables = {"word": config["vocab_size"], "position": config["max_position_embeddings"]}
+    for name, entries in {**tables, "token_type": 2}.items():
+        yield from _linear(f"embeddings.{name}_embeddings", entries, hidden)
+    norms = ["embeddings"]
+    for index in range(config["num_hidden_layers"]):
+        layer = f"encoder.layer.{index}"
+        norms += [f"{layer}.attention.output", f"{layer}.output"]
+        for name in ("self.query", "self.key", "self.value", "output.dense"):
+            yield from _linear(f"{layer}.attention.{name}", hidden, hidden, bias=True)
+        yield from _linear(f"{layer}.intermediate.dense", inner, hidden, bias=True)
+        yield from _linear(f"{layer}.output.dense", hidden, inner, bias=True)
+    for name in norms:
+        yield f"{name}.LayerNorm.weight", (hidden,), 1, 0.2
+        yield f"{name}.LayerNorm.bias", (hidden,), 0, 0.2
+
+
+def _gpt2(config: _Config) -> Iterator[_Recipe]:
+    hidden = config["hidden_size"]
+    yield "wte.weight", (config["vocab_size"], hidden), 0, hidden**-0.5
+    yield "wpe.weight", (config["max_position_embeddings"], hidden), 0, hidden**-0.5
+    norms = ["ln_f"]
+    linears = {
+        "attn.c_attn": (hidden, 3 * hidden),
+        "attn.c_proj": (hidden, hidden),
+        "mlp.c_fc": (hidden, 4 * hidden),
+        "mlp.c_proj": (4 * hidden, hidden),
+    }
+    for index in range(config["num_hidden_layers"]):
+        norms += [f"h.{index}.ln_1", f"h.{index}.ln_2"]
+        for name, (inputs, outputs) in linears.items():
+            yield f"h.{index}.{name}.weight", (inputs, outputs), 0, inputs**-0.5
+            yield f"h.{index}.{name}.bias", (outputs,), 0, 0.2
+    for name in norms:
+        yield f"{name}.weight", (hidden,), 1, 0.2
+        yield f"{name}.bias", (hidden,), 0, 0.2
