@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -5,6 +6,11 @@ from loguru import logger
 
 # Tests run side by side, where OpenMP's spinning threads would starve those with work to do.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
+
+def pytest_collection_finish():
+    # Sleeps and swaps collect garbage, which is quick once the libraries' objects are left out.
+    gc.freeze()
 
 
 @pytest.fixture

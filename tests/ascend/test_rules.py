@@ -27,6 +27,7 @@ def config_of(head_size, block_size, layers=1):
         model=SimpleNamespace(layers=[layer] * layers),
         settings=Settings(block_size=block_size),
         kv_cache_dtype="float16",
+        state_bytes=0,
     )
 
 

@@ -126,7 +126,7 @@ def test_an_fp8_cache_rounds_as_torch_does_and_attends_over_that(level, window):
     ops, cache = make_ops(level), CpuCache(make_config([spec], kv_cache_dtype="fp8"), 21)
     for block in range(21):
         cache.write_block(0, block, *torch.full((2, 16, 2, 22), torch.nan))
-    step = make_step(*STEPS[0])
+    step = make_step(cache, *STEPS[0])
     query, key, value = (randn(262, n * 22, seed=seed) for seed, n in enumerate((4, 2, 2)))
     value = value * randn(262, 44, seed=5).mul(3).exp()  # down to the format's smallest values
     actual = ops.attention(query, key, value, ops.prepare(step, cache), 0, spec)

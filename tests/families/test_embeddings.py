@@ -4,7 +4,6 @@ import json
 import pytest
 import torch
 import transformers
-from sentence_transformers import SentenceTransformer
 
 from bedplate import AsyncEngine, Engine, ModelError, RequestError, UnsupportedError
 from bedplate_cpu import _native
@@ -19,6 +18,12 @@ TEXTS = ["Hi", "  Naïve café, 東京! ", "[SEP] twice", *(PROSE[:n] for n in (
 INPUTS = [[3 + token % 297 for token in TOKEN_IDS * 3][:n] for n in (1, 2, 17, 17, 49, 255)]
 
 
+def sentence_transformer(model, **keywords):
+    from sentence_transformers import SentenceTransformer  # It would slow every collection.
+
+    return SentenceTransformer(model, device="cpu", **keywords)
+
+
 @pytest.fixture(scope="module")
 def engine():
     with Engine(MODEL) as engine:
@@ -27,7 +32,7 @@ def engine():
 
 @pytest.fixture(scope="module")
 def oracle():
-    return SentenceTransformer(MODEL, device="cpu")
+    return sentence_transformer(MODEL)
 
 
 def test_a_real_model_matches_sentence_transformers(engine, oracle):
@@ -145,9 +150,7 @@ def test_each_pooling_in_older_and_newer_files(tmp_path, modes):
     tokenizer.save_pretrained(older)
     write_recipe(older, {f"pooling_mode_{mode}": True for mode in modes})
     (older / "sentence_bert_config.json").write_text('{"max_seq_length": 20}')
-    oracle = SentenceTransformer(
-        str(older), device="cpu", prompts={"ask": "query: "}, default_prompt_name="ask"
-    )
+    oracle = sentence_transformer(str(older), prompts={"ask": "query: "}, default_prompt_name="ask")
     oracle.save(str(tmp_path / "newer"), create_model_card=False)
     texts = ["One", PROSE[:200]]
     with Engine(tmp_path / "newer") as engine:

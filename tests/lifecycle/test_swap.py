@@ -23,7 +23,7 @@ from support.checkpoints import make_checkpoint
 
 
 def behaviour(engine):
-    plan, sampled = engine.plan, SamplingParams(max_tokens=200, logit_bias={40: 3})
+    plan, sampled = engine.plan, SamplingParams(max_tokens=200, logit_bias={40: 3, 2: -100})
     chat = engine.chat([{"role": "user", "content": "Hi"}], sampled)
     decided = plan.config, plan.adjustments, plan.num_blocks, plan.max_model_len, plan.facts
     return chat, answer(engine), decided, engine.stats()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
@@ -36,7 +36,6 @@ def as_matrix(vectors: Sequence[Floats]) -> Tensor:
 
 def _pool(states: Floats, mode: str) -> Floats:
     count = len(states)
-    pooled: Floats
     match mode:
         case "cls":
             pooled = states[0]
@@ -49,4 +48,4 @@ def _pool(states: Floats, mode: str) -> Floats:
             pooled = (states * weights[:, None]).sum(axis=0) / weights.sum()
         case _:
             pooled = states.sum(axis=0) / np.float32(count if mode == "mean" else count**0.5)
-    return pooled
+    return cast(Floats, pooled)

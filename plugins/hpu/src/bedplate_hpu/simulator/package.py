@@ -5,6 +5,8 @@ from __future__ import annotations
 from functools import cache, partial
 from typing import Any
 
+import torch
+
 from bedplate_hpu.simulator import kernels
 from bedplate_hpu.simulator.card import Card
 from bedplate_hpu.simulator.compiler import register_backend
@@ -61,7 +63,8 @@ def _contents(card: Card) -> dict[str, dict[str, Any]]:
             kernels, "FusedSDPA", "RotaryPosEmbeddingMode", "apply_rotary_pos_emb"
         ),
         "hpex.normalization": names_from(kernels, "FusedRMSNorm"),
-        "hpu": names_from(card, *_CARD_CALLS),
+        # The compiler compares every class that traced code calls with these two.
+        "hpu": {**names_from(card, *_CARD_CALLS), "Stream": torch.Stream, "Event": torch.Event},
         "hpu.metrics": {"metric_localcontext": partial(metric_localcontext, card.simulated)},
         "hpu.random": names_from(card, "manual_seed_all"),
         "internal": {},
