@@ -3,20 +3,27 @@ PYTHON ?= python3
 # An index that has a CPU-only torch saves gigabytes of CUDA libraries.
 TORCH_INDEX_URL ?=
 
+# The tests start hundreds of processes, each of which would compile the sources again.
+unexport PYTHONDONTWRITEBYTECODE
+
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 PARTS := core $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/pyproject.toml))
 OTHERS := $(filter-out core plugins/cpu,$(PARTS)) examples/cuda
 NATIVE := plugins/cpu/CMakeLists.txt $(shell find plugins/cpu/native -type f)
 
-.PHONY: run test lint sanitize dist
+.PHONY: run test test-all lint sanitize dist
 
 run: .venv/engine.stamp
 	$(BIN)/bedplate run HuggingFaceTB/SmolLM2-135M-Instruct "What is a bedplate in an engine?" \
 		--temperature 0 --max-tokens 256
 
 test: .venv/tools.stamp
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(PYTEST) -m "not slow"
+
+test-all: .venv/tools.stamp
+	$(PYTEST)
 
 lint: .venv/tools.stamp
 	$(BIN)/ruff check
@@ -55,5 +62,5 @@ dist: .venv/pip.stamp
 	@touch $@
 
 .venv/tools.stamp: .venv/engine.stamp requirements-dev.txt $(OTHERS:=/pyproject.toml)
-	$(INSTALL) --requirement requirements-dev.txt $(addprefix --editable ,$(OTHERS))
+	$(INSTALL) --no-compile --requirement requirements-dev.txt $(addprefix --editable ,$(OTHERS))
 	@touch $@

@@ -41,7 +41,7 @@ class Entrant:
 
 
 def launch_bedplate(
-    model: str, width: int, threads: int, kernels: str | None, **settings: Any
+    model: str, width: int, threads: int | None, kernels: str | None, **settings: Any
 ) -> Launch:
     fixed = {"model": str(checkpoint(model)), "threads": threads, "kernels": kernels}
     return Launch(

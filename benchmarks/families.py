@@ -55,7 +55,7 @@ def _write_random_model(family: str, folder: Path) -> None:
 
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family, **_COMMON, **_SHAPES[family])
-    model = transformers.AutoModelForCausalLM.from_config(config)  # type: ignore[no-untyped-call]
+    model = transformers.AutoModelForCausalLM.from_config(config)
     model.bfloat16().save_pretrained(folder)
 
 

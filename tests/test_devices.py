@@ -30,6 +30,7 @@ without_a_card = pytest.mark.skipif(
     ],
     ids=["npu310p", "npu310p-int8", "xlite"],
 )
+@pytest.mark.slow
 def test_a_real_model_on_a_simulated_device(settings, most_kl):
     question = [{"role": "user", "content": "What is the capital of France?"}]
     token_ids = prose_tokens(MODEL, 255)
@@ -41,6 +42,7 @@ def test_a_real_model_on_a_simulated_device(settings, most_kl):
     assert divergence < most_kl
 
 
+@pytest.mark.slow
 def test_three_devices_serve_side_by_side(llama):
     tokens = [(37 * i + i * i) % 300 for i in range(50)]
     settings = {"max_model_len": 64, "max_num_seqs": 1, "kv_cache_memory_bytes": "1MiB"}

@@ -17,8 +17,10 @@ from benchmarks.contenders.serving import serve
 
 
 class Bedplate:
-    def __init__(self, model: str, threads: int, kernels: str | None, **settings: Any) -> None:
-        options = {"cpu.threads": threads} | ({"cpu.kernels": kernels} if kernels else {})
+    def __init__(
+        self, model: str, threads: int | None, kernels: str | None, **settings: Any
+    ) -> None:
+        options = {"cpu.threads": threads, "cpu.kernels": kernels or "auto"}
         self._engine = bedplate.Engine(
             model, device="cpu", enable_prefix_caching=False, options=options, **settings
         )
@@ -62,9 +64,13 @@ class Bedplate:
         plan = self._engine.plan
         return plan.cache_cost.total_bytes(-(-tokens // plan.config.settings.block_size))
 
-    def peak_resident_bytes(self) -> int:
+    def peaks_of_ranks(self) -> list[int]:
+        pids = [plan.facts["process"].split()[0] for plan in self._engine.plan.ranks]
+        return [self.peak_resident_bytes(pid) for pid in pids or ["self"]]
+
+    def peak_resident_bytes(self, pid: str = "self") -> int:
         # `getrusage` would start from the peak of the process that spawned this one.
-        peak = re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())
+        peak = re.search(r"VmHWM:\s*(\d+) kB", Path(f"/proc/{pid}/status").read_text())
         assert peak
         return int(peak[1]) * 1024
 

@@ -9,6 +9,7 @@ from loguru import logger
 from bedplate import DeviceError, Engine, OutOfMemoryError
 from bedplate_npu310p.host_memory import read_host_memory
 from support.checkpoints import make_checkpoint
+from support.marks import slow
 from support.oracle import mean_kl, oracle_logits
 from support.simulated import (
     assert_as_close_as_rounding_allows,
@@ -32,9 +33,11 @@ def simulate(model, options=None, plugins=(), device="npu310p", **settings):
     "flags",
     [
         "--device npu310p -o npu310p.masks=fixed",
-        "--device npu310p -o simulator.cann=9.0 --enforce-eager "
-        "--only attention,generation,budget,long-context",
-        "--device npu",
+        slow(
+            "--device npu310p -o simulator.cann=9.0 --enforce-eager "
+            "--only attention,generation,budget,long-context"
+        ),
+        slow("--device npu"),
     ],
 )
 def test_the_conformance_kit_passes(flags):
@@ -109,6 +112,7 @@ def test_the_task_queue_is_lowered_only_for_graphs(llama, monkeypatch, is_eager,
     assert report_of(simulate(llama, plugins=[inspector], enforce_eager=is_eager)) == level
 
 
+@pytest.mark.slow
 def test_only_the_310p_skips_the_atb_warm_up(llama, warnings):
     messages = []
     sink = logger.add(messages.append, level="INFO", format="{message}")

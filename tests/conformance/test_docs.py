@@ -33,6 +33,7 @@ def python(tmp_path):
     return home / "bin" / "python"
 
 
+@pytest.mark.slow
 def test_the_tutorial_ends_in_a_plugin_that_passes(python, tmp_path):
     folder = tmp_path / "slate"
     # pip reads the second variable as "build isolation: off".

@@ -23,6 +23,7 @@ def test_real_models_at_default_settings(model):
     assert divergence < 0.0002
 
 
+@pytest.mark.slow
 def test_quantised_weights_are_no_worse_than_those_of_llama_cpp():
     token_ids = text_tokens(SMALL)[:KL_TOKENS]
     expected = oracle_logits(SMALL, token_ids)

@@ -11,6 +11,7 @@ import pytest
 
 from bedplate import Engine, EngineError, PluginError, SamplingParams, SettingsError
 from bedplate.engine.batcher import Batcher
+from bedplate.engine.outbox import Outbox
 from bedplate.engine.request import Choice, Generation
 from bedplate.engine.sampler import Sampler
 from bedplate.engine.speculation import Speculator
@@ -82,7 +83,9 @@ class FakeEngine:
         self.config = Config(model=SPEC, settings=Settings(**settings))
         make_drafter = partial(Guessing, guess) if guess else make_drafter
         speculator = make_drafter and Speculator(self.config, make_drafter)
-        self.batcher = Batcher(self.config, num_blocks, self._run, speculator)
+        self._outbox = Outbox()
+        self.batcher = Batcher(self.config, num_blocks, self._outbox, speculator)
+        self._in_flight = []
         self.steps = []
         self._cache = {}
 
@@ -102,19 +105,22 @@ class FakeEngine:
                 params, prompt=prompt, end_token_ids=ends, processors=[process], seed=1, index=index
             )
             request.members.append(Choice(request, index, sampler, None))
-        self.batcher.add([request])
+        self.batcher.add(request)
         return request, log
 
     def step(self):
-        if not self.batcher.is_idle:
-            self.batcher.step()
-        self.batcher.publish()
+        stages = self.config.settings.pipeline_parallel_size
+        while len(self._in_flight) < stages and (step := self.batcher.begin()):
+            self._in_flight.append(self._run(step))
+        if self._in_flight:
+            self.batcher.finish(self._in_flight.pop(0))
+        self._outbox.flush()
 
     def drain(self):
         for _ in range(20_000):
             self.step()
             if self.batcher.is_idle:
-                return self.batcher.stats
+                return self.batcher.count()
         raise AssertionError("it never finished")
 
     def _run(self, step):
@@ -184,14 +190,17 @@ def test_callers_and_processors_see_just_what_plain_decoding_shows_them(seed):
         if not isinstance(log[-1], Exception):
             known += sequences_of(log[-1:])
 
-    ours = FakeEngine(num_blocks, knowing(known[::-1], random), **settings)
+    stages = 1 + seed % 3
+    ours = FakeEngine(
+        num_blocks, knowing(known[::-1], random), pipeline_parallel_size=stages, **settings
+    )
     logs = []
     for prompt, params, fails_at, _ in cases:
         logs.append(ours.add(prompt, params, fails_at=fails_at)[1])
         victim, _ = ours.add(*random_request(random, known, max_len))
         for _ in range(random.randrange(6)):
             ours.step()
-        ours.batcher.abort([victim])
+        ours.batcher.abort(victim)
     stats = ours.drain()
 
     assert [comparable(log) for log in logs] == [comparable(log) for *_, log in cases]

@@ -119,6 +119,7 @@ def test_a_busy_gpu_is_reported_with_the_next_step(folder):
         start(folder, options={"simulator.busy": True})
 
 
+@pytest.mark.slow
 def test_it_passes_the_conformance_kit_on_its_simulator():
     command = [sys.executable, "-m", "bedplate", "check", "--device", "cuda", "--simulate"]
     result = subprocess.run(command, capture_output=True, text=True, check=False)

@@ -50,6 +50,7 @@ def logprob_errors(folder, outputs):
     [("hpu", {}), ("hpu", {"hpu.mode": "lazy"}), ("npu310p", {}), ("npu", {}), ("cuda", {})],
     ids=str,
 )
+@pytest.mark.slow
 def test_a_hybrid_decodes_in_graphs_that_are_made_at_first_use(checkpoint, device, options):
     """A capture that also ran the step would advance the state twice."""
     folder = checkpoint("qwen3_5_text", "bfloat16")

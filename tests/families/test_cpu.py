@@ -131,6 +131,7 @@ def test_latent_attention_over_several_chunks_of_keys(tmp_path):
     assert output.logprobs[0].logprob == pytest.approx(wanted, abs=1e-5)
 
 
+@pytest.mark.slow
 def test_an_fp8_cache_holds_nearly_twice_the_tokens_of_a_real_model():
     model = "HuggingFaceTB/SmolLM2-135M-Instruct"
     tokens, blocks = prose_tokens(model, 600), []

@@ -9,11 +9,13 @@ from bedplate.plugin import Placement
 from bedplate_hpu.device import HpuDevice
 from bedplate_hpu.options import HpuOptions
 from bedplate_hpu.probe import probe
+from support.marks import slow
 from support.simulated import bedplate
 
 without_a_card = pytest.mark.skipif(probe().present, reason="this machine has a Gaudi")
 
 
+@pytest.mark.slow
 def test_a_real_model_answers():
     typed = "--device hpu --simulate --temperature 0 --max-tokens 12"
     typed += " --max-model-len 256 --max-num-seqs 2"
@@ -28,9 +30,14 @@ def test_a_real_model_answers():
     [
         "",
         # The other checks do not depend on these options.
-        "-o hpu.mode=lazy --only compiles,padding,dummy-steps,graph,warm-up,state,sleep,swap,close",
-        "-o hpu.mode=eager --only padding,generation,sleep",
-        "-o hpu.contiguous=true --only compiles,cache,padding,generation,warm-up,long-context",
+        slow(
+            "-o hpu.mode=lazy "
+            "--only compiles,padding,dummy-steps,graph,warm-up,state,sleep,swap,close"
+        ),
+        slow("-o hpu.mode=eager --only padding,generation,sleep"),
+        slow(
+            "-o hpu.contiguous=true --only compiles,cache,padding,generation,warm-up,long-context"
+        ),
     ],
 )
 def test_the_conformance_kit_passes(flags):

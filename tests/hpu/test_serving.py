@@ -35,7 +35,8 @@ def simulate(model, options=None, plugins=(), **settings):
 
 
 @pytest.mark.parametrize(
-    ("mode", "contiguous"), [("compile", False), ("lazy", False), ("compile", True), ("lazy", True)]
+    ("mode", "contiguous"),
+    [("compile", False), slow("lazy", False), slow("compile", True), ("lazy", True)],
 )
 def test_a_mixed_workload_is_right_and_compiles_nothing(llama, warnings, mode, contiguous):
     prompts, params = zip(*mixed_workload(200), strict=True)
@@ -61,6 +62,7 @@ def test_a_mixed_workload_is_right_and_compiles_nothing(llama, warnings, mode, c
 
 
 @pytest.mark.parametrize("family", ["mistral", "qwen3", "gpt2"])
+@pytest.mark.slow
 def test_other_families_match_transformers(tmp_path, family):
     folder = make_checkpoint(tmp_path, family, dtype="bfloat16")
     prompts, params = zip(*mixed_workload(30), strict=True)

@@ -216,6 +216,7 @@ def test_a_pipes_lines_are_answered_as_they_come(batch, tmp_path):
         assert (child.finish(), len(batch.records())) == (0, 2)
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_file(batch, tmp_path):
     def peak_mib(count):
         batch.input.write_bytes(prompts(count, max_tokens=1, user="x" * 50_000))

@@ -118,6 +118,7 @@ def test_a_prompt_that_can_never_fit(server, swap):
     assert "128" in message
 
 
+@pytest.mark.slow
 def test_a_full_cache(server, swap):
     def text(prompt):
         return server.text(prompt, max_tokens=100, ignore_eos=True)

@@ -4,6 +4,7 @@ import pytest
 
 from bedplate import Engine, OutOfMemoryError, SamplingParams, UnsupportedError
 from support.checkpoints import make_checkpoint
+from support.marks import slow
 from support.simulated import (
     assert_as_close_as_rounding_allows,
     bedplate,
@@ -34,7 +35,7 @@ def wide(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "mode", ["decode-only --only padding,graph,generation,sleep,budget", "full"]
+    "mode", [slow("decode-only --only padding,graph,generation,sleep,budget"), "full"]
 )
 def test_the_conformance_kit_passes(mode):
     flags = f"--device npu --runner xlite --simulate -o xlite.mode={mode}"
@@ -84,6 +85,7 @@ def test_it_wraps_the_devices_graphs_and_borrows_the_weights(wide):
     assert report == [["XliteRunner", "GraphRunner", "EagerRunner"], True, True, True]
 
 
+@pytest.mark.slow
 def test_its_pool_is_in_the_budget(wide):
     def outside_torch(engine):
         with engine:

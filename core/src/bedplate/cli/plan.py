@@ -52,4 +52,6 @@ def _describe(model: str, plan: Plan) -> dict[str, Any]:
         },
         "warm_ups": [asdict(warm_up) | no_speed for warm_up in plan.warm_ups],
         "phases": [asdict(phase) | no_speed for phase in plan.phases],
+        "placement": config.placement,
+        "ranks": [_describe(model, each) for each in plan.ranks],
     }

@@ -21,6 +21,7 @@ def print_plan(model: str, plan: Plan) -> None:
         [
             _model(model, plan),
             _device(plan),
+            *([_ranks(plan)] if plan.ranks else []),
             _adjustments(plan),
             _memory(plan),
             _cache(plan),
@@ -51,6 +52,16 @@ def _device(plan: Plan) -> Section:
     simulated = " (simulated)" if plan.config.settings.simulate else ""
     rows = [*plan.facts.items(), ("plugins", plugins)]
     return Section(f"Device {plan.device}{simulated}", table(rows, "<<"))
+
+
+def _ranks(plan: Plan) -> Section:
+    rows = []
+    for each in plan.ranks:
+        place = each.config.placement
+        role = f"replica {place.data_rank}, stage {place.pipeline_rank}, share {place.tensor_rank}"
+        holds = f"{len(each.config.model.layers)} layers, {format_bytes(each.cache_bytes)} of cache"
+        rows.append((f"rank {place.rank}", f"{role}: {holds}, in process {each.facts['process']}"))
+    return Section("Ranks, of which the other sections show the first", table(rows, "<<"))
 
 
 def _adjustments(plan: Plan) -> Section:
@@ -85,7 +96,7 @@ def _memory(plan: Plan) -> Section:
 
 
 def _cache(plan: Plan) -> Section:
-    config, cost = plan.config, plan.cache_cost
+    config, cost = (plan.ranks[0] if plan.ranks else plan).config, plan.cache_cost
     block_size = config.settings.block_size
     if not plan.cache_bytes:
         return Section("KV cache", table([("none: this model keeps nothing between steps",)], "<"))

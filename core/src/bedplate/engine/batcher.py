@@ -1,72 +1,84 @@
-"""Takes requests through steps to their results. It lives on the engine's thread."""
+"""Takes one replica's requests through steps to their results."""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from itertools import compress
+from typing import NamedTuple
 
 from loguru import logger
 
+from bedplate.engine.outbox import Outbox
 from bedplate.engine.outputs import Stats
 from bedplate.engine.request import Member, Request
 from bedplate.engine.sampler import Floats
-from bedplate.engine.scheduler import Chunk, Scheduler
+from bedplate.engine.scheduler import Chunk, LoadBlocks, Scheduler
 from bedplate.engine.speculation import Speculator
-from bedplate.engine.timeline import Timeline
+from bedplate.engine.timeline import StepTimer
 from bedplate.engine.waiting_room import WaitingRoom
 from bedplate.plugin import BedplateError, Config, EngineError, Step
+from bedplate.plugin.experimental import Prefix
 
-if TYPE_CHECKING:
-    from asyncio import AbstractEventLoop
 
-_Message = tuple[Request, Any]
+class Exchange(NamedTuple):
+    """The ways to a replica's KV connectors."""
+
+    load: LoadBlocks
+    save: Callable[[Prefix], None]
+
+
+class _Flight(NamedTuple):
+    chunks: Sequence[Chunk[Member]]
+    guesses: Sequence[int]
+    """How many rows of a draft follow each chunk's own."""
+    shape: tuple[int, int, int]
+    timer: StepTimer | None
 
 
 class Batcher:
-    """Callers hear nothing until `publish`, so `stats` is never behind what they have heard."""
+    """Each step that `begin` returns is ended by `finish`, in order. Several may be in flight."""
 
     def __init__(
         self,
         config: Config,
         num_blocks: int,
-        run: Callable[[Step], Floats],
+        outbox: Outbox,
         speculator: Speculator | None = None,
+        exchange: Exchange | None = None,
     ) -> None:
-        self._scheduler = Scheduler[Member](config, num_blocks)
-        self._run = run
+        self._scheduler = Scheduler[Member](config, num_blocks, exchange.load if exchange else None)
+        self._outbox = outbox
         self._speculator = speculator
-        self._waiting_room = WaitingRoom()
+        self._exchange = exchange
+        self.waiting_room = WaitingRoom()
+        self.flights: deque[_Flight] = deque()
         self._open: dict[Request, None] = {}
-        self._outbox: defaultdict[AbstractEventLoop | None, list[_Message]] = defaultdict(list)
         self._prompt_tokens = self._cached_tokens = self._generated_tokens = 0
         self._drafted_tokens = self._accepted_tokens = 0
-        self.num_steps = 0
-        self.timeline: Timeline | None = None
-        self.stats = self._count()
+        self.num_begun = 0
 
     @property
     def is_idle(self) -> bool:
-        return not self._open
+        return not (self._open or self.flights)
 
-    def add(self, requests: Iterable[Request]) -> None:
-        for request in requests:
-            self._open[request] = None
-            for member in request.members:
-                self._scheduler.add(member)
+    @property
+    def num_sequences(self) -> int:
+        return self._scheduler.num_sequences
 
-    def abort(self, requests: Iterable[Request]) -> None:
-        """Drop those of these requests that are still open."""
-        for request in requests:
-            self._open.pop(request, None)
+    def add(self, request: Request) -> None:
+        self._open[request] = None
+        for member in request.members:
+            self._scheduler.add(member)
+
+    def abort(self, request: Request) -> None:
+        """Drop it, if it is open here."""
+        if request in self._open:
+            del self._open[request]
             for member in request.members:
                 self._scheduler.remove(member)
             request.members = []
-
-    def refuse(self, request: Request, error: EngineError) -> None:
-        request.members = []
-        self._post(request, error)
 
     def forget_prefixes(self) -> None:
         """The cache is gone. Nothing may be open."""
@@ -75,66 +87,70 @@ class Batcher:
     def fail_all(self, make_error: Callable[[], EngineError]) -> None:
         """End every request, without trusting the scheduler's state: it may be what failed."""
         for request in self._open:
-            self.refuse(request, make_error())
+            request.members = []
+            self._outbox.post(request, make_error())
         self._open.clear()
+        self.flights.clear()
         self._scheduler.clear()
 
-    def step(self) -> None:
-        timeline = self.timeline
-        if timeline:
-            timeline.begin_step(self.num_steps)
-        self._waiting_room.release_ready()
+    def begin(self, timer: StepTimer | None = None) -> Step | None:
+        """Return None if no sequence can run now."""
+        self.waiting_room.release_ready()
         if not (chunks := self._scheduler.schedule()):
-            self._waiting_room.wait_briefly()
-            return
+            return None
         if self._speculator and self._speculator.pays_for(len(chunks)):
             propose = partial(self._speculator.propose, batch_size=len(chunks))
             self._scheduler.add_drafts(chunks, propose)
-        if timeline:
-            timeline.end_phase("schedule")
+        if timer:
+            timer.end_phase("schedule")
         step = self._scheduler.build_step(chunks)
         shape = len(chunks), len(step.token_ids), len(step.rows)
-        logger.debug("Step {}: {} sequences, {} tokens, {} rows", self.num_steps, *shape)
-        if timeline:
-            timeline.end_phase("prepare")
-        logits = self._run(step)
-        if timeline:
-            timeline.end_phase("forward")
-        self._scheduler.commit(chunks)
-        self._sample(chunks, logits)
-        self.num_steps += 1
-        if timeline:
-            timeline.end_phase("sample")
-            timeline.end_step(*shape)
+        logger.debug("Step {}: {} sequences, {} tokens, {} rows", self.num_begun, *shape)
+        self.num_begun += 1
+        guesses = [len(chunk.sequence.draft) for chunk in chunks]
+        self.flights.append(_Flight(chunks, guesses, shape, timer))
+        if timer:
+            timer.end_phase("prepare")
+        return step
 
-    def _sample(self, chunks: Iterable[Chunk[Member]], logits: Floats) -> None:
+    def finish(self, logits: Floats) -> None:
+        chunks, guesses, shape, timer = self.flights.popleft()
+        if timer:
+            timer.end_phase("forward")
+        # A sequence may have been aborted or preempted since.
+        counts = [chunk.sequence.in_flight is chunk for chunk in chunks]
+        self._scheduler.commit(compress(chunks, counts))
+        if self._exchange:
+            self._offer_prompts(compress(chunks, counts), self._exchange)
         first_row = 0
-        for member, _, end, num_rows in chunks:
-            request = member.request
-            if not request.has_run:
-                request.has_run = True
-                self._prompt_tokens += len(request.prompt)
-                self._cached_tokens += member.num_reused or 0
-            if num_rows and request.members:  # A sibling may just have failed the request.
-                self._feed(member, end - num_rows, logits[first_row : first_row + num_rows])
-            first_row += num_rows
-            if num_guesses := len(member.draft):
-                self._verify(member, logits[first_row : first_row + num_guesses])
-                first_row += num_guesses
+        for chunk, num_guesses, is_wanted in zip(chunks, guesses, counts, strict=True):
+            end_row = first_row + chunk.num_rows + num_guesses
+            if is_wanted:
+                self._sample(chunk, logits[first_row:end_row])
+            first_row = end_row
+        if timer:
+            timer.end_phase("sample")
+            timer.end_step(*shape)
 
-    def publish(self) -> None:
-        """Update `stats`, then send callers their news. An event loop is woken just once."""
-        self.stats = self._count()
-        while self._outbox:
-            event_loop, messages = self._outbox.popitem()
-            if event_loop is None:
-                _send(messages)
-                continue
-            try:
-                event_loop.call_soon_threadsafe(_send, messages)
-            except RuntimeError:  # It is closed, so nobody is listening.
-                self.abort(request for request, _ in messages)
-                self.stats = self._count()
+    def _offer_prompts(self, chunks: Iterable[Chunk[Member]], exchange: Exchange) -> None:
+        """Before any caller hears of a token, so that it can turn to another engine at once."""
+        for member, start, end, _ in chunks:
+            if start < (length := len(member.request.prompt)) <= end:
+                prefix = self._scheduler.prefix_of(member, length)
+                if prefix.blocks:
+                    exchange.save(prefix)
+
+    def _sample(self, chunk: Chunk[Member], rows: Floats) -> None:
+        member, _, end, num_rows = chunk
+        request = member.request
+        if not request.has_run:
+            request.has_run = True
+            self._prompt_tokens += len(request.prompt)
+            self._cached_tokens += member.num_reused or 0
+        if num_rows and request.members:  # A sibling may just have failed the request.
+            self._feed(member, end - num_rows, rows[:num_rows])
+        if len(rows) > num_rows:
+            self._verify(member, rows[num_rows:])
 
     def _verify(self, member: Member, rows: Floats) -> None:
         """Go on for as long as each sampled token is the guess that the next row was made from.
@@ -158,25 +174,22 @@ class Batcher:
         try:
             delta = member.consume(position, rows)
         except Exception as error:
-            self.abort([request])
-            self._post(request, _as_ours(error))
+            self.abort(request)
+            self._outbox.post(request, _as_ours(error))
             return
         self._generated_tokens += len(member.token_ids) - num_before
         if member.awaited:
-            self._waiting_room.add(member)
+            self.waiting_room.add(member)
         if delta:
-            self._post(request, delta)
+            self._outbox.post(request, delta)
         if member.is_finished:
             self._scheduler.remove(member)
             request.members.remove(member)
             if not request.members:
                 del self._open[request]
-                self._post(request, request.result())
+                self._outbox.post(request, request.result())
 
-    def _post(self, request: Request, news: Any) -> None:
-        self._outbox[request.event_loop].append((request, news))
-
-    def _count(self) -> Stats:
+    def count(self) -> Stats:
         scheduler = self._scheduler
         return Stats(
             running=len(scheduler.running),
@@ -190,11 +203,6 @@ class Batcher:
             drafted_tokens=self._drafted_tokens,
             accepted_tokens=self._accepted_tokens,
         )
-
-
-def _send(messages: Iterable[_Message]) -> None:
-    for message in messages:
-        message[0].send(message)
 
 
 def _as_ours(error: Exception) -> BedplateError:

@@ -47,10 +47,10 @@ class Errand(Generic[ResultT]):
             try:
                 result = self._work(station, report)
             except BaseException as error:
-                station.batcher.publish()
+                station.dispatcher.publish()
                 self._future.set_exception(error)
             else:
-                station.batcher.publish()
+                station.dispatcher.publish()
                 self._future.set_result(result)
 
     def fail(self, error: EngineError) -> None:

@@ -19,7 +19,7 @@ from bedplate.engine.outputs import Stats
 from bedplate.engine.request import Request
 from bedplate.engine.station import Station
 from bedplate.plugin import EngineError, Progress
-from bedplate.worker.executor import make_executor
+from bedplate.worker.workers import Workers
 
 _IDLE_CHECK_S = 1.0
 
@@ -63,7 +63,7 @@ class Loop:
 
     @property
     def stats(self) -> Stats:
-        return replace(self.station.batcher.stats, counters=self.station.worker.counters)
+        return replace(self.station.dispatcher.stats, counters=self.station.workers.counters)
 
     def submit(self, requests: Sequence[Request]) -> None:
         """Queue requests, to start in the same step. Each is sure of a result or an error."""
@@ -82,7 +82,7 @@ class Loop:
 
     def abort(self, requests: Sequence[Request]) -> None:
         if not self.is_closed:
-            self._inbox.put(lambda: self.station.batcher.abort(requests))
+            self._inbox.put(lambda: self.station.dispatcher.abort(requests))
 
     def stop(self) -> None:
         """Have the thread end after its present step, without waiting for that."""
@@ -107,7 +107,7 @@ class Loop:
     def _main(self, first: list[Intake], started: SimpleQueue[BaseException | None]) -> None:
         try:
             try:
-                station = Station(make_executor(first[0].launch, lambda: self.is_closed))
+                station = Station(Workers(first[0].launch, lambda: self.is_closed))
                 station.start(first.pop(), self._report)
             except BaseException as error:
                 started.put(error)
@@ -134,20 +134,20 @@ class Loop:
         station = self.station
         try:
             while not self.is_closed:
-                if not self._inbox.empty() or (station.batcher.is_idle and not self._line):
+                if not self._inbox.empty() or (station.dispatcher.is_idle and not self._line):
                     self._await_command()()
                     self._obey()
                 if self._line:
                     self._advance_line()
-                    station.batcher.publish()
-                if not (station.batcher.is_idle or self.is_closed):
+                    station.dispatcher.publish()
+                if not (station.dispatcher.is_idle or self.is_closed):
                     station.step()
-                station.batcher.publish()
+                station.dispatcher.publish()
         except BaseException as error:
             logger.opt(exception=error).error("The worker failed, so the engine is closing")
             self._failure = error
             self.is_closed = True
-            station.batcher.fail_all(self._make_error)
+            station.dispatcher.fail_all(self._make_error)
         self._obey()
         while self._line:
             waiting = self._line.popleft()
@@ -155,9 +155,9 @@ class Loop:
                 waiting.fail(self._make_error())
             else:
                 for request in waiting:
-                    station.batcher.refuse(request, self._make_error())
-        station.batcher.fail_all(self._make_error)
-        station.batcher.publish()
+                    station.dispatcher.refuse(request, self._make_error())
+        station.dispatcher.fail_all(self._make_error)
+        station.dispatcher.publish()
 
     def _await_command(self) -> Callable[[], object]:
         """An idle engine should not look healthy once its worker has died."""
@@ -165,7 +165,8 @@ class Loop:
             try:
                 return self._inbox.get(timeout=_IDLE_CHECK_S)
             except Empty:
-                self.station.worker.check_alive()
+                self.station.dispatcher.collect()
+                self.station.dispatcher.publish()
 
     def _obey(self) -> None:
         while not self._inbox.empty():
@@ -183,14 +184,14 @@ class Loop:
             if not isinstance(waiting, Errand):
                 # One that was aborted while it waited has no members.
                 station.admit([request for request in waiting if request.members])
-            elif waiting.needs_quiet and not (station.batcher.is_idle or waiting.is_cancelled):
+            elif waiting.needs_quiet and not (station.dispatcher.is_idle or waiting.is_cancelled):
                 return
             self._line.popleft()
             if isinstance(waiting, Errand):
-                station.batcher.publish()  # A load replaces the batcher.
+                station.dispatcher.publish()  # A load replaces the dispatcher.
                 waiting.run(station, lambda: self.is_closed)
                 if not self.is_closed:
-                    station.worker.check_alive()
+                    station.dispatcher.collect()
 
     def _make_error(self) -> EngineError:
         """Return a new error each time, since raising one writes its traceback."""

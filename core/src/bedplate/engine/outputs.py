@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from bedplate.plugin import BudgetItem
+from bedplate.plugin import BudgetItem, MemoryReading
 
 FinishReason = Literal["stop", "length"]
 
@@ -45,7 +45,7 @@ class Output:
     prompt_logprobs: list[Logprob | None] | None
     """One for each prompt token, if they were asked for. Nothing predicts the first: it is None."""
     num_cached_tokens: int
-    """Prompt tokens that the prefix cache supplied."""
+    """Prompt tokens that the prefix cache or the KV connector supplied."""
     completions: list[Completion]
 
     @property
@@ -92,6 +92,8 @@ class Memory:
     """What the budget set aside before the cache was sized. Empty without a model."""
     cache_bytes: int
     """The size of the cache, or 0 while there is none."""
+    ranks: tuple[MemoryReading, ...] = ()
+    """Each rank's reading. The other fields are those of the first."""
 
 
 @dataclass(frozen=True, kw_only=True)

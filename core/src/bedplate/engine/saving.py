@@ -15,7 +15,8 @@ from bedplate.models.sharded.manifest import MANIFEST, VERSION, ShardManifest
 from bedplate.models.sharded.parts import DEFAULT_MAX_SIZE, DEFAULT_PATTERN, Shard, check_pattern
 from bedplate.models.sharded.staging import check_target, staged
 from bedplate.plugin import ModelError, PluginError, Progress, RequestError
-from bedplate.worker.executor import Executor
+from bedplate.worker.placing import replica_size
+from bedplate.worker.workers import Workers
 
 
 class SaveOrder(NamedTuple):
@@ -41,13 +42,17 @@ def check_save(
     return order
 
 
-def save_checkpoint(worker: Executor, intake: Intake, order: SaveOrder, progress: Progress) -> None:
+def save_checkpoint(workers: Workers, intake: Intake, order: SaveOrder, progress: Progress) -> None:
     target, pattern, max_size, overwrite = order
+    if replica_size(intake.launch.config.settings) > 1 and "{rank" not in pattern:
+        raise RequestError(
+            f"There are several ranks, so the pattern {pattern!r} needs {{rank}} in it.", "pattern"
+        )
     try:
         with staged(target, overwrite=overwrite) as folder:
             _copy_text_files(intake, folder)
             try:
-                shard = worker.save(folder, pattern, max_size, progress)
+                shard = workers.save(folder, pattern, max_size, progress)
             except ModelError as error:
                 raise _failure(target, str(error)) from error
             for name in shard.parts:  # safetensors makes files that only their owner can read.

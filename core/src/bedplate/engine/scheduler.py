@@ -9,8 +9,11 @@ from typing import Generic, NamedTuple, TypeVar
 from bedplate.engine.block_pool import BlockPool
 from bedplate.engine.sequence import SequenceState
 from bedplate.plugin import Config, Step
+from bedplate.plugin.experimental import Prefix
 
 SequenceT = TypeVar("SequenceT", bound=SequenceState)
+LoadBlocks = Callable[[Prefix, int], int]
+"""As `KvConnector.load`, for every rank of a replica."""
 
 
 class Chunk(NamedTuple, Generic[SequenceT]):
@@ -28,9 +31,13 @@ class Scheduler(Generic[SequenceT]):
     A prompt is cut short only by a spent budget, and nothing is admitted behind it. So only the
     youngest running sequence can be in mid-prompt: going by age puts decodes first, and leaves
     at least a token and a row for everyone.
+
+    A pipeline has a step in flight for each stage, and the sequences are shared among those.
+    Every rank runs steps in order, so a block can be handed on while a step still writes to it.
     """
 
-    def __init__(self, config: Config, num_blocks: int) -> None:
+    def __init__(self, config: Config, num_blocks: int, load: LoadBlocks | None = None) -> None:
+        self._load = load
         self._settings = config.settings
         self._block_size = config.settings.block_size
         self._max_rows = config.max_rows
@@ -44,11 +51,15 @@ class Scheduler(Generic[SequenceT]):
         # only bring back what was just preempted.
         self._is_full = False
         self._chunks: list[Chunk[SequenceT]] = []
-        self._tokens_left = self._rows_left = 0
+        self._tokens_left = self._rows_left = self._seats_left = 0
 
     @property
     def is_idle(self) -> bool:
         return not (self.running or self.waiting)
+
+    @property
+    def num_sequences(self) -> int:
+        return len(self.running) + len(self.waiting)
 
     def add(self, sequence: SequenceT) -> None:
         """Queue a sequence. Its `max_len` must fit the cache."""
@@ -75,8 +86,14 @@ class Scheduler(Generic[SequenceT]):
         """Return the next step's chunks: at least one, unless it is idle or has to wait."""
         self._tokens_left = self._settings.max_num_batched_tokens
         self._rows_left = self._max_rows
+        most = min(self.num_sequences, self._settings.max_num_seqs)
+        if self._is_full:
+            most = len(self.running)
+        self._seats_left = -(-most // self._settings.pipeline_parallel_size)
         for sequence in self.running:  # preemption shortens the list from its far end
-            if sequence.awaited:
+            if self._is_spent:
+                break
+            if sequence.awaited or sequence.in_flight:
                 continue
             has_room = len(sequence.token_ids) <= len(sequence.blocks) * self._block_size
             if has_room or self._grow(sequence):
@@ -149,12 +166,22 @@ class Scheduler(Generic[SequenceT]):
         size = self._block_size
         is_caching = self._settings.enable_prefix_caching
         for sequence, start, end, num_rows in chunks:
-            sequence.num_computed = end
+            sequence.num_computed, sequence.in_flight = end, None
             sequence.next_row += num_rows
             if is_caching and start // size < end // size:
                 hashes = sequence.prefix_hashes(size)
                 for index in range(start // size, end // size):
                     self.pool.publish(sequence.blocks[index], hashes[index])
+
+    def prefix_of(self, sequence: SequenceT, num_tokens: int) -> Prefix:
+        """Return the whole blocks among its first tokens."""
+        count = num_tokens // self._block_size
+        token_ids = sequence.token_ids[: count * self._block_size]
+        return Prefix(token_ids=token_ids, blocks=sequence.blocks[:count])
+
+    @property
+    def _is_spent(self) -> bool:
+        return not (self._tokens_left and self._rows_left and self._seats_left)
 
     def _take_chunk(self, sequence: SequenceT) -> None:
         start = sequence.num_computed
@@ -164,7 +191,9 @@ class Scheduler(Generic[SequenceT]):
         num_rows = max(0, end - sequence.next_row)
         self._tokens_left -= end - start
         self._rows_left -= num_rows
-        self._chunks.append(Chunk(sequence, start, end, num_rows))
+        self._seats_left -= 1
+        sequence.in_flight = chunk = Chunk(sequence, start, end, num_rows)
+        self._chunks.append(chunk)
 
     def _grow(self, sequence: SequenceT) -> bool:
         """Give it one more block, preempting the youngest. Return False if that was itself."""
@@ -187,7 +216,7 @@ class Scheduler(Generic[SequenceT]):
         for chunk in self._chunks[-1:]:
             upcoming.update(self._upcoming_hashes(chunk.sequence))
         for _, sequence in zip(range(seats), self.waiting, strict=False):
-            if not (self._tokens_left and self._rows_left):
+            if self._is_spent:
                 break
             if sequence.awaited:
                 continue
@@ -215,13 +244,21 @@ class Scheduler(Generic[SequenceT]):
         self.pool.share(found)
         sequence.blocks = found + [self.pool.allocate() for _ in range(num_fresh)]
         sequence.num_computed = num_reused
+        if self._load:
+            self._load_blocks(sequence, len(found), self._load)
         if self._num_slots:
             sequence.state_slot = self._free_slots.pop()
         if sequence.num_reused is None:
-            sequence.num_reused = num_reused
+            sequence.num_reused = sequence.num_computed
         self.running.append(sequence)
         self._take_chunk(sequence)
         return True
+
+    def _load_blocks(self, sequence: SequenceT, num_present: int, load: LoadBlocks) -> None:
+        prefix = self.prefix_of(sequence, sequence.next_row)
+        if len(prefix.blocks) > num_present:
+            end = (num_present + load(prefix, num_present)) * self._block_size
+            self.commit([Chunk(sequence, sequence.num_computed, end, 0)])
 
     def _leaves_room(self, num_spare: int) -> bool:
         """Whether all who run could still grow by a block. If not, a newcomer would not last."""
@@ -245,7 +282,7 @@ class Scheduler(Generic[SequenceT]):
         sequence.blocks = []
         if self._num_slots:
             self._free_slots.append(sequence.state_slot)
-        sequence.num_computed = 0
+        sequence.num_computed, sequence.in_flight, sequence.draft = 0, None, ()
 
     def _blocks_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self._block_size)

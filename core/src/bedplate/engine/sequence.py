@@ -28,6 +28,8 @@ class SequenceState:
         """Guesses that follow `token_ids` in the present step. They are never hashed."""
         self.awaited: Sequence[Future[Any]] = ()
         """Work that its next token needs. While there is any, it is in no step."""
+        self.in_flight: object = None
+        """Its chunk in a step that has not finished. Until that has, it is in no other."""
         self._hashes: list[bytes] = []
 
     def prefix_hashes(self, block_size: int) -> list[bytes]:

@@ -14,15 +14,15 @@ from loguru import logger
 
 from bedplate.engine.timeline import Timeline
 from bedplate.plugin import BedplateError, EngineError, RequestError, Settings
-from bedplate.worker.executor import Executor
+from bedplate.worker.workers import Workers
 
 
 class Tracer:
     """It lives on the engine's thread. A profile may span sleeps and swaps."""
 
-    def __init__(self, worker: Executor) -> None:
+    def __init__(self, workers: Workers) -> None:
         self.timeline: Timeline | None = None
-        self._worker = worker
+        self._workers = workers
         self._folder = Path()
         self._about: Mapping[str, Any] = {}
         self._is_scheduled = False
@@ -33,14 +33,14 @@ class Tracer:
         self._folder = prepare_folder(folder or settings.profile_dir)
         self._about = {"device": settings.device, "simulated": settings.simulate}
         timeline = Timeline()
-        self._worker.start_profile()
+        self._workers.start_profile()
         self.timeline, self._is_scheduled = timeline, False
 
     def stop(self) -> Path:
         timeline, self.timeline = self.timeline, None
         if timeline is None:
             raise EngineError("No profile is being recorded. Call start_profile() first.")
-        events = list(timeline.merged_with(self._worker.stop_profile()))
+        events = list(timeline.merged_with(self._workers.stop_profile()))
         trace = {"baseTimeNanoseconds": timeline.origin_ns, "otherData": self._about}
         name = f"bedplate-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}.trace.json"
         path, partial = self._folder / name, self._folder / f".{name}.partial"

@@ -60,18 +60,19 @@ class BertLayer(Block):
         ops, size = self.ops, self.spec.num_heads * self.spec.head_size
         query, key, value = ops.split(ops.linear(hidden, self.qkv, self.qkv_bias), [size] * 3)
         attended = ops.encoder_attention(query, key, value, batch, self.spec)
-        hidden = ops.add(
-            hidden, ops.linear(attended, self.attention_output, self.attention_output_bias)
-        )
+        output = ops.linear(attended, self.attention_output, self.attention_output_bias)
+        hidden = ops.add(hidden, ops.all_reduce(output))
         hidden = ops.layer_norm(
             hidden, self.attention_norm, self.attention_norm_bias, self.norm_eps
         )
         inner = ops.activation(ops.linear(hidden, self.up, self.up_bias), self.activation)
-        hidden = ops.add(hidden, ops.linear(inner, self.down, self.down_bias))
+        hidden = ops.add(hidden, ops.all_reduce(ops.linear(inner, self.down, self.down_bias)))
         return ops.layer_norm(hidden, self.mlp_norm, self.mlp_norm_bias, self.norm_eps)
 
 
 class Bert(Model):
+    is_divisible = True
+
     @classmethod
     def first_position(cls, fields: Fields) -> int:
         return 0
@@ -128,7 +129,7 @@ class Bert(Model):
 
     def embed(self, batch: Batch) -> Tensor:
         ops, weights = self.ops, self.weights
-        tokens = ops.embed(batch.token_ids, weights["embedding"])
+        tokens = self.embed_tokens(batch)
         summed = ops.add(tokens, ops.embed(batch.positions, weights["position_embedding"]))
         norm = weights["embedding_norm"], weights["embedding_norm_bias"]
         return ops.layer_norm(summed, *norm, self.config.model.norm_eps)

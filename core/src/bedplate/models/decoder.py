@@ -12,8 +12,9 @@ from bedplate.models.blocks.block import Block, rms_norm
 from bedplate.models.blocks.mlp import Mixture, Mlp
 from bedplate.models.blocks.recurrent import GatedDeltaNet, Mamba2
 from bedplate.models.layer_weights import LayerWeights
-from bedplate.models.lookup import layer_weights, token_table
+from bedplate.models.lookup import layer_weights
 from bedplate.models.rotary_table import rotary_table_spec
+from bedplate.models.shares.division import layer_range
 from bedplate.models.weight_specs import STORED_HEAD, norm_specs, vocabulary_specs
 from bedplate.plugin import (
     AttentionSpec,
@@ -52,14 +53,19 @@ class DecoderLayer(Block):
     residual_scale: float = 1
 
     def __call__(self, hidden: Tensor, batch: Batch, layer_cache: Any) -> Tensor:
-        ops, scale = self.ops, self.residual_scale
         mixed = self.mix(self.normalise(hidden, self.attention_norm), batch, layer_cache)
-        hidden = ops.add(hidden, _scaled(ops, mixed, scale))
-        return ops.add(hidden, _scaled(ops, self.mlp(self.normalise(hidden, self.mlp_norm)), scale))
+        hidden = self._add(hidden, mixed)
+        return self._add(hidden, self.mlp(self.normalise(hidden, self.mlp_norm)))
+
+    def _add(self, hidden: Tensor, change: Tensor) -> Tensor:
+        ops = self.ops
+        return ops.add(hidden, _scaled(ops, ops.all_reduce(change), self.residual_scale))
 
 
 class Decoder(Model):
     """It reads `embedding_scale`, `residual_scale` and `logits_scale` in `details`, if there."""
+
+    is_divisible = True
 
     @classmethod
     @abstractmethod
@@ -94,6 +100,8 @@ class Decoder(Model):
             "activation": spec.activation,
             "norm_eps": spec.norm_eps,
             "spec": spec.layers[index],
+            "whole_spec": spec.whole.layers[layer_range(self.config)[index]],
+            "tensor_rank": self.config.placement.tensor_rank,
             "experts": spec.experts,
             "residual_scale": spec.details.get("residual_scale", 1),
             "rotary_table": self.weights.get("rotary_table"),
@@ -105,8 +113,8 @@ class Decoder(Model):
         return DecoderLayer.pick(parts)
 
     def embed(self, batch: Batch) -> Tensor:
-        rows = self.ops.embed(batch.token_ids, token_table(self.weights))
-        return _scaled(self.ops, rows, self.config.model.details.get("embedding_scale", 1))
+        scale = self.config.model.details.get("embedding_scale", 1)
+        return _scaled(self.ops, self.embed_tokens(batch), scale)
 
     def final_norm(self, hidden: Tensor) -> Tensor:
         spec = self.config.model

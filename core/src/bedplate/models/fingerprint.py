@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -24,6 +25,11 @@ class Fingerprint:
                 digest = _checksum(path)
                 if digest and stamp == _stamp(path):
                     self._checksums[path] = digest
+
+    def checksum(self) -> str:
+        """Return one for the contents that `learn_contents` found, wherever the files lie."""
+        contents = sorted((path.name, digest) for path, digest in self._checksums.items())
+        return hashlib.sha256(repr(contents).encode()).hexdigest()
 
     def first_changed(self) -> Path | None:
         for path, stamp in self._stamps.items():

@@ -15,7 +15,7 @@ from bedplate.models.common_config import (
     refuse_unimplemented,
 )
 from bedplate.models.fields import Fields
-from bedplate.models.lookup import attention_spec, layer_weights, token_table
+from bedplate.models.lookup import attention_spec, layer_weights
 from bedplate.models.weight_specs import (
     STORED_HEAD,
     copied,
@@ -65,8 +65,9 @@ class GPT2Layer:
     down_bias: Weight
 
     def __call__(self, hidden: Tensor, batch: Batch, layer_cache: Any) -> Tensor:
-        hidden = self.ops.add(hidden, self._attend(hidden, batch, layer_cache))
-        return self.ops.add(hidden, self._mlp(hidden))
+        ops = self.ops
+        hidden = ops.add(hidden, ops.all_reduce(self._attend(hidden, batch, layer_cache)))
+        return ops.add(hidden, ops.all_reduce(self._mlp(hidden)))
 
     def _attend(self, hidden: Tensor, batch: Batch, layer_cache: Any) -> Tensor:
         ops = self.ops
@@ -87,6 +88,8 @@ class GPT2Layer:
 
 
 class GPT2(Model):
+    is_divisible = True
+
     @classmethod
     def read_spec(cls, raw: Mapping[str, Any]) -> ModelSpec:
         fields = Fields(raw)
@@ -138,7 +141,7 @@ class GPT2(Model):
         )
 
     def embed(self, batch: Batch) -> Tensor:
-        tokens = self.ops.embed(batch.token_ids, token_table(self.weights))
+        tokens = self.embed_tokens(batch)
         positions = self.ops.embed(batch.positions, self.weights["position_embedding"])
         return self.ops.add(tokens, positions)
 

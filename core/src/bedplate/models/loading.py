@@ -15,6 +15,8 @@ from bedplate.models.mapping import MappedReader
 from bedplate.models.portable import import_weight
 from bedplate.models.sharded.manifest import read_manifest
 from bedplate.models.sharded.reading import ShardReader
+from bedplate.models.shares.division import rank_in_replica, whole_config
+from bedplate.models.shares.weights import saved_name, weights_of_rank
 from bedplate.plugin import Config, Model, ModelError, Ops, Progress, Weight, WeightSpec
 
 Packer: TypeAlias = Callable[[WeightSpec], Any]
@@ -27,17 +29,18 @@ def open_checkpoint(
     folder: Path, model_class: type[Model], config: Config, ops: Ops, progress: Progress
 ) -> Packer:
     """Check the whole checkpoint, so that a fault shows before any weight is packed."""
-    specs = model_class.weight_specs(config)
     if manifest := read_manifest(folder):
-        shards = ShardReader(folder, manifest, 0, specs, progress)
-        return lambda spec: import_weight(ops, spec, shards.read(spec.name))
+        ours = weights_of_rank(model_class, config)
+        names = {spec.name: saved_name(spec.name, config) for spec in ours if spec.compute is None}
+        shards = ShardReader(folder, manifest, rank_in_replica(config), names.values(), progress)
+        return lambda spec: import_weight(ops, spec, shards.read(names[spec.name]))
     reader = MappedReader()
     stored: dict[str, StoredTensor] = {}
     for tensor in list_tensors(folder):
-        name = model_class.source_name(tensor.name, config.model)
+        name = model_class.source_name(tensor.name, config.model.whole)
         if name is not None and stored.setdefault(name, tensor) is not tensor:
             _check_duplicate(stored[name], tensor, reader)
-    _check_sources(folder, specs, stored)
+    _check_sources(folder, model_class.weight_specs(whole_config(config)), stored)
     return lambda spec: ops.pack(spec, _assemble(spec, stored, reader))
 
 

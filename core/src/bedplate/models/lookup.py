@@ -17,8 +17,3 @@ def layer_weights(weights: Mapping[str, Weight], index: int) -> dict[str, Weight
     """Return one layer's weights, by their names within it."""
     prefix = f"layers.{index}."
     return {name.removeprefix(prefix): weights[name] for name in weights if name.startswith(prefix)}
-
-
-def token_table(weights: Mapping[str, Weight]) -> Weight:
-    """Return the embedding, which in a tied model is the head."""
-    return weights.get("embedding", weights["head"])

@@ -5,7 +5,7 @@ Only the names exported here are public; the modules that hold them may move.
 
 from bedplate.plugin.cache import PLAIN_LAYOUT, Cache
 from bedplate.plugin.config import Adjustment, Config
-from bedplate.plugin.device import Capabilities, Device, MemoryReading, Placement, Probe, Profiler
+from bedplate.plugin.device import Capabilities, Device, MemoryReading, Probe, Profiler
 from bedplate.plugin.errors import (
     BedplateError,
     DeviceError,
@@ -23,6 +23,7 @@ from bedplate.plugin.manifest import CONTRACT_VERSION, Manifest
 from bedplate.plugin.memory import BudgetItem, CacheCost, MemoryBudget, MemoryLimit, format_bytes
 from bedplate.plugin.model import Layer, Model
 from bedplate.plugin.ops import Ops
+from bedplate.plugin.placement import Placement
 from bedplate.plugin.runner import MemoryTag, Progress, Runner, RunStep, WarmUp
 from bedplate.plugin.sampling import (
     BackgroundProcessor,
@@ -46,7 +47,7 @@ from bedplate.plugin.spec import (
     RopeSpec,
     Task,
 )
-from bedplate.plugin.step import Batch, SequenceRun, SequenceShape, Step, StepKind
+from bedplate.plugin.step import Batch, GroupShape, SequenceRun, SequenceShape, Step, StepKind
 from bedplate.plugin.weights import (
     PortableWeight,
     SavedTensor,
@@ -79,6 +80,7 @@ __all__ = [
     "EngineError",
     "ExpertsSpec",
     "GatedDeltaSpec",
+    "GroupShape",
     "LatentAttentionSpec",
     "Layer",
     "LayerSpec",

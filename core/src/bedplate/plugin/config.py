@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from bedplate.plugin.placement import Placement
 from bedplate.plugin.settings import DTYPE_BYTES, DType, Options, Settings
 from bedplate.plugin.spec import ModelSpec
 
@@ -34,12 +35,15 @@ class Config:
     """Frozen once `bedplate_adjust_config` has settled."""
 
     model: ModelSpec
+    """In a worker, only its own layers, heads, MLP width and vocabulary: a smaller model."""
     settings: Settings
     given: frozenset[str] = frozenset()
     """The settings that the user chose; the others began as defaults."""
     adjustments: tuple[Adjustment, ...] = ()
     plugin_options: Mapping[str, Options] = field(default_factory=dict)
     """By plugin name. `options` is the typed way in."""
+    placement: Placement = field(default_factory=Placement)
+    """In a worker, its own."""
 
     def options(self, kind: type[OptionsT]) -> OptionsT:
         """Return the user's options of the class that a plugin's `Manifest` names."""
@@ -87,6 +91,6 @@ class Config:
     def max_rows(self) -> int:
         """No step wants more rows of logits."""
         tokens = self.settings.max_num_batched_tokens
-        if not self.settings.enable_chunked_prefill:
+        if self.model.feeds_stage or not self.settings.enable_chunked_prefill:
             return tokens
         return min(tokens, max(self.settings.max_num_seqs, _SCORING_ROWS))

@@ -24,17 +24,6 @@ class Probe:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Placement:
-    """Where one worker stands among those of its engine."""
-
-    rank: int = 0
-    world_size: int = 1
-    local_rank: int = 0
-    """Its index among the workers on this machine: the card or NUMA node to take."""
-    local_world_size: int = 1
-
-
-@dataclass(frozen=True, kw_only=True)
 class Capabilities:
     """What a device supports. The core refuses anything else by name, before weights load."""
 

@@ -4,6 +4,9 @@ An implementation names only the arguments that it needs. Any plugin may put a p
 around any hook, but only the device itself answers `probe`, `init_device`, `ops`, `cache_cost`,
 `determine_memory` and `allocate_cache`.
 
+Every rank calls those from `environment` to `warm_up`, with a `config.model` that describes its
+own share. Ranks compute together, so each must run the same made-up steps as the others.
+
 A `BedplateError` raised in a hook reaches the user as it is; any other exception, or an answer
 of the wrong kind, becomes a `PluginError` that names the plugin.
 """
@@ -20,10 +23,11 @@ import pluggy
 if TYPE_CHECKING:
     from bedplate.plugin.cache import Cache
     from bedplate.plugin.config import Adjustment, Config
-    from bedplate.plugin.device import Device, Placement, Probe
+    from bedplate.plugin.device import Device, Probe
     from bedplate.plugin.memory import CacheCost, MemoryBudget, MemoryLimit
     from bedplate.plugin.model import Model
     from bedplate.plugin.ops import Ops
+    from bedplate.plugin.placement import Placement
     from bedplate.plugin.runner import Progress, Runner, RunStep, WarmUp
     from bedplate.plugin.sampling import LogitsProcessor, SamplingParams, SequenceStart
     from bedplate.plugin.weights import SavedTensor, WeightSpec
@@ -135,7 +139,7 @@ def bedplate_determine_memory(
 def bedplate_limit_memory(
     config: Config, device: Device, budget: MemoryBudget, cost: CacheCost
 ) -> MemoryLimit | None:
-    """Return a ceiling on the cache's size, or None. The least one wins."""
+    """Return a ceiling on the cache's size, or None. The least one wins, across ranks too."""
 
 
 @hookspec(firstresult=True)

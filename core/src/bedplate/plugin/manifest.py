@@ -24,5 +24,7 @@ class Manifest:
     """The `Cache.layout` tags that its runner can use. None means any."""
     own_process: bool = False
     """Its state is process-wide, so by default its worker runs in a process of its own."""
+    replicas_in_step: bool = False
+    """Its runner needs every replica in every step: see `Step.group`. They then fail as one."""
     simulator: str | None = None
     """For `simulate`: the import path of an add-on that puts a stand-in SDK beneath this plugin."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -25,6 +25,11 @@ class Model(ABC):
 
     That is what lets a device compile, capture or record it, whole or layer by layer.
     The class methods run before torch is imported, so its module must not import torch.
+    """
+
+    is_divisible: ClassVar[bool] = False
+    """It runs on a rank's share: its weights have canonical names, by which the core cuts them,
+    and it passes the outputs of its attention and its MLPs through `ops.all_reduce`.
     """
 
     def __init__(self, config: Config, weights: Mapping[str, Weight], ops: Ops) -> None:
@@ -64,6 +69,14 @@ class Model(ABC):
     @abstractmethod
     def embed(self, batch: Batch) -> Tensor:
         """Return the first layer's input, `[tokens, hidden]`."""
+
+    def embed_tokens(self, batch: Batch) -> Tensor:
+        """Return the tokens' rows of the embedding, which in a tied model is the head."""
+        table = self.weights.get("embedding") or self.weights["head"]
+        if self.config.settings.tensor_parallel_size == 1:
+            return self.ops.embed(batch.token_ids, table)
+        first_id = self.config.placement.tensor_rank * self.config.model.vocab_size
+        return self.ops.all_reduce(self.ops.embed_share(batch.token_ids, table, first_id))
 
     @abstractmethod
     def final_norm(self, hidden: Tensor) -> Tensor:

@@ -77,6 +77,16 @@ class Ops:
         """Return the table's rows at `ids`, which is `batch.token_ids` or `batch.positions`."""
         return self.fallback.embed(ids, table)
 
+    def embed_share(self, ids: Tensor, table: Weight, first_id: int) -> Tensor:
+        """As `embed`, for a table of the ids from `first_id` on. Other ids get rows of zeros."""
+        rows = ids - first_id
+        is_ours = (rows >= 0) & (rows < table.spec.shape[0])
+        return self.embed(rows * is_ours, table) * is_ours[:, None]
+
+    def fill(self, inflow: Weight, rows: Tensor) -> None:
+        """Put these float32 host rows at its start, in place: graphs hold its address."""
+        self.fallback.fill(inflow, rows)
+
     def linear(self, x: Tensor, weight: Weight, bias: Weight | None = None) -> Tensor:
         """Return `x @ weight.T + bias`."""
         return self.fallback.linear(x, weight, bias)
@@ -259,6 +269,14 @@ class Ops:
     def select_rows(self, x: Tensor, rows: Tensor) -> Tensor:
         """Return the tokens at `rows`, which is `batch.rows`."""
         return self.fallback.select_rows(x, rows)
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        """Return the sum of every tensor rank's `x`, the same on each. One rank gets `x` itself."""
+        return self.fallback.all_reduce(x)
+
+    def all_gather(self, x: Tensor) -> Tensor:
+        """Return every tensor rank's features side by side, in the order of the ranks."""
+        return self.fallback.all_gather(x)
 
     def apply(self, name: str, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
         """Return `function(*inputs)`: torch code for something that has no op of its own.

@@ -83,7 +83,15 @@ class Settings(UserInput):
     tensor_parallel_size: Count = Field(1, description="Ranks that share each layer.")
     pipeline_parallel_size: Count = Field(1, description="Stages that the layers are cut into.")
     data_parallel_size: Count = Field(1, description="Replicas of the model.")
-    executor: str | None = Field(None, description="Where workers run. Default: as they need.")
+    executor: str | None = Field(
+        None, description="Where workers run: in-process, mp or ray. Default: as they need."
+    )
+    distributed_timeout_seconds: Number = Field(
+        300, gt=0, le=1e6, description="Longest wait for one of several ranks to finish a step."
+    )
+    kv_connector: str | None = Field(
+        None, description="Plugin, such as folder, that shares cached prompts between engines."
+    )
     seed: Annotated[Integer, Field(ge=0, lt=2**63)] | None = Field(
         None, description="Seed for requests that bring none. Default: a random one."
     )

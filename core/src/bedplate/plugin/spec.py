@@ -154,7 +154,7 @@ class RopeSpec:
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSpec:
-    """The whole model's dimensions, whatever share of it one rank holds."""
+    """The dimensions of a model, or of the share of it that one rank holds."""
 
     architecture: str
     """As in `config.json`, such as `LlamaForCausalLM`."""
@@ -174,11 +174,19 @@ class ModelSpec:
     task: Task = "generate"
     details: Mapping[str, Any] = field(default_factory=dict)
     """Whatever else the architecture's own code needs. Other plugins must not rely on it."""
+    share_of: ModelSpec | None = None
+    feeds_stage: bool = False
+    """It is a pipeline's stage, and not the last. Every step wants all its rows."""
+
+    @property
+    def whole(self) -> ModelSpec:
+        """The model that the ranks hold between them."""
+        return self.share_of or self
 
     @property
     def output_size(self) -> int:
-        """The width of a row of logits. For a model that embeds, those are its hidden states."""
-        return self.hidden_size if self.task == "embed" else self.vocab_size
+        """The width of a row of logits. Without a head, those are the hidden states."""
+        return self.hidden_size if self.task == "embed" or self.feeds_stage else self.vocab_size
 
     @property
     def has_blocks(self) -> bool:

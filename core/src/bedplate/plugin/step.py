@@ -24,6 +24,15 @@ class SequenceShape:
 
 
 @dataclass(frozen=True, kw_only=True)
+class GroupShape:
+    """The steps that all replicas are running at this moment."""
+
+    most_tokens: int
+    is_decode: bool
+    """It holds for every one of them."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Step:
     """The new tokens of several sequences, end to end. Plain host data: read it, never change it.
 
@@ -31,6 +40,7 @@ class Step:
     """
 
     token_ids: Sequence[int]
+    """In a pipeline's later stages they index the hidden states that the stage before has sent."""
     query_lens: Sequence[int]
     """Per sequence: its tokens in this step, at least one."""
     cached_lens: Sequence[int]
@@ -43,6 +53,11 @@ class Step:
     """Per sequence: where its recurrent state is. Running a step twice would advance that twice."""
     kind: StepKind = "real"
     """A "dummy" step warms up and a "profile" step measures; both write only to scratch."""
+    group: GroupShape | None = None
+    """Set under `Manifest.replicas_in_step`, where an idle replica gets a dummy step.
+
+    None means that all who must keep in step have a step of this very shape.
+    """
 
     @classmethod
     def made_up(
@@ -77,6 +92,7 @@ class Step:
             rows=range(len(self.token_ids) + added),
             state_slots=[*self.state_slots, *[cache.scratch_slot] * added],
             kind=self.kind,
+            group=self.group,
         )
 
     @property

@@ -12,7 +12,16 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 WeightRole = Literal[
-    "embedding", "head", "linear", "stack", "router", "bias", "norm", "parameter", "rotary_table"
+    "embedding",
+    "head",
+    "linear",
+    "stack",
+    "router",
+    "bias",
+    "norm",
+    "parameter",
+    "rotary_table",
+    "inflow",
 ]
 """Which ops read a weight, and its shape. Leave a role that you don't know to the fallback.
 
@@ -25,6 +34,8 @@ WeightRole = Literal[
 - `norm`, `[size]`: `rms_norm` and `layer_norm`.
 - `parameter`, small and of any shape: the op that names it.
 - `rotary_table`, `[max_model_len, size]`: `rotary`. A row holds cosines, then sines.
+- `inflow`, `[max_num_batched_tokens, hidden]`: `fill` and `embed`. A pipeline's later stages have
+  it in place of an embedding, so a runner needs no other way to feed them.
 """
 
 

@@ -34,6 +34,7 @@ from bedplate.reference.attention import (
     latent_attention,
     paged_attention,
 )
+from bedplate.reference.collectives import TensorGroup
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -47,8 +48,9 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 class ReferenceOps(Ops):
     """Activations have the weights' dtype; norms, rotation, attention and state work in float32."""
 
-    def __init__(self, torch_device: str, config: Config) -> None:
+    def __init__(self, torch_device: str, config: Config, group: TensorGroup | None = None) -> None:
         self._device = torch_device
+        self._group = group
         self._dtype: torch.dtype = getattr(torch, config.dtype)
         self._has_blocks, self._needs_runs = config.model.has_blocks, config.model.needs_runs
 
@@ -83,6 +85,9 @@ class ReferenceOps(Ops):
 
     def embed(self, ids: Tensor, table: Weight) -> Tensor:
         return torch.index_select(table.data, 0, ids)
+
+    def fill(self, inflow: Weight, rows: Tensor) -> None:
+        inflow.data[: len(rows)].copy_(rows.to(self._dtype))
 
     def linear(self, x: Tensor, weight: Weight, bias: Weight | None = None) -> Tensor:
         return functional.linear(x, weight.data, None if bias is None else bias.data)
@@ -222,6 +227,12 @@ class ReferenceOps(Ops):
 
     def select_rows(self, x: Tensor, rows: Tensor) -> Tensor:
         return torch.index_select(x, 0, rows)
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        return x if self._group is None else self._group.all_reduce(x)
+
+    def all_gather(self, x: Tensor) -> Tensor:
+        return x if self._group is None else self._group.all_gather(x)
 
     def apply(self, name: str, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
         return function(*inputs)

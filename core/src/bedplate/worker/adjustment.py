@@ -53,11 +53,13 @@ def _for_the_model(config: Config) -> Iterator[Adjustment]:
         reason = "in an encoder, each token depends on those after it"
         for setting in ("enable_prefix_caching", "enable_chunked_prefill"):
             yield Adjustment(setting=setting, value=False, reason=reason)
+        yield Adjustment(setting="kv_connector", value=None, reason=reason)
     if model.task == "embed":
         yield Adjustment(setting="speculative", value=None, reason="the model generates nothing")
     if model.state_size:
         reason = "recurrent state is kept only for a sequence's latest token"
         yield Adjustment(setting="enable_prefix_caching", value=False, reason=reason)
+        yield Adjustment(setting="kv_connector", value=None, reason=reason)
         reason = "recurrent state cannot go back to before a wrong guess"
         yield Adjustment(setting="speculative", value=None, reason=reason)
         slot_bytes = config.state_bytes // (config.num_state_slots + 1)

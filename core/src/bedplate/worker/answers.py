@@ -27,12 +27,14 @@ from bedplate.plugin import (
     Settings,
     WarmUp,
 )
+from bedplate.plugin.experimental import Executor, KvConnector
 from bedplate.plugin.validation import explain
+from bedplate.worker.placing import FIXED_BY_THE_WORKERS
 
 Arguments: TypeAlias = Mapping[str, Any]
 
 # These have had their effect by the time that plugins are asked.
-_FIXED_SETTINGS = ("device", "runner", "disabled_plugins", "simulate", "revision")
+_FIXED_SETTINGS = (*FIXED_BY_THE_WORKERS, "revision")
 
 
 class BadAnswerError(Exception):
@@ -167,6 +169,14 @@ def _drafter(answer: Any, _: Arguments) -> None:
     _expect(callable(answer), "a callable that makes a Drafter")
 
 
+def _executor(answer: Any, _: Arguments) -> None:
+    _expect(isinstance(answer, Executor), "an Executor")
+
+
+def _kv_connector(answer: Any, _: Arguments) -> None:
+    _expect(isinstance(answer, KvConnector), "a KvConnector")
+
+
 _CHECKS: dict[str, Callable[[Any, Arguments], None]] = {
     "bedplate_probe": _probe,
     "bedplate_models": _models,
@@ -183,6 +193,8 @@ _CHECKS: dict[str, Callable[[Any, Arguments], None]] = {
     "bedplate_logits_processor": _logits_processor,
     "bedplate_shard_metadata": _shard_metadata,
     "bedplate_drafter": _drafter,
+    "bedplate_executor": _executor,
+    "bedplate_kv_connector": _kv_connector,
 }
 
 

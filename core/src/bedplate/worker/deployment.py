@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import gc
+import os
 import secrets
+import socket
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
+from bedplate.models.shares.stage import build_model
+from bedplate.models.shares.weights import weights_of_rank
 from bedplate.plugin import (
     Cache,
     CacheCost,
@@ -26,20 +30,23 @@ from bedplate.plugin import (
     WarmUp,
     format_bytes,
 )
+from bedplate.plugin.experimental import Prefix
 from bedplate.reference.ops import ReferenceOps
 from bedplate.worker.eager import EagerRunner
 from bedplate.worker.launch import Launch
+from bedplate.worker.peers import Peers
 from bedplate.worker.phases import Phases, clean_up
 from bedplate.worker.plan import ALL_TAGS, Plan
 from bedplate.worker.selection import status_of
 from bedplate.worker.sizing import largest_step, size_cache
+from bedplate.worker.transfer import Transfer
 from bedplate.worker.weights import WeightStore
 
 
 class Deployment:
     plan: Plan
 
-    def __init__(self, launch: Launch, device: Device, phases: Phases) -> None:
+    def __init__(self, launch: Launch, device: Device, phases: Phases, peers: Peers) -> None:
         self.launch = launch
         self.held: set[MemoryTag] = set()
         """What is on the device. It can run steps when that is everything."""
@@ -47,35 +54,47 @@ class Deployment:
         self._config, self._hooks = launch.config, launch.hooks
         self._device = device
         self._phases = phases
+        self._peers = peers
+        self._transfer: Transfer | None = None
         self._model: Model | None = None
         self._cache: Cache | None = None
         with phases.reporting("load the weights"):
-            specs = launch.model_class.weight_specs(self._config)
-            fallback = ReferenceOps(device.torch_device, self._config)
+            specs = weights_of_rank(launch.model_class, self._config)
+            group = peers.groups.tensor if peers.groups and peers.groups.tensor.size > 1 else None
+            fallback = ReferenceOps(device.torch_device, self._config, group)
             ops = self._hooks.ops(self._config, device, fallback, specs)
             self.store = WeightStore(launch, device, ops, specs)
 
     def start(self, progress: Progress, *, is_swap: bool) -> Plan:
         """Read the checkpoint and size a cache. A runner from an earlier start is used again."""
-        with self._taking(ALL_TAGS):
-            with self._phases.timing("load the weights"):
-                self.held.add("weights")
-                fingerprint = self.store.load(progress)
-            plan = self._prepare(max(0, self._phases.done[-1].memory_bytes), progress)
-            if is_swap:
-                progress("Swapping", 1, 1)  # the caller's last chance to cancel
-        self.plan = plan
+        transfer = None
+        with self._taking(ALL_TAGS), ExitStack() as undo:
+            with self._peers.all_or_none():
+                with self._phases.timing("load the weights"):
+                    self.held.add("weights")
+                    fingerprint = self.store.load(progress)
+                if self._config.settings.kv_connector:
+                    transfer = Transfer(self.launch, fingerprint)
+                    undo.callback(clean_up, transfer.connector.close)
+            with self._peers.all_or_none(computes=True):
+                plan = self._prepare(max(0, self._phases.done[-1].memory_bytes), transfer, progress)
+                if is_swap:
+                    progress("Swapping", 1, 1)  # the caller's last chance to cancel
+            undo.pop_all()
+        self.settle()
+        self.plan, self._transfer = plan, transfer
         self.store.settle(fingerprint)
         return plan
 
     def wake(self, tags: Collection[MemoryTag], progress: Progress) -> None:
         if not (missing := set(tags) - self.held):
             return
-        with self._taking(missing):
+        with self._taking(missing), self._peers.all_or_none(computes=True):
             if "weights" in missing:
                 with self._phases.timing("load the weights"):
                     self.held.add("weights")
                     self.store.reload(progress)
+                self._peers.agree()
                 self._attach_runner()
             if "kv_cache" in missing:
                 self._allocate_cache(self.plan.num_blocks, self.plan.cache_cost, is_back=True)
@@ -86,44 +105,77 @@ class Deployment:
 
     def sleep(self, level: int) -> None:
         """What can refuse comes first, so a refusal leaves everything in place."""
-        with self._phases.reporting("sleep"):
+        with self._getting_ready(), self._phases.reporting("sleep"):
             if self.runner:
                 self.runner.check_sleep()
             if level == 2:
                 self.store.rely_on_disk()
-                self.store.settle()
             elif "weights" in self.held:
                 self.store.park()
+        if level == 2:
+            self.store.settle()
+        with self._phases.reporting("sleep"):
             self._release(ALL_TAGS)
 
     def make_way(self, *, may_return: bool) -> None:
         """Free the device. If a successor fails, `wake` must undo this."""
-        with self._phases.reporting("unload the model"):
+        with self._getting_ready(), self._phases.reporting("unload the model"):
             if may_return and "weights" in self.held:
                 self.store.insure()
+        with self._peers.all_or_none(), self._phases.reporting("unload the model"):
             try:
                 if self.runner:
                     self.runner.check_sleep()
             except UnsupportedError:
                 self._close_runner()
-            self._release(ALL_TAGS)
+            finally:
+                self._release(ALL_TAGS)
+
+    def load_blocks(self, prefix: Prefix, num_present: int) -> int:
+        assert self._transfer
+        assert self._cache
+        return self._transfer.load(prefix, num_present, self._cache)
+
+    def save_blocks(self, prefix: Prefix) -> None:
+        assert self._transfer
+        assert self._cache
+        self._transfer.save(prefix, self._cache)
+
+    def settle(self) -> None:
+        """Drop what only the weights that were loaded last would need."""
+        transfer, self._transfer = self._transfer, None
+        self.store.settle()
+        if transfer:
+            clean_up(transfer.connector.close)
 
     def close(self) -> None:
         with ExitStack() as undo:
-            undo.callback(self.store.settle)
+            undo.callback(self.settle)
             undo.callback(self.store.drop)
             undo.callback(self.held.clear)
             self._close_runner()
 
-    def _prepare(self, weights_bytes: int, progress: Progress) -> Plan:
+    @contextmanager
+    def _getting_ready(self) -> Iterator[None]:
+        """If any rank cannot let go of its weights, no other should keep a copy of its own."""
+        try:
+            with self._peers.all_or_none():
+                yield
+        except BaseException:
+            if "weights" in self.held:
+                self.store.settle()
+            raise
+
+    def _prepare(self, weights_bytes: int, transfer: Transfer | None, progress: Progress) -> Plan:
         config, hooks, device = self._config, self._hooks, self._device
         is_back = self.runner is not None
         runner = self._attach_runner()
+        self._peers.agree()
         with self._phases.timing("determine the memory"):
             cost = hooks.cache_cost(config, device)
             budget = self._determine_memory(runner, weights_bytes)
             limits = hooks.limit_memory(config, device, budget, cost)
-            size = size_cache(config, budget, limits, cost)
+            size = size_cache(config, budget, limits, cost, self._peers)
         self._allocate_cache(size.num_blocks, cost, is_back=is_back)
         warm_ups = self._warm_up(progress)
         with self._phases.reporting("seed and describe itself"):
@@ -131,6 +183,10 @@ class Deployment:
             seed = secrets.randbits(63) if config.settings.seed is None else config.settings.seed
             device.seed(seed)
             facts = {**device.describe(), **runner.model.ops.describe(), **runner.describe()}
+            handshake = transfer.connector.handshake() if transfer else None
+        place = config.placement
+        if place.world_size > 1:
+            facts["process"] = f"{os.getpid()} on {socket.gethostname()}"
         return Plan(
             config=config,
             device=hooks.plugins[0].name,
@@ -145,6 +201,9 @@ class Deployment:
             warm_ups=tuple(warm_ups),
             phases=tuple(self._phases.done),
             seed=seed,
+            kv_handshakes={(place.pipeline_rank, place.tensor_rank): handshake}
+            if handshake
+            else {},
         )
 
     def _attach_runner(self) -> Runner:
@@ -153,8 +212,8 @@ class Deployment:
                 self.runner.restore({"weights"})
                 return self.runner
             store = self.store
-            self._model = self._model or self.launch.model_class(
-                self._config, store.weights, store.ops
+            self._model = self._model or build_model(
+                self.launch.model_class, self._config, store.weights, store.ops
             )
             runner = self._hooks.wrap_graph(self._config, self._device, EagerRunner(self._model))
             self.runner = runner
@@ -193,6 +252,7 @@ class Deployment:
         runner, cache = self.runner, self._cache
         assert runner
         assert cache
+        self._peers.agree()
         with self._phases.timing("warm up"):
             run_step = self._step_runner(runner, cache, "dummy")
             return self._hooks.warm_up(

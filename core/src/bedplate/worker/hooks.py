@@ -31,12 +31,18 @@ from bedplate.plugin import (
     WeightSpec,
 )
 from bedplate.plugin.errors import suggest
-from bedplate.plugin.experimental import Drafter
+from bedplate.plugin.experimental import Drafter, Executor, KvConnector
 from bedplate.worker import defaults
 from bedplate.worker.guard import Guard
 from bedplate.worker.plugins import Plugin, new_manager
 
-_DRAFTER = "bedplate_drafter"
+NAMING_SETTINGS = {
+    "speculative": ("bedplate_drafter", "drafter"),
+    "executor": ("bedplate_executor", "executor"),
+    "kv_connector": ("bedplate_kv_connector", "KV connector"),
+}
+"""Each names a plugin, which answers this hook and is called by this noun."""
+CORE_EXECUTORS = ("in-process", "mp")
 
 
 class Hooks:
@@ -164,22 +170,33 @@ class Hooks:
     ) -> list[Mapping[str, bytes]]:
         return list(reversed(self._hook.bedplate_shard_metadata(config=config, tensors=tensors)))
 
-    def find_drafter(self, name: str) -> Plugin:
-        drafters = {p.name: p for p in self.plugins if p.answers(_DRAFTER) and not p.error}
-        if name not in drafters:
+    def find_named(self, setting: str, name: str) -> Plugin:
+        """Return the plugin that one of `NAMING_SETTINGS` asks for."""
+        hook, noun = NAMING_SETTINGS[setting]
+        offered = {p.name: p for p in self.plugins if p.answers(hook) and not p.error}
+        if name not in offered:
+            known = [*offered, *(CORE_EXECUTORS if setting == "executor" else ())]
             raise SettingsError(
-                f"No drafter named {name!r} is installed and enabled. {suggest(name, drafters)}"
+                f"No {noun} named {name!r} is installed and enabled. {suggest(name, known)}"
             )
-        return drafters[name]
+        return offered[name]
 
-    def drafter(self, config: Config) -> Callable[[], Drafter] | None:
-        """Ask the plugin that `speculative` names, if it names one, and none of its rivals."""
-        if config.settings.speculative is None:
-            return None
-        chosen = self.find_drafter(config.settings.speculative)
-        asked = Hooks([p for p in self.plugins if p is chosen or not p.answers(_DRAFTER)])
-        if (answer := asked._hook.bedplate_drafter(config=config)) is None:
+    def drafter(self, config: Config) -> Callable[[], Drafter]:
+        return cast("Callable[[], Drafter]", self._ask_named("speculative", config))
+
+    def executor(self, config: Config) -> Executor:
+        return cast(Executor, self._ask_named("executor", config))
+
+    def kv_connector(self, config: Config, checksum: str) -> KvConnector:
+        return cast(KvConnector, self._ask_named("kv_connector", config, checksum=checksum))
+
+    def _ask_named(self, setting: str, config: Config, **arguments: object) -> object:
+        """Ask the plugin that the setting names, and none of its rivals."""
+        hook, _ = NAMING_SETTINGS[setting]
+        chosen = self.find_named(setting, getattr(config.settings, setting))
+        asked = Hooks([p for p in self.plugins if p is chosen or not p.answers(hook)])
+        if (answer := getattr(asked._hook, hook)(config=config, **arguments)) is None:
             raise chosen.error or PluginError(
-                chosen.name, f"answered {_DRAFTER} with None. Update it, or unset `speculative`."
+                chosen.name, f"answered {hook} with None. Update it, or unset `{setting}`."
             )
-        return cast("Callable[[], Drafter]", answer)
+        return answer

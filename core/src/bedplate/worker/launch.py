@@ -11,6 +11,7 @@ from typing import Any
 from bedplate.models.description import describe_model
 from bedplate.models.recipe import read_recipe
 from bedplate.models.sharded.manifest import ShardManifest, read_manifest
+from bedplate.models.shares.division import check_division
 from bedplate.models.source import find_checkpoint
 from bedplate.plugin import (
     Adjustment,
@@ -25,19 +26,14 @@ from bedplate.plugin import (
     SequenceStart,
     Settings,
     SettingsError,
-    UnsupportedError,
 )
 from bedplate.plugin.errors import suggest
 from bedplate.worker.adjustment import settle
 from bedplate.worker.defaults import CORE
-from bedplate.worker.hooks import Hooks
+from bedplate.worker.hooks import CORE_EXECUTORS, NAMING_SETTINGS, Hooks
+from bedplate.worker.placing import FIXED_BY_THE_WORKERS, MOST_RANKS, world_size
 from bedplate.worker.selection import select_plugins
 from bedplate.worker.user_settings import OptionValues, read_settings
-
-_FIXED_BY_THE_WORKER = (
-    *("device", "runner", "disabled_plugins", "simulate", "executor"),
-    *("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"),
-)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +44,11 @@ class Launch:
     folder: Path
     model_class: type[Model]
     hooks: Hooks
+
+    @property
+    def replicas_in_step(self) -> bool:
+        wanted = any(p.manifest.replicas_in_step for p in self.hooks.plugins if not p.error)
+        return wanted and self.config.settings.data_parallel_size > 1
 
     def logits_processors(
         self, params: SamplingParams, sequence: SequenceStart
@@ -72,8 +73,9 @@ def prepare_launch(
 ) -> Launch:
     chosen = read_settings(settings)
     option_values = OptionValues(options)
+    named = {getattr(chosen, setting) for setting in NAMING_SETTINGS}
     selected = select_plugins(
-        chosen, plugins, lambda name: name == chosen.speculative or option_values.addresses(name)
+        chosen, plugins, lambda name: name in named or option_values.addresses(name)
     )
     plugin_options = option_values.validate(selected)
     return _configure(model, chosen, Hooks(selected), plugin_options, progress)
@@ -84,7 +86,7 @@ def prepare_swap(
 ) -> Launch:
     """Return the launch of another model on the device that `first` took, with its plugins."""
     chosen = read_settings(settings)
-    for name in _FIXED_BY_THE_WORKER:
+    for name in FIXED_BY_THE_WORKERS:
         value, fixed = getattr(chosen, name), getattr(first.config.settings, name)
         if name in chosen.model_fields_set and value != fixed:
             raise SettingsError(
@@ -94,7 +96,7 @@ def prepare_swap(
     # A variable may have set them, and have been changed since.
     kept = {
         name: getattr(first.config.settings, name)
-        for name in first.config.given.intersection(_FIXED_BY_THE_WORKER)
+        for name in first.config.given.intersection(FIXED_BY_THE_WORKERS)
     }
     plugin_options = first.config.plugin_options
     return _configure(model, chosen.model_copy(update=kept), first.hooks, plugin_options, progress)
@@ -107,8 +109,8 @@ def _configure(
     plugin_options: Mapping[str, Options],
     progress: Progress,
 ) -> Launch:
-    _refuse_unimplemented(chosen)
-    _check_drafter(chosen, hooks, plugin_options)
+    _check_ranks(chosen)
+    _check_named(chosen, hooks, plugin_options)
     models = hooks.models()
 
     folder = find_checkpoint(
@@ -129,6 +131,7 @@ def _configure(
             f"max_model_len is {config.max_model_len}, but this model has positions for only "
             f"{spec.max_positions} tokens. Set it to that or less."
         )
+    check_division(model_class, config)
     return Launch(config=config, folder=folder, model_class=model_class, hooks=hooks)
 
 
@@ -160,24 +163,29 @@ def _as_saved(chosen: Settings, manifest: ShardManifest, folder: Path) -> Settin
     return chosen.model_copy(update={"quantization": manifest.quantization})
 
 
-def _check_drafter(settings: Settings, hooks: Hooks, with_options: Collection[str]) -> None:
+def _check_named(settings: Settings, hooks: Hooks, with_options: Collection[str]) -> None:
     """A mistake should not have to wait for a download, nor an option go unheeded."""
-    if settings.speculative is not None:
-        hooks.find_drafter(settings.speculative)
-    for plugin in hooks.plugins:
-        only_drafts = {name for name, _ in plugin.impls} == {"bedplate_drafter"}
-        if only_drafts and plugin.name in with_options and plugin.name != settings.speculative:
-            raise SettingsError(
-                f"Options were given for the drafter {plugin.name!r}, which is not in use. "
-                f"Set speculative={plugin.name!r}, or leave them out."
-            )
+    for setting, (hook, noun) in NAMING_SETTINGS.items():
+        name = getattr(settings, setting)
+        if name is not None and not (setting == "executor" and name in CORE_EXECUTORS):
+            hooks.find_named(setting, name)
+        for plugin in hooks.plugins:
+            does_no_more = {name for name, _ in plugin.impls} - {"bedplate_adjust_config"} == {hook}
+            if does_no_more and plugin.name in with_options and plugin.name != name:
+                raise SettingsError(
+                    f"Options were given for the {noun} {plugin.name!r}, which is not in use. "
+                    f"Set {setting}={plugin.name!r}, or leave them out."
+                )
 
 
-def _refuse_unimplemented(settings: Settings) -> None:
-    for name in ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"):
-        if getattr(settings, name) > 1:
-            raise UnsupportedError(f"An engine runs on one rank, so {name} must be 1.")
-    if settings.executor not in (None, "in-process", "mp"):
-        raise UnsupportedError(
-            f"There is no executor {settings.executor!r}. Use 'in-process' or 'mp'."
+def _check_ranks(settings: Settings) -> None:
+    count = world_size(settings)
+    if count > MOST_RANKS:
+        raise SettingsError(
+            f"The three parallel sizes make {count:,} ranks. Lower them to {MOST_RANKS:,} or fewer."
+        )
+    if count > 1 and settings.executor == "in-process":
+        raise SettingsError(
+            f"The executor 'in-process' has one rank, but the parallel sizes make {count}. "
+            "Leave `executor` out, or use 'mp'."
         )

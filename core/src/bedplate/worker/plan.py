@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from bedplate.plugin import (
     Adjustment,
@@ -31,7 +32,10 @@ class Phase:
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """How an engine was set up. `bedplate plan` prints it."""
+    """How an engine was set up. `bedplate plan` prints it.
+
+    With several ranks, the facts, sizes in bytes and times are those of the first.
+    """
 
     config: Config
     device: str
@@ -49,6 +53,10 @@ class Plan:
     warm_ups: tuple[WarmUp, ...]
     phases: tuple[Phase, ...]
     seed: int
+    ranks: tuple[Plan, ...] = ()
+    """Each rank's own, if there are several."""
+    kv_handshakes: Mapping[tuple[int, int], Mapping[str, Any]] = field(default_factory=dict)
+    """What the KV connectors tell their peers, by pipeline rank and tensor rank."""
 
     @property
     def cache_bytes(self) -> int:

@@ -21,6 +21,7 @@ from bedplate.plugin import (
     format_bytes,
 )
 from bedplate.worker.defaults import CORE
+from bedplate.worker.peers import Peers
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,8 +54,13 @@ def _largest_shapes(config: Config) -> list[SequenceShape]:
 
 
 def size_cache(
-    config: Config, budget: MemoryBudget, limits: Sequence[MemoryLimit], cost: CacheCost
+    config: Config,
+    budget: MemoryBudget,
+    limits: Sequence[MemoryLimit],
+    cost: CacheCost,
+    peers: Peers,
 ) -> CacheSize:
+    """One scheduler hands out every rank's blocks, so all get as many as the poorest."""
     if (wanted := config.settings.kv_cache_memory_bytes) is not None:
         if wanted > budget.cache_bytes:
             changes = (a for a in config.adjustments if a.setting == "kv_cache_memory_bytes")
@@ -90,7 +96,6 @@ def size_cache(
             f"The smallest KV cache needs {format_bytes(cost.total_bytes(1))}, but {cause}. "
             f"Use a smaller model, or {remedy}."
         )
-    adjustments = []
     if capacity < config.max_model_len:
         if "max_model_len" in config.given:
             needed = format_bytes(cost.total_bytes(config.max_blocks_per_seq))
@@ -99,6 +104,15 @@ def size_cache(
                 f"{cause}. Set max_model_len to {capacity} or less, or {remedy}."
             )
         logger.warning("The context is cut to {} tokens, because {}.", capacity, cause)
+    if (agreed := peers.agree(num_blocks)) < num_blocks:
+        num_blocks, capacity = agreed, agreed * config.settings.block_size
+        reason = "another rank has room for no more blocks"
+        limits = [
+            *limits,
+            MemoryLimit(cache_bytes=cost.total_bytes(agreed), reason=reason, by=CORE),
+        ]
+    adjustments = []
+    if capacity < config.max_model_len:
         adjustments.append(
             Adjustment(
                 setting="max_model_len",

@@ -14,26 +14,28 @@ from typing import TYPE_CHECKING, Any
 from loguru import logger
 
 from bedplate.models.sharded.parts import Shard, write_parts
+from bedplate.models.shares.division import config_of_rank, rank_in_replica
 from bedplate.plugin import (
     Config,
     Device,
-    DeviceError,
     EngineError,
     MemoryReading,
     MemoryTag,
     Model,
     ModelError,
-    Placement,
     Profiler,
     Progress,
     Step,
 )
+from bedplate.plugin.experimental import Prefix
 from bedplate.worker.capabilities import check_capabilities
 from bedplate.worker.launch import Launch
+from bedplate.worker.peers import Peers
 from bedplate.worker.phases import Phases, cancellable, clean_up, ignore_progress
 from bedplate.worker.plan import Plan
 from bedplate.worker.plugins import summarise
 from bedplate.worker.profiling import TorchProfiler
+from bedplate.worker.stepping import run_step
 
 if TYPE_CHECKING:
     import numpy as np
@@ -53,12 +55,13 @@ class Worker:
 
     _device: Device
 
-    def __init__(self, launch: Launch) -> None:
+    def __init__(self, launch: Launch, peers: Peers | None = None) -> None:
         self.counters: Mapping[str, int] = {}
         """The runners', as of the latest step."""
-        self._launch = launch
+        self._peers = peers = peers or Peers()
+        self._placement = peers.placement
+        self._launch = replace(launch, config=config_of_rank(launch.config, peers.placement))
         self._hooks = launch.hooks
-        self._placement = Placement()
         self._phases = Phases(launch.hooks)
         self._active: Deployment | None = None
         self._stash: list[Deployment] = []  # the least recently used first
@@ -77,26 +80,30 @@ class Worker:
                 check_capabilities(device.capabilities, config, self._hooks.plugins)
                 # Its environment is now set. Later, it would count as weights.
                 importlib.import_module("torch")
+                self._cleanup.callback(self._peers.close)
+                self._peers.connect(config, device)
             self._cleanup.callback(self._close_models)
             return self._swap_in(self._launch, progress)
         except BaseException:
             clean_up(self.close)
             raise
 
-    def run(self, step: Step) -> NDArray[np.float32]:
-        """Return the logits of `step.rows`, which stay valid until the next call."""
+    def run(self, step: Step) -> NDArray[np.float32] | None:
+        """The logits stay valid until the next call."""
         assert self._active
         runner = self._active.runner
         assert runner
-        logits = runner.run(step)
-        expected = (len(step.rows), self._active.launch.config.model.output_size)
-        if (shape := getattr(logits, "shape", None)) != expected:
-            raise DeviceError(
-                f"The runner {type(runner).__qualname__} returned logits of shape {shape}, "
-                f"not {expected}. Update or disable the plugin that supplies it."
-            )
+        logits = run_step(step, runner, self._active.launch.config, self._peers.groups)
         self.counters = dict(runner.counters())
-        return logits.cpu().float().numpy()
+        return logits
+
+    def load_blocks(self, prefix: Prefix, num_present: int) -> int:
+        assert self._active
+        return self._active.load_blocks(prefix, num_present)
+
+    def save_blocks(self, prefix: Prefix) -> None:
+        assert self._active
+        self._active.save_blocks(prefix)
 
     def held(self) -> frozenset[MemoryTag] | None:
         """Return what the model has on the device, or None if there is no model."""
@@ -117,8 +124,10 @@ class Worker:
         self, config: Config, folder: Path, model_class: type[Model], progress: Progress
     ) -> Plan:
         """Serve another model or, if that fails, the present one as before."""
-        check_capabilities(self._device.capabilities, config, self._hooks.plugins)
-        self._set_environment(config)
+        config = config_of_rank(config, self._placement)
+        with self._peers.all_or_none():
+            check_capabilities(self._device.capabilities, config, self._hooks.plugins)
+            self._set_environment(config)
         self._phases.done.clear()
         launch = replace(self._launch, config=config, folder=folder, model_class=model_class)
         return self._swap_in(launch, progress)
@@ -139,21 +148,31 @@ class Worker:
             return self._device.memory()
 
     def save(self, folder: Path, pattern: str, max_size: int, progress: Progress) -> Shard:
+        from bedplate.models.shares.weights import saved_name  # It imports torch.
+
         assert self._active
+        config = self._active.launch.config
         with cancellable(progress) as report, self._phases.reporting("export the weights"):
-            weights = self._active.store.export(report)
+            weights = ((saved_name(n, config), x) for n, x in self._active.store.export(report))
             try:
-                return write_parts(folder, weights, self._placement.rank, pattern, max_size)
+                return write_parts(folder, weights, rank_in_replica(config), pattern, max_size)
             except OSError as error:
                 raise ModelError(f"Cannot write a part: {summarise(error)}.") from error
 
     def start_profile(self) -> None:
-        with self._phases.reporting("start its profiler"):
-            profiler = self._device.profiler() or TorchProfiler(self._device.profiler_activities)
-            profiler.start()
-        self._profiler = profiler
+        device = self._device
+        try:
+            with self._peers.all_or_none(), self._phases.reporting("start its profiler"):
+                profiler = device.profiler() or TorchProfiler(device.profiler_activities)
+                profiler.start()
+                self._profiler = profiler
+        except BaseException:
+            if self._profiler:
+                clean_up(self.stop_profile)
+            raise
 
-    def stop_profile(self) -> Mapping[str, Any]:
+    def stop_profile(self) -> tuple[int, Mapping[str, Any]]:
+        """Return its rank too."""
         profiler, self._profiler = self._profiler, None
         assert profiler
         with self._phases.reporting("stop its profiler"):
@@ -161,10 +180,7 @@ class Worker:
                 self._device.synchronize()
             finally:
                 trace = profiler.stop()
-        return trace
-
-    def check_alive(self) -> None:
-        """It is, since it shares the caller's process."""
+        return self._placement.rank, trace
 
     def close(self) -> None:
         if self._profiler:
@@ -182,7 +198,10 @@ class Worker:
             with cancellable(progress) as report:
                 if previous:
                     previous.make_way(may_return=True)
-                incoming = incoming or Deployment(launch, self._device, self._phases)
+                with self._peers.all_or_none():
+                    incoming = incoming or Deployment(
+                        launch, self._device, self._phases, self._peers
+                    )
                 plan = incoming.start(report, is_swap=previous is not None)
         except BaseException as error:
             if incoming and incoming is not previous:
@@ -209,7 +228,7 @@ class Worker:
         self._count()
 
     def _put_away(self, outgoing: Deployment) -> None:
-        outgoing.store.settle()
+        outgoing.settle()
         if outgoing.runner:
             self._stash.append(outgoing)
         while len(self._stash) > STASH_SIZE:

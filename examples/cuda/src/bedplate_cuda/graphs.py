@@ -20,7 +20,7 @@ class GraphRunner(Runner):
         self._captures = 0
         self._cache: Cache | None = None
         # Every graph writes here. It is allocated now, so that the budget counts it.
-        shape = self._buckets[-1].num_seqs, config.model.vocab_size
+        shape = self._buckets[-1].num_seqs, config.model.output_size
         self._new_logits = partial(
             torch.empty, shape, dtype=torch.float32, device=device.torch_device
         )

@@ -33,6 +33,7 @@ def environment(config: Config) -> dict[str, str]:
 
 
 class AscendDevice(Device):
+    torch_device = "npu"  # the one that this thread has set
     collective_backend = "hccl"
     profiler_activities = ("CPU", "NPU")
     is_rc_mode = False
@@ -40,9 +41,8 @@ class AscendDevice(Device):
 
     def __init__(self, config: Config, placement: Placement, soc_versions: Container[int]) -> None:
         self.npu = npu = _import_sdk().npu
-        self.torch_device = f"npu:{placement.local_rank}"
         try:
-            npu.set_device(self.torch_device)
+            npu.set_device(f"npu:{placement.local_rank}")
         except RuntimeError as error:
             raise DeviceError(
                 f"Cannot take Ascend chip {placement.local_rank}: {_first_line(error)}. "

@@ -6,12 +6,21 @@ from bedplate.plugin import BudgetItem, CacheCost, Config, MemoryBudget, MemoryL
 
 
 def itemise_memory(
-    config: Config, memory: MemoryReading, weights_bytes: int, activation_bytes: int
+    config: Config,
+    memory: MemoryReading,
+    weights_bytes: int,
+    activation_bytes: int,
+    share_bytes: int | None = None,
 ) -> MemoryBudget:
-    """A host is shared, so `memory_utilization` is a share of what other programs leave."""
-    available = min(memory.total_bytes, memory.free_bytes + memory.used_bytes)
+    """A host is shared, so `memory_utilization` is a share of what other programs leave.
+
+    Beside other ranks, it may take only `share_bytes` of the free memory.
+    """
+    unused = min(memory.total_bytes, memory.free_bytes + memory.used_bytes)
+    available = unused if share_bytes is None else min(unused, share_bytes + memory.used_bytes)
     sizes = {
-        "other programs": memory.total_bytes - available,
+        "other programs": memory.total_bytes - unused,
+        **({} if share_bytes is None else {"left for other ranks": unused - available}),
         "kept free (memory_utilization)": int(available * (1 - config.settings.memory_utilization)),
         "rest of this process": max(0, memory.used_bytes - weights_bytes),
         "weights": weights_bytes,

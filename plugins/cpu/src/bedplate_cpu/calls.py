@@ -3,9 +3,15 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial, reduce
 from typing import Any, Generic, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
 
 from bedplate.plugin import (
     Activation,
@@ -23,6 +29,9 @@ from bedplate.plugin import (
 from bedplate_cpu import _native
 
 ValueT = TypeVar("ValueT")
+
+TORCH = "torch"
+"""The `kernel` of a call that has none. Its constant `function` takes inputs, then indices."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,13 +54,27 @@ class Call(Generic[ValueT]):
 class KernelOps(Ops, ABC):
     """Values are tensors or stand-ins for them; here, all that they need is a `shape`."""
 
+    num_ranks: int
+    """Those that share each layer."""
+
+    @property
+    def eager(self) -> KernelOps:
+        """The ones whose values are tensors."""
+        return self
+
     @abstractmethod
     def call(self, call: Call[Any], sequences: Any = None) -> Any:
         """Return the result of the call."""
 
     def embed(self, ids: Any, table: Weight) -> Any:
         width = table.spec.shape[1]
+        if table.spec.role == "inflow":
+            return self._in_torch(partial(_read_rows, table.data), width, indices={"ids": ids})
         return self.call(Call("embed", width, {}, {"ids": ids}, {"table": table.data}))
+
+    def embed_share(self, ids: Any, table: Weight, first_id: int) -> Any:
+        look_up = partial(Ops.embed_share, self.eager, table=table, first_id=first_id)
+        return self._in_torch(look_up, table.spec.shape[1], indices={"ids": ids})
 
     def linear(self, x: Any, weight: Weight, bias: Weight | None = None) -> Any:
         constants = {"matrix": weight.data, "bias": None if bias is None else bias.data}
@@ -196,6 +219,27 @@ class KernelOps(Ops, ABC):
     def select_rows(self, x: Any, rows: Any) -> Any:
         return self.call(Call("select_rows", x.shape[1], {"x": x}, {"rows": rows}))
 
+    def all_reduce(self, x: Any) -> Any:
+        return x if self.num_ranks == 1 else self._in_torch(self._sum_ranks, x.shape[1], {"x": x})
+
+    def all_gather(self, x: Any) -> Any:
+        if self.num_ranks == 1:
+            return x
+        return self._in_torch(self.fallback.all_gather, self.num_ranks * x.shape[1], {"x": x})
+
+    def _sum_ranks(self, x: Tensor) -> Tensor:
+        """gloo's own order of adding depends on a token's place in the batch."""
+        return reduce(torch.add, self.fallback.all_gather(x).chunk(self.num_ranks, dim=1))
+
+    def _in_torch(
+        self,
+        function: Callable[..., Tensor],
+        width: int,
+        inputs: Mapping[str, Any] | None = None,
+        indices: Mapping[str, Any] | None = None,
+    ) -> Any:
+        return self.call(Call(TORCH, width, inputs or {}, indices or {}, {"function": function}))
+
     def _recur(self, inputs: Mapping[str, Any], rates: Weight, batch: Batch, layer: int) -> Any:
         constants = {"rates": rates.data, "layer": layer}
         call = Call("recur", inputs["value"].shape[1], inputs, constants=constants)
@@ -211,3 +255,7 @@ class KernelOps(Ops, ABC):
         width = x.shape[1] // 2 if gated else x.shape[1]
         constants = {"activation": _native.Activation[kind], "gated": gated}
         return self.call(Call("activate", width, {"x": x}, constants=constants))
+
+
+def _read_rows(table: NDArray[np.float32], ids: Tensor) -> Tensor:
+    return torch.from_numpy(table[ids.numpy()])

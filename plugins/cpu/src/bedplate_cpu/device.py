@@ -58,12 +58,19 @@ class CpuDevice(Device):
 
         torch.get_num_threads()  # Its first call on a thread resets OpenMP, so let that come first.
         self.executor.adopt_calling_thread()
-        binds = cores.machine_nodes > 1 if options.bind_threads is None else options.bind_threads
+        self._ranks_here = placement.local_world_size
+        has_neighbours = self._ranks_here > 1 and not cores.is_shared
+        is_worthwhile = cores.machine_nodes > 1 or has_neighbours
+        binds = is_worthwhile if options.bind_threads is None else options.bind_threads
         self._is_bound = binds and self._bind_threads()
 
     def memory(self) -> MemoryReading:
         cores = self._cores
         return read_memory(cores.nodes if len(cores.nodes) < cores.machine_nodes else None)
+
+    def share_of_free_bytes(self) -> int:
+        """The engine's other ranks on this machine are sizing their caches from the same memory."""
+        return read_memory().free_bytes // self._ranks_here
 
     def trim(self) -> None:
         _native.trim_heap()

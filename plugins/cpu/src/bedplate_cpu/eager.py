@@ -13,7 +13,7 @@ from torch import Tensor
 from bedplate.plugin import Batch, Cache, Config, Ops, PortableWeight, Step, Weight, WeightSpec
 from bedplate_cpu import _native
 from bedplate_cpu.cache import CpuCache
-from bedplate_cpu.calls import Call, KernelOps
+from bedplate_cpu.calls import TORCH, Call, KernelOps
 from bedplate_cpu.device import CpuDevice
 from bedplate_cpu.formats import describe_formats
 from bedplate_cpu.packing import Packer
@@ -25,6 +25,7 @@ class CpuOps(KernelOps):
     def __init__(self, fallback: Ops, config: Config, device: CpuDevice) -> None:
         super().__init__(fallback)
         self.executor = device.executor
+        self.num_ranks = config.settings.tensor_parallel_size
         self._level = device.level
         self._packer = Packer(config, device)
         self._torch_ops: set[str] = set()
@@ -57,7 +58,15 @@ class CpuOps(KernelOps):
         sequences = locate_sequences(step, cache)
         return Batch(token_ids=token_ids, positions=positions, rows=rows, attention=sequences)
 
+    def fill(self, inflow: Weight, rows: Tensor) -> None:
+        inflow.data[: len(rows)] = rows.numpy()
+
     def call(self, call: Call[Tensor], sequences: _native.Sequences | None = None) -> Tensor:
+        if call.kernel == TORCH:
+            result: Tensor = call.constants["function"](
+                *call.inputs.values(), *call.indices.values()
+            )
+            return result
         out = np.empty((len(call.pacer), call.width), np.float32)
         buffers = [out, *(_with_adjacent_features(x).numpy() for x in call.inputs.values())]
         operands = {

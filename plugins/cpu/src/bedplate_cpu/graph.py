@@ -14,9 +14,10 @@ from torch import Tensor
 
 from bedplate.plugin import Cache, Config, Step
 from bedplate_cpu import _native
+from bedplate_cpu.calls import TORCH
 from bedplate_cpu.eager import index_lists, locate_sequences
 from bedplate_cpu.pages import map_pages
-from bedplate_cpu.recording import TORCH, Recording, Result, Value
+from bedplate_cpu.recording import Recording, Result, Value
 
 _Floats: TypeAlias = NDArray[np.float32]
 _Operand: TypeAlias = tuple[int, int, int]
@@ -27,14 +28,16 @@ class _TorchStage:
     function: Callable[..., Tensor]
     out: _Operand
     inputs: Sequence[_Operand]
+    lists: Sequence[int]
 
-    def run(self, buffers: Sequence[_Floats]) -> None:
-        result = self.function(*(_tensor(buffers, operand) for operand in self.inputs))
+    def run(self, buffers: Sequence[_Floats], indices: Sequence[NDArray[np.int64]]) -> None:
+        inputs = (_tensor(buffers, operand) for operand in self.inputs)
+        result = self.function(*inputs, *(torch.from_numpy(indices[n]) for n in self.lists))
         _tensor(buffers, self.out).copy_(result)
 
 
 class Graph:
-    """It is one native call, unless the model has ops with no kernel, which cut it into stages."""
+    """It is one native call, unless collectives or other ops with no kernel cut it into stages."""
 
     def __init__(self, recording: Recording, config: Config, executor: _native.Executor) -> None:
         self._executor = executor
@@ -49,14 +52,15 @@ class Graph:
         for result, call in recording.calls.items():
             out = operand(Value(result, 0, result.width))
             inputs = {name: operand(x) for name, x in call.inputs.items()}
+            lists = {name: int(number) for name, number in call.indices.items()}
             if call.kernel == TORCH:
+                function = call.constants["function"]
                 self._stages.append(
-                    _TorchStage(call.constants["function"], out, [*inputs.values()])
+                    _TorchStage(function, out, [*inputs.values()], [*lists.values()])
                 )
                 continue
             if not (self._stages and isinstance(self._stages[-1], _native.Program)):
                 self._stages.append(_native.Program())
-            lists = {name: int(number) for name, number in call.indices.items()}
             getattr(self._stages[-1], call.kernel)(out=out, **inputs, **lists, **call.constants)
         self._logits = operand(recording.logits)
         self.num_kernels = sum(call.kernel != TORCH for call in recording.calls.values())
@@ -75,7 +79,7 @@ class Graph:
         indices, sequences = index_lists(step), locate_sequences(step, cache)
         for stage in self._stages:
             if isinstance(stage, _TorchStage):
-                stage.run(buffers)
+                stage.run(buffers, indices)
             else:
                 stage.run(self._executor, buffers, indices, sequences)
         return _tensor(buffers, self._logits)

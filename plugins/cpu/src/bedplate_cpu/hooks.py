@@ -93,11 +93,13 @@ def bedplate_cache_cost(config: Config) -> CacheCost:
 
 @hookimpl
 def bedplate_determine_memory(
-    config: Config, device: Device, runner: Runner, weights_bytes: int
+    config: Config, device: CpuDevice, runner: Runner, weights_bytes: int
 ) -> MemoryBudget:
     from bedplate_cpu.replay import activation_bytes
 
-    return itemise_memory(config, device.memory(), weights_bytes, activation_bytes(runner))
+    share_bytes = device.share_of_free_bytes() if config.placement.local_world_size > 1 else None
+    activations = activation_bytes(runner)
+    return itemise_memory(config, device.memory(), weights_bytes, activations, share_bytes)
 
 
 @hookimpl

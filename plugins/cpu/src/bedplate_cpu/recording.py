@@ -16,9 +16,6 @@ from bedplate.plugin import Batch, Cache, Model
 from bedplate_cpu.calls import Call, KernelOps
 from bedplate_cpu.eager import CpuOps
 
-TORCH = "torch"
-"""The `kernel` of a call that has none. Its constant `function` does the work."""
-
 
 class IndexList(IntEnum):
     """In the order of `index_lists`."""
@@ -88,7 +85,12 @@ class _Recorder(KernelOps):
     def __init__(self, ops: CpuOps) -> None:
         super().__init__(ops.fallback)
         self._ops = ops
+        self.num_ranks = ops.num_ranks
         self.calls: dict[Result, Call[Any]] = {}
+
+    @property
+    def eager(self) -> KernelOps:
+        return self._ops
 
     def call(self, call: Call[Any], sequences: Any = None) -> Value:
         if not (
@@ -111,5 +113,4 @@ class _Recorder(KernelOps):
     def apply(self, name: str, function: Callable[..., Tensor], *inputs: Any) -> Any:
         samples = [torch.ones(1, x.width, dtype=torch.float32) for x in inputs]
         width = self._ops.apply(name, function, *samples).shape[1]
-        named = {str(index): x for index, x in enumerate(inputs)}
-        return self.call(Call(TORCH, width, named, constants={"function": function}))
+        return self._in_torch(function, width, {str(index): x for index, x in enumerate(inputs)})

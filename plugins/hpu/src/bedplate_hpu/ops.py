@@ -59,6 +59,12 @@ class HpuOps(Ops):
             runs=tuple(run for part in parts for run in part.runs),
         )
 
+    def fill(self, inflow: Weight, rows: Tensor) -> None:
+        """All of it, since in lazy mode each length of a slice would be a graph to compile."""
+        whole = torch.zeros(inflow.spec.shape, dtype=inflow.data.dtype)
+        whole[: len(rows)] = rows
+        inflow.data.copy_(whole)
+
     def rms_norm(self, x: Tensor, weight: Weight, eps: float) -> Tensor:
         runs = x.reshape(x.shape[0], x.shape[1] // weight.spec.shape[0], weight.spec.shape[0])
         normed: Tensor = FusedRMSNorm.apply(runs, weight.data, eps)

@@ -80,6 +80,8 @@ def bedplate_wrap_graph(config: Config, device: Npu310pDevice, runner: Runner) -
         return None
     # The kernel reads no more of a table than it needs, so one width serves every context.
     sizes = config.options(Npu310pOptions).capture_sizes
+    if config.settings.tensor_parallel_size > 1:  # The vendor allows two graphs with collectives.
+        sizes = (min(sizes), max(sizes))
     return GraphRunner(runner, config, device, sizes, [config.max_blocks_per_seq])
 
 

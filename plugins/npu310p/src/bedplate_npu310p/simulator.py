@@ -30,5 +30,5 @@ def bedplate_environment() -> dict[str, str]:
 
 @hookimpl(wrapper=True)
 def bedplate_init_device(config: Config) -> Generator[None, Device, Device]:
-    install_stand_in(config.options(Ascend310PSimulatorOptions))
+    install_stand_in(config.options(Ascend310PSimulatorOptions), config.placement)
     return (yield)

@@ -48,7 +48,7 @@ def config_attributes(
     config: Config, names: Collection[str], attention_type: Any
 ) -> dict[str, Any]:
     """Return each attribute of Xlite's `ModelConfig`, with its value."""
-    model, settings = config.model, config.settings
+    model, settings = config.model.whole, config.settings
     heads, rope = cast(AttentionSpec, model.layers[0]), cast(RopeSpec, model.rope)
     return {
         "vocab_size": model.vocab_size,
@@ -66,7 +66,10 @@ def config_attributes(
         "attn_type": attention_type,
         "qkv_bias": "layers.0.qkv_bias" in names,
         "qk_norm": "layers.0.q_norm" in names,
-        **dict.fromkeys(("def_tp_size", "def_dp_size", "moe_tp_size", "moe_ep_size"), 1),
+        "def_tp_size": settings.tensor_parallel_size,
+        "def_dp_size": settings.data_parallel_size,
+        "moe_tp_size": 1,
+        "moe_ep_size": 1,
         "max_seq_len": config.max_model_len,
         "max_batch_size": settings.max_num_seqs,
         "block_size": settings.block_size,
@@ -77,6 +80,7 @@ def config_attributes(
 
 def most_tokens(config: Config) -> int:
     """Return the most tokens in a step that Xlite runs."""
+    settings, ranks = config.settings, config.settings.tensor_parallel_size
     if config.options(XliteOptions).mode == "full":
-        return config.settings.max_num_batched_tokens
-    return config.settings.max_num_seqs
+        return -(-settings.max_num_batched_tokens // ranks) * ranks
+    return settings.max_num_seqs

@@ -27,6 +27,7 @@ manifest = Manifest(
     options=XliteOptions,
     cache_layouts=(PLAIN_LAYOUT,),
     own_process=True,
+    replicas_in_step=True,
     simulator="bedplate_xlite.simulator",
 )
 

@@ -46,6 +46,13 @@ def _problems(config: Config) -> Iterator[str]:
             f"takes blocks of up to 128 tokens in multiples of 16, not {settings.block_size}. "
             "Set block_size to 128"
         )
+    if settings.pipeline_parallel_size > 1:
+        yield "runs a whole model, not a pipeline's stage. Leave out pipeline_parallel_size"
+    if model.vocab_size % settings.tensor_parallel_size:
+        yield (
+            f"cannot share {model.vocab_size} tokens among {settings.tensor_parallel_size} ranks. "
+            "Choose a tensor_parallel_size that divides them"
+        )
     if settings.quantization:
         yield f"takes no quantization={settings.quantization!r} here. Leave that out"
 

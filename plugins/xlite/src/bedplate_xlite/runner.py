@@ -13,6 +13,7 @@ from bedplate.plugin import (
     Cache,
     Config,
     Device,
+    GroupShape,
     MemoryTag,
     OutOfMemoryError,
     Runner,
@@ -38,8 +39,10 @@ class XliteRunner(Runner):
 
     def run(self, step: Step) -> Tensor:
         binding = self._binding
+        # Xlite's collectives span the replicas, so all must enter it, or none.
+        group = step.group or GroupShape(most_tokens=len(step.token_ids), is_decode=step.is_decode)
         # The profile measures torch's activations. Xlite's are in its pool, which is counted.
-        if binding is None or step.kind == "profile" or not (self._is_full or step.is_decode):
+        if binding is None or step.kind == "profile" or not (self._is_full or group.is_decode):
             return self.inner.run(step)
         # Xlite finds its slots from the tables, and a dummy step's hold only the scratch block.
         meta = self._xlite.AttnMeta()
@@ -47,7 +50,7 @@ class XliteRunner(Runner):
         meta.cached_lens = list(step.cached_lens)
         meta.block_tables_cpu = [list(table) for table in step.block_tables]
         meta.positions = self._upload(step.positions(), torch.int64)
-        normed = binding.output[: len(step.token_ids)]
+        normed = binding.output[: group.most_tokens]
         binding.model.forward(
             binding.runtime,
             self._upload(step.token_ids, torch.int32),
@@ -123,9 +126,11 @@ class _Binding:
             setattr(
                 self.model, name, borrow(ours) if isinstance(ours, str) else [*map(borrow, ours)]
             )
-        self.model.init(model_config, 0)
+        place = config.placement
+        self.model.init(model_config, place.rank)
 
-        self.runtime = xlite.Runtime(device.index or 0)
+        sizes = config.settings.tensor_parallel_size, config.settings.data_parallel_size
+        self.runtime = xlite.Runtime(place.local_rank, 0, place.rank, *sizes)
         self.pool_mib: int = self.model.get_tensor_pool_size()
         try:
             # It has a status to return, though the releases so far raise instead.

@@ -46,6 +46,8 @@ class GatedDeltaNet(_Recurrent):
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Mamba2(_Recurrent):
     spec: Mamba2Spec
+    whole_spec: Mamba2Spec
+    tensor_rank: int
 
     def __call__(self, x: Tensor, batch: Batch, layer_cache: Any) -> Tensor:
         ops, spec, heads = self.ops, self.spec, self.spec.num_heads
@@ -55,6 +57,8 @@ class Mamba2(_Recurrent):
         convolved = ops.causal_conv(raw, self.taps, self.activation, batch, layer_cache, spec)
         value, key, query = ops.split(convolved, (values_size, keys_size, keys_size))
         y = ops.selective_scan(query, key, value, interval, self.rates, batch, layer_cache, spec)
-        y = ops.gate(y, gate, "silu")
-        y = ops.grouped_rms_norm(y, self.recurrent_norm, self.norm_eps, spec.num_groups)
+        # The norm's mean runs over a whole group of heads, which other ranks may have a part of.
+        y = ops.all_gather(ops.gate(y, gate, "silu"))
+        y = ops.grouped_rms_norm(y, self.recurrent_norm, self.norm_eps, self.whole_spec.num_groups)
+        y = ops.split(y, [values_size] * (self.whole_spec.num_heads // heads))[self.tensor_rank]
         return ops.linear(y, self.recurrent_output, self.recurrent_output_bias)

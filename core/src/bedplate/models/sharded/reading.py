@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable
 from pathlib import Path
 
 from bedplate.models.files import checksum
 from bedplate.models.headers import StoredTensor, read_header
 from bedplate.models.mapping import MappedReader
 from bedplate.models.sharded.manifest import MANIFEST, SAVE_AGAIN, Part, ShardManifest
-from bedplate.plugin import ModelError, PortableWeight, Progress, WeightSpec
+from bedplate.plugin import ModelError, PortableWeight, Progress
 
 
 class ShardReader:
@@ -19,7 +19,7 @@ class ShardReader:
         folder: Path,
         manifest: ShardManifest,
         rank: int,
-        specs: Sequence[WeightSpec],
+        weight_names: Iterable[str],
         progress: Progress,
     ) -> None:
         """Refuse anything that is wrong with the files, before a weight is read."""
@@ -34,7 +34,7 @@ class ShardReader:
                 self._stored[weight][key] = tensor
             progress("Verifying parts", done, len(parts))
 
-        wanted = {spec.name for spec in specs if spec.compute is None}
+        wanted = set(weight_names)
         advice = f"Check that config.json and {MANIFEST} are those that were saved with it."
         for name in sorted(wanted - (self._stored.keys() & self._schemes.keys())):
             raise ModelError(f"The checkpoint in {folder} lacks the weight {name!r}. {advice}")

@@ -3,6 +3,8 @@
 A plugin that imports it should pin its version of bedplate-core.
 """
 
+from bedplate.plugin.experimental.connector import KvConnector, Prefix
 from bedplate.plugin.experimental.drafter import Drafter
+from bedplate.plugin.experimental.executor import Executor, Spawn, WorkerProcess
 
-__all__ = ["Drafter"]
+__all__ = ["Drafter", "Executor", "KvConnector", "Prefix", "Spawn", "WorkerProcess"]

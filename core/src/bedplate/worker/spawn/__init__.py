@@ -1,1 +1,1 @@
-"""A worker in a child process."""
+"""Workers in processes of their own."""

@@ -1,201 +1,244 @@
-"""The driver's side: it starts the child, speaks for it, and makes sure that it ends."""
+"""The driver's side: it starts the workers, speaks for them, and makes sure that they end."""
 
 from __future__ import annotations
 
-import json
-import os
 import pickle
-import signal
-import subprocess
-import sys
 import time
-from collections.abc import Callable, Collection, Mapping
-from contextlib import suppress
-from multiprocessing.connection import Pipe
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from queue import Empty, SimpleQueue
+from typing import Any
 
 import cloudpickle
 from loguru import logger
 
-from bedplate.models.sharded.parts import Shard
-from bedplate.plugin import (
-    Config,
-    DeviceError,
-    EngineError,
-    MemoryReading,
-    MemoryTag,
-    Model,
-    Progress,
-    Step,
-)
+from bedplate.plugin import BedplateError, DeviceError, EngineError, Progress, Step
 from bedplate.worker.launch import Launch
+from bedplate.worker.phases import clean_up
+from bedplate.worker.placing import LOOPBACK, Rendezvous, place_ranks, replica_size, world_size
 from bedplate.worker.plan import Plan
-from bedplate.worker.spawn.messages import Call, Done, Failed, Logged, Progressed, WorkerError
+from bedplate.worker.spawn.link import Link
+from bedplate.worker.spawn.messages import (
+    Assignment,
+    Call,
+    Failed,
+    Listen,
+    Logged,
+    Objection,
+    Ran,
+    WorkerError,
+)
 from bedplate.worker.spawn.packing import pack
-
-if TYPE_CHECKING:
-    import numpy as np
-    from numpy.typing import NDArray
+from bedplate.worker.spawn.process import ChildProcess, LocalExecutor
+from bedplate.worker.spawn.rounds import Round
+from bedplate.worker.spawn.watch import Watch
+from bedplate.worker.team import Finished, Team
 
 _POLL_S = 0.1
 _GRACE_S = 10.0
-"""How long a closing engine waits for a step to finish, and then for the child to exit."""
-
-# multiprocessing would run the caller's script again, and a fork can hang a vendor's SDK.
-_BOOTSTRAP = """
-import json, sys
-sys.path[:], *arguments = json.loads(sys.argv.pop())
-from bedplate.worker.spawn.child import main
-main(*arguments)
-"""
+"""How long a closing engine waits for a step to finish, and then for a child to exit."""
+_INQUEST_S = 1.0
+"""How long the news of a rank's death may lag behind the failures that it causes in others."""
 
 
-class SpawnedWorker:
-    """Start it on a thread that lasts as long as it should: Linux ends the child with that."""
+class SpawnedTeam(Team):
+    """A crew is the ranks that compute together, and so fail together."""
 
-    _process: subprocess.Popen[bytes]
+    lost: dict[int, BedplateError]
 
     def __init__(self, launch: Launch, is_closing: Callable[[], bool]) -> None:
-        self.counters: Mapping[str, int] = {}
+        settings = launch.config.settings
+        self.lost = {}
         self._launch = launch
         self._is_closing = is_closing
+        self._size = world_size(settings)
+        self._crew_size = self._size if launch.replicas_in_step else replica_size(settings)
+        self._everyone: list[Link] = []
+        self._living: list[Link] = []
+        self._inbox: SimpleQueue[tuple[Link, object]] = SimpleQueue()
+        self._finished: list[Finished] = []
+        self._round: Round | None = None
+        self._watch = Watch(settings.distributed_timeout_seconds)
+        self._has_started = False
         self._fatality: BaseException | None = None
+        is_ours = settings.executor in (None, "mp")
+        self._executor = LocalExecutor() if is_ours else launch.hooks.executor(launch.config)
 
-    def start(self, progress: Progress) -> Plan:
-        packed = pack(self._launch)
-        self._connection, theirs = Pipe()
-        with theirs:
-            arguments = [list(map(str, sys.path)), theirs.fileno(), os.getpid()]
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _BOOTSTRAP, json.dumps(arguments)],
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                stdout=2,  # SDKs print, and the caller's stdout is for its own results.
-                start_new_session=True,  # Ctrl-C is for the driver to act on.
-            )
-        return cast(Plan, self._call(pickle.dumps(packed), progress, patience_s=0))
+    @property
+    def counters(self) -> Mapping[str, int]:
+        sums: Counter[str] = Counter()
+        for link in self._everyone:
+            sums.update(link.counters)
+        return dict(sums)
 
-    def run(self, step: Step) -> NDArray[np.float32]:
-        return cast("NDArray[np.float32]", self._call(pickle.dumps(step)))
+    def start(self, progress: Progress) -> Sequence[Plan]:
+        try:
+            packed = pack(self._launch)
+            self._spawn(progress)
+            places = self._arrange_rendezvous()
+            messages = {
+                link: pickle.dumps(Assignment(packed, link.placement, places.get(link)))
+                for link in self._living
+            }
+            plans = self._ask(messages, progress, patience_s=0)
+        except BaseException:
+            self._end(self._living, 0)
+            clean_up(self._executor.close)
+            raise
+        self._has_started = True
+        return plans
 
-    def held(self) -> frozenset[MemoryTag] | None:
-        return cast("frozenset[MemoryTag] | None", self._invoke("held"))
+    def call(
+        self,
+        method: str,
+        *arguments: object,
+        progress: Progress | None = None,
+        replica: int | None = None,
+    ) -> Sequence[Any]:
+        pickled = cloudpickle.dumps(Call(method, arguments, takes_progress=progress is not None))
+        links = self._living if replica is None else self._ranks_of(replica)
+        # What reports its progress is long, and can be given up.
+        return self._ask(dict.fromkeys(links, pickled), progress, 0 if progress else _GRACE_S)
 
-    def sleep(self, level: int) -> None:
-        self._invoke("sleep", level)
+    def submit(self, replica: int, step: Step) -> None:
+        pickled = pickle.dumps(step)
+        for link in self._ranks_of(replica):
+            link.num_steps_owed += 1
+            link.send(pickled)
 
-    def wake(self, tags: Collection[MemoryTag], progress: Progress) -> None:
-        self._invoke("wake", tags, progress=progress)
-
-    def load(
-        self, config: Config, folder: Path, model_class: type[Model], progress: Progress
-    ) -> Plan:
-        return cast(Plan, self._invoke("load", config, folder, model_class, progress=progress))
-
-    def unload(self) -> None:
-        self._invoke("unload")
-
-    def memory(self) -> MemoryReading:
-        return cast(MemoryReading, self._invoke("memory"))
-
-    def save(self, folder: Path, pattern: str, max_size: int, progress: Progress) -> Shard:
-        return cast(Shard, self._invoke("save", folder, pattern, max_size, progress=progress))
-
-    def start_profile(self) -> None:
-        self._invoke("start_profile")
-
-    def stop_profile(self) -> Mapping[str, Any]:
-        return cast("Mapping[str, Any]", self._invoke("stop_profile"))
-
-    def check_alive(self) -> None:
-        if self._process.poll() is not None:
-            raise self._death()
+    def collect(self, wait_s: float) -> Sequence[Finished]:
+        self._listen(0 if self._finished else wait_s)
+        finished, self._finished = self._finished, []
+        return finished
 
     def close(self) -> None:
-        if self._process.poll() is None:
-            self._call(pickle.dumps(None))
-        self._end(_GRACE_S)
+        with ExitStack() as undo:
+            undo.callback(self._executor.close)
+            undo.callback(lambda: self._end(self._living, _GRACE_S))
+            if self._living:
+                self.call("close")
 
-    def _invoke(self, method: str, *arguments: object, progress: Progress | None = None) -> Any:
-        call = Call(method, arguments, takes_progress=progress is not None)
-        # What reports its progress is long, and can be given up.
-        return self._call(cloudpickle.dumps(call), progress, 0 if progress else None)
-
-    def _call(
-        self, pickled: bytes, progress: Progress | None = None, patience_s: float | None = None
-    ) -> Any:
-        """Return the child's answer. It ends with any failure but that of a `Call`."""
-        if self._connection.closed:
-            raise self._fatality or self._death()
-        cancellation: BaseException | None = None
+    def _spawn(self, progress: Progress) -> None:
+        settings = self._launch.config.settings
         try:
-            self._send(pickled)
-            while True:
-                match self._receive(_GRACE_S if patience_s is None else patience_s):
-                    case Done(result, counters):
-                        self.counters = counters
-                        return result
-                    case Failed(error, traceback, is_fatal):
-                        error.__cause__ = WorkerError(traceback)
-                        if is_fatal:
-                            self._fatality = error
-                            self._end(_GRACE_S)
-                        break
-                    case Progressed(task, done, total) if progress:
-                        try:
-                            progress(task, done, total)
-                        except BaseException as reason:
-                            cancellation = reason
-                        self._send(pickle.dumps(cancellation is None))
-                    case Logged(level, text, traceback):
-                        cause = WorkerError(traceback) if traceback else None
-                        logger.opt(exception=cause).log(level, "{}", text)
+            processes = self._executor.start(self._size, ChildProcess, progress)
+        except OSError as error:
+            raise DeviceError(
+                f"Cannot start {self._size} worker processes: {error}. Use fewer ranks, or raise "
+                "the system's limits."
+            ) from error
+        placements = place_ranks(settings, [process.machine for process in processes])
+        self._everyone = self._living = [
+            Link(process, placement, settings.device, self._inbox)
+            for process, placement in zip(processes, placements, strict=True)
+        ]
+
+    def _arrange_rendezvous(self) -> dict[Link, Rendezvous]:
+        if self._crew_size == 1:
+            return {}
+        addresses = {}
+        for first in self._living[:: self._crew_size]:
+            is_local = all(x.process.machine == first.process.machine for x in self._crew_of(first))
+            addresses[first] = LOOPBACK if is_local else first.process.address
+        orders = {first: pickle.dumps(Listen(address)) for first, address in addresses.items()}
+        return {
+            link: Rendezvous(self._crew_size, addresses[first], port)
+            for first, port in zip(addresses, self._ask(orders, None, 0), strict=True)
+            for link in self._crew_of(first)
+        }
+
+    def _ask(
+        self, messages: Mapping[Link, bytes], progress: Progress | None, patience_s: float
+    ) -> list[Any]:
+        """Once the engine is closing, workers have `patience_s` to answer."""
+        self._round = this = Round(messages, progress)
+        for link, pickled in messages.items():
+            link.send(pickled)
+        deadline = None
+        try:
+            self._listen(0)
+            while not this.is_over:
+                if self._is_closing():
+                    deadline = deadline or time.monotonic() + patience_s
+                    if time.monotonic() >= deadline:
+                        raise EngineError(
+                            "The engine closed while a worker was busy, and ended it."
+                        )
+                self._listen(_POLL_S)
         except BaseException as failure:
             self._fatality = failure
-            self._end(0)
+            self._end(self._living, 0)
             raise
-        raise cancellation or error
+        finally:
+            self._round = None
+        return this.results()
 
-    def _send(self, pickled: bytes) -> None:
-        with suppress(ConnectionError):  # Reading says why.
-            self._connection.send_bytes(pickled)
+    def _listen(self, wait_s: float) -> None:
+        if self._fatality:
+            raise self._fatality
+        with suppress(Empty):
+            self._hear(*self._inbox.get(timeout=wait_s))
+            while True:
+                self._hear(*self._inbox.get_nowait())
+        if self._size > 1 and (late := self._watch.find_late(self._living, self._round)):
+            self._lose(*late)
 
-    def _receive(self, patience_s: float) -> object:
-        deadline = None
-        while not self._connection.poll(_POLL_S):
-            # A process that the child forked may be holding the connection open.
-            if self._process.poll() is not None and not self._connection.poll():
-                raise self._death()
-            if self._is_closing():
-                deadline = deadline or time.monotonic() + patience_s
-                if time.monotonic() >= deadline:
-                    raise EngineError("The engine closed while its worker was busy, and ended it.")
-        try:
-            message = self._connection.recv_bytes()
-        except (EOFError, OSError):
-            raise self._death() from None
-        return pickle.loads(message)
-
-    def _end(self, grace_s: float) -> None:
-        if self._connection.closed:
+    def _hear(self, link: Link, message: object) -> None:
+        if link not in self._living:
             return
-        self._connection.close()
-        with suppress(subprocess.TimeoutExpired):
-            self._process.wait(grace_s)
-        # The group also holds whatever the child started.
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.wait()
+        match message:
+            case Ran(logits, counters):
+                link.counters, link.awaited_s = counters, 0
+                link.num_steps_owed -= 1
+                link.logits.append(logits)
+                replica = link.placement.data_rank
+                if all(each.logits for each in self._ranks_of(replica)):
+                    parts = [each.logits.popleft() for each in self._ranks_of(replica)]
+                    self._finished.append((replica, parts))
+            case Logged(level, text, traceback):
+                cause = WorkerError(traceback) if traceback else None
+                origin = f"Rank {link.placement.rank}: " if self._size > 1 else ""
+                logger.opt(exception=cause).log(level, "{}{}", origin, text)
+            case DeviceError():
+                self._lose(link, message)
+            case Failed(is_fatal=True):
+                self._fail(link, message)
+            case Objection(failure) if not self._has_started:
+                self._fail(link, failure)
+            case _ if self._round:
+                self._round.hear(link, message)
 
-    def _death(self) -> DeviceError:
-        self._end(_GRACE_S)
-        status = self._process.returncode
-        how = f"exited with status {status}"
-        advice = "Any message of its own is on stderr."
-        if status < 0:
-            how = f"was ended by signal {-status} ({signal.strsignal(-status)})"
-        if status == -signal.SIGKILL:
-            advice = "The system does that when it runs out of memory; see its log."
-        device = self._launch.config.settings.device
-        return DeviceError(f"The worker process of device {device!r} {how}. {advice}")
+    def _fail(self, link: Link, failure: Failed) -> None:
+        if self._size == 1:
+            link.process.end(_GRACE_S)  # It is giving its device back.
+        others = [each for each in self._crew_of(link) if each is not link]
+        deadline = time.monotonic() + _INQUEST_S
+        while others and time.monotonic() < deadline and not any(x.death for x in others):
+            time.sleep(0.01)
+        self._lose(link, next((x.death for x in others if x.death), failure.with_cause()))
+
+    def _lose(self, culprit: Link, error: BedplateError) -> None:
+        doomed = self._crew_of(culprit) if self._has_started else self._living
+        self._end(doomed, 0)
+        for link in doomed:
+            self.lost[link.placement.data_rank] = error
+            if self._round:
+                self._round.drop(link, error)
+        if not self._living:
+            self._fatality = error
+            raise error
+        logger.error("Replica {} is lost. The others go on. {}", culprit.placement.data_rank, error)
+
+    def _end(self, links: Iterable[Link], grace_s: float) -> None:
+        deadline = time.monotonic() + grace_s
+        for link in links:
+            self._living = [each for each in self._living if each is not link]
+            link.end(max(0, deadline - time.monotonic()))
+
+    def _ranks_of(self, replica: int) -> list[Link]:
+        return [link for link in self._living if link.placement.data_rank == replica]
+
+    def _crew_of(self, link: Link) -> list[Link]:
+        first = link.placement.rank // self._crew_size * self._crew_size
+        return self._everyone[first : first + self._crew_size]

@@ -32,4 +32,7 @@ def bedplate_init_device(config: Config) -> Generator[None, Device, Device]:
     device = yield
     device.torch_device = simulated.name
     device.profiler_activities = ("CPU",)  # That is where its ops run.
+    if config.placement.world_size > 1:
+        device.collective_backend = "simulated_nccl"
+        simulated.offer_collectives(device.collective_backend)
     return device

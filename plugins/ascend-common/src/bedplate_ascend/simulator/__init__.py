@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from bedplate.plugin import Placement
 from bedplate_ascend.simulator.options import AscendSimulatorOptions, SocVersion
 from bedplate_testing.simulation import install_device
 
@@ -17,12 +18,16 @@ if TYPE_CHECKING:
 ENVIRONMENT = {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
 
 
-def install_stand_in(options: AscendSimulatorOptions) -> Chip:
+def install_stand_in(options: AscendSimulatorOptions, placement: Placement | None = None) -> Chip:
     """Make `torch_npu` importable. A repeat starts the SDK afresh, but keeps tensors and graphs."""
-    install_device("npu", options.memory)
+    device = install_device("npu", options.memory)
     from bedplate_ascend.simulator.package import install_package
 
-    return install_package(options)
+    chip = install_package(options)
+    if placement and placement.world_size > 1:
+        device.offer_collectives("hccl")
+        chip.index = placement.local_rank
+    return chip
 
 
 __all__ = ["ENVIRONMENT", "AscendSimulatorOptions", "SocVersion", "install_stand_in"]

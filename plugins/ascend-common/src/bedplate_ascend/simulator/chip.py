@@ -69,6 +69,8 @@ class Chip:
 
     def reset(self, options: AscendSimulatorOptions) -> None:
         self.options = options
+        self.index = 0
+        """The others of its machine are other processes'."""
         self.is_310p = 200 <= options.soc_version <= 205
         self.allows_internal_format = False
         self.compiles_just_in_time = self.is_310p
@@ -105,7 +107,9 @@ class Chip:
 
     def _open(self, device: object = None) -> None:
         index = torch.device(device).index if isinstance(device, str | torch.device) else device
-        require(index in (None, 0), f"aclrtSetDevice failed with 107001: no device {index}.")
+        require(
+            index in (None, self.index), f"aclrtSetDevice failed with 107001: no device {index}."
+        )
         require(not self.options.busy, "aclrtSetDevice failed with 507033: the device is in use.")
 
     def _allocation_failure(self, size_bytes: int) -> Exception:

@@ -26,6 +26,8 @@ class Cores:
     """How many NUMA nodes of the machine have CPUs."""
     quota: float | None
     """The worker's share of the cgroup's CPU quota, in cores."""
+    is_shared: bool = False
+    """There are too few for each rank to have its own."""
 
     @property
     def threads(self) -> int:
@@ -74,6 +76,7 @@ def find_cores(
         nodes=tuple(sorted({node_of.get(cpu, 0) for cpu in cpus})),
         machine_nodes=len({*node_of.values(), *cores_by_node}),
         quota=None if quota is None else quota / placement.local_world_size,
+        is_shared=placement.local_world_size > sum(len(cores_by_node[node]) for node in chosen),
     )
 
 
@@ -84,10 +87,11 @@ def _share_of_rank(placement: Placement, cores_of_nodes: list[list[int]]) -> lis
     cpus = [cpu for cores in cores_of_nodes for cpu in cores]
     if num_ranks <= len(cpus):
         return cpus[rank * len(cpus) // num_ranks : (rank + 1) * len(cpus) // num_ranks]
-    _log.warning(
-        f"{num_ranks} ranks share {_count(len(cpus), 'physical core')}, which is slow. "
-        "Run fewer ranks on this machine, or give the process more cores."
-    )
+    if rank == len(cpus):  # Once is enough.
+        _log.warning(
+            f"{num_ranks} ranks share {_count(len(cpus), 'physical core')}, which is slow. "
+            "Run fewer ranks on this machine, or give the process more cores."
+        )
     return [cpus[rank % len(cpus)]]
 
 

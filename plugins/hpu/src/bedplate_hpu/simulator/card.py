@@ -110,6 +110,7 @@ class Card:
     def initialize_distributed_hpu(
         self, world_size: int | None = None, rank: int | None = None, local_rank: int | None = None
     ) -> tuple[int, int, int]:
+        self.simulated.offer_collectives("hccl")
         given = {"WORLD_SIZE": world_size, "RANK": rank, "LOCAL_RANK": local_rank}
         if None not in given.values():
             os.environ.update({name: str(value) for name, value in given.items()})

@@ -70,6 +70,12 @@ class SimulatedDevice:
 
         return host_view(tensor)
 
+    def offer_collectives(self, backend: str) -> None:
+        """Make this the name of a `torch.distributed` backend that sums and gathers on it."""
+        from bedplate_testing.simulation.collectives import register_backend
+
+        register_backend(backend, self.name)
+
     def _describe_shortage(self, size_bytes: int) -> Exception:
         import torch
 

@@ -30,5 +30,5 @@ def bedplate_environment() -> dict[str, str]:
 
 @hookimpl(wrapper=True)
 def bedplate_init_device(config: Config) -> Generator[None, Device, Device]:
-    install_stand_in(config.options(A2SimulatorOptions))
+    install_stand_in(config.options(A2SimulatorOptions), config.placement)
     return (yield)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 
@@ -27,18 +27,19 @@ def run_forward_pass(
     angles: Tensor,
     sequences: Sequences,
     caches: Sequence[Sequence[Tensor]],
+    add_up: Callable[[Tensor], Tensor],
 ) -> Tensor:
     """`angles` has each token's cosines, then its sines. Return the final norm's output."""
     config = weights.config
-    x = weights.embed[token_ids]
+    owners, rows = token_ids // config.vocab_size, token_ids % config.vocab_size
+    x = add_up(weights.embed[rows] * (owners == config.rank % config.def_tp_size)[:, None])
     for layer, cache in zip(weights.layers, caches, strict=True):
         normed = _norm(x, layer["attn_norm"], config.norm_eps)
-        x = x + _product(
-            _attend(normed, layer, config, angles, sequences, cache), layer["attn_out"]
-        )
+        attended = _attend(normed, layer, config, angles, sequences, cache)
+        x = x + add_up(_product(attended, layer["attn_out"]))
         normed = _norm(x, layer["mlp_norm"], config.norm_eps)
         gate, up = _product(normed, layer["mlp_up_gate"]).float().chunk(2, dim=1)
-        x = x + _product((gate * gate.sigmoid() * up).to(x.dtype), layer["mlp_down"])
+        x = x + add_up(_product((gate * gate.sigmoid() * up).to(x.dtype), layer["mlp_down"]))
     return _norm(x, weights.norm, config.norm_eps)
 
 

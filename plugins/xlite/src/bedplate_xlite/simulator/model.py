@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import astuple
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -14,6 +15,7 @@ from bedplate_ascend.simulator.chip import active_chip
 from bedplate_testing.simulation import require
 from bedplate_xlite.simulator.attributes import Bound
 from bedplate_xlite.simulator.forward_pass import Sequences, run_forward_pass
+from bedplate_xlite.simulator.ranks import Ranks
 from bedplate_xlite.simulator.runtime import Runtime
 from bedplate_xlite.simulator.weights import Weights, raw_memory, take_weights
 
@@ -25,9 +27,7 @@ def model_methods(version: str) -> dict[str, Any]:
     checks_strides = version == "rc4"
 
     def init(self: Bound, config: Bound, rank: int = 0) -> None:
-        if rank:
-            raise NotImplementedError("The stand-in Xlite runs on one chip.")
-        settings = SimpleNamespace(**config.fields)
+        settings = SimpleNamespace(**config.fields, rank=rank)
         self.fields["weights"] = take_weights(settings, self.fields, checks_strides=checks_strides)
 
     def forward_rc0(
@@ -41,7 +41,16 @@ def model_methods(version: str) -> dict[str, Any]:
         curr_stream: int = 0,
     ) -> None:
         _check_runtime(self, rt, curr_stream)
-        _forward(_weights_of(self), input, attn_meta, kv_cache, freqs_cis, output, checks_strides)
+        _forward(
+            _weights_of(self),
+            rt.ranks,
+            input,
+            attn_meta,
+            kv_cache,
+            freqs_cis,
+            output,
+            checks_strides,
+        )
 
     def forward_rc4(
         self: Bound,
@@ -80,7 +89,9 @@ def _pool_mib(self: Bound, dbg: int = 0) -> int:
 
 
 def _check_runtime(model: Bound, runtime: Runtime, stream: int) -> None:
-    chip = active_chip()
+    chip, config = active_chip(), _weights_of(model).config
+    wanted = config.rank, config.def_tp_size, config.def_dp_size
+    require(astuple(runtime.ranks) == wanted, "The runtime's ranks are not the model's.")
     require(runtime.pool_mib > 0, "xlite runtime not inited: it has no tensor pool.")
     require(runtime.pool_mib >= _pool_mib(model), "The tensor pool is too small for this model.")
     require(stream in (0, chip.current_stream().npu_stream), f"{stream!r} is not a stream.")
@@ -89,6 +100,7 @@ def _check_runtime(model: Bound, runtime: Runtime, stream: int) -> None:
 
 def _forward(
     weights: Weights,
+    ranks: Ranks,
     input: Tensor,
     meta: Bound,
     kv_cache: Caches,
@@ -102,7 +114,8 @@ def _forward(
     count = len(sequences.slots)
     # Whatever their type, the kernel reads ids as 32-bit.
     ids = read("input", input, (torch.int32, torch.int64), [count]).view(torch.int32)[:count]
-    require(bool(((ids >= 0) & (ids < config.vocab_size)).all()), "A token id is out of range.")
+    vocab_size = config.vocab_size * ranks.tp_size
+    require(bool(((ids >= 0) & (ids < vocab_size)).all()), "A token id is out of range.")
     hidden = read("output", output, dtype, [None, config.hidden_size])
     require(len(hidden) >= count, f"input's size {count} > output's size {len(hidden)}")
     table = read("freqs_cis", freqs_cis, dtype, [None, config.rope_head_dim])
@@ -114,7 +127,9 @@ def _forward(
     )
     shape = [None, config.block_size, config.n_kv_heads, config.head_dim]
     caches = [[read("kv_cache", half, dtype, shape) for half in pair] for pair in kv_cache]
-    hidden[:count] = run_forward_pass(weights, ids, table[positions], sequences, caches)
+    ranks.check_in_step(len(hidden))
+    add_up = partial(ranks.sum, padded_rows=len(hidden))
+    hidden[:count] = run_forward_pass(weights, ids, table[positions], sequences, caches, add_up)
 
 
 def _plan(config: SimpleNamespace, meta: Bound) -> Sequences:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from bedplate_ascend.simulator.chip import active_chip
 from bedplate_testing.simulation import require
+from bedplate_xlite.simulator.ranks import Ranks
 
 
 class Runtime:
-    __slots__ = ("__weakref__", "pool_mib")
+    __slots__ = ("__weakref__", "pool_mib", "ranks")
 
     def __init__(
         self,
@@ -19,10 +20,11 @@ class Runtime:
         moe_tp_size: int = 1,
         moe_ep_size: int = 1,
     ) -> None:
-        if (rank, tp_size, dp_size, moe_tp_size, moe_ep_size) != (0, 1, 1, 1, 1):
-            raise NotImplementedError("The stand-in Xlite runs on one chip.")
+        if (moe_tp_size, moe_ep_size) != (1, 1):
+            raise NotImplementedError("The stand-in Xlite runs no experts.")
         chip = active_chip()
         require(not chip.is_310p, f"Xlite has no kernels for the {chip.get_device_name(devid)}.")
+        self.ranks = Ranks(rank, tp_size, dp_size)
         self.pool_mib = 0
         self.init_tensor_pool(size)
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from bedplate_ascend.simulator.chip import active_chip
 from bedplate_ascend.simulator.operands import HALVES, Shape, expect
-from bedplate_xlite.simulator.attributes import PARALLEL_SIZES, SIZES
+from bedplate_xlite.simulator.attributes import SIZES
 
 _LARGEST_BLOCK = 128
 
@@ -21,6 +21,7 @@ _LARGEST_BLOCK = 128
 @dataclass(frozen=True)
 class Weights:
     config: SimpleNamespace
+    """With this rank's vocabulary, MLP width and heads."""
     embed: Tensor
     norm: Tensor
     layers: Sequence[Mapping[str, Tensor]]
@@ -50,6 +51,7 @@ def take_weights(
     config: SimpleNamespace, given: Mapping[str, Any], *, checks_strides: bool
 ) -> Weights:
     _check_config(config)
+    config = _share_of_rank(config)
 
     def take(name: str, tensor: Tensor, *shape: int) -> Tensor:
         dtypes = HALVES if name == "embed" else given["embed"].dtype
@@ -72,13 +74,23 @@ def _check_config(config: SimpleNamespace) -> None:
     if unset := [name for name in SIZES if not getattr(config, name)]:
         raise ValueError(f"{', '.join(unset)} must be set.")
     is_plain = config.n_dense_layers == config.n_layers and not config.weight_nz
-    if not is_plain or any(getattr(config, name) != 1 for name in PARALLEL_SIZES):
-        raise NotImplementedError("The stand-in Xlite runs dense, plain weights on one chip.")
+    if not is_plain or (config.moe_tp_size, config.moe_ep_size) != (1, 1):
+        raise NotImplementedError("The stand-in Xlite runs dense, plain weights.")
     # The real one checks neither, and its kernels overrun their buffers.
     if config.head_dim not in (64, 128) or config.rope_head_dim != config.head_dim:
         raise ValueError("head_dim and rope_head_dim must both be 64, or both 128.")
     if config.block_size % 16 or config.block_size > _LARGEST_BLOCK:
         raise ValueError(f"block_size must be a multiple of 16 up to {_LARGEST_BLOCK}.")
+
+
+def _share_of_rank(config: SimpleNamespace) -> SimpleNamespace:
+    share, ranks = SimpleNamespace(**vars(config)), config.def_tp_size
+    for name in ("vocab_size", "intermediate_size", "n_heads"):
+        if getattr(config, name) % ranks:
+            raise ValueError(f"def_tp_size must divide {name}.")
+        setattr(share, name, getattr(config, name) // ranks)
+    share.n_kv_heads = max(1, config.n_kv_heads // ranks)
+    return share
 
 
 def _layer_shapes(config: SimpleNamespace) -> dict[str, tuple[int, ...]]:

@@ -1,0 +1,20 @@
+"""The options of the `folder` connector."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import ByteSize, Field
+
+from bedplate.plugin import Options
+
+
+class FolderOptions(Options):
+    path: Path | None = Field(None, description="The shared folder. It is made if need be.")
+    max_size: ByteSize = Field(
+        ByteSize(10 << 30), ge=1, description="Most bytes of entries in it, such as 10GiB."
+    )
+    role: Literal["both", "producer", "consumer"] = Field(
+        "both", description="A producer only writes, and a consumer only reads."
+    )

@@ -1,0 +1,1 @@
+"""One rank's share of a model, made to look like a smaller model."""

@@ -1,0 +1,1 @@
+"""The `ray` executor for Bedplate."""

@@ -1,0 +1,83 @@
+"""A cluster on this machine alone. A process of its own keeps it until the driver lets go."""
+
+from __future__ import annotations
+
+import logging
+import os
+import secrets
+import site
+import subprocess
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from tempfile import NamedTemporaryFile, TemporaryDirectory
+
+from bedplate.plugin import DeviceError
+
+LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+"""Despite its name it holds on Linux too. Ray reads it when it is imported."""
+# As under `mp`, ranks share the cores that there are.
+_ANY_NUMBER_OF_CPUS = 4096
+
+
+class LocalCluster:
+    def __init__(self, variables: Mapping[str, str]) -> None:
+        user_base = {"PYTHONUSERBASE": site.getuserbase()}  # It would follow HOME.
+        self._keeper = subprocess.Popen(
+            [sys.executable, "-P", "-m", __name__],
+            env={**os.environ, **user_base, **variables, "RAY_USAGE_STATS_ENABLED": "0"},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            start_new_session=True,
+            text=True,
+        )
+        assert self._keeper.stdout
+        self.address = self._keeper.stdout.readline().strip()
+        if not self.address:
+            self.close()
+            raise DeviceError("A local Ray cluster did not start. Ray's message is on stderr.")
+
+    def close(self) -> None:
+        self._keeper.communicate()
+
+
+def _usual_token() -> Path:
+    """Return where the driver will look for it. Like `ray.init`, this makes one if need be."""
+    path = Path.home() / ".ray" / "auth_token"
+    if not path.exists():
+        path.parent.mkdir(mode=0o700, exist_ok=True)
+        with NamedTemporaryFile("w", dir=path.parent) as draft, suppress(FileExistsError):
+            print(secrets.token_hex(), end="", file=draft, flush=True)
+            path.hardlink_to(draft.name)
+    return path
+
+
+def _keep() -> None:
+    answer, sys.stdout = sys.stdout, sys.stderr
+    with TemporaryDirectory(prefix="ray-", dir="/tmp") as home:  # Sockets need short paths.
+        # Without this file Ray asks the clouds' metadata servers where it is, even with usage
+        # reporting off.
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}\n", encoding="utf-8")
+        if not {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"} & os.environ.keys():
+            os.environ["RAY_AUTH_TOKEN_PATH"] = str(_usual_token())
+        os.environ.update(HOME=home, RAY_TMPDIR=home, RAY_enable_worker_prestart="0")
+        import ray
+
+        context = ray.init(
+            "local",
+            num_cpus=_ANY_NUMBER_OF_CPUS,
+            include_dashboard=False,
+            object_store_memory=256 << 20,
+            logging_level=logging.ERROR,
+            log_to_driver=False,
+        )
+        try:
+            print(context.address_info["gcs_address"], file=answer, flush=True)
+            sys.stdin.read()
+        finally:
+            ray.shutdown()
+
+
+if __name__ == "__main__":
+    _keep()

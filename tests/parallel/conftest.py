@@ -1,0 +1,3 @@
+from families.conftest import checkpoint
+
+__all__ = ["checkpoint"]

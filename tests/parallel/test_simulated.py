@@ -1,0 +1,84 @@
+"""Two ranks of each simulated device, in its graphs."""
+
+import pytest
+import torch
+
+from bedplate import Engine, SamplingParams
+from models.harness import TOKEN_IDS
+from parallel.helpers import PROMPTS, SCORED, answers
+from support.checkpoints import make_checkpoint
+from support.marks import slow
+from support.oracle import mean_kl, oracle_logits
+from support.simulated import card_witness
+
+SMALL = {"simulate": True, "max_model_len": 128, "max_num_seqs": 2, "kv_cache_memory_bytes": "1MiB"}
+TENSOR, PIPELINE = {"tensor_parallel_size": 2}, {"pipeline_parallel_size": 2}
+XLITE = {"device": "npu", "runner": "xlite"}
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    return make_checkpoint(tmp_path_factory.mktemp("wide"), dtype="bfloat16", head_dim=64)
+
+
+def logprob_error(folder, outputs):
+    errors = []
+    for output in outputs:
+        expected = oracle_logits(folder, output.prompt_token_ids + output.token_ids[:-1])
+        rows = expected[-len(output.token_ids) :].log_softmax(-1)
+        errors += [
+            row[x.token_id] - x.logprob for row, x in zip(rows, output.logprobs, strict=True)
+        ]
+    return torch.tensor(errors).abs().mean()
+
+
+@pytest.mark.parametrize(
+    ("device", "sizes"),
+    [
+        ({"device": "hpu"}, TENSOR),
+        slow({"device": "hpu"}, PIPELINE),
+        slow({"device": "hpu", "options": {"hpu.mode": "lazy"}}, TENSOR),
+        slow({"device": "hpu", "options": {"hpu.mode": "lazy"}}, PIPELINE),
+        ({"device": "npu310p"}, PIPELINE),
+        slow({"device": "npu310p"}, TENSOR),
+        slow({"device": "npu"}, TENSOR),
+        slow({"device": "cuda"}, TENSOR),
+        slow({"device": "cuda"}, PIPELINE),
+        ({**XLITE}, TENSOR),
+        slow({**XLITE, "options": {"xlite.mode": "full"}}, {**TENSOR, "data_parallel_size": 2}),
+    ],
+    ids=str,
+)
+def test_two_ranks_match_transformers_and_compile_nothing_after_warm_up(wide, device, sizes):
+    with Engine(wide, plugins=[card_witness()], **device, **sizes, **SMALL) as engine:
+        compiles = engine.stats().counters["card"]
+        assert mean_kl(oracle_logits(wide, TOKEN_IDS), engine.logits(TOKEN_IDS)) < 0.002
+        assert logprob_error(wide, engine.generate(PROMPTS, SCORED)) < 0.05
+        assert engine.stats().counters["card"] == compiles
+        if "hpu.mode" not in device.get("options", {}):
+            before = answers(engine)
+            engine.sleep()
+            engine.wake()
+            assert answers(engine) == before
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", ["hpu", "npu310p"])
+def test_mamba_gathers_in_a_graph(checkpoint, device):
+    folder = checkpoint("granitemoehybrid", "bfloat16")
+    with Engine(folder, device=device, warm_up=False, **TENSOR, **SMALL) as engine:
+        assert logprob_error(folder, engine.generate(PROMPTS[:2], SCORED)) < 0.05
+
+
+def test_xlites_replicas_keep_in_step(wide):
+    """Its stand-in waits for every replica in every pass, and checks the sizes of their outputs."""
+    with Engine(
+        wide, data_parallel_size=2, distributed_timeout_seconds=30, **XLITE, **SMALL
+    ) as engine:
+        before = engine.stats().counters["xlite_steps"]
+        outputs = engine.generate(PROMPTS[1], SCORED)
+        assert engine.stats().counters["xlite_steps"] == before + 2 * (SCORED.max_tokens - 1)
+        # One replica decodes while the other takes a prompt, and then has fewer sequences.
+        lengths = [SamplingParams(**{**dict(SCORED), "max_tokens": n}) for n in (9, 2, 5, 3, 7)]
+        outputs += engine.generate(PROMPTS, lengths)
+        assert logprob_error(wide, outputs) < 0.05
