@@ -2,43 +2,53 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Sequence
 from contextlib import ExitStack
 from statistics import median
+from typing import Any
 
-from bedplate.cli.workloads import BATCH, DECODE, PREFILL, format_spread
+from bedplate.cli.workloads import WORKLOADS, Workload, format_spread
 from bedplate_cpu.host import processor_name
 from benchmarks.contenders.process import ContenderError, Process
 from benchmarks.engines import launch_bedplate
 from benchmarks.limits.check import ratios
-from benchmarks.models import SMALL
+from benchmarks.models import SMALL, vocab_size
 from benchmarks.options import common_parser
+from benchmarks.peers.store import checkpoint
 from benchmarks.table import markdown_table
 
-_VOCAB_SIZE = 49152
 _ALONE = "One process"
-_LAYOUTS = {
-    _ALONE: {},
-    "Tensor, 3 ranks": {"tensor_parallel_size": 3},
-    "Pipeline, 2 ranks": {"pipeline_parallel_size": 2},
-    "Data, 2 ranks": {"data_parallel_size": 2},
-}
-_WORKLOADS = (DECODE, PREFILL, BATCH)
 
 
-def _race(model: str, width: int, kernels: str | None, rounds: int) -> str:
+def _layouts(model: str) -> dict[str, dict[str, Any]]:
+    heads = json.loads((checkpoint(model) / "config.json").read_text())["num_key_value_heads"]
+    ranks = next((size for size in range(2, heads) if heads % size == 0), heads)
+    return {
+        _ALONE: {},
+        f"Tensor, {ranks} ranks": {"tensor_parallel_size": ranks},
+        "Pipeline, 2 ranks": {"pipeline_parallel_size": 2},
+        "Data, 2 ranks": {"data_parallel_size": 2},
+    }
+
+
+def _race(
+    model: str, width: int, kernels: str | None, rounds: int, workloads: Sequence[Workload]
+) -> str:
     with ExitStack() as stack:
         engines = {}
-        for name, sizes in _LAYOUTS.items():
+        for name, sizes in _layouts(model).items():
             launch = launch_bedplate(model, width, None, kernels, max_model_len=1024, **sizes)
             engines[name] = stack.enter_context(Process(launch))
             engines[name].time([[1, 2, 3]] * 2, 2)
         rows = {name: [name] for name in engines}
-        for workload in _WORKLOADS:
+        for workload in workloads:
             rates: dict[str, list[float]] = {name: [] for name in engines}
             for number in range(rounds):
                 for name, engine in engines.items():
-                    rates[name].append(workload.rate(engine.run(workload, _VOCAB_SIZE, number)))
+                    rates[name].append(
+                        workload.rate(engine.run(workload, vocab_size(model), number))
+                    )
             for name, own in rates.items():
                 ratio = "" if name == _ALONE else f" ({median(ratios(own, rates[_ALONE])):.2f})"
                 rows[name].append(
@@ -46,18 +56,21 @@ def _race(model: str, width: int, kernels: str | None, rounds: int) -> str:
                 )
         for name, engine in engines.items():
             rows[name].append(", ".join(str(n // 10**6) for n in engine.call("peaks_of_ranks")))
-    heads = ["Layout", *(workload.name for workload in _WORKLOADS), "Each rank's peak, MB"]
+    heads = ["Layout", *(workload.name for workload in workloads), "Each rank's peak, MB"]
     return markdown_table(heads, list(rows.values()))
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = common_parser(__doc__)
     parser.set_defaults(models=[SMALL], widths=[16])
+    names = [workload.name for workload in WORKLOADS]
+    parser.add_argument("--workloads", nargs="+", choices=names, default=names)
     options = parser.parse_args(arguments)
+    workloads = [workload for workload in WORKLOADS if workload.name in options.workloads]
     for model in options.models:
         for width in options.widths:
             print(f"{model} at {width} bits, on {processor_name()}. Tokens/s (to one process).\n")
-            print(_race(model, width, options.kernels, options.rounds), flush=True)
+            print(_race(model, width, options.kernels, options.rounds, workloads), flush=True)
 
 
 if __name__ == "__main__":

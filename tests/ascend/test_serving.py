@@ -50,9 +50,9 @@ def test_the_conformance_kit_passes(flags):
     [
         ("llama", {"head_dim": 256}, {}, "fixed"),
         ("qwen3", {"head_dim": 64}, {"simulator.cann": "9.0"}, "tiled"),
-        ("qwen2", {}, {"simulator.leaky_mask": True}, "tiled"),
+        slow("qwen2", {}, {"simulator.leaky_mask": True}, "tiled"),
         ("mistral", {}, {}, "fixed"),
-        ("gpt2", {}, {"npu310p.masks": "tiled"}, "tiled"),
+        slow("gpt2", {}, {"npu310p.masks": "tiled"}, "tiled"),
     ],
 )
 def test_a_mixed_workload_is_right_and_captures_nothing(tmp_path, family, sizes, options, masks):

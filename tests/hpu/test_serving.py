@@ -7,6 +7,7 @@ import pytest
 from bedplate import Engine, SamplingParams
 from bedplate.plugin import SequenceShape, WarmUp, hookimpl
 from support.checkpoints import make_checkpoint
+from support.marks import slow
 from support.simulated import (
     assert_as_close_as_rounding_allows,
     card_witness,

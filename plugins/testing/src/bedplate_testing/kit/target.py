@@ -9,7 +9,11 @@ from typing import Any
 from bedplate.plugin import SettingsError
 
 _CHOSEN_BY_THE_KIT = (
+    "data_parallel_size",
     "executor",
+    "kv_connector",
+    "pipeline_parallel_size",
+    "tensor_parallel_size",
     "kv_cache_memory_bytes",
     "max_model_len",
     "max_num_batched_tokens",
