@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, groupby
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
@@ -117,14 +117,15 @@ class Step:
             for position in range(cached, cached + count)
         ]
 
-    def runs(self, torch_device: str) -> tuple[SequenceRun, ...]:
-        """Return `Batch.runs`, for a batch that has this step's tokens and no others."""
-        import torch
+    def runs(self, upload: Callable[[Sequence[int]], Tensor]) -> tuple[SequenceRun, ...]:
+        """Return `Batch.runs`, for a batch that has this step's tokens and no others.
 
+        `upload` makes an int64 tensor on the device.
+        """
         runs = []
         sequences = zip(self.query_lens, self.state_slots, strict=True)
         for length, members in groupby(sequences, key=lambda sequence: sequence[0]):
-            lens, slots = (torch.tensor(x).to(torch_device) for x in zip(*members, strict=True))
+            lens, slots = map(upload, zip(*members, strict=True))
             runs.append(SequenceRun(length, lens, slots))
         return tuple(runs)
 

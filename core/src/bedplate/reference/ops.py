@@ -80,7 +80,7 @@ class ReferenceOps(Ops):
             positions=indices(step.positions()),
             rows=indices(step.rows),
             attention=build_metadata(step, cache, self._device) if self._has_blocks else None,
-            runs=step.runs(self._device) if self._needs_runs else (),
+            runs=step.runs(indices) if self._needs_runs else (),
         )
 
     def embed(self, ids: Tensor, table: Weight) -> Tensor:

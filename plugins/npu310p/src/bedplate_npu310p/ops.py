@@ -94,7 +94,11 @@ class Npu310pOps(Ops):
                 fixed_masks=self._device.fixed_masks,
                 windows=self._windows,
             )
-        runs = step.runs(torch_device) if model.needs_runs else ()
+        runs = (
+            step.runs(lambda values: torch.tensor(values).to(torch_device))
+            if model.needs_runs
+            else ()
+        )
         return Batch(
             token_ids=token_ids, positions=positions, rows=rows, attention=metadata, runs=runs
         )

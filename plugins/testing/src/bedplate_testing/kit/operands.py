@@ -22,6 +22,7 @@ _CANONICAL_NAMES: dict[WeightRole, str] = {
     "bias": "layers.0.down_bias",
     "norm": "final_norm",
     "rotary_table": "rotary_table",
+    "inflow": "inflow",
 }
 
 

@@ -113,6 +113,14 @@ def _cases(operands: Operands, sizes: _Sizes, count: int) -> Iterator[_Case]:
         stacks = stack(experts, 2 * inner, width), stack(experts, width, inner)
         return inputs, routing, *stacks, "silu", spec
 
+    def inflow() -> Pair:
+        table, states = weight("inflow", values(outputs + 5, width)), values(outputs, width)
+        operands.parts.ops.fill(table.device, states)
+        operands.reference.fill(table.reference, states)
+        return table
+
+    yield "embed", "from an inflow, after fill", lambda: (ids, inflow())
+    yield "embed_share", "", lambda: (ids, matrix("head"), outputs // 2)
     yield "embed", "", lambda: (ids, matrix("embedding"))
     yield "embed", "from a tied head", lambda: (ids, matrix("head"))
     yield "linear", f"to {outputs} outputs", lambda: (x(), matrix("linear"))
