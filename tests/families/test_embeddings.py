@@ -44,7 +44,7 @@ def test_a_real_model_matches_sentence_transformers(engine, oracle):
 
 def test_long_text_is_refused_unless_truncation_is_asked_for(engine, oracle):
     assert len(engine.embedding_prompts("a " * 254)[0]) == engine.plan.max_model_len == 256
-    for long in ("a " * 255, PROSE * 2000, [5] * 257):
+    for long in ("a " * 255, PROSE * 2000, "see " + "Q" * 70_000 + " this", [5] * 257):
         with pytest.raises(RequestError, match=r"index 1: .* 256 tokens.*truncated"):
             engine.embed(["fine", long])
     ours, theirs = engine.embed(PROSE, truncate=True), oracle.encode(PROSE, convert_to_tensor=True)
@@ -56,6 +56,11 @@ def test_bad_inputs(engine, bad):
     with pytest.raises(RequestError) as refusal:
         engine.embed(bad)
     assert refusal.value.param == "inputs"
+
+
+def test_a_missing_value_among_texts_is_named(engine):
+    with pytest.raises(RequestError, match=r"index 0: .*NoneType"):
+        engine.embed([None, "a"])
 
 
 def test_other_tasks_are_refused_and_no_cache_is_allocated(engine, llama):
@@ -151,15 +156,16 @@ def test_each_pooling_in_older_and_newer_files(tmp_path, modes):
     write_recipe(older, {f"pooling_mode_{mode}": True for mode in modes})
     (older / "sentence_bert_config.json").write_text('{"max_seq_length": 20}')
     oracle = sentence_transformer(str(older), prompts={"ask": "query: "}, default_prompt_name="ask")
+    oracle.truncate_dim = 50
     oracle.save(str(tmp_path / "newer"), create_model_card=False)
-    texts = ["One", PROSE[:200]]
+    texts = [" One\n", PROSE[:200]]
     with Engine(tmp_path / "newer") as engine:
         expected = oracle.encode(texts, convert_to_tensor=True)
         torch.testing.assert_close(engine.embed(texts, truncate=True), expected, atol=5e-5, rtol=0)
         engine.load(older)
         prefixed = [f"query: {text}" for text in texts]
         before = engine.embed(prefixed, truncate=True)
-        torch.testing.assert_close(before, expected, atol=5e-5, rtol=0)
+        torch.testing.assert_close(before[:, :50], expected, atol=5e-5, rtol=0)
         engine.save_sharded_state(tmp_path / "saved")
         engine.load(tmp_path / "saved")
         assert torch.equal(engine.embed(prefixed, truncate=True), before)

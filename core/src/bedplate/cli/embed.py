@@ -30,6 +30,7 @@ def embed(
     flags: EngineFlags,
 ) -> None:
     """Print a line of JSON for each text, with its embedding."""
+    texts = None if texts == ["-"] else texts
     if not texts and sys.stdin.isatty():
         raise RequestError("Give at least one TEXT, or pipe in a text on each line.")
     named = ((f"Text {n}", text) for n, text in enumerate(texts, 1)) if texts else _from_stdin()
@@ -54,5 +55,6 @@ def _encode(engine: Engine, name: str, text: str, truncate: bool) -> list[int]:
     try:
         return engine.embedding_prompts(text, truncate=truncate)[0]
     except RequestError as error:
-        error.args = (f"{name}: {error}",)
+        if error.param == "inputs":
+            error.args = (f"{name}: {error}",)
         raise

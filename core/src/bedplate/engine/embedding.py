@@ -25,7 +25,7 @@ class EmbeddingRequest(LogitsRequest):
         vector = np.concatenate([_pool(states, mode) for mode in self._recipe.modes])
         if self._recipe.normalises:
             vector /= max(float(np.sqrt(np.square(vector).sum())), 1e-12)
-        return vector
+        return vector[: self._recipe.most_features]
 
 
 def as_matrix(vectors: Sequence[Floats]) -> Tensor:

@@ -31,6 +31,7 @@ from bedplate.worker.plan import Plan
 Prompt: TypeAlias = str | Sequence[int]
 Params: TypeAlias = SamplingParams | Sequence[SamplingParams | None] | None
 
+_KINDS_OF_PROMPT = "a string or a list of token ids; several go in a list"
 _EXAMPLES = {
     "generate": "a language model such as HuggingFaceTB/SmolLM2-135M-Instruct",
     "embed": "an encoder such as sentence-transformers/all-MiniLM-L6-v2",
@@ -132,6 +133,10 @@ class Intake:
         self, inputs: Prompt | Sequence[Prompt], truncate: bool
     ) -> list[list[int]]:
         self._need_task("embed")
+        if not isinstance(truncate, bool):
+            raise RequestError(f"truncate is {truncate!r}. Pass True or False.", "truncate")
+        if isinstance(inputs, list | tuple) and not inputs:
+            raise RequestError("There are no inputs. Give at least one.", "inputs")
         given, prompts = validation.split_prompts(inputs), []
         for index, each in enumerate(given):
             with _naming("Input", index, len(given)):
@@ -156,18 +161,18 @@ class Intake:
         limit = self._max_model_len
         token_ids: Sequence[Any]
         if not isinstance(given, str):
-            token_ids = validation.as_list(given, "inputs", "a string or a list of token ids")
+            token_ids = validation.as_list(given, "inputs", _KINDS_OF_PROMPT)
+            is_cut = len(token_ids) > limit
         elif not given.strip():
             raise RequestError("The text is empty. Give some.", "inputs")
         else:
-            text = (self._recipe.prefix + given).strip()
+            text = self._recipe.prefix + given
             text = text.lower() if self._recipe.lowercases else text
-            # One token too many is enough to know that it does not fit.
-            token_ids = self._need_tokenizer("inputs").encode_start(text, limit + (not truncate))
-        if len(token_ids) > limit and not truncate:
+            token_ids, is_cut = self._need_tokenizer("inputs").encode_start(text, limit)
+        if is_cut and not truncate:
             raise RequestError(
-                f"The input has more than the {limit} tokens that the context holds. Shorten it, "
-                "or ask for it to be truncated.",
+                f"The input is too long for the context of {limit} tokens. Shorten it, or have it "
+                'truncated: truncate=True, --truncate, or over HTTP "truncate_prompt_tokens": -1.',
                 "inputs",
             )
         return self._check_prompt(token_ids[:limit], "inputs")
@@ -183,7 +188,7 @@ class Intake:
 
     def _encode(self, prompt: Prompt) -> list[int]:
         if not isinstance(prompt, str):
-            values = validation.as_list(prompt, "prompt", "a string or a list of token ids")
+            values = validation.as_list(prompt, "prompt", _KINDS_OF_PROMPT)
             return self._check_prompt(values, "prompt")
         encode = partial(self._need_tokenizer("prompt").encode, add_special_tokens=True)
         # An empty text is a mistake, even where a BOS token would make a prompt of it.
@@ -238,7 +243,7 @@ class Intake:
         if self._tokenizer is None:
             raise RequestError(
                 f"{self.launch.folder} has no tokenizer.json, so this model takes and gives only "
-                "token ids. A vocab.json with merges.txt, or a sentencepiece tokenizer.model, is "
+                "token ids. A vocab.txt, a vocab.json or a sentencepiece tokenizer.model is "
                 "not read: convert it with transformers' save_pretrained.",
                 param,
             )

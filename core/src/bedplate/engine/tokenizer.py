@@ -49,14 +49,20 @@ class Tokenizer:
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         return encode_with(self.backend, text, add_special_tokens=add_special_tokens)
 
-    def encode_start(self, text: str, most_tokens: int) -> list[int]:
-        """Cut the text's own tokens, so that the special ones around them stay."""
-        text = text[: _MOST_CHARS_PER_TOKEN * most_tokens]
-        check_unicode(text, "inputs")
-        (encoding,) = self.backend.encode_batch_fast([text], add_special_tokens=False)
-        encoding.truncate(max(0, most_tokens - self.backend.num_special_tokens_to_add(False)))
-        token_ids: list[int] = self.backend.post_process(encoding).ids
-        return token_ids
+    def encode_start(self, text: str, most_tokens: int) -> tuple[list[int], bool]:
+        """Cut the text's own tokens, so that the special ones stay. Say whether any was lost."""
+        start = text[: _MOST_CHARS_PER_TOKEN * most_tokens]
+        check_unicode(start, "inputs")
+        (encoding,) = self.backend.encode_batch_fast([start], add_special_tokens=False)
+        room = most_tokens - self.backend.num_special_tokens_to_add(False)
+        if room < 1:
+            raise RequestError(
+                f"A context of {most_tokens} holds only special tokens. Raise max_model_len.",
+                "inputs",
+            )
+        is_cut = len(start) < len(text) or len(encoding) > room
+        encoding.truncate(room)
+        return self.backend.post_process(encoding).ids, is_cut
 
     def decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
         text: str = self.backend.decode(token_ids, skip_special_tokens=skip_special_tokens)

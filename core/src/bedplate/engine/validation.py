@@ -16,7 +16,12 @@ def split_prompts(prompts: Any) -> list[Any]:
     prompts = _plain(prompts)
     if _is_list(prompts) and prompts:
         first = _plain(prompts[0])
-        if isinstance(first, str) or _is_list(first):
+        # After a missing value, such as None or NaN, the last still shows what they are.
+        if (
+            isinstance(first, str)
+            or _is_list(first)
+            or (type(first) is not int and isinstance(prompts[-1], str))
+        ):
             return list(prompts)
     return [prompts]
 

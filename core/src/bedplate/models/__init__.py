@@ -25,6 +25,7 @@ BUILTIN_MODELS: Mapping[str, type[Model]] = {
     "DeepseekV3ForCausalLM": DeepseekV3,
     "BertModel": Bert,
     "BertForMaskedLM": Bert,
+    "BertForPreTraining": Bert,
     "RobertaModel": Roberta,
     "RobertaForMaskedLM": Roberta,
     "XLMRobertaModel": Roberta,

@@ -31,21 +31,28 @@ class Recipe:
     max_tokens: int | None = None
     lowercases: bool = False
     prefix: str = ""
+    most_features: int = LARGEST_COUNT
 
 
 def read_recipe(folder: Path) -> Recipe:
-    text = _optional(folder, "sentence_bert_config.json")
-    stated = _optional(folder, "tokenizer_config.json").raw.get("model_max_length")
+    tokenizer = _optional(folder, "tokenizer_config.json")
+    if tokenizer.text("truncation_side", "right") != "right":
+        raise tokenizer.unsupported("truncation_side")
+    stated = tokenizer.raw.get("model_max_length")
     # transformers writes a huge number where there is no limit.
     usual = stated if type(stated) is int and 0 < stated < LARGEST_COUNT else LARGEST_COUNT
+    if not (folder / MODULES).exists():
+        return Recipe(max_tokens=usual)
+    text = _optional(folder, "sentence_bert_config.json")
     general = _optional(folder, "config_sentence_transformers.json")
     prompt = general.text("default_prompt_name", "")
     recipe = Recipe(
         max_tokens=text.count("max_seq_length", usual),
         lowercases=text.flag("do_lower_case", False),
         prefix=general.section("prompts").text(prompt) if prompt else "",
+        most_features=general.count("truncate_dim", LARGEST_COUNT),
     )
-    return _with_modules(recipe, folder) if (folder / MODULES).exists() else recipe
+    return _with_modules(recipe, folder)
 
 
 def _with_modules(recipe: Recipe, folder: Path) -> Recipe:

@@ -74,10 +74,11 @@ def _for_the_step(config: Config) -> list[Adjustment]:
     tokens = settings.max_num_batched_tokens
     if not settings.enable_chunked_prefill and tokens < config.max_model_len:
         if "max_num_batched_tokens" in config.given:
+            chunking = ", or enable chunked prefill" if config.model.task == "generate" else ""
             raise SettingsError(
                 f"Without chunked prefill a step must hold a whole prompt, but "
                 f"max_num_batched_tokens is {tokens} and max_model_len is {config.max_model_len}. "
-                "Raise the first, lower the second, or enable chunked prefill if the model can."
+                f"Raise the first, or lower the second{chunking}."
             )
         setting, value = "max_num_batched_tokens", config.max_model_len
         reason = "without chunked prefill, a step must hold a whole prompt"

@@ -72,7 +72,7 @@ class Backend:
         if num_sequences > self._max_queue:
             raise ApiError(
                 f"The request makes {num_sequences} sequences, and the queue holds "
-                f"{self._max_queue}. Send fewer prompts, or lower n.",
+                f"{self._max_queue}. Send fewer prompts or inputs, or lower any n.",
                 "n",
             )
         if self.open_sequences + num_sequences > self._max_queue:
