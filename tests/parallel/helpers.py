@@ -28,6 +28,12 @@ def is_running(pid):
         return False
 
 
+def descendants(pid):
+    lists = Path(f"/proc/{pid}/task").glob("*/children")
+    children = [int(child) for each in lists for child in each.read_text().split()]
+    return [*children, *(later for child in children for later in descendants(child))]
+
+
 def wait_until(condition):
     deadline = time.monotonic() + 60
     while not condition():
@@ -44,9 +50,10 @@ def saboteur(folder):
             Logger("saboteur").warning(f"{time.time()}")
             if order.suffix == ".raise":
                 raise RuntimeError(f"sabotaged {place}")
-            if order.suffix == ".hang":
-                time.sleep(600)
-            os.kill(os.getpid(), {".kill": signal.SIGKILL, ".stop": signal.SIGSTOP}[order.suffix])
+            if seconds := {".hang": 600, ".dawdle": 1}.get(order.suffix):
+                time.sleep(seconds)
+            else:
+                os.kill(os.getpid(), signal.SIGKILL if order.suffix == ".kill" else signal.SIGSTOP)
 
     class Sabotaged(Runner):
         num_steps = 0

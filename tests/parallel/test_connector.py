@@ -173,6 +173,12 @@ def test_mistakes_are_named_and_state_turns_it_off(start, llama, checkpoint, tmp
         Engine(llama, options={"folder.path": tmp_path})
     with pytest.raises(SettingsError, match=r"Cannot keep KV entries in .*config\.json"):
         start(options={"folder.path": llama / "config.json"})
+    with pytest.raises(SettingsError, match=r"folder\.path.*name a folder"):
+        start(options={"folder.path": ""})
+    with start() as engine:
+        engine.load(llama, kv_connector=None)
+        engine.generate(PROMPT, PREFILL)
+    assert not entries(tmp_path)
     with start(checkpoint("qwen3_5_text")) as engine:
         assert engine.plan.config.settings.kv_connector is None
     assert any("kv_connector" in line and "recurrent state" in line for line in warnings)

@@ -16,6 +16,7 @@ from parallel.helpers import (
     SCORED,
     SMALL,
     answers,
+    descendants,
     is_running,
     pids_of,
     saboteur,
@@ -68,6 +69,39 @@ def test_a_rank_that_fails_at_the_start_is_named(llama, tmp_path, warnings, orde
     with pytest.raises(BedplateError, match=words):
         Engine(llama, plugins=[saboteur(tmp_path)], **TENSOR, **SMALL)
     assert seconds_since_sabotage(warnings) < PROMISED_S
+
+
+@pytest.mark.slow
+def test_a_rank_that_hangs_in_a_wake_times_out(llama, tmp_path, monkeypatch):
+    settings = {**TENSOR, **SMALL, "distributed_timeout_seconds": 3}
+    with Engine(llama, plugins=[saboteur(tmp_path)], **settings) as engine:
+        engine.sleep()
+        monkeypatch.setattr("bedplate.worker.spawn.watch._SILENCE_S", 3)
+        (tmp_path / "1.allocate.hang").touch()
+        with pytest.raises(BedplateError, match=r"rank 1 .* timed out"):
+            engine.wake()
+
+
+def test_a_busy_pipeline_closes_cleanly(llama, tmp_path, warnings):
+    with Engine(llama, plugins=[saboteur(tmp_path)], **PIPELINE, **SMALL) as engine:
+        (tmp_path / "1.step.dawdle").touch()
+        streams = [engine.stream([token], ENDLESS) for token in range(4)]
+        wait_until(lambda: not (tmp_path / "1.step.dawdle").exists())
+    with pytest.raises(EngineError, match="is closed"):
+        list(streams[0])
+    assert [line for line in warnings if "saboteur" not in line and "share" not in line] == []
+
+
+@pytest.mark.slow
+def test_a_batch_loses_no_line_with_a_replica(llama, tmp_path):
+    (tmp_path / "in").write_text('{"prompt": "Hi", "ignore_eos": true}\n' * 200)
+    flags = "--data-parallel-size 2 --max-num-seqs 4 --max-tokens 40"
+    command = [sys.executable, "-m", "bedplate", "batch", llama, "-i", "in", "-o", "out"]
+    with subprocess.Popen([*command, *flags.split()], cwd=tmp_path) as batch:
+        wait_until(lambda: (tmp_path / "out").exists() and (tmp_path / "out").stat().st_size)
+        os.kill(descendants(batch.pid)[0], signal.SIGKILL)
+    assert batch.returncode == 0
+    assert len((tmp_path / "out").read_text().splitlines()) == 200
 
 
 def test_no_worker_outlives_a_driver_that_is_killed(llama):

@@ -16,7 +16,7 @@ import torch
 from bedplate import DeviceError, Engine
 from bedplate_ray.local import LOOPBACK_ONLY
 from models.harness import TOKEN_IDS
-from parallel.helpers import is_running, wait_until
+from parallel.helpers import descendants, is_running, wait_until
 from support.marks import slow
 from support.oracle import mean_kl, oracle_logits
 from support.sockets import listening_addresses
@@ -40,12 +40,6 @@ def drive(script, model="", options=None, variables=None):
 
 def hear(driver):
     return json.loads(driver.stdout.readline())
-
-
-def descendants(pid):
-    lists = Path(f"/proc/{pid}/task").glob("*/children")
-    children = [int(child) for each in lists for child in each.read_text().split()]
-    return [*children, *(later for child in children for later in descendants(child))]
 
 
 @pytest.fixture(autouse=True)
@@ -133,6 +127,10 @@ def test_a_local_cluster_stays_on_loopback_and_ends_with_its_driver(
             engine.wake()
             tell(engine.logits(tokens).tolist())
             input()
+            if not (fork := os.fork()):  # It holds every pipe of ours open.
+                time.sleep(100)
+                os._exit(0)
+        os.kill(fork, signal.SIGKILL)
         tell(sys.modules["ray"].is_initialized())
         input()
     """

@@ -70,8 +70,8 @@ def test_other_variables_are_not_taken_for_misspelt_settings(monkeypatch, name):
     ("settings", "error", "words"),
     [
         ({"max_model_len": 257}, SettingsError, "257.*256"),
-        ({"tensor_parallel_size": 2}, UnsupportedError, "tensor_parallel_size"),
-        ({"executor": "ray"}, UnsupportedError, "'ray'"),
+        ({"tensor_parallel_size": 3}, SettingsError, "tensor_parallel_size"),
+        ({"executor": "ray"}, SettingsError, "'ray'"),
         ({"simulate": True, "device": "fake"}, UnsupportedError, "'fake' has no simulator"),
     ],
 )

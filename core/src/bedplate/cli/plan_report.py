@@ -59,7 +59,8 @@ def _ranks(plan: Plan) -> Section:
     for each in plan.ranks:
         place = each.config.placement
         role = f"replica {place.data_rank}, stage {place.pipeline_rank}, share {place.tensor_rank}"
-        holds = f"{len(each.config.model.layers)} layers, {format_bytes(each.cache_bytes)} of cache"
+        layers = len(each.config.model.layers)
+        holds = f"{layers} layer{'s' * (layers > 1)}, {format_bytes(each.cache_bytes)} of cache"
         rows.append((f"rank {place.rank}", f"{role}: {holds}, in process {each.facts['process']}"))
     return Section("Ranks, of which the other sections show the first", table(rows, "<<"))
 

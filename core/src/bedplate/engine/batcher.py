@@ -80,6 +80,17 @@ class Batcher:
                 self._scheduler.remove(member)
             request.members = []
 
+    def take_untouched(self) -> list[Request]:
+        """Hand over the requests that are in no step yet. Only `fail_all` may follow."""
+        taken = [
+            each
+            for each in self._open
+            if all(x.num_reused is None for x in each.members) and not each.has_run
+        ]
+        for request in taken:
+            del self._open[request]
+        return taken
+
     def forget_prefixes(self) -> None:
         """The cache is gone. Nothing may be open."""
         self._scheduler.clear()

@@ -58,7 +58,6 @@ class Dispatcher:
         return not self._num_idlers and all(batcher.is_idle for batcher in self._everyone)
 
     def add(self, request: Request) -> None:
-        self._drop_lost()
         min(self._living.values(), key=lambda batcher: batcher.num_sequences).add(request)
 
     def abort(self, requests: Iterable[Request]) -> None:
@@ -135,9 +134,14 @@ class Dispatcher:
                 self._workers.submit(replica, replace(step or idle_step, group=group))
 
     def _drop_lost(self) -> None:
+        untouched = []
         for replica, cause in self._workers.lost.items():
             if batcher := self._living.pop(replica, None):
+                # One that has been in a step may be what killed it, and would kill the next.
+                untouched += batcher.take_untouched()
                 batcher.fail_all(partial(_loss, replica, cause))
+        for request in untouched:
+            self.add(request)
 
     def _exchange(self, config: Config, replica: int) -> Exchange | None:
         if config.settings.kv_connector is None:

@@ -93,7 +93,7 @@ class Memory:
     cache_bytes: int
     """The size of the cache, or 0 while there is none."""
     ranks: tuple[MemoryReading, ...] = ()
-    """Each rank's reading. The other fields are those of the first."""
+    """Each living rank's reading. The other fields are those of the first."""
 
 
 @dataclass(frozen=True, kw_only=True)

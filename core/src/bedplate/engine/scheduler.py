@@ -28,9 +28,8 @@ class Chunk(NamedTuple, Generic[SequenceT]):
 class Scheduler(Generic[SequenceT]):
     """Continuous batching, first come first served.
 
-    A prompt is cut short only by a spent budget, and nothing is admitted behind it. So only the
-    youngest running sequence can be in mid-prompt: going by age puts decodes first, and leaves
-    at least a token and a row for everyone.
+    A prompt is cut short only by a spent budget, and nothing is admitted behind it in that step.
+    So only the youngest running sequences can be in mid-prompt, and age puts decodes first.
 
     A pipeline has a step in flight for each stage, and the sequences are shared among those.
     Every rank runs steps in order, so a block can be handed on while a step still writes to it.
@@ -212,9 +211,9 @@ class Scheduler(Generic[SequenceT]):
     def _admit_waiting(self) -> None:
         num_before = len(self.running)
         seats = self._settings.max_num_seqs - num_before
-        upcoming: set[bytes] = set()  # blocks that this step's prompts are about to publish
-        for chunk in self._chunks[-1:]:
-            upcoming.update(self._upcoming_hashes(chunk.sequence))
+        upcoming: set[bytes] = set()  # blocks that prompts in flight are about to publish
+        for youngest in self.running[-self._settings.pipeline_parallel_size :]:
+            upcoming.update(self._upcoming_hashes(youngest) if youngest.in_flight else ())
         for _, sequence in zip(range(seats), self.waiting, strict=False):
             if self._is_spent:
                 break

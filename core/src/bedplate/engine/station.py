@@ -49,6 +49,7 @@ class Station:
         return None
 
     def admit(self, requests: Sequence[Request]) -> None:
+        self.dispatcher.collect()  # None should go to a replica that is known to be lost.
         for request in requests:
             if refusal := self.refusal(request.intake):
                 self.dispatcher.refuse(request, refusal)

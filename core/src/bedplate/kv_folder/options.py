@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Literal
 
-from pydantic import ByteSize, Field
+from pydantic import ByteSize, Field, field_validator
 
 from bedplate.plugin import Options
 
@@ -18,3 +18,10 @@ class FolderOptions(Options):
     role: Literal["both", "producer", "consumer"] = Field(
         "both", description="A producer only writes, and a consumer only reads."
     )
+
+    @field_validator("path", mode="before")
+    @classmethod
+    def _refuse_blank(cls, path: object) -> object:
+        if isinstance(path, str) and not path.strip():
+            raise ValueError("should name a folder")
+        return path

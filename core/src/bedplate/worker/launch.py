@@ -78,7 +78,9 @@ def prepare_launch(
         chosen, plugins, lambda name: name in named or option_values.addresses(name)
     )
     plugin_options = option_values.validate(selected)
-    return _configure(model, chosen, Hooks(selected), plugin_options, progress)
+    hooks = Hooks(selected)
+    _check_named(chosen, hooks, plugin_options)
+    return _configure(model, chosen, hooks, plugin_options, progress)
 
 
 def prepare_swap(
@@ -99,6 +101,7 @@ def prepare_swap(
         for name in first.config.given.intersection(FIXED_BY_THE_WORKERS)
     }
     plugin_options = first.config.plugin_options
+    _check_named(chosen, first.hooks, with_options=())  # The options stay, for a later load.
     return _configure(model, chosen.model_copy(update=kept), first.hooks, plugin_options, progress)
 
 
@@ -110,7 +113,6 @@ def _configure(
     progress: Progress,
 ) -> Launch:
     _check_ranks(chosen)
-    _check_named(chosen, hooks, plugin_options)
     models = hooks.models()
 
     folder = find_checkpoint(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import secrets
+import select
 import site
 import subprocess
 import sys
@@ -19,13 +20,14 @@ LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 """Despite its name it holds on Linux too. Ray reads it when it is imported."""
 # As under `mp`, ranks share the cores that there are.
 _ANY_NUMBER_OF_CPUS = 4096
+_POLL_S = 0.5
 
 
 class LocalCluster:
     def __init__(self, variables: Mapping[str, str]) -> None:
         user_base = {"PYTHONUSERBASE": site.getuserbase()}  # It would follow HOME.
         self._keeper = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__],
+            [sys.executable, "-P", "-m", __name__, str(os.getpid())],
             env={**os.environ, **user_base, **variables, "RAY_USAGE_STATS_ENABLED": "0"},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -39,7 +41,7 @@ class LocalCluster:
             raise DeviceError("A local Ray cluster did not start. Ray's message is on stderr.")
 
     def close(self) -> None:
-        self._keeper.communicate()
+        self._keeper.communicate("\n")  # A fork of this process may be holding the pipe open.
 
 
 def _usual_token() -> Path:
@@ -53,7 +55,7 @@ def _usual_token() -> Path:
     return path
 
 
-def _keep() -> None:
+def _keep(driver: int) -> None:
     answer, sys.stdout = sys.stdout, sys.stderr
     with TemporaryDirectory(prefix="ray-", dir="/tmp") as home:  # Sockets need short paths.
         # Without this file Ray asks the clouds' metadata servers where it is, even with usage
@@ -74,10 +76,11 @@ def _keep() -> None:
         )
         try:
             print(context.address_info["gcs_address"], file=answer, flush=True)
-            sys.stdin.read()
+            while os.getppid() == driver and not select.select([sys.stdin], [], [], _POLL_S)[0]:
+                pass
         finally:
             ray.shutdown()
 
 
 if __name__ == "__main__":
-    _keep()
+    _keep(int(sys.argv[1]))

@@ -17,6 +17,7 @@ from bedplate_ray.options import VISIBILITY, RayOptions, card_resource
 from bedplate_ray.relay import Relay, RelayedProcess
 
 _POLL_S = 0.2
+_ACTOR_START_S = 60
 _CALLS_AT_ONCE = 3  # send, receive and end
 
 
@@ -31,12 +32,13 @@ def place_workers(
     options, resource = config.options(RayOptions), card_resource(config)
     variable = VISIBILITY.get(resource or "")
     bundle = {"CPU": options.cpus_per_rank, **({resource: 1.0} if resource else {})}
+    patience_s = max(options.wait_seconds, _ACTOR_START_S)
     try:
         group = ray.util.placement_group([bundle] * count, options.strategy)
         undo.callback(ray.util.remove_placement_group, group)
         _await_room(group, bundle, count, options, progress)
         actors = [_make_actor(group, index, bundle) for index in range(count)]
-        places = ray.get([actor.locate.remote(variable) for actor in actors])
+        places = ray.get([actor.locate.remote(variable) for actor in actors], timeout=patience_s)
         # Neighbouring ranks talk most, so those of one machine are numbered together.
         order = sorted(range(count), key=lambda index: places[index][:2])
         pending = []
@@ -45,7 +47,7 @@ def place_workers(
             cards = ",".join(places[n][2] for n in order if places[n][:2] == places[index][:2])
             visible = {variable: cards} if variable and places[index][2] else {}
             pending.append(actors[index].start.remote(spawn, {**variables, **visible}))
-        pids = ray.get(pending)
+        pids = ray.get(pending, timeout=patience_s)
     except (RayError, ValueError) as error:
         reason = str(error).strip().splitlines()[-1].rstrip(".")
         raise DeviceError(

@@ -99,7 +99,9 @@ class SpawnedTeam(Team):
         pickled = cloudpickle.dumps(Call(method, arguments, takes_progress=progress is not None))
         links = self._living if replica is None else self._ranks_of(replica)
         # What reports its progress is long, and can be given up.
-        return self._ask(dict.fromkeys(links, pickled), progress, 0 if progress else _GRACE_S)
+        patience_s = 0 if progress else _GRACE_S
+        is_brief = replica is not None and not progress
+        return self._ask(dict.fromkeys(links, pickled), progress, patience_s, is_brief=is_brief)
 
     def submit(self, replica: int, step: Step) -> None:
         pickled = pickle.dumps(step)
@@ -117,6 +119,9 @@ class SpawnedTeam(Team):
             undo.callback(self._executor.close)
             undo.callback(lambda: self._end(self._living, _GRACE_S))
             if self._living:
+                # Any call waits for the steps. A stage that closed first would cut off the next.
+                if any(link.num_steps_owed for link in self._living):
+                    self.call("held")
                 self.call("close")
 
     def _spawn(self, progress: Progress) -> None:
@@ -149,10 +154,15 @@ class SpawnedTeam(Team):
         }
 
     def _ask(
-        self, messages: Mapping[Link, bytes], progress: Progress | None, patience_s: float
+        self,
+        messages: Mapping[Link, bytes],
+        progress: Progress | None,
+        patience_s: float,
+        *,
+        is_brief: bool = False,
     ) -> list[Any]:
         """Once the engine is closing, workers have `patience_s` to answer."""
-        self._round = this = Round(messages, progress)
+        self._round = this = Round(messages, progress, is_brief)
         for link, pickled in messages.items():
             link.send(pickled)
         deadline = None

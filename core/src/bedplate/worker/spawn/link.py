@@ -35,6 +35,8 @@ class Link:
         self.logits: deque[Any] = deque()
         """Of steps that it has finished, and others of its replica have not."""
         self.silent_s = self.awaited_s = 0.0
+        self.lagging_s = 0.0
+        """For how long others have waited for it in a call, while it reported no progress."""
         self.death: DeviceError | None = None
         self._inbox = inbox
         self._outbox: SimpleQueue[bytes | None] = SimpleQueue()
@@ -61,6 +63,7 @@ class Link:
                 message = pickle.loads(self.process.receive())
                 self.silent_s = 0
                 if not isinstance(message, Beat):
+                    self.lagging_s = 0
                     self._inbox.put((self, message))
         except EOFError as how:
             self.death = DeviceError(f"{self.name} {how}")

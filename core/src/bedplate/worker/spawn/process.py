@@ -47,10 +47,10 @@ class ChildProcess(WorkerProcess):
                 start_new_session=True,  # Ctrl-C is for the driver to act on.
             )
         self.pid, self.machine = self._process.pid, socket.gethostname()
-        self._only_once = threading.Lock()
+        self._only_once, self._sending = threading.Lock(), threading.Lock()
 
     def send(self, message: bytes) -> None:
-        with suppress(ConnectionError):
+        with self._sending, suppress(OSError):
             self._connection.send_bytes(message)
 
     def receive(self) -> bytes:
@@ -63,6 +63,8 @@ class ChildProcess(WorkerProcess):
                 if has_exited:
                     break
         self.end(_EXIT_S)
+        with self._sending:
+            self._connection.close()
         raise EOFError(_explain(self._process.returncode))
 
     def end(self, grace_s: float) -> None:

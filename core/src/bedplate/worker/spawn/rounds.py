@@ -12,7 +12,8 @@ from bedplate.worker.spawn.messages import Done, Failed, Objection, Progressed, 
 
 
 class Round:
-    def __init__(self, links: Iterable[Link], progress: Progress | None) -> None:
+    def __init__(self, links: Iterable[Link], progress: Progress | None, is_brief: bool) -> None:
+        self._is_brief = is_brief
         self._links = list(links)
         self._progress = progress
         self._results: dict[Link, Any] = {}
@@ -27,9 +28,11 @@ class Round:
         return all(link in self._results for link in self._links)
 
     def awaits(self, link: Link) -> bool:
-        """Whether it should be giving up, and so has no reason to take long."""
-        has_answered = link in self._votes or link in self._results
-        return self._objector is not None and link in self._links and not has_answered
+        """Whether it has no reason to take longer than a step would."""
+        return (self._is_brief or self._objector is not None) and self._is_pending(link)
+
+    def is_held_up_by(self, link: Link) -> bool:
+        return bool(self._votes or self._results) and self._is_pending(link)
 
     def hear(self, link: Link, message: object) -> None:
         match message:
@@ -63,6 +66,9 @@ class Round:
             raise self._cancellation or self._failures[0][1]
         return [self._results[link] for link in self._links]
 
+    def _is_pending(self, link: Link) -> bool:
+        return link in self._links and link not in self._votes and link not in self._results
+
     def _report(self, message: Progressed) -> None:
         try:
             if self._progress:
@@ -71,7 +77,7 @@ class Round:
             self._cancellation = reason
 
     def _count_votes(self) -> None:
-        if not all(link in self._votes or link in self._results for link in self._links):
+        if any(map(self._is_pending, self._links)):
             return
         values = [self._votes.get(link) for link in self._links]
         numbers = [value for value in values if value is not None]

@@ -28,6 +28,7 @@ class Watch:
         for link in links:
             is_awaited = link.num_steps_owed or (call and call.awaits(link))
             link.awaited_s = link.awaited_s + elapsed_s if is_awaited else 0
+            link.lagging_s = link.lagging_s + elapsed_s if call and call.is_held_up_by(link) else 0
             link.silent_s += elapsed_s
         # Outside a step, an SDK may well keep Python from running for long.
         patience_s = max(_SILENCE_S, self._timeout_s)
@@ -35,6 +36,7 @@ class Watch:
             link
             for link in links
             if link.awaited_s > self._timeout_s
+            or link.lagging_s > patience_s
             or link.silent_s > (_SILENCE_S if link.awaited_s else patience_s)
         ]
         if not late:
@@ -48,5 +50,5 @@ class Watch:
         others = "".join(f", nor has rank {link.placement.rank}" for link in late[1:])
         return late[0], DeviceError(
             f"{late[0].name} timed out: it has not answered in {self._timeout_s:g} s{others}. "
-            "If steps are that slow, raise distributed_timeout_seconds."
+            "If it is just that slow, raise distributed_timeout_seconds."
         )

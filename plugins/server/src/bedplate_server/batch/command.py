@@ -101,6 +101,7 @@ async def _run(
     async with engine:
         backend = Backend(engine, names, max_queue=None)
         answer = partial(answer_line, backend, defaults=defaults.model_dump(exclude_unset=True))
-        width = engine.plan.config.settings.max_num_seqs
+        settings = engine.plan.config.settings
+        width = settings.max_num_seqs * settings.data_parallel_size
         with bar:
             await run_in_order(lines, answer, deliver, _LINES_PER_SEQUENCE * width)

@@ -6,9 +6,12 @@ import hashlib
 import reprlib
 import traceback
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
+from bedplate import EngineError
 from bedplate.plugin import Logger
 from bedplate_server.api.backend import Backend
 from bedplate_server.api.bodies import Body, parse_object, read_body, too_large
@@ -55,9 +58,11 @@ async def answer_line(backend: Backend, line: Line, defaults: Mapping[str, Any])
         body = read_body(ENDPOINTS[url].body, fields)
         if fields.get("stream"):
             raise ApiError("A batch cannot stream. Leave stream out.", "stream")
-        return Outcome(
-            line, custom_id, await ENDPOINTS[url].answer(backend, body, defaults).whole()
-        )
+        answer = partial(ENDPOINTS[url].answer, backend, body, defaults)
+        if backend.engine.plan.config.settings.data_parallel_size > 1:
+            with suppress(EngineError):  # Its replica may be lost, which is no fault of the line.
+                return Outcome(line, custom_id, await answer().whole())
+        return Outcome(line, custom_id, await answer().whole())
     except Exception as error:
         if backend.engine.closed:
             raise
