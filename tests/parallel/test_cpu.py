@@ -2,9 +2,11 @@
 
 import json
 from itertools import pairwise
+from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from bedplate import BedplateError, Engine, ModelError, RequestError, SamplingParams
 from models.harness import TOKEN_IDS
@@ -14,6 +16,7 @@ from support.oracle import mean_kl, oracle_logits, prose_tokens
 from support.sockets import listening_addresses
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VERSION_1 = Path(__file__).with_name("version-1")
 
 
 @pytest.fixture(scope="module")
@@ -157,6 +160,14 @@ def test_each_rank_saves_its_own_parts(ranks, checkpoint, tmp_path, quantization
     assert answers(ranks) == before
     with pytest.raises(ModelError, match="saved with tensor_parallel_size=2"):
         Engine(tmp_path / "saved")
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "granitemoehybrid", "deepseek_v3"])
+def test_version_1_still_opens(ranks, family):
+    from_transformers = load_file(VERSION_1 / "logits.safetensors")
+    ranks.load(VERSION_1 / family, dtype="float32")
+    logits = ranks.logits(from_transformers["token_ids"].tolist())
+    assert mean_kl(from_transformers[family], logits) < 1e-8
 
 
 def test_a_trace_has_every_rank_and_shows_steps_in_flight_together(engine, tmp_path):
