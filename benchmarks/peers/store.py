@@ -11,7 +11,7 @@ from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, model_info
 
 ROOT = Path(__file__).parents[2]
 STORE = ROOT / ".peers"
@@ -86,8 +86,10 @@ def checkpoint(model: str) -> Path:
     """Return the folder of a published model, which is downloaded if need be."""
     if Path(model).is_dir():
         return Path(model).resolve()
-    patterns = ["*.json", "*.safetensors", "merges.txt"]
-    return Path(snapshot_download(model, allow_patterns=patterns))
+    for file in model_info(model).siblings or ():
+        if file.rfilename.endswith((".json", ".safetensors", "merges.txt")):
+            hf_hub_download(model, file.rfilename)
+    return Path(hf_hub_download(model, "config.json")).parent
 
 
 def converted(peer: str, model: str, name: str) -> Path:

@@ -18,6 +18,7 @@ class StubHub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.files = files
         self.gated = False
+        self.lists_trees = False
         self.requests = []
         self.downloads = []
 
@@ -32,7 +33,11 @@ class _Handler(BaseHTTPRequestHandler):
         elif route[3] not in ("main", "v1", COMMIT):
             self._reply(404, error="RevisionNotFound")
         elif route[2] == "revision":
-            self._reply(200, json.dumps({"id": REPOSITORY, "sha": COMMIT}).encode())
+            siblings = [{"rfilename": name} for name in hub.files]
+            info = {"id": REPOSITORY, "sha": COMMIT, "siblings": siblings}
+            self._reply(200, json.dumps(info).encode())
+        elif route[2] == "tree" and not hub.lists_trees:
+            self._reply(404)
         elif route[2] == "tree":
             entries = [
                 {"type": "file", "path": name, "size": len(content), "oid": _digest(content)}

@@ -9,7 +9,7 @@ import threading
 
 import pytest
 import torch
-from huggingface_hub import close_session, constants
+from huggingface_hub import close_session, constants, scan_cache_dir, snapshot_download
 
 from bedplate.models import BUILTIN_MODELS
 from bedplate.models.description import describe_model
@@ -168,14 +168,32 @@ def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub):
 
 
 @pytest.mark.parametrize("revision", [None, "v1", COMMIT])
-@pytest.mark.parametrize("listed", [True, False], ids=["with a listing", "older cache"])
+@pytest.mark.parametrize("listed", [True, False], ids=["with a listing", "without"])
 def test_a_cached_model_needs_no_request(hub, revision, listed):
     folder = find(revision=revision)
     if not listed:
-        shutil.rmtree(folder.parents[1] / "trees")
+        shutil.rmtree(folder.parents[1] / "bedplate")
     hub.requests.clear()
     assert find(revision=revision) == folder
     assert hub.requests == []
+
+
+@pytest.mark.parametrize("fetch", [find, lambda: snapshot_download(REPOSITORY)], ids=["us", "hf"])
+def test_a_file_that_was_never_published_is_not_asked_for_again(hub, fetch):
+    hub.lists_trees = True
+    del hub.files["tokenizer_config.json"]
+    fetch()
+    hub.requests.clear()
+    find()
+    assert hub.requests == []
+    assert scan_cache_dir(constants.HF_HUB_CACHE).warnings == []
+
+
+def test_the_pooling_that_transformers_leaves_behind_is_fetched(hub):
+    del hub.files["generation_config.json"]
+    shutil.rmtree(find().parents[1] / "bedplate")
+    hub.files |= {"modules.json": b"[]", "1_Pooling/config.json": b"{}"}
+    assert (find() / "1_Pooling/config.json").exists()
 
 
 @pytest.mark.parametrize("pattern", ["*2-of-*", "*.index.json", "tokenizer.json", "*.jinja"])

@@ -10,7 +10,7 @@ import pydantic
 import pytest
 import torch
 import transformers
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file, save_file
 
 from bedplate import Engine, SamplingParams
@@ -231,7 +231,7 @@ def test_no_stale_cache(server, swap, tmp_path):
         assert server.post("/wake_up").is_success
         assert answer() == (original, 0)
 
-    published = Path(snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors"]))
+    published = Path(hf_hub_download(MODEL, "model.safetensors")).parent
     for file in published.glob("*.json"):
         shutil.copyfile(file, tmp_path / file.name)
     weights = load_file(published / "model.safetensors")

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import glob
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import HfApi, constants, errors
-from huggingface_hub.hf_api import RepoFile
+from huggingface_hub import HfApi, constants, errors, hf_hub_url
 from huggingface_hub.utils.tqdm import tqdm
 
-from bedplate.models.layout import INDEX, WEIGHTS, check_contents, small_files, weight_files
+from bedplate.models.hub_cache import remember_published
+from bedplate.models.layout import CONFIG, INDEX, WEIGHTS, check_contents, small_files, weight_files
 from bedplate.models.sharded.manifest import MANIFEST
 from bedplate.plugin import ModelError, Progress
 
@@ -23,30 +22,31 @@ def download(name: str, revision: str, progress: Progress, vet: Callable[[Path],
     """Fetch what the cache lacks and return the snapshot's folder. Progress counts bytes."""
     api = HfApi()
     with _explained(name, revision):
-        # With no network this fails at once, while the listing retries for over twenty seconds.
-        commit = api.model_info(name, revision=revision).sha
-        entries = api.list_repo_tree(name, revision=commit, recursive=True)
-        sizes = {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}
-    check_contents(name, sizes)
+        # Not the tree's listing, nor `snapshot_download`, which needs it: some mirrors have none.
+        info = api.model_info(name, revision=revision)
+    names = [file.rfilename for file in info.siblings or ()]
+    check_contents(name, names)
     with _explained(name, revision):
-        patterns = [glob.escape(file) for file in small_files(sizes)]
-        folder = Path(
-            api.snapshot_download(
-                name, revision=revision, allow_patterns=patterns, tqdm_class=_HiddenBar
-            )
-        )
+        # The folder is named for its commit, which stays put even if the branch moves on.
+        config = api.hf_hub_download(name, CONFIG, revision=revision, tqdm_class=_HiddenBar)
+        folder = Path(config).parent
+        remember_published(name, folder.name, names)
+        for file in small_files(names):
+            api.hf_hub_download(name, file, revision=folder.name, tqdm_class=_HiddenBar)
     vet(folder)
 
-    files = [WEIGHTS] if WEIGHTS in sizes else weight_files(folder)
-    if absent := [file for file in files if file not in sizes]:
-        listing = MANIFEST if MANIFEST in sizes else INDEX
+    files = [WEIGHTS] if WEIGHTS in names else weight_files(folder)
+    if absent := [file for file in files if file not in names]:
+        listing = MANIFEST if MANIFEST in names else INDEX
         raise ModelError(
             f"{name} lacks {absent[0]}, which its {listing} names. Try another revision."
         )
-    meter = _Meter(progress, sum(sizes[file] for file in files))
+    with _explained(name, revision):
+        urls = {file: hf_hub_url(name, file, revision=folder.name) for file in files}
+        sizes = {file: api.get_hf_file_metadata(url=url).size or 0 for file, url in urls.items()}
+    meter = _Meter(progress, sum(sizes.values()))
     for file in files:
         with meter.counting(sizes[file]) as bar, _explained(name, revision):
-            # The folder is named for its commit, which stays put even if the branch moves on.
             api.hf_hub_download(name, file, revision=folder.name, tqdm_class=bar)
     return folder
 
