@@ -75,9 +75,10 @@ def test_xlites_replicas_keep_in_step(wide):
     with Engine(
         wide, data_parallel_size=2, distributed_timeout_seconds=30, **XLITE, **SMALL
     ) as engine:
-        before = engine.stats().counters["xlite_steps"]
-        outputs = engine.generate(PROMPTS[1], SCORED)
-        assert engine.stats().counters["xlite_steps"] == before + 2 * (SCORED.max_tokens - 1)
+        for _ in range(10):  # Either replica may be the first to finish the last step.
+            before = engine.stats().counters["xlite_steps"]
+            outputs = engine.generate(PROMPTS[1], SCORED)
+            assert engine.stats().counters["xlite_steps"] == before + 2 * (SCORED.max_tokens - 1)
         # One replica decodes while the other takes a prompt, and then has fewer sequences.
         lengths = [SamplingParams(**{**dict(SCORED), "max_tokens": n}) for n in (9, 2, 5, 3, 7)]
         outputs += engine.generate(PROMPTS, lengths)

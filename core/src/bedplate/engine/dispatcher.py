@@ -11,6 +11,7 @@ from bedplate.engine.batcher import Batcher, Exchange
 from bedplate.engine.outbox import Outbox
 from bedplate.engine.outputs import Stats
 from bedplate.engine.request import Request
+from bedplate.engine.sampler import Floats
 from bedplate.engine.speculation import Speculator
 from bedplate.engine.timeline import StepTimer, Timeline
 from bedplate.plugin import BedplateError, Config, EngineError, GroupShape, Step
@@ -40,7 +41,7 @@ class Dispatcher:
         self._outbox = Outbox()
         self._depth = settings.pipeline_parallel_size
         self._idle_step = _idle_step(config, num_blocks) if in_step else None
-        self._num_idlers = 0
+        self._finished: list[tuple[int, Floats]] = []
         self._everyone = [
             Batcher(config, num_blocks, self._outbox, speculator, self._exchange(config, replica))
             for replica in range(settings.data_parallel_size)
@@ -55,7 +56,7 @@ class Dispatcher:
 
     @property
     def is_idle(self) -> bool:
-        return not self._num_idlers and all(batcher.is_idle for batcher in self._everyone)
+        return all(batcher.is_idle for batcher in self._everyone)
 
     def add(self, request: Request) -> None:
         min(self._living.values(), key=lambda batcher: batcher.num_sequences).add(request)
@@ -86,7 +87,7 @@ class Dispatcher:
             for replica, batcher in self._living.items():
                 while len(batcher.flights) < self._depth and (step := self._begin(replica)):
                     self._workers.submit(replica, step)
-        num_flights = sum(len(batcher.flights) for batcher in self._everyone) + self._num_idlers
+        num_flights = sum(len(batcher.flights) for batcher in self._everyone)
         if not num_flights:
             for batcher in self._everyone:
                 batcher.waiting_room.wait_briefly()
@@ -95,14 +96,15 @@ class Dispatcher:
 
     def collect(self, wait_s: float = 0) -> None:
         """Take in finished steps, and news of workers that have died."""
-        finished = self._workers.collect(wait_s)
+        self._finished += self._workers.collect(wait_s)
         self._drop_lost()
+        if self._idle_step and len(self._finished) < len(self._living):
+            return  # A step that all take together has not ended until the idle ones' has too.
+        finished, self._finished = self._finished, []
         for replica, logits in finished:
             if self._everyone[replica].flights:
                 self._everyone[replica].finish(logits)
                 self.num_steps += 1
-            elif self._idle_step:
-                self._num_idlers -= 1
 
     def publish(self) -> None:
         """Update `stats`, then send callers their news."""
@@ -121,7 +123,7 @@ class Dispatcher:
         return step
 
     def _begin_together(self, idle_step: Step) -> None:
-        if self._num_idlers or any(batcher.flights for batcher in self._everyone):
+        if any(batcher.flights for batcher in self._everyone):
             return
         steps = [self._begin(replica) for replica in self._living]
         if real := [step for step in steps if step]:
@@ -129,7 +131,6 @@ class Dispatcher:
                 most_tokens=max(len(step.token_ids) for step in real),
                 is_decode=all(step.is_decode for step in real),
             )
-            self._num_idlers = len(steps) - len(real)
             for replica, step in enumerate(steps):
                 self._workers.submit(replica, replace(step or idle_step, group=group))
 
