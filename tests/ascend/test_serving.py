@@ -32,7 +32,8 @@ def simulate(model, options=None, plugins=(), device="npu310p", **settings):
 @pytest.mark.parametrize(
     "flags",
     [
-        "--device npu310p -o npu310p.masks=fixed",
+        "--device npu310p -o npu310p.masks=fixed --only attention,cache,padding,generation",
+        slow("--device npu310p -o npu310p.masks=fixed"),
         slow(
             "--device npu310p -o simulator.cann=9.0 --enforce-eager "
             "--only attention,generation,budget,long-context"

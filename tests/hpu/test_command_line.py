@@ -28,7 +28,8 @@ def test_a_real_model_answers():
 @pytest.mark.parametrize(
     "flags",
     [
-        "",
+        "--only attention,cache,padding,generation",
+        slow(""),
         # The other checks do not depend on these options.
         slow(
             "-o hpu.mode=lazy "
