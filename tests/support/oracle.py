@@ -9,6 +9,9 @@ from support.checkpoints import no_progress_bars
 
 PROSE = Path(__file__).with_name("prose.txt").read_text(encoding="utf-8")
 
+# As in the worker: the first such call can be imprecise if threads share it.
+torch.ones(1).cos()
+
 
 def oracle_logits(model_name_or_folder, token_ids):
     """Return transformers' float32 logits, `[tokens, vocab]`."""

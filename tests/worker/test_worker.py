@@ -6,6 +6,7 @@ import weakref
 
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 
 from bedplate.models import BUILTIN_MODELS
 from bedplate.plugin import (
@@ -97,6 +98,21 @@ def test_an_unseeded_start_draws_a_seed_without_the_hosts_generators(start):
     assert card.events[-1] == f"seed {first.seed}"
     assert random.getstate() == before[0]
     assert torch.equal(torch.get_rng_state(), before[1])
+
+
+def test_torchs_vector_maths_starts_on_one_thread(start):
+    """Otherwise one process in some hundreds gets a rotary table that is partly off by 0.0001."""
+    sizes = []
+
+    class Witness(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function.__name__ in {"cos", "sin", "exp", "log", "sqrt", "tanh", "erf"}:
+                sizes.append(args[0].numel())
+            return function(*args, **(kwargs or {}))
+
+    with Witness():
+        start(Card().plugin())
+    assert sizes[0] == 1 < max(sizes)
 
 
 def test_warm_up_runs_any_shape_in_the_scratch_block(start):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import os
 import sys
 from collections.abc import Collection, Mapping
@@ -79,7 +78,7 @@ class Worker:
                 self._cleanup.callback(device.close)
                 check_capabilities(device.capabilities, config, self._hooks.plugins)
                 # Its environment is now set. Later, it would count as weights.
-                importlib.import_module("torch")
+                _load_torch()
                 self._cleanup.callback(self._peers.close)
                 self._peers.connect(config, device)
             self._cleanup.callback(self._close_models)
@@ -255,6 +254,14 @@ class Worker:
                 ", ".join(changes),
             )
         os.environ.update(changes)
+
+
+def _load_torch() -> None:
+    import torch
+
+    # The first cos, exp or the like picks the kernels for all of them. Threads that race to do so
+    # can get one with only four right digits (pytorch/pytorch#188792). This uses one thread.
+    torch.ones(1, dtype=torch.float32, device="cpu").cos()
 
 
 def _has_same_runner(one: Launch, other: Launch) -> bool:
