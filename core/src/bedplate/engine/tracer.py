@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import secrets
 import time
 from collections.abc import Mapping
@@ -13,6 +12,7 @@ from typing import Any
 from loguru import logger
 
 from bedplate.engine.timeline import Timeline
+from bedplate.models.files import write_json
 from bedplate.plugin import BedplateError, EngineError, RequestError, Settings
 from bedplate.worker.workers import Workers
 
@@ -43,16 +43,13 @@ class Tracer:
         events = list(timeline.merged_with(self._workers.stop_profile()))
         trace = {"baseTimeNanoseconds": timeline.origin_ns, "otherData": self._about}
         name = f"bedplate-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}.trace.json"
-        path, partial = self._folder / name, self._folder / f".{name}.partial"
+        path = self._folder / name
         try:
-            partial.write_text(json.dumps({"traceEvents": events, **trace}), encoding="utf-8")
-            partial.rename(path)
+            write_json(path, {"traceEvents": events, **trace})
         except OSError as error:
             raise EngineError(
                 f"Cannot write {path}: {error.strerror}. The profile is lost."
             ) from error
-        finally:
-            partial.unlink(missing_ok=True)
         logger.info("Wrote the trace {}", path)
         return path
 

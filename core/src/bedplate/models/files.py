@@ -1,10 +1,11 @@
-"""Reading and naming a checkpoint's files."""
+"""Reading, writing and naming small files, such as a checkpoint's."""
 
 from __future__ import annotations
 
 import hashlib
 import json
 import re
+import secrets
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,16 @@ def read_json_value(path: Path) -> Any:
         raise ModelError(
             f"{path} is not valid JSON: {error}. Correct it or download it again."
         ) from error
+
+
+def write_json(path: Path, content: object) -> None:
+    """Write it whole or not at all, even beside another writer."""
+    partial = path.with_name(f".{secrets.token_hex(8)}.partial")
+    try:
+        partial.write_text(json.dumps(content), encoding="utf-8")
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def checksum(path: Path) -> str:

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import json
 import re
-import uuid
 from collections.abc import Collection
 from pathlib import Path
 
 from huggingface_hub import constants
 
-from bedplate.models.files import read_json
+from bedplate.models.files import read_json, write_json
 from bedplate.models.layout import CONFIG, MODULES, small_files, weight_files
 from bedplate.plugin import ModelError
 
@@ -35,9 +33,7 @@ def remember_published(name: str, commit: str, files: Collection[str]) -> None:
     """Note the commit's files on the hub, by which a later start knows that it has them all."""
     folder = _repository(name) / _OWN_LISTINGS
     folder.mkdir(exist_ok=True)
-    partial = folder / f".{uuid.uuid4().hex}"
-    partial.write_text(json.dumps({"version": 1, "files": dict.fromkeys(files)}))
-    partial.replace(folder / f"{commit}.json")
+    write_json(folder / f"{commit}.json", {"version": 1, "files": dict.fromkeys(files)})
 
 
 def _repository(name: str) -> Path:
