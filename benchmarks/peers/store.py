@@ -86,9 +86,14 @@ def checkpoint(model: str) -> Path:
     """Return the folder of a published model, which is downloaded if need be."""
     if Path(model).is_dir():
         return Path(model).resolve()
-    for file in model_info(model).siblings or ():
-        if file.rfilename.endswith((".json", ".safetensors", "merges.txt")):
-            hf_hub_download(model, file.rfilename)
+
+    def list_files(path: Path) -> None:
+        path.write_text("\n".join(file.rfilename for file in model_info(model).siblings or ()))
+
+    # The list is kept so that a later run needs no network.
+    for name in cached(converted("hub", model, "files.txt"), list_files).read_text().splitlines():
+        if name.endswith((".json", ".safetensors", "merges.txt")):
+            hf_hub_download(model, name)
     return Path(hf_hub_download(model, "config.json")).parent
 
 
