@@ -6,6 +6,8 @@ from loguru import logger
 
 # Tests run side by side, where OpenMP's spinning threads would starve those with work to do.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+# As in Bedplate's own processes, since collecting the tests imports large libraries.
+gc.set_threshold(50_000)
 
 
 def pytest_collection_finish():

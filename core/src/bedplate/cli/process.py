@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-import gc
 import io
 import os
 import sys
 from typing import NoReturn
 
 from bedplate.cli import interrupts
-
-# Importing torch makes some hundred thousand objects that never die. At Python's own threshold
-# the collector searches them again and again, which is a tenth of the import's time.
-_ALLOCATIONS_PER_COLLECTION = 50_000
+from bedplate.worker.collector import collecting_seldom
 
 
+@collecting_seldom()
 def main() -> NoReturn:
     """Run the command line in `sys.argv`, and exit."""
     try:
-        gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
         _prepare_streams()
         interrupts.raise_on_first_interrupt()
         with interrupts.importing():
@@ -28,8 +24,6 @@ def main() -> NoReturn:
         sys.exit(interrupts.INTERRUPTED)
     finally:
         interrupts.exit_at_once_on_interrupt()
-        # Exit handlers still run, but the last collection, which takes longest, finds no work.
-        gc.freeze()
 
 
 def _prepare_streams() -> None:

@@ -15,6 +15,7 @@ from multiprocessing.connection import Connection
 from loguru import logger
 
 from bedplate.plugin import BedplateError
+from bedplate.worker.collector import collecting_seldom
 from bedplate.worker.phases import clean_up
 from bedplate.worker.spawn.channel import Channel, Dismissed
 from bedplate.worker.spawn.messages import Assignment, Call, Done, Failed, Listen, Ran
@@ -26,6 +27,7 @@ _PR_SET_PDEATHSIG = 1
 _WATCH_INTERVAL_S = 0.2
 
 
+@collecting_seldom()
 def main(descriptor: int, driver_pid: int) -> None:
     _die_with(driver_pid)
     os.set_inheritable(descriptor, False)
