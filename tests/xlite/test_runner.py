@@ -35,7 +35,12 @@ def wide(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "mode", [slow("decode-only --only padding,graph,generation,sleep,budget"), "full"]
+    "mode",
+    [
+        "full --only padding,graph,generation",
+        slow("full"),
+        slow("decode-only --only padding,graph,generation,sleep,budget"),
+    ],
 )
 def test_the_conformance_kit_passes(mode):
     flags = f"--device npu --runner xlite --simulate -o xlite.mode={mode}"
