@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import shutil
 import subprocess
@@ -88,13 +89,17 @@ def checkpoint(model: str) -> Path:
         return Path(model).resolve()
 
     def list_files(path: Path) -> None:
-        path.write_text("\n".join(file.rfilename for file in model_info(model).siblings or ()))
+        info = model_info(model)
+        path.write_text(json.dumps([info.sha, [file.rfilename for file in info.siblings or ()]]))
 
-    # The list is kept so that a later run needs no network.
-    for name in cached(converted("hub", model, "files.txt"), list_files).read_text().splitlines():
+    # Later runs need no network, and keep to the commit from which the peers' formats were made.
+    commit, names = json.loads(
+        cached(converted("hub", model, "files.json"), list_files).read_text()
+    )
+    for name in names:
         if name.endswith((".json", ".safetensors", "merges.txt")):
-            hf_hub_download(model, name)
-    return Path(hf_hub_download(model, "config.json")).parent
+            hf_hub_download(model, name, revision=commit)
+    return Path(hf_hub_download(model, "config.json", revision=commit)).parent
 
 
 def converted(peer: str, model: str, name: str) -> Path:
