@@ -260,7 +260,7 @@ def _load_torch() -> None:
     import torch
 
     # The first cos, exp or the like picks the kernels for all of them. Threads that race to do so
-    # can get one with only four right digits (pytorch/pytorch#188792). This uses one thread.
+    # can get one with only four right digits, in torch's MKL 2024.2. This call uses one thread.
     torch.ones(1, dtype=torch.float32, device="cpu").cos()
 
 
