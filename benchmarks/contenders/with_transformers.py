@@ -28,6 +28,8 @@ class Stopwatch:
 class Transformers(Contender):
     def __init__(self, model: str, threads: int, dtype: str) -> None:
         torch.set_num_threads(threads)
+        # It is the reference, and the first such call can be imprecise if threads share it.
+        torch.ones(1).cos()
         self._network: Any = transformers.AutoModelForCausalLM.from_pretrained(
             model, dtype=getattr(torch, dtype)
         )
