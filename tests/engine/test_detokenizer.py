@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bedplate.engine.detokenizer import Detokenizer, StopFilter
+from bedplate.engine.detokenizer import Detokenizer
 from bedplate.engine.tokenizer import Tokenizer
 
 
@@ -50,30 +50,3 @@ def test_a_marked_space_is_dropped_only_at_the_start_of_the_text(llama2_folder):
     bos, hi = tokenizer.encode("hi", add_special_tokens=True)
     assert pieces(tokenizer, [bos], [hi, hi]) == ["hi", " hi", ""]
     assert pieces(tokenizer, [bos, hi, bos], [hi, bos, hi]) == [" hi", "", " hi", ""]
-
-
-@settings(derandomize=True, deadline=None, database=None, max_examples=500)
-@given(
-    stops=st.lists(st.text("abc", min_size=1, max_size=4), min_size=1, max_size=3),
-    tokens=st.lists(st.text("abc", max_size=3), max_size=12),
-    min_tokens=st.integers(0, 4),
-)
-def test_text_ends_before_the_first_stop_and_waits_only_while_it_must(stops, tokens, min_tokens):
-    stop_filter, sent, text = StopFilter(stops), "", ""
-    for count, token in enumerate(tokens, 1):
-        old, text = len(text), text + token
-        sent += stop_filter.push(token, may_stop=count > min_tokens)
-        starts = [
-            start
-            for stop in stops
-            for start in range(len(text))
-            if text.startswith(stop, start) and start + len(stop) > old and count > min_tokens
-        ]
-        if starts:
-            assert sent + stop_filter.flush() == text[: min(starts)]
-            assert text.startswith(stop_filter.found, min(starts))
-            return
-        assert stop_filter.found is None
-        beginnings = [stop[:size] for stop in stops for size in range(len(stop))]
-        assert sent == text.removesuffix(max(filter(text.endswith, beginnings), key=len))
-    assert sent + stop_filter.flush() == text

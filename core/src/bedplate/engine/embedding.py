@@ -9,7 +9,9 @@ import numpy as np
 
 from bedplate.engine.request import LogitsRequest
 from bedplate.engine.sampler import Floats
+from bedplate.engine.tokenizer import Tokenizer
 from bedplate.models.recipe import Recipe
+from bedplate.plugin import RequestError
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -26,6 +28,16 @@ class EmbeddingRequest(LogitsRequest):
         if self._recipe.normalises:
             vector /= max(float(np.sqrt(np.square(vector).sum())), 1e-12)
         return vector[: self._recipe.most_features]
+
+
+def encode_text(
+    tokenizer: Tokenizer, recipe: Recipe, text: str, limit: int
+) -> tuple[list[int], bool]:
+    """Return at most `limit` tokens of a text to embed, and whether it had more."""
+    if not text.strip():
+        raise RequestError("The text is empty. Give some.", "inputs")
+    text = recipe.prefix + text
+    return tokenizer.encode_start(text.lower() if recipe.lowercases else text, limit)
 
 
 def as_matrix(vectors: Sequence[Floats]) -> Tensor:

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 from bedplate.engine import validation
 from bedplate.engine.chat import ChatEncoder, Conversation, Tools, split_conversations
 from bedplate.engine.detokenizer import Detokenizer
-from bedplate.engine.embedding import EmbeddingRequest
+from bedplate.engine.embedding import EmbeddingRequest, encode_text
 from bedplate.engine.request import Choice, Generation, LogitsRequest
 from bedplate.engine.sampler import Sampler
 from bedplate.engine.tokenizer import (
@@ -160,15 +160,13 @@ class Intake:
         assert self._recipe
         limit = self._max_model_len
         token_ids: Sequence[Any]
-        if not isinstance(given, str):
+        if isinstance(given, str):
+            token_ids, is_cut = encode_text(
+                self._need_tokenizer("inputs"), self._recipe, given, limit
+            )
+        else:
             token_ids = validation.as_list(given, "inputs", _KINDS_OF_PROMPT)
             is_cut = len(token_ids) > limit
-        elif not given.strip():
-            raise RequestError("The text is empty. Give some.", "inputs")
-        else:
-            text = self._recipe.prefix + given
-            text = text.lower() if self._recipe.lowercases else text
-            token_ids, is_cut = self._need_tokenizer("inputs").encode_start(text, limit)
         if is_cut and not truncate:
             raise RequestError(
                 f"The input is too long for the context of {limit} tokens. Shorten it, or have it "

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from bedplate.engine.detokenizer import Detokenizer, StopFilter
+from bedplate.engine.detokenizer import Detokenizer
 from bedplate.engine.outputs import Completion, Delta, FinishReason, Logprob, Output
 from bedplate.engine.sampler import Floats, Sampler, score
 from bedplate.engine.sequence import SequenceState
+from bedplate.engine.stops import StopFilter
 from bedplate.plugin import SamplingParams
 
 if TYPE_CHECKING:
