@@ -12,8 +12,20 @@ from typing import Any
 class SequenceState:
     """All that the scheduler knows of a sequence. Its owner appends each generated token."""
 
-    def __init__(self, prompt: Sequence[int], *, max_len: int, wants_every_row: bool) -> None:
+    def __init__(
+        self,
+        prompt: Sequence[int],
+        *,
+        max_len: int,
+        wants_every_row: bool,
+        cache_salt: str | None = None,
+        group: object = None,
+    ) -> None:
         self.token_ids = list(prompt)
+        self.cache_salt = cache_salt
+        """Only sequences with the same salt share cached blocks."""
+        self.group = group
+        """One object for all the sequences of one call, compared by identity. None: it is alone."""
         self.max_len = max_len
         """It never has more tokens in the cache."""
         self.next_row = 0 if wants_every_row else len(prompt) - 1
