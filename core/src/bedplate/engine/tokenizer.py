@@ -222,3 +222,8 @@ def _modernise_llama(backend: tokenizers.Tokenizer, config: Mapping[str, Any]) -
         backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(
             prepend_scheme="always" if config.get("legacy") else "first", split=False
         )
+
+
+def has_tokenizer(folder: Path) -> bool:
+    """Return whether the folder holds a vocabulary that `Tokenizer` can read."""
+    return (folder / "tokenizer.json").exists()
