@@ -15,6 +15,8 @@ WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 MODULES = "modules.json"
 POOLING_FILE = re.compile(r"\d_Pooling/config\.json")
+# The files of sentence-transformers' modules, such as 2_Dense. Module 0 is the model itself.
+MODULE_FILE = re.compile(r"[1-9]\d*_\w+/(config\.json|model\.safetensors)", re.ASCII)
 
 _TEXT_FILES = (
     "generation_config.json",
@@ -27,7 +29,13 @@ _TEXT_FILES = (
     "sentence_bert_config.json",
     "config_sentence_transformers.json",
 )
-_OLDER_TOKENIZER_FILES = ("vocab.json", "merges.txt", "added_tokens.json", "tokenizer.model")
+_OLDER_TOKENIZER_FILES = (
+    "vocab.txt",
+    "vocab.json",
+    "merges.txt",
+    "added_tokens.json",
+    "tokenizer.model",
+)
 
 _PICKLED = (
     "pickled weights",
@@ -76,12 +84,12 @@ def text_files(names: Collection[str]) -> list[str]:
         for name in names
         if name in wanted
         or name.startswith("additional_chat_templates/")
-        or POOLING_FILE.fullmatch(name)
+        or MODULE_FILE.fullmatch(name)
     ]
 
 
 def list_text_files(folder: Path) -> list[str]:
-    patterns = ("*", "additional_chat_templates/*", "*_Pooling/*")
+    patterns = ("*", "additional_chat_templates/*", "[1-9]*_*/*")
     found = [path for pattern in patterns for path in folder.glob(pattern)]
     return text_files([path.relative_to(folder).as_posix() for path in found if path.is_file()])
 
