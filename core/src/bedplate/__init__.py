@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from bedplate.engine.outputs import Completion, Delta, Logprob, Memory, Output, Stats
     from bedplate.plugin import (
         BedplateError,
+        ContextLengthError,
         DeviceError,
         EngineError,
         ModelError,
@@ -30,6 +31,7 @@ __all__ = [
     "AsyncStream",
     "BedplateError",
     "Completion",
+    "ContextLengthError",
     "Delta",
     "DeviceError",
     "Engine",

@@ -138,22 +138,24 @@ class AsyncEngine:
         service = self._service
         return AsyncStream(service, lambda: service.accepting.streamed(prompt, params))
 
-    async def logits(self, prompt: Prompt) -> Tensor:
+    async def logits(self, prompt: Prompt, *, cache_salt: str | None = None) -> Tensor:
         """Return the logits after each token: float32, `[tokens, vocab]`, on the host."""
         import torch
 
         (logits,) = await self._run(
-            [await asyncio.to_thread(self._service.accepting.logits, prompt)]
+            [await asyncio.to_thread(self._service.accepting.logits, prompt, cache_salt)]
         )
         return torch.from_numpy(logits)
 
-    async def embed(self, inputs: Prompt | Sequence[Prompt], *, truncate: bool = False) -> Tensor:
+    async def embed(
+        self, inputs: Prompt | Sequence[Prompt], *, truncate: bool | int = False
+    ) -> Tensor:
         """Return a vector for one input or each of a list: float32, `[inputs, size]`."""
         requests = await asyncio.to_thread(self._service.accepting.embeddings, inputs, truncate)
         return as_matrix(await self._run(requests))
 
     async def embedding_prompts(
-        self, inputs: Prompt | Sequence[Prompt], *, truncate: bool = False
+        self, inputs: Prompt | Sequence[Prompt], *, truncate: bool | int = False
     ) -> list[list[int]]:
         """Return the token ids that `embed` would run."""
         return await asyncio.to_thread(self._service.intake.embedding_prompts, inputs, truncate)

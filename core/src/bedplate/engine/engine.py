@@ -111,21 +111,22 @@ class Engine:
         """Check and start one request, and return its tokens as they come."""
         return Stream(self._service, self._service.accepting.streamed(prompt, params))
 
-    def logits(self, prompt: Prompt) -> Tensor:
+    def logits(self, prompt: Prompt, *, cache_salt: str | None = None) -> Tensor:
         """Return the logits after each token: float32, `[tokens, vocab]`, on the host."""
         import torch
 
-        return torch.from_numpy(self._run([self._service.accepting.logits(prompt)])[0])
+        return torch.from_numpy(self._run([self._service.accepting.logits(prompt, cache_salt)])[0])
 
-    def embed(self, inputs: Prompt | Sequence[Prompt], *, truncate: bool = False) -> Tensor:
+    def embed(self, inputs: Prompt | Sequence[Prompt], *, truncate: bool | int = False) -> Tensor:
         """Return a vector for one input or each of a list: float32, `[inputs, size]`, on the host.
 
-        An input that is longer than the context is refused, unless `truncate` is set.
+        An input that is longer than the context is refused, unless `truncate` is set: True cuts
+        it to the context, and a number cuts every input to that many tokens at most.
         """
         return as_matrix(self._run(self._service.accepting.embeddings(inputs, truncate)))
 
     def embedding_prompts(
-        self, inputs: Prompt | Sequence[Prompt], *, truncate: bool = False
+        self, inputs: Prompt | Sequence[Prompt], *, truncate: bool | int = False
     ) -> list[list[int]]:
         """Return the token ids that `embed` would run."""
         return self._service.intake.embedding_prompts(inputs, truncate)

@@ -6,30 +6,33 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from random import Random
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from bedplate.engine import validation
 from bedplate.engine.chat import ChatEncoder, Conversation, Tools, split_conversations
 from bedplate.engine.detokenizer import Detokenizer
 from bedplate.engine.embedding import EmbeddingRequest, encode_text
-from bedplate.engine.request import Choice, Generation, LogitsRequest
+from bedplate.engine.request import Choice, Generation, LogitsRequest, Request
 from bedplate.engine.sampler import Sampler
 from bedplate.engine.tokenizer import (
     Tokenizer,
     Vocabulary,
     check_unicode,
     encode_within,
+    has_tokenizer,
     read_end_token_ids,
 )
 from bedplate.models.fingerprint import Fingerprint
 from bedplate.models.layout import list_text_files
 from bedplate.models.recipe import read_recipe
-from bedplate.plugin import RequestError, SamplingParams, SequenceStart, Task
+from bedplate.plugin import ContextLengthError, RequestError, SamplingParams, SequenceStart, Task
 from bedplate.worker.launch import Launch
 from bedplate.worker.plan import Plan
 
 Prompt: TypeAlias = str | Sequence[int]
 Params: TypeAlias = SamplingParams | Sequence[SamplingParams | None] | None
+
+_Request = TypeVar("_Request", bound=Request)
 
 _KINDS_OF_PROMPT = "a string or a list of token ids; several go in a list"
 _EXAMPLES = {
@@ -51,7 +54,7 @@ class Intake:
         self.fingerprint = Fingerprint(folder / name for name in self.text_files)
         self._vocab_size = launch.config.model.vocab_size
         self._recipe = read_recipe(folder) if "embed" in self.tasks else None
-        self._tokenizer = Tokenizer(folder) if (folder / "tokenizer.json").exists() else None
+        self._tokenizer = Tokenizer(folder) if has_tokenizer(folder) else None
         self._chat = ChatEncoder(folder, self._tokenizer) if self._tokenizer else None
         self._vocabulary = (
             Vocabulary(self._tokenizer, self._vocab_size) if self._tokenizer else None
@@ -121,20 +124,19 @@ class Intake:
         self._need_task("generate")
         request = self._generation(self._encode(prompt), validation.check_params(params))
         request.is_streamed = True
-        return request
+        return self._as_one_call([request])[0]
 
-    def logits(self, prompt: Prompt) -> LogitsRequest:
+    def logits(self, prompt: Prompt, cache_salt: str | None) -> LogitsRequest:
         self._need_task("generate")
-        request = LogitsRequest(self._encode(prompt), self._vocab_size)
-        request.intake = self
-        return request
+        cache_salt = SamplingParams(cache_salt=cache_salt).cache_salt
+        request = LogitsRequest(self._encode(prompt), self._vocab_size, cache_salt)
+        return self._as_one_call([request])[0]
 
     def embedding_prompts(
-        self, inputs: Prompt | Sequence[Prompt], truncate: bool
+        self, inputs: Prompt | Sequence[Prompt], truncate: bool | int
     ) -> list[list[int]]:
         self._need_task("embed")
-        if not isinstance(truncate, bool):
-            raise RequestError(f"truncate is {truncate!r}. Pass True or False.", "truncate")
+        truncate = validation.check_truncate(truncate)
         if isinstance(inputs, list | tuple) and not inputs:
             raise RequestError("There are no inputs. Give at least one.", "inputs")
         given, prompts = validation.split_prompts(inputs), []
@@ -144,31 +146,44 @@ class Intake:
         return prompts
 
     def embeddings(
-        self, inputs: Prompt | Sequence[Prompt], truncate: bool
+        self, inputs: Prompt | Sequence[Prompt], truncate: bool | int
     ) -> list[EmbeddingRequest]:
         prompts, size = (
             self.embedding_prompts(inputs, truncate),
             self.launch.config.model.hidden_size,
         )
         assert self._recipe
-        requests = [EmbeddingRequest(prompt, size, self._recipe) for prompt in prompts]
+        return self._as_one_call([EmbeddingRequest(each, size, self._recipe) for each in prompts])
+
+    def _as_one_call(self, requests: list[_Request]) -> list[_Request]:
+        """Mark requests as this model's, and as one caller's for the scheduler's fair shares."""
+        group = object()
         for request in requests:
             request.intake = self
+            for member in request.members:
+                member.group = group
         return requests
 
-    def _encode_input(self, given: Prompt, truncate: bool) -> list[int]:
+    def _encode_input(self, given: Prompt, truncate: bool | int) -> list[int]:
         assert self._recipe
-        limit = self._max_model_len
+        context = self._max_model_len
+        limit = context if isinstance(truncate, bool) else min(truncate, context)
         token_ids: Sequence[Any]
         if isinstance(given, str):
-            token_ids, is_cut = encode_text(
-                self._need_tokenizer("inputs"), self._recipe, given, limit
-            )
+            tokenizer = self._need_tokenizer("inputs")
+            num_special = tokenizer.backend.num_special_tokens_to_add(False)
+            if limit <= num_special < context:
+                raise RequestError(
+                    f"A text cut to {limit} tokens would hold only special tokens. Truncate to "
+                    f"{num_special + 1} or more.",
+                    "truncate",
+                )
+            token_ids, is_cut = encode_text(tokenizer, self._recipe, given, limit)
         else:
             token_ids = validation.as_list(given, "inputs", _KINDS_OF_PROMPT)
             is_cut = len(token_ids) > limit
         if is_cut and not truncate:
-            raise RequestError(
+            raise ContextLengthError(
                 f"The input is too long for the context of {limit} tokens. Shorten it, or have it "
                 'truncated: truncate=True, --truncate, or over HTTP "truncate_prompt_tokens": -1.',
                 "inputs",
@@ -182,7 +197,7 @@ class Intake:
         for index, each in enumerate(validation.split_params(params, len(inputs))):
             with _naming(noun, index, len(inputs)):
                 requests.append(self._generation(encode(inputs[index]), each))
-        return requests
+        return self._as_one_call(requests)
 
     def _encode(self, prompt: Prompt) -> list[int]:
         if not isinstance(prompt, str):
@@ -213,7 +228,6 @@ class Intake:
         )
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         request = Generation(prompt, params, max_tokens, ends)
-        request.intake = self
         for index in range(params.n):
             sampler = Sampler(
                 params,

@@ -54,11 +54,11 @@ class Member(SequenceState, ABC):
 class LogitsRequest(Request):
     """Collects the logits of every position."""
 
-    def __init__(self, prompt: list[int], row_size: int) -> None:
+    def __init__(self, prompt: list[int], row_size: int, cache_salt: str | None = None) -> None:
         super().__init__(prompt)
         self.row_size = row_size
         self.logits: Floats
-        self.members.append(_Collector(self))
+        self.members.append(_Collector(self, cache_salt))
 
     def result(self) -> Floats:
         """It hands them over, since the request may be kept for long after."""
@@ -69,8 +69,10 @@ class LogitsRequest(Request):
 class _Collector(Member):
     request: LogitsRequest
 
-    def __init__(self, request: LogitsRequest) -> None:
-        super().__init__(request.prompt, max_len=len(request.prompt), wants_every_row=True)
+    def __init__(self, request: LogitsRequest, cache_salt: str | None) -> None:
+        super().__init__(
+            request.prompt, max_len=len(request.prompt), wants_every_row=True, cache_salt=cache_salt
+        )
         self.request = request
 
     def consume(self, position: int, rows: Floats) -> None:
@@ -118,6 +120,7 @@ class Choice(Member):
             # The last generated token is never fed back.
             max_len=len(request.prompt) + max(0, request.max_tokens - 1),
             wants_every_row=index == 0 and request.params.prompt_logprobs is not None,
+            cache_salt=request.params.cache_salt,
         )
         self.request = request
         self._index = index

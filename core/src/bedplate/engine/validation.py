@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from bedplate.plugin import RequestError, SamplingParams
+from bedplate.plugin import ContextLengthError, RequestError, SamplingParams
 
 
 def split_prompts(prompts: Any) -> list[Any]:
@@ -73,7 +73,7 @@ def check_prompt_len(prompt_len: int, max_model_len: int, param: str) -> None:
     if not prompt_len:
         raise RequestError("The prompt has no tokens. Give at least one.", param)
     if prompt_len > max_model_len:
-        raise RequestError(
+        raise ContextLengthError(
             f"The prompt has {prompt_len} tokens, but the context holds {max_model_len}. "
             "Shorten it, or raise max_model_len.",
             param,
@@ -88,7 +88,7 @@ def resolve_max_tokens(params: SamplingParams, prompt_len: int, max_model_len: i
     elif params.min_tokens:
         param, needed = "min_tokens", params.min_tokens
     elif not room:
-        raise RequestError(
+        raise ContextLengthError(
             f"The prompt's {prompt_len} tokens fill the context of {max_model_len}, and leave no "
             "room for an answer. Shorten it, or raise max_model_len.",
             "prompt",
@@ -96,13 +96,23 @@ def resolve_max_tokens(params: SamplingParams, prompt_len: int, max_model_len: i
     else:
         return room
     if needed > room:
-        raise RequestError(
+        raise ContextLengthError(
             f"The prompt's {prompt_len} tokens and {param}={needed} make {prompt_len + needed}, "
             f"but the context holds {max_model_len}. Shorten the prompt, lower {param}, or raise "
             "max_model_len.",
             param,
         )
     return room if params.max_tokens is None else params.max_tokens
+
+
+def check_truncate(truncate: Any) -> bool | int:
+    value = _plain(truncate)
+    if isinstance(value, bool) or (isinstance(value, int) and value > 0):
+        return value
+    raise RequestError(
+        f"truncate is {reprlib.repr(truncate)}. Pass True, False or a number of tokens above 0.",
+        "truncate",
+    )
 
 
 def _plain(value: Any) -> Any:

@@ -8,6 +8,7 @@ from bedplate.plugin.config import Adjustment, Config
 from bedplate.plugin.device import Capabilities, Device, MemoryReading, Probe, Profiler
 from bedplate.plugin.errors import (
     BedplateError,
+    ContextLengthError,
     DeviceError,
     EngineError,
     ModelError,
@@ -73,6 +74,7 @@ __all__ = [
     "CacheCost",
     "Capabilities",
     "Config",
+    "ContextLengthError",
     "DType",
     "Device",
     "DeviceError",

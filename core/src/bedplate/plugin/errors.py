@@ -43,6 +43,10 @@ class RequestError(BedplateError, ValueError):
         """The argument or sampling parameter at fault, if there is a single one."""
 
 
+class ContextLengthError(RequestError):
+    """A prompt, alone or with the tokens to generate, is longer than the context."""
+
+
 class PluginError(BedplateError):
     """A plugin cannot be loaded, failed in a hook or broke the contract."""
 

@@ -61,6 +61,7 @@ def _one_or_many(value: Any) -> Any:
 
 _TokenId = Annotated[int, Field(ge=0), BeforeValidator(_refuse_inexact)]
 _Stop = Annotated[StrictStr, Field(min_length=1, max_length=1024)]
+_Salt = Annotated[StrictStr, Field(min_length=1, max_length=1024)]
 _Alternatives = Annotated[Integer, Field(ge=0, le=128)]
 
 
@@ -99,6 +100,8 @@ class SamplingParams(UserInput):
     prompt_logprobs: _Alternatives | None = None
     """The same for the prompt's tokens."""
     skip_special_tokens: bool = True
+    cache_salt: _Salt | None = Field(default=None, repr=False)
+    """A secret. Only requests with the same salt reuse each other's cached prompts."""
     extra: dict[str, Any] = Field(default_factory=dict)
     """Arguments for logits processors, by plugin name."""
 
