@@ -2,14 +2,15 @@
 
 import math
 import random
+import re
 import shutil
 
 import numpy as np
 import pytest
 import torch
 
-from bedplate import EngineError, RequestError, SamplingParams
-from support.checkpoints import END_TOKEN_ID, VOCAB_SIZE
+from bedplate import ContextLengthError, EngineError, RequestError, SamplingParams
+from support.checkpoints import END_TOKEN_ID, VOCAB_SIZE, make_checkpoint
 from support.oracle import oracle_logits
 
 PROMPT = "Monday, Tuesday,"
@@ -128,6 +129,54 @@ def test_a_bad_request_is_refused_before_anything_runs(engine, prompts, params, 
     assert engine.stats().prompt_tokens == before.prompt_tokens + 1
 
 
+def test_only_an_overflow_is_a_context_length_error(engine):
+    for overflow in [
+        lambda: engine.generate([[5], [5] * 65]),
+        lambda: engine.generate([5] * 64),
+        lambda: engine.generate("a" * 100_000),
+        lambda: engine.stream([5] * 60, greedy(5)),
+        lambda: engine.stream([5] * 60, SamplingParams(min_tokens=5)),
+        lambda: engine.chat([{"role": "user", "content": "a " * 100}]),
+        lambda: engine.chat([{"role": "user", "content": "a " * 100_000}]),
+        lambda: engine.logits([5] * 65),
+    ]:
+        with pytest.raises(ContextLengthError):
+            overflow()
+    with pytest.raises(RequestError) as caught:
+        engine.generate([])
+    assert not isinstance(caught.value, ContextLengthError)
+
+
+def test_inputs_to_embed_are_cut_to_any_length(start, tmp_path):
+    engine = start(make_checkpoint(tmp_path, "bert"), max_model_len=16)
+    text = "one two three " * 9
+    with pytest.raises(ContextLengthError):
+        engine.embed(text)
+    (whole,) = engine.embedding_prompts(text, truncate=True)
+    for truncate, size in [(5, 5), (np.int64(15), 15), (99, 16)]:
+        cut = engine.embedding_prompts([text, LONG, [7]], truncate=truncate)
+        assert (len(cut[0]), cut[0][:3], *cut[1:]) == (size, whole[:3], LONG[:size], [7])
+    assert torch.equal(engine.embed(LONG, truncate=1), engine.embed(LONG[:1]))
+    for truncate in (0, -1, 2.0, "yes", None):
+        with pytest.raises(RequestError, match="truncate is"):
+            engine.embed(text, truncate=truncate)
+
+
+def test_only_requests_with_the_same_salt_share_a_prompt(start):
+    engine = start()
+
+    def is_cached(prompt, salt):
+        return engine.generate(prompt, greedy(1, cache_salt=salt))[0].num_cached_tokens > 0
+
+    salts = ["🦉", "other", None, "🦉"]
+    assert [is_cached(LONG[:40], salt) for salt in salts] == [False, False, False, True]
+    engine.logits(LONG[1:41], cache_salt="🦉")
+    assert [is_cached(LONG[1:41], salt) for salt in (None, "🦉")] == [False, True]
+    for salt in ("", "a" * 1025, "\ud800", 5):
+        with pytest.raises(RequestError, match="cache_salt"):
+            engine.logits([5], cache_salt=salt)
+
+
 def test_a_stream_is_checked_at_the_call(engine):
     with pytest.raises(RequestError, match="make 65"):
         engine.stream([5] * 64, greedy(1))
@@ -176,6 +225,30 @@ def test_held_text_that_never_matches_is_flushed(engine, ending, reason):
     output, texts = both_ways(engine, scripted(engine.tokenize(f"Sunday{ending}"), stop="day, Fr"))
     assert (output.text, output.finish_reason, texts[-1]) == ("Sunday", reason, "day")
     assert output.completions[0].stop_reason is None
+
+
+@pytest.mark.parametrize("skip", [True, False])
+@pytest.mark.parametrize(
+    ("stop", "before"),
+    [
+        ("<|im_start|>", "a<|endoftext|>b"),
+        ("b<|im_start|>c", "a<|endoftext|>"),
+        ("b<|im", "a<|endoftext|>"),
+        ("start|>c", "a<|endoftext|>b<|im_"),
+        ("a<|endoftext|>b<", ""),
+    ],
+)
+def test_a_stop_may_spell_a_special_token(engine, stop, before, skip):
+    said = engine.tokenize("a<|endoftext|>b<|im_start|>cd")
+    output, _ = both_ways(engine, scripted(said, stop=stop, skip_special_tokens=skip))
+    assert output.text == (re.sub(r"<\|\w+(\|>)?", "", before) if skip else before)
+    assert (output.finish_reason, output.completions[0].stop_reason) == ("stop", stop)
+
+
+def test_a_stop_may_spell_an_ignored_end_token_or_span_a_skipped_one(engine):
+    said = engine.tokenize("ab<|im_end|>cd")
+    for stop, text in [("<|im_end|>", "ab"), ("bc", "a"), ("b<|im_end|>x", "abcd")]:
+        assert both_ways(engine, scripted(said, stop=stop, ignore_eos=True))[0].text == text
 
 
 def test_no_stop_acts_before_min_tokens(engine):

@@ -7,7 +7,8 @@ import torch
 import transformers
 
 from bedplate import EngineError, RequestError, SamplingParams
-from bedplate.engine.sampler import Sampler, pick, score, weigh
+from bedplate.engine.sampler import Sampler, penalised_in_prompt, pick, score, weigh
+from bedplate.engine.token_rules import TokenRules
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -21,10 +22,11 @@ def random_logits(seed, size=1000):
 
 
 def sampler(*, prompt=(), ends=(), processors=(), seed=0, index=0, **params):
+    params = SamplingParams(**params)
     return Sampler(
-        SamplingParams(**params),
-        prompt=prompt,
-        end_token_ids=ends,
+        params,
+        TokenRules(params, ends, vocab_size=2**20),
+        prompt_ids=penalised_in_prompt(params, prompt),
         processors=processors,
         seed=seed,
         index=index,

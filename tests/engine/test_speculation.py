@@ -13,8 +13,9 @@ from bedplate import Engine, EngineError, PluginError, SamplingParams, SettingsE
 from bedplate.engine.batcher import Batcher
 from bedplate.engine.outbox import Outbox
 from bedplate.engine.request import Choice, Generation
-from bedplate.engine.sampler import Sampler
+from bedplate.engine.sampler import Sampler, penalised_in_prompt
 from bedplate.engine.speculation import Speculator
+from bedplate.engine.token_rules import TokenRules
 from bedplate.plugin import Config, Manifest, ModelSpec, Settings, hookimpl
 from bedplate.plugin.experimental import Drafter
 from support.checkpoints import VOCAB_SIZE
@@ -91,8 +92,9 @@ class FakeEngine:
 
     def add(self, prompt, params, *, fails_at=None):
         """Return the request, and a list that gets its news and its processors' arguments."""
-        ends = frozenset(params.stop_token_ids)
-        request, log = Generation(prompt, params, params.max_tokens, ends), []
+        rules = TokenRules(params, (), self.config.model.vocab_size)
+        prompt_ids = penalised_in_prompt(params, prompt)
+        request, log = Generation(prompt, params, params.max_tokens, rules, None), []
         request.is_streamed, request.send = True, lambda message: log.append(message[1])
 
         def process(generated, logits):
@@ -102,7 +104,7 @@ class FakeEngine:
 
         for index in range(params.n):
             sampler = Sampler(
-                params, prompt=prompt, end_token_ids=ends, processors=[process], seed=1, index=index
+                params, rules, prompt_ids=prompt_ids, processors=[process], seed=1, index=index
             )
             request.members.append(Choice(request, index, sampler, None))
         self.batcher.add(request)

@@ -37,6 +37,7 @@ def _describe(model: str, plan: Plan) -> dict[str, Any]:
         "simulated": config.settings.simulate,
         "dtype": config.dtype,
         "max_model_len": plan.max_model_len,
+        "sampling_defaults": dict(plan.sampling_defaults),
         "plugins": plan.plugins,
         "facts": dict(plan.facts),
         "settings": dict(config.settings),

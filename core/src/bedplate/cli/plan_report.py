@@ -44,6 +44,9 @@ def _model(model: str, plan: Plan) -> Section:
             f"{settings.max_num_batched_tokens:,} tokens in {settings.max_num_seqs:,} sequences",
         ),
     ]
+    if config.model.task == "generate":
+        defaults = ", ".join(f"{name}={value}" for name, value in plan.sampling_defaults.items())
+        rows.append(("sampling defaults", defaults or "none in the checkpoint"))
     return Section(f"Model {model}", table(rows, "<<"))
 
 

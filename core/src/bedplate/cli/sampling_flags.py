@@ -1,4 +1,4 @@
-"""The common sampling parameters as flags. `SamplingParams` holds their defaults and ranges."""
+"""The common sampling parameters as flags. `SamplingParams` holds their ranges."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ SAMPLING_FLAGS = FlagGroup(
     [
         Flag("max_tokens", int, "Most tokens in an answer. Default: until the context ends.", "N"),
         Flag("min_tokens", int, "Fewest tokens in an answer.", "N"),
-        Flag("temperature", float, "0 always takes the likeliest token. Default: 1.", "T"),
+        Flag("temperature", float, "0 takes the likeliest token. Default: the model's, or 1.", "T"),
         Flag("top_k", int, "Choose among this many likeliest tokens.", "N"),
         Flag("top_p", float, "Choose among the likeliest tokens that make up this share.", "P"),
         Flag("min_p", float, "Drop tokens less likely than this share of the likeliest.", "P"),

@@ -13,7 +13,10 @@ def time_requests(engine: Engine, prompts: list[list[int]], new_tokens: int) -> 
 
     Only a lone request is streamed. The tokens of several all arrive at the end.
     """
-    params = SamplingParams(max_tokens=new_tokens, temperature=0, ignore_eos=True)
+    # Of a checkpoint's sampling defaults, only the penalty would act on greedy decoding.
+    params = SamplingParams(
+        max_tokens=new_tokens, temperature=0, repetition_penalty=1, ignore_eos=True
+    )
     started = time.perf_counter()
     if len(prompts) == 1:
         with engine.stream(prompts[0], params) as stream:

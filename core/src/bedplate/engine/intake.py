@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from random import Random
 from typing import Any, TypeAlias, TypeVar
@@ -13,7 +14,9 @@ from bedplate.engine.chat import ChatEncoder, Conversation, Tools, split_convers
 from bedplate.engine.detokenizer import Detokenizer
 from bedplate.engine.embedding import EmbeddingRequest, encode_text
 from bedplate.engine.request import Choice, Generation, LogitsRequest, Request
-from bedplate.engine.sampler import Sampler
+from bedplate.engine.sampler import Sampler, penalised_in_prompt
+from bedplate.engine.sampling_defaults import read_sampling_defaults, with_defaults
+from bedplate.engine.token_rules import TokenRules, TokenRulesCache
 from bedplate.engine.tokenizer import (
     Tokenizer,
     Vocabulary,
@@ -59,11 +62,14 @@ class Intake:
         self._vocabulary = (
             Vocabulary(self._tokenizer, self._vocab_size) if self._tokenizer else None
         )
-        self._end_token_ids = read_end_token_ids(folder, self._tokenizer, self._vocab_size)
+        ends = read_end_token_ids(folder, self._tokenizer, self._vocab_size)
+        self._rules = TokenRulesCache(ends, self._vocab_size)
+        self._sampling_defaults = read_sampling_defaults(folder) if "generate" in self.tasks else {}
 
     def open(self, plan: Plan) -> None:
         """Take requests, now that the model has started."""
-        self.plan = plan
+        show = partial(replace, sampling_defaults=dict(self._sampling_defaults))
+        self.plan = show(plan, ranks=tuple(map(show, plan.ranks)))
         self._max_model_len = plan.max_model_len
         self._seeds = Random(plan.seed)
 
@@ -122,7 +128,9 @@ class Intake:
 
     def streamed(self, prompt: Prompt, params: SamplingParams | None) -> Generation:
         self._need_task("generate")
-        request = self._generation(self._encode(prompt), validation.check_params(params))
+        request = self._generation(
+            self._encode(prompt), *self._resolve(validation.check_params(params))
+        )
         request.is_streamed = True
         return self._as_one_call([request])[0]
 
@@ -194,9 +202,14 @@ class Intake:
         self, inputs: list[Any], params: Params, encode: Callable[[Any], list[int]], noun: str
     ) -> list[Generation]:
         requests = []
-        for index, each in enumerate(validation.split_params(params, len(inputs))):
+        resolved: dict[int, tuple[SamplingParams, TokenRules]] = {}
+        given = validation.split_params(params, len(inputs))  # kept, so that no id is reused
+        for index, each in enumerate(given):
             with _naming(noun, index, len(inputs)):
-                requests.append(self._generation(encode(inputs[index]), each))
+                prompt = encode(inputs[index])
+                if id(each) not in resolved:
+                    resolved[id(each)] = self._resolve(each)
+                requests.append(self._generation(prompt, *resolved[id(each)]))
         return self._as_one_call(requests)
 
     def _encode(self, prompt: Prompt) -> list[int]:
@@ -212,27 +225,31 @@ class Intake:
         validation.check_prompt_len(len(values), self._max_model_len, param)
         return validation.check_token_ids(values, self._vocab_size, param)
 
-    def _generation(self, prompt: list[int], params: SamplingParams) -> Generation:
+    def _resolve(self, params: SamplingParams) -> tuple[SamplingParams, TokenRules]:
+        """Do the part of a request's making that is the same for each of its prompts."""
+        if params.stop:
+            self._need_tokenizer("stop")
+        return with_defaults(params, self._sampling_defaults), self._rules.get(params)
+
+    def _generation(
+        self, prompt: list[int], params: SamplingParams, rules: TokenRules
+    ) -> Generation:
         max_tokens = validation.resolve_max_tokens(params, len(prompt), self._max_model_len)
-        validation.check_token_ids(params.logit_bias, self._vocab_size, "logit_bias")
-        validation.check_token_ids(params.stop_token_ids, self._vocab_size, "stop_token_ids")
-        tokenizer = self._need_tokenizer("stop") if params.stop else self._tokenizer
-        ends = frozenset(params.stop_token_ids).union(
-            () if params.ignore_eos else self._end_token_ids
-        )
+        tokenizer = self._tokenizer
         start = SequenceStart(
             prompt_token_ids=tuple(prompt),
-            end_token_ids=ends,
+            end_token_ids=rules.ends,
             vocab_size=self._vocab_size,
             tokenizer=tokenizer.backend if tokenizer else None,
         )
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
-        request = Generation(prompt, params, max_tokens, ends)
+        request = Generation(prompt, params, max_tokens, rules, tokenizer)
+        prompt_ids = penalised_in_prompt(params, prompt)
         for index in range(params.n):
             sampler = Sampler(
                 params,
-                prompt=prompt,
-                end_token_ids=ends,
+                rules,
+                prompt_ids=prompt_ids,
                 processors=self.launch.logits_processors(params, start),
                 seed=seed,
                 index=index,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,6 +13,8 @@ from bedplate.engine.outputs import Completion, Delta, FinishReason, Logprob, Ou
 from bedplate.engine.sampler import Floats, Sampler, score
 from bedplate.engine.sequence import SequenceState
 from bedplate.engine.stops import StopFilter
+from bedplate.engine.token_rules import TokenRules
+from bedplate.engine.tokenizer import Tokenizer
 from bedplate.plugin import SamplingParams
 
 if TYPE_CHECKING:
@@ -86,16 +88,28 @@ class Generation(Request):
     """Makes `params.n` completions. Its members are `Choice`s."""
 
     def __init__(
-        self, prompt: list[int], params: SamplingParams, max_tokens: int, ends: Collection[int]
+        self,
+        prompt: list[int],
+        params: SamplingParams,
+        max_tokens: int,
+        rules: TokenRules,
+        tokenizer: Tokenizer | None,
     ) -> None:
         super().__init__(prompt)
         self.params = params
         self.max_tokens = max_tokens
-        self.ends = ends
-        """The tokens that end a completion."""
+        self.rules = rules
+        self._tokenizer = tokenizer
         self.prompt_logprobs: list[Logprob | None] = [None]
         self.num_cached_tokens = 0
         self.completions: list[Completion] = []
+
+    def spell_if_skipped(self, token: int) -> str:
+        """Return a token's text if the output leaves it out, so that a stop can match it."""
+        tokenizer = self._tokenizer
+        if tokenizer and self.params.skip_special_tokens and token in tokenizer.special_tokens:
+            return tokenizer.token_bytes(token).decode(errors="replace")
+        return ""
 
     def result(self) -> Output:
         is_scored = self.params.prompt_logprobs is not None
@@ -122,11 +136,13 @@ class Choice(Member):
             wants_every_row=index == 0 and request.params.prompt_logprobs is not None,
             cache_salt=request.params.cache_salt,
         )
+        # The choices share the prompt's list, until each has a token of its own to add.
+        self.token_ids = request.prompt
         self.request = request
         self._index = index
         self._sampler = sampler
         self._detokenizer = detokenizer
-        self._stops = StopFilter(request.params.stop)
+        self._stops = StopFilter(request.rules.stops)
         self._generated: list[int] = []
         self._texts: list[str] = []
         self._logprobs: list[Logprob] | None = None if request.params.logprobs is None else []
@@ -166,17 +182,23 @@ class Choice(Member):
         token = self._sampler.sample(logits, self._generated)
         if self._logprobs is not None:
             self._logprobs.append(score(logits, token, params.logprobs or 0))
+        if not self._generated:
+            self.token_ids = list(self.token_ids)
         self.token_ids.append(token)
         self._generated.append(token)
 
-        is_end = token in request.ends
+        is_end = token in request.rules.ends
         is_last = is_end or len(self._generated) == request.max_tokens
         text = ""
         if self._detokenizer:
             text = "" if is_end else self._detokenizer.push(token)
             if is_last:
                 text += self._detokenizer.flush()
-            text = self._stops.push(text, may_stop=len(self._generated) > params.min_tokens)
+            text = self._stops.push(
+                text,
+                may_stop=len(self._generated) > params.min_tokens,
+                skipped="" if is_end else request.spell_if_skipped(token),
+            )
             if is_last:
                 text += self._stops.flush()
         if is_end or self._stops.found:
@@ -187,7 +209,7 @@ class Choice(Member):
         """Return the stop reason."""
         request = self.request
         stop_reason: str | int | None = self._stops.found
-        if self._generated and self._generated[-1] in request.params.stop_token_ids:
+        if self._generated and self._generated[-1] in request.rules.stop_ids:
             stop_reason = self._generated[-1]
         if self._index == 0:
             request.num_cached_tokens = self.num_reused or 0

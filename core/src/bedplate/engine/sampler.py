@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from array import array
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 from random import Random
 from typing import Any, TypeAlias
@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bedplate.engine.outputs import Logprob
+from bedplate.engine.token_rules import TokenRules
 from bedplate.plugin import (
     BackgroundProcessor,
     EngineError,
@@ -37,26 +38,25 @@ class Sampler:
     def __init__(
         self,
         params: SamplingParams,
+        rules: TokenRules,
         *,
-        prompt: Sequence[int],
-        end_token_ids: Collection[int],
+        prompt_ids: Indices,
         processors: Sequence[LogitsProcessor],
         seed: int,
         index: int,
     ) -> None:
+        """`prompt_ids` come from `penalised_in_prompt`."""
         self._params = params
+        self._rules = rules
         self._processors = processors
         self._background = [each for each in processors if isinstance(each, BackgroundProcessor)]
         self._random = Random(index << 64 | seed % 2**64)
         self._is_greedy = params.temperature < _GREEDY_BELOW or params.top_k == 1
-        self._end_ids = np.fromiter(end_token_ids, np.intp)
-        self._bias_ids = np.fromiter(params.logit_bias, np.intp)
-        self._biases = np.fromiter(params.logit_bias.values(), np.float32)
         is_penalised = (
             params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty
         )
-        self._penalties = _Penalties(params, prompt) if is_penalised else None
-        self._always_edits = bool(params.logit_bias or processors or is_penalised)
+        self._penalties = _Penalties(params, prompt_ids) if is_penalised else None
+        self._always_edits = bool(rules.biases.size or processors or is_penalised)
 
     def sample(self, logits: Floats, generated: Sequence[int]) -> int:
         """Return the token that follows `generated`. `logits` is left as it is."""
@@ -81,10 +81,10 @@ class Sampler:
         return [processor.prepare(generated) for processor in self._background]
 
     def _edit(self, logits: Floats, generated: Sequence[int]) -> Floats:
-        if self._biases.size:
-            logits[self._bias_ids] += self._biases
+        if self._rules.biases.size:
+            logits[self._rules.bias_ids] += self._rules.biases
         if len(generated) < self._params.min_tokens:
-            logits[self._end_ids] = -np.inf
+            logits[self._rules.end_ids] = -np.inf
         for processor in self._processors:
             processor(generated, logits)
         if self._penalties:
@@ -98,15 +98,15 @@ class Sampler:
 
 
 class _Penalties:
-    """Each distinct token so far, and how often it was generated."""
+    """Each distinct token that a sequence has generated, and how often."""
 
-    def __init__(self, params: SamplingParams, prompt: Iterable[int]) -> None:
+    def __init__(self, params: SamplingParams, prompt_ids: Indices) -> None:
         self._params = params
-        seen = dict.fromkeys(prompt if params.repetition_penalty != 1 else ())
-        self._places = {token: place for place, token in enumerate(seen)}
+        self._prompt_ids = prompt_ids
+        self._places: dict[int, int] = {}
         # Unlike numpy's arrays these grow in place, and numpy reads them without a copy.
-        self._ids = array("q", seen)
-        self._counts = array("d", [0.0]) * len(seen)
+        self._ids = array("q")
+        self._counts = array("d")
 
     def record(self, token: int) -> None:
         place = self._places.setdefault(token, len(self._ids))
@@ -116,9 +116,16 @@ class _Penalties:
         self._counts[place] += 1
 
     def apply(self, logits: Floats) -> None:
+        ids = np.frombuffer(self._ids, np.int64)
+        # Read first and written last, so that a token that the prompt also has is penalised once.
+        penalised = self._penalise(logits[ids], np.frombuffer(self._counts))
+        if self._prompt_ids.size:
+            logits[self._prompt_ids] = self._penalise(logits[self._prompt_ids], 0)
+        logits[ids] = penalised
+
+    def _penalise(self, logits: Floats, counts: NDArray[np.float64] | int) -> NDArray[np.float64]:
         params = self._params
-        ids, counts = np.frombuffer(self._ids, np.int64), np.frombuffer(self._counts)
-        before = logits[ids].astype(np.float64)
+        before = logits.astype(np.float64)
         after = before
         if (factor := params.repetition_penalty) != 1:
             with np.errstate(over="ignore"):
@@ -129,7 +136,12 @@ class _Penalties:
             after = after - params.presence_penalty * (counts > 0)
         # However large, a penalty neither forbids a token nor allows a forbidden one.
         after = np.minimum(np.maximum(after, -_LARGEST), _LARGEST)
-        logits[ids] = np.where(np.isfinite(before), after, before)
+        return np.where(np.isfinite(before), after, before)
+
+
+def penalised_in_prompt(params: SamplingParams, prompt: Iterable[int]) -> Indices:
+    """Return the prompt's tokens that a penalty acts on. The prompt's samplers share them."""
+    return np.fromiter(set(prompt) if params.repetition_penalty != 1 else (), np.intp)
 
 
 def weigh(

@@ -2,47 +2,92 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from bisect import bisect_right
+from collections.abc import Iterable
+
+
+class StopMatcher:
+    """A request's stop strings, indexed. It keeps no state, so its sequences share it."""
+
+    def __init__(self, stops: Iterable[str]) -> None:
+        from ahocorasick_rs import AhoCorasick, Implementation
+
+        self._stops = sorted(stops)
+        self._initials = {stop[0] for stop in self._stops}
+        # The library's own choice, a DFA, can take hundreds of megabytes for long stops.
+        self._automaton = AhoCorasick(self._stops, implementation=Implementation.ContiguousNFA)
+
+    def advance(self, tail: str, new: str, *, may_stop: bool) -> tuple[str, str | None]:
+        """Return the end of `tail + new` that must not be sent, and the stop found, if any.
+
+        That end starts at the stop, or else is the longest that could still become one.
+        `tail` is what the last call returned.
+        """
+        text = tail + new
+        if self._initials.isdisjoint(text):
+            return "", None
+        if may_stop and self._automaton.find_matches_as_indexes(text):
+            # The automaton gives the stop that ends first, and we want the one that starts first.
+            # One that lies wholly in `tail` came before `min_tokens`, and does not count.
+            matches = [
+                (start, stop)
+                for stop in self._stops
+                if (start := text.find(stop, max(0, len(tail) - len(stop) + 1))) >= 0
+            ]
+            if matches:
+                start, stop = min(matches)
+                return text[start:], stop
+        # A character is dropped only once, so on average this tests one tail for each.
+        while text and not self._begins_stop(text):
+            text = text[1:]
+        return text, None
+
+    def _begins_stop(self, text: str) -> bool:
+        """Stops that continue a text come right after it in sorted order."""
+        index = bisect_right(self._stops, text)
+        return index < len(self._stops) and self._stops[index].startswith(text)
 
 
 class StopFilter:
-    """Passes text on, except what is a stop string or could still become one."""
+    """Passes one sequence's text on, except what is a stop string or could still become one.
 
-    def __init__(self, stops: Sequence[str]) -> None:
-        self._stops = stops
+    Stops are sought in the text that is sent, and also in that text with its skipped special
+    tokens spelt out.
+    """
+
+    def __init__(self, matcher: StopMatcher | None) -> None:
+        self._matcher = matcher
         self._held = ""
+        self._tail = ""
+        self._spelt_tail = ""
+        self._is_sent = bytearray()
+        """For each character of `_spelt_tail`, 1 unless it is a skipped token's."""
         self.found: str | None = None
         """The stop string that ended the text."""
 
-    def push(self, new: str, *, may_stop: bool) -> str:
-        """Return the text that is now safe to send."""
-        if not self._stops:
+    def push(self, new: str, *, may_stop: bool, skipped: str = "") -> str:
+        """Return the text that is now safe to send. `skipped` is matched, but never sent."""
+        if not self._matcher:
             return new
         text = self._held + new
-        if may_stop:
-            # A stop that lies wholly in the held text came too early to count.
-            matches = [
-                (start, len(stop), stop)
-                for stop in self._stops
-                if (start := text.find(stop, max(0, len(self._held) - len(stop) + 1))) >= 0
-            ]
-            if matches:
-                start, _, self.found = min(matches)
-                self._held = ""
-                return text[:start]
-        safe = min(_start_of_partial(text, stop) for stop in self._stops)
-        self._held = text[safe:]
+        is_spelt_alike = not skipped and self._spelt_tail == self._tail
+        self._tail, found = self._matcher.advance(self._tail, new, may_stop=may_stop)
+        self._spelt_tail, found_spelt = (
+            (self._tail, found)
+            if is_spelt_alike
+            else self._matcher.advance(self._spelt_tail, skipped + new, may_stop=may_stop)
+        )
+        self._is_sent += bytes(len(skipped)) + b"\1" * len(new)
+        del self._is_sent[: len(self._is_sent) - len(self._spelt_tail)]
+
+        ends = [(len(self._tail), found), (self._is_sent.count(1), found_spelt)]
+        stopped = [(size, stop) for size, stop in ends if stop]
+        size, self.found = max(stopped or ends, key=lambda end: end[0])
+        safe = len(text) - size
+        self._held = "" if self.found else text[safe:]
         return text[:safe]
 
     def flush(self) -> str:
         """Return the held text, since no stop string will complete it."""
         held, self._held = self._held, ""
         return held
-
-
-def _start_of_partial(text: str, stop: str) -> int:
-    """Return where the longest tail of `text` that only begins `stop` starts, or its length."""
-    start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
-    while start >= 0 and not stop.startswith(text[start:]):
-        start = text.find(stop[0], start + 1)
-    return len(text) if start < 0 else start

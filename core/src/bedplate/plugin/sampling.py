@@ -68,7 +68,9 @@ _Alternatives = Annotated[Integer, Field(ge=0, le=128)]
 class SamplingParams(UserInput):
     """How to choose a request's tokens, and when to stop. None for any field means its default.
 
-    A value that is invalid, or a name that is unknown, raises `RequestError`.
+    The checkpoint's own defaults, `Plan.sampling_defaults`, take the place of those below in
+    fields that were not given. A value that is invalid, or a name that is unknown, raises
+    `RequestError`.
     """
 
     max_tokens: Annotated[Integer, Field(ge=0, lt=2**63)] | None = None

@@ -53,6 +53,8 @@ class Plan:
     warm_ups: tuple[WarmUp, ...]
     phases: tuple[Phase, ...]
     seed: int
+    sampling_defaults: Mapping[str, float] = field(default_factory=dict)
+    """The checkpoint's values for sampling parameters that a request leaves out, by name."""
     ranks: tuple[Plan, ...] = ()
     """Each rank's own, if there are several."""
     kv_handshakes: Mapping[tuple[int, int], Mapping[str, Any]] = field(default_factory=dict)
