@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 COMMIT = "c0ffee" + "0" * 34
@@ -21,6 +22,22 @@ class StubHub(ThreadingHTTPServer):
         self.lists_trees = False
         self.requests = []
         self.downloads = []
+        self.commit = COMMIT
+        self.older = {}
+        # Given "info", "tree", "HEAD file" or "GET file", gives a status, "stall", "drop" or None.
+        self.fault = lambda call: None
+        self.outwaited = False
+        self.closing = threading.Event()
+
+    def push(self, changes):
+        """Move the branches to a new commit."""
+        self.older[self.commit] = self.files
+        self.files = self.files | changes
+        self.commit = f"{len(self.older):040x}"
+
+    def server_close(self):
+        self.closing.set()
+        super().server_close()
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -28,20 +45,24 @@ class _Handler(BaseHTTPRequestHandler):
         hub = self.server
         hub.requests.append(self.path)
         route = _API.match(self.path) or _FILE.match(self.path)
+        self.commit = route[3] if route and route[3] in hub.older else hub.commit
+        files = hub.older.get(self.commit, hub.files)
         if not route or route[1] != REPOSITORY:
             self._reply(404, error="RepoNotFound")
-        elif route[3] not in ("main", "v1", COMMIT):
+        elif fault := hub.fault(self._call(route)):
+            self._fail(fault)
+        elif route[3] not in ("main", "v1", self.commit):
             self._reply(404, error="RevisionNotFound")
         elif route[2] == "revision":
-            siblings = [{"rfilename": name} for name in hub.files]
-            info = {"id": REPOSITORY, "sha": COMMIT, "siblings": siblings}
+            siblings = [{"rfilename": name} for name in files]
+            info = {"id": REPOSITORY, "sha": self.commit, "siblings": siblings}
             self._reply(200, json.dumps(info).encode())
         elif route[2] == "tree" and not hub.lists_trees:
             self._reply(404)
         elif route[2] == "tree":
             entries = [
                 {"type": "file", "path": name, "size": len(content), "oid": _digest(content)}
-                for name, content in hub.files.items()
+                for name, content in files.items()
             ]
             self._reply(200, json.dumps(entries).encode())
         elif hub.gated:
@@ -49,15 +70,27 @@ class _Handler(BaseHTTPRequestHandler):
         else:
             if self.command == "GET":
                 hub.downloads.append(route[4])
-            self._reply(200, hub.files[route[4]])
+            self._reply(200, files[route[4]])
 
     do_HEAD = do_GET  # noqa: N815
+
+    def _call(self, route):
+        if route[2] == "resolve":
+            return f"{self.command} {route[4]}"
+        return "info" if route[2] == "revision" else "tree"
+
+    def _fail(self, fault):
+        if fault == "stall":
+            # A client without a timeout gets here, and fails its test instead of hanging it.
+            self.server.outwaited |= not self.server.closing.wait(20)
+        elif fault != "drop":
+            self._reply(fault)
 
     def _reply(self, status, body=b"", error=None):
         self.send_response(status)
         self.send_header("Content-Length", str(len(body)))
         self.send_header("ETag", f'"{_digest(body)}"')
-        self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header("X-Repo-Commit", self.commit)
         if error:
             self.send_header("X-Error-Code", error)
         self.end_headers()

@@ -1,18 +1,29 @@
 """Folders and hub names become checkpoints, with no more traffic than they need."""
 
+import itertools
 import json
 import os
 import pickle
 import shutil
 import socket
+import sys
 import threading
 
 import pytest
 import torch
-from huggingface_hub import close_session, constants, scan_cache_dir, snapshot_download
+from huggingface_hub import (
+    close_session,
+    constants,
+    get_session,
+    hf_hub_download,
+    scan_cache_dir,
+    snapshot_download,
+)
+from loguru import logger
 
 from bedplate.models import BUILTIN_MODELS
 from bedplate.models.description import describe_model
+from bedplate.models.layout import list_text_files
 from bedplate.models.source import find_checkpoint
 from bedplate.plugin import ModelError, SettingsError, UnsupportedError
 from models.harness import ignore, load, run
@@ -20,6 +31,7 @@ from models.stub_hub import COMMIT, REPOSITORY, StubHub
 from support.checkpoints import make_checkpoint
 
 CLUTTER = ("consolidated.safetensors", "pytorch_model.bin", "onnx/config.json", "README.md")
+TEMPLATE = "chat_template.jinja"
 
 
 def find(model=REPOSITORY, revision=None, progress=ignore):
@@ -66,6 +78,41 @@ def hub(published, tmp_path, monkeypatch):
     close_session()
     server.shutdown()
     server.server_close()
+    assert not server.outwaited
+
+
+@pytest.fixture
+def pauses(monkeypatch):
+    """The waits between tries, ours and the client's, which are skipped."""
+    seconds = []
+    monkeypatch.setattr("time.sleep", seconds.append)
+    return seconds
+
+
+@pytest.fixture
+def warnings():
+    messages = []
+    logger.enable("bedplate")
+    sink = logger.add(messages.append, level="WARNING", format="{message}")
+    yield messages
+    logger.remove(sink)
+    logger.disable("bedplate")
+
+
+@pytest.fixture
+def offline(monkeypatch):
+    return lambda: monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+
+
+def new_weights(hub):
+    return {name: data + b" " for name, data in hub.files.items() if name.startswith("model-")}
+
+
+def fetch_all_but_the_template(hub):
+    """As another program might."""
+    for name in hub.files.keys() - {TEMPLATE}:
+        hf_hub_download(REPOSITORY, name)
+    hub.downloads.clear()
 
 
 def test_a_folder_is_found_by_any_kind_of_path(published, monkeypatch):
@@ -167,33 +214,180 @@ def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub):
     assert not any(name.endswith(".safetensors") for name in hub.downloads)
 
 
-@pytest.mark.parametrize("revision", [None, "v1", COMMIT])
-@pytest.mark.parametrize("listed", [True, False], ids=["with a listing", "without"])
-def test_a_cached_model_needs_no_request(hub, revision, listed):
-    folder = find(revision=revision)
-    if not listed:
-        shutil.rmtree(folder.parents[1] / "bedplate")
-    hub.requests.clear()
-    assert find(revision=revision) == folder
-    assert hub.requests == []
-
-
-@pytest.mark.parametrize("fetch", [find, lambda: snapshot_download(REPOSITORY)], ids=["us", "hf"])
-def test_a_file_that_was_never_published_is_not_asked_for_again(hub, fetch):
+@pytest.mark.parametrize(("revision", "count"), [(None, 1), ("v1", 1), (COMMIT, 0)])
+@pytest.mark.parametrize("by_us", [True, False])
+def test_a_cached_model_costs_one_request_at_most(hub, revision, count, by_us):
     hub.lists_trees = True
-    del hub.files["tokenizer_config.json"]
-    fetch()
+    find(revision=revision) if by_us else snapshot_download(REPOSITORY, revision=revision)
     hub.requests.clear()
-    find()
-    assert hub.requests == []
+    assert find(revision=revision, progress=lambda *report: pytest.fail("progress")).name == COMMIT
+    assert len(hub.requests) == count
     assert scan_cache_dir(constants.HF_HUB_CACHE).warnings == []
 
 
-def test_the_pooling_that_transformers_leaves_behind_is_fetched(hub):
-    del hub.files["generation_config.json"]
-    shutil.rmtree(find().parents[1] / "bedplate")
-    hub.files |= {"modules.json": b"[]", "1_Pooling/config.json": b"{}"}
-    assert (find() / "1_Pooling/config.json").exists()
+@pytest.mark.parametrize("revision", [None, COMMIT])
+def test_what_another_program_left_out_is_fetched(hub, revision):
+    fetch_all_but_the_template(hub)
+    assert (find(revision=revision) / TEMPLATE).exists()
+    assert hub.downloads == [TEMPLATE]
+
+
+def test_a_model_does_not_start_without_a_file_that_the_hub_lists(hub, pauses):
+    fetch_all_but_the_template(hub)
+    hub.fault = lambda call: call == f"GET {TEMPLATE}" and 503
+    with pytest.raises(ModelError, match=f"503.*{TEMPLATE}"):
+        find()
+
+
+def test_older_tokenizers_and_modules_are_fetched(hub):
+    wanted = {"vocab.txt", "modules.json", "2_Dense/config.json", "2_Dense/model.safetensors"}
+    del hub.files["tokenizer.json"]
+    hub.files |= {name: name.encode() for name in [*wanted, "2_Dense/pytorch_model.bin"]}
+    folder = find()
+    assert wanted <= set(hub.downloads) & set(list_text_files(folder))
+    assert not any(name.endswith(".bin") for name in hub.downloads)
+
+
+@pytest.mark.parametrize("revision", [None, "main"])
+def test_a_cached_model_follows_its_branch(hub, offline, revision):
+    old = find(revision=revision)
+    hub.push({TEMPLATE: b"new"})
+    hub.downloads.clear()
+    new = find(revision=revision)
+    assert ((new / TEMPLATE).read_bytes(), hub.downloads) == (b"new", [TEMPLATE])
+    assert find(revision=COMMIT) == old
+    offline()
+    assert find(revision=revision) == new
+
+
+@pytest.mark.parametrize("fault", [429, 503])
+@pytest.mark.parametrize("period", [2, 3])
+def test_a_busy_hub_is_asked_again_on_every_call(hub, published, pauses, fault, period):
+    hub.lists_trees = True
+    faults = itertools.cycle([fault] + [None] * period)
+    hub.fault = lambda call: next(faults)
+    assert files_in(find()) == files_in(published)
+    hub.push(new_weights(hub))
+    assert find().name == hub.commit
+
+
+def test_a_dropped_connection_does_not_end_a_download(hub, published, pauses):
+    faults = itertools.cycle(["drop", None, None, None])
+    hub.fault = lambda call: call != "info" and next(faults)
+    assert files_in(find()) == files_in(published)
+
+
+@pytest.mark.parametrize(
+    ("stalled", "spared"),
+    [
+        ("info", 0),
+        ("tree", 0),
+        (f"HEAD {TEMPLATE}", 0),
+        (f"HEAD {TEMPLATE}", 1),
+        (f"GET {TEMPLATE}", 0),
+    ],
+)
+def test_a_stall_ends_by_the_clients_timeouts(hub, pauses, monkeypatch, stalled, spared):
+    hub.lists_trees = True
+    hub.files = {name: hub.files[name] for name in ("config.json", TEMPLATE)} | {
+        "model.safetensors": b"weights"
+    }
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 0.125)
+    monkeypatch.setattr(constants, "HF_HUB_DOWNLOAD_TIMEOUT", 0.25)
+    # A slow machine must not miss these timeouts, so the hub's stall is played in the transport.
+    transport, waits, calls = type(get_session()._transport), [], itertools.count()
+    send, library = transport.handle_request, sys.modules[transport.__module__.partition(".")[0]]
+
+    def send_or_time_out(self, request):
+        call = {"revision": "info", "tree": "tree"}.get(request.url.path.split("/")[-2])
+        call = call or f"{request.method} {request.url.path.split('/')[-1]}"
+        if call == stalled and next(calls) >= spared:
+            waits.append(request.extensions["timeout"]["read"])
+            raise library.ReadTimeout("timed out")
+        request.extensions["timeout"] = {}
+        return send(self, request)
+
+    monkeypatch.setattr(transport, "handle_request", send_or_time_out)
+    if stalled == "tree":
+        assert find_checkpoint(REPOSITORY, None, ignore, lambda folder: None).name == COMMIT
+    else:
+        with pytest.raises(ModelError, match=f"connection to {hub.url}"):
+            find()
+    assert set(waits) == {0.25 if stalled.startswith("GET") else 0.125}
+    assert len(waits) <= 7
+
+
+def test_other_users_of_the_client_keep_their_timeouts(hub):
+    find()
+    assert get_session().head(hub.url, timeout=77).request.extensions["timeout"]["read"] == 77
+
+
+@pytest.mark.parametrize("fault", [401, 429, 503, "drop", "stall", "down"])
+def test_a_cached_model_starts_when_the_hub_fails(hub, pauses, warnings, monkeypatch, fault):
+    hub.lists_trees = True
+    folder = find()
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 0.1 if fault == "stall" else 10)
+    hub.fault = lambda call: fault
+    if fault == "down":
+        hub.shutdown()
+        hub.server_close()
+    assert find() == folder
+    assert sum(pauses) < 2
+    (warning,) = warnings
+    assert f"cached commit {COMMIT}" in warning
+
+
+@pytest.mark.parametrize("lists_trees", [True, False])
+def test_a_cached_model_starts_offline(hub, offline, warnings, lists_trees):
+    hub.lists_trees = lists_trees
+    folder = find()
+    offline()
+    hub.requests.clear()
+    assert (find(), find(revision=COMMIT), hub.requests) == (folder, folder, [])
+    assert ["no list" in warning for warning in warnings] == ([] if lists_trees else [True] * 2)
+
+
+@pytest.mark.parametrize("lost", [TEMPLATE, "generation_config.json", "*2-of-*"])
+@pytest.mark.parametrize("is_offline", [True, False])
+def test_an_incomplete_model_does_not_start_without_the_hub(hub, offline, lost, is_offline):
+    hub.lists_trees = True
+    (path,) = find().glob(lost)
+    path.unlink()
+    hub.fault = lambda call: "drop"
+    if is_offline:
+        offline()
+    with pytest.raises(ModelError, match=f"cached copy lacks {path.name}"):
+        find()
+
+
+def test_an_older_commit_is_offered_when_another_program_moved_the_branch(hub, offline):
+    find()
+    hub.push(new_weights(hub))
+    hf_hub_download(REPOSITORY, "config.json")
+    offline()
+    with pytest.raises(ModelError, match=f"lacks model.safetensors.*revision: {COMMIT}"):
+        find()
+
+
+@pytest.mark.parametrize("breaks", ["by the hub", "by the user", "by its config"])
+def test_a_broken_update_leaves_the_model_that_worked(hub, pauses, offline, breaks):
+    def cancel(task, done, total):
+        if done > total / 2:
+            raise KeyboardInterrupt
+
+    old = find()
+    hub.push(new_weights(hub))
+    if breaks == "by the user":
+        with pytest.raises(KeyboardInterrupt):
+            find(progress=cancel)
+    elif breaks == "by the hub":
+        hub.fault = lambda call: call.startswith("GET model-00002") and 503
+        assert find() == old
+    else:
+        hub.push({"config.json": json.dumps({"architectures": ["NewForCausalLM"]}).encode()})
+        assert find() == old
+    offline()
+    assert find() == old
 
 
 @pytest.mark.parametrize("pattern", ["*2-of-*", "*.index.json", "tokenizer.json", "*.jinja"])
@@ -236,8 +430,8 @@ def test_a_shard_that_the_hub_lacks_is_named(hub):
         find()
 
 
-def test_offline_mode_is_named(monkeypatch):
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+def test_offline_mode_is_named(offline):
+    offline()
     with pytest.raises(ModelError, match="HF_HUB_OFFLINE"):
         find()
 

@@ -1,16 +1,24 @@
-"""Downloading a hub model: its small files, then, if it is one that we can run, its weights."""
+"""Downloading a commit of a hub model: its small files, then, if we can run it, its weights."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import HfApi, constants, errors, hf_hub_url
+from huggingface_hub import (
+    errors,
+    get_hf_file_metadata,
+    hf_hub_download,
+    hf_hub_url,
+    snapshot_download,
+    try_to_load_from_cache,
+)
 from huggingface_hub.utils.tqdm import tqdm
 
-from bedplate.models.hub_cache import remember_published
+from bedplate.models.hub_calls import PAUSES_S, call_hub
 from bedplate.models.layout import CONFIG, INDEX, WEIGHTS, check_contents, small_files, weight_files
 from bedplate.models.sharded.manifest import MANIFEST
 from bedplate.plugin import ModelError, Progress
@@ -18,37 +26,65 @@ from bedplate.plugin import ModelError, Progress
 _TASK = "Downloading weights"
 
 
-def download(name: str, revision: str, progress: Progress, vet: Callable[[Path], object]) -> Path:
-    """Fetch what the cache lacks and return the snapshot's folder. Progress counts bytes."""
-    api = HfApi()
-    with _explained(name, revision):
-        # Not the tree's listing, nor `snapshot_download`, which needs it: some mirrors have none.
-        info = api.model_info(name, revision=revision)
-    names = [file.rfilename for file in info.siblings or ()]
-    check_contents(name, names)
-    with _explained(name, revision):
-        # The folder is named for its commit, which stays put even if the branch moves on.
-        config = api.hf_hub_download(name, CONFIG, revision=revision, tqdm_class=_HiddenBar)
-        folder = Path(config).parent
-        remember_published(name, folder.name, names)
-        for file in small_files(names):
-            api.hf_hub_download(name, file, revision=folder.name, tqdm_class=_HiddenBar)
+def download(
+    name: str,
+    commit: str,
+    published: Collection[str],
+    progress: Progress,
+    vet: Callable[[Path], object],
+) -> Path:
+    """Fetch what the cache lacks of the `published` files that we read. Return their folder."""
+    check_contents(name, published)
+    # File by file, since `snapshot_download` needs a listing of the tree, which some mirrors lack.
+    _fetch(name, commit, small_files(published), lambda task, done, total: None)
+    folder = Path(hf_hub_download(name, CONFIG, revision=commit, local_files_only=True)).parent
+    _cache_listing(name, commit)
     vet(folder)
 
-    files = [WEIGHTS] if WEIGHTS in names else weight_files(folder)
-    if absent := [file for file in files if file not in names]:
-        listing = MANIFEST if MANIFEST in names else INDEX
+    files = [WEIGHTS] if WEIGHTS in published else weight_files(folder)
+    if absent := [file for file in files if file not in published]:
+        listing = MANIFEST if MANIFEST in published else INDEX
         raise ModelError(
             f"{name} lacks {absent[0]}, which its {listing} names. Try another revision."
         )
-    with _explained(name, revision):
-        urls = {file: hf_hub_url(name, file, revision=folder.name) for file in files}
-        sizes = {file: api.get_hf_file_metadata(url=url).size or 0 for file, url in urls.items()}
-    meter = _Meter(progress, sum(sizes.values()))
-    for file in files:
-        with meter.counting(sizes[file]) as bar, _explained(name, revision):
-            api.hf_hub_download(name, file, revision=folder.name, tqdm_class=bar)
+    _fetch(name, commit, files, progress)
     return folder
+
+
+def _fetch(name: str, commit: str, files: Collection[str], progress: Progress) -> None:
+    """Download those of the files that are not cached. Progress counts bytes."""
+    sizes = {
+        file: call_hub(name, commit, partial(_size, name, commit, file), PAUSES_S)
+        for file in files
+        if not isinstance(try_to_load_from_cache(name, file, revision=commit), str)
+    }
+    meter = _Meter(progress, sum(sizes.values()))
+    for file, size in sizes.items():
+        with meter.counting(size) as bar:
+            fetch = partial(hf_hub_download, name, file, revision=commit, tqdm_class=bar)
+            call_hub(name, commit, fetch, PAUSES_S)
+
+
+def _size(name: str, commit: str, file: str) -> int:
+    url = hf_hub_url(name, file, revision=commit)
+    try:
+        return get_hf_file_metadata(url).size or 0
+    except errors.HfHubHTTPError:
+        raise
+    except Exception:  # One dropped connection should not end a download.
+        return get_hf_file_metadata(url).size or 0
+
+
+def _cache_listing(name: str, commit: str) -> None:
+    """Have the client store the commit's list of files, which shows offline what is missing.
+
+    It does so as part of any `snapshot_download`. A start does not depend on it.
+    """
+    store = partial(
+        snapshot_download, name, revision=commit, allow_patterns=CONFIG, tqdm_class=_HiddenBar
+    )
+    with contextlib.suppress(ModelError):
+        call_hub(name, commit, store, pauses_s=())
 
 
 class _HiddenBar(tqdm):
@@ -99,40 +135,3 @@ class _Meter:
         except BaseException as cancellation:
             self._cancellation = cancellation
             raise
-
-
-@contextlib.contextmanager
-def _explained(name: str, revision: str) -> Iterator[None]:
-    # The client lets through the errors of its HTTP library, which changes between its versions.
-    try:
-        yield
-    except Exception as error:
-        raise ModelError(_explain(name, revision, error)) from error
-
-
-def _explain(name: str, revision: str, error: Exception) -> str:
-    match error:
-        case errors.GatedRepoError():
-            return (
-                f"{name} is gated. Ask for access at {constants.ENDPOINT}/{name}, "
-                "then run `hf auth login` or set HF_TOKEN."
-            )
-        case errors.RepositoryNotFoundError() | errors.HFValidationError():
-            return (
-                f"{name!r} is neither a folder here nor a model on the hub. Check the spelling; "
-                "for a private model, run `hf auth login` or set HF_TOKEN."
-            )
-        case errors.RevisionNotFoundError():
-            return (
-                f"{name} has no revision {revision!r}. Give one of its branches, tags or commits."
-            )
-        case errors.OfflineModeIsEnabled():
-            return (
-                f"{name!r} is neither a folder here nor complete in the hub's cache, and "
-                "HF_HUB_OFFLINE is set. Unset it to download the model."
-            )
-    reason = " ".join(str(error).split()).rstrip(".") or type(error).__name__
-    return (
-        f"{name!r} is not a folder here, and downloading it failed: {reason}. Check the name, "
-        f"the connection to {constants.ENDPOINT} and the space in {constants.HF_HUB_CACHE}."
-    )

@@ -34,10 +34,14 @@ def read_json_value(path: Path) -> Any:
 
 
 def write_json(path: Path, content: object) -> None:
+    write_text(path, json.dumps(content))
+
+
+def write_text(path: Path, text: str) -> None:
     """Write it whole or not at all, even beside another writer."""
     partial = path.with_name(f".{secrets.token_hex(8)}.partial")
     try:
-        partial.write_text(json.dumps(content), encoding="utf-8")
+        partial.write_text(text, encoding="utf-8")
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

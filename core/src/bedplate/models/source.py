@@ -7,7 +7,6 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from bedplate.models.hub_cache import find_cached
 from bedplate.models.layout import check_contents, other_format
 from bedplate.plugin import ModelError, Progress, SettingsError
 
@@ -22,7 +21,7 @@ def find_checkpoint(
 ) -> Path:
     """Return the folder of a local checkpoint or a hub model, downloading what is not cached.
 
-    `vet` is called only before weights are downloaded, on a folder that has all the other files.
+    `vet` is called before any weights are downloaded, on a folder that has all the other files.
     """
     if not isinstance(model, str | os.PathLike):
         raise ModelError(f"The model is a {type(model).__name__}. Give a folder or a hub name.")
@@ -38,13 +37,10 @@ def find_checkpoint(
             f"There is no folder {path!r}. Give a checkpoint's folder, "
             "or a hub name such as HuggingFaceTB/SmolLM2-135M-Instruct."
         )
-    if cached := find_cached(name, revision or "main"):
-        return cached
+    # Importing the hub's client would slow a start from a folder.
+    from bedplate.models.hub import find_snapshot
 
-    # Importing the hub's client would slow every start.
-    from bedplate.models.download import download
-
-    return download(name, revision or "main", progress, vet)
+    return find_snapshot(name, revision or "main", progress, vet)
 
 
 def _check_local(path: Path, revision: str | None) -> Path:
