@@ -22,6 +22,7 @@ from huggingface_hub import (
 from loguru import logger
 
 from bedplate.models import BUILTIN_MODELS
+from bedplate.models.checksum import ModelChecksum
 from bedplate.models.description import describe_model
 from bedplate.models.layout import list_text_files
 from bedplate.models.source import find_checkpoint
@@ -258,6 +259,20 @@ def test_a_cached_model_follows_its_branch(hub, offline, revision):
     assert find(revision=COMMIT) == old
     offline()
     assert find(revision=revision) == new
+
+
+def test_the_checksum_is_that_of_the_files_at_the_revision(hub, published):
+    def checksum(model, revision=None):
+        watch = ModelChecksum(model)
+        find(model, revision)
+        return watch.compute(revision)
+
+    first = checksum(str(published))
+    assert checksum(REPOSITORY) == first
+    hub.push({"README.md": b"reworded"})
+    assert checksum(REPOSITORY) == first
+    hub.push(new_weights(hub))
+    assert checksum(REPOSITORY) != first == checksum(REPOSITORY, COMMIT)
 
 
 @pytest.mark.parametrize("fault", [429, 503])

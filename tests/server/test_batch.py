@@ -12,11 +12,16 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion
 
 from bedplate import Engine, SamplingParams
+from bedplate.cli import EngineFlags
 from bedplate.cli.app import execute
+from bedplate_server.batch.output import OutputFile
 from server.serving import CHAT, COMPLETIONS, HI, Puppeteer, strict_json, wait_for
 
 FLAGS = ["--kv-cache-memory-bytes", "2MiB", "--max-model-len", "256", "--seed", "1"]
 VERSION_1 = Path(__file__).with_name("version-1")
+VERSION_2 = Path(__file__).with_name("version-2")
+# A checkpoint whose bytes never change, as the stored checksum needs.
+FIXED_MODEL = Path(__file__).parents[1] / "lifecycle/version-1/bfloat16"
 
 
 def as_lines(*requests):
@@ -167,9 +172,9 @@ def test_resuming_refuses_another_input_model_or_version(batch, llama):
     for content, reason in [(prompts(2, n=2), "line 1 of the input"), (prompts(1), "beyond")]:
         assert (batch.run(content, "--resume"), reason in batch.stderr) == (1, True)
     batch.model = llama
-    assert (batch.run(prompts(3), "--resume"), "made by the model" in batch.stderr) == (1, True)
+    assert (batch.run(prompts(3), "--resume"), "another model" in batch.stderr) == (1, True)
     assert batch.output.read_bytes() == before
-    batch.output.write_bytes(before.replace(b'{"version":1', b'{"version":2'))
+    batch.output.write_bytes(before.replace(b'{"version":2', b'{"version":3'))
     assert (batch.run(prompts(3), "--resume"), "newer Bedplate" in batch.stderr) == (1, True)
 
 
@@ -181,6 +186,158 @@ def test_an_output_of_version_1_resumes(batch):
     assert batch.run(content, "--resume", "--kv-cache-memory-bytes", "16MiB") == 1
     *kept, added = batch.records()
     assert (kept, added["error"]) == (stored, None)
+    assert "version 1" in batch.stderr
+    batch.model = FIXED_MODEL
+    assert (batch.run(content, "--resume"), "made by the model" in batch.stderr) == (1, True)
+
+
+def test_an_output_of_version_2_resumes(batch):
+    batch.model = FIXED_MODEL
+    shutil.copy(VERSION_2 / "output.jsonl", batch.output)
+    stored = batch.records()
+    content = (VERSION_2 / "input.jsonl").read_bytes() + prompts(1)
+    assert batch.run(content, "--resume", "--temperature", "0") == 1
+    *kept, added = batch.records()
+    assert (kept, added["error"]) == (stored, None)
+
+
+def rewrite_unseen(path, change):
+    """Keep the inode and the times."""
+    status = path.stat()
+    path.write_bytes(change(path.read_bytes()))
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
+def test_resuming_goes_by_the_contents_of_the_models_files(batch, tiny_model, tmp_path):
+    assert batch.run(prompts(1)) == 0
+    before = batch.output.read_bytes()
+    batch.model = shutil.copytree(tiny_model, tmp_path / "copy", copy_function=shutil.copyfile)
+    changes = {
+        "model.safetensors": lambda data: data[:-4] + bytes([data[-4] ^ 1]) + data[-3:],
+        "chat_template.jinja": lambda data: b"Hello" + data,
+        "generation_config.json": lambda data: data.replace(b"{", b'{"top_k": 2,', 1),
+    }
+    for name, change in changes.items():
+        rewrite_unseen(batch.model / name, change)
+        for content in (prompts(1), prompts(2)):
+            assert (batch.run(content, "--resume"), "another model" in batch.stderr) == (1, True)
+        assert batch.output.read_bytes() == before
+        shutil.copyfile(tiny_model / name, batch.model / name)
+    (batch.model / "notes.json").write_text("{}")
+    assert (batch.run(prompts(2), "--resume"), len(batch.records())) == (0, 2)
+
+
+def test_weights_that_are_replaced_during_the_start_are_noticed(batch, tmp_path, monkeypatch):
+    def start_then_replace(*arguments):
+        engine = start(*arguments)
+        (batch.model / "model.safetensors").unlink()
+        (batch.model / "model.safetensors").write_bytes(b"newer")
+        return engine
+
+    batch.model, start = shutil.copytree(batch.model, tmp_path / "copy"), EngineFlags.start
+    monkeypatch.setattr(EngineFlags, "start", start_then_replace)
+    assert (batch.run(prompts(1)), "changed while" in batch.stderr) == (1, True)
+
+
+def test_resuming_refuses_settings_that_change_answers(batch):
+    assert batch.run(prompts(1), "--top-k", "5") == 0
+    for flags, reason in [
+        ("", "--top-k 5, but this run has no --top-k"),
+        ("--top-k 5 --stop x", "no --stop"),
+        ("--top-k 5 --quantization int8", "no --quantization"),
+        ("--top-k 5 --dtype float16", "--dtype 'float16'"),
+    ]:
+        assert batch.run(prompts(2), "--resume", *flags.split()) == 1
+        assert reason in batch.stderr
+    harmless = ["--top-k", "5", "--max-num-seqs", "3", "--max-model-len", "64", "--seed", "2"]
+    assert (batch.run(prompts(2), "--resume", *harmless), len(batch.records())) == (0, 2)
+
+
+def test_resuming_after_a_power_cut_loses_and_repeats_nothing(batch):
+    assert batch.run(prompts(4)) == 0
+    whole, expected = batch.output.read_bytes(), answers(batch.records())
+    end, size = whole.index(b"\n") + 1, len(whole)
+    tails = [(start, size) for start in (0, 4, end - 1, end, end + 50)]
+    holes = [(0, 20), (0, size - 99), (end, end + 20), (end + 50, 2 * end + 50)]
+    for start, stop in [*tails, *holes, (size, size + 4096)]:
+        batch.output.write_bytes(whole[:start] + bytes(stop - start) + whole[stop:])
+        assert batch.run(prompts(4), "--resume") == 0
+        assert answers(batch.records()) == expected
+        assert batch.output.read_bytes().startswith(whole[: whole.rfind(b"\n", 0, start) + 1])
+
+
+@pytest.mark.parametrize(
+    "content", [b"\0\0\0\x18ftyp", b"\0\nnotes\n", b"\0\nnotes", "{}\n{}\n".encode("utf-16-le")]
+)
+def test_another_kind_of_file_with_nuls_is_not_taken_for_an_output(batch, content):
+    batch.output.write_bytes(content)
+    assert (batch.run(prompts(1), "--resume"), "not a record" in batch.stderr) == (1, True)
+    assert batch.output.read_bytes() == content
+
+
+def save_as_an_editor(path, content):
+    path.with_suffix(".new").write_bytes(content)
+    path.with_suffix(".new").replace(path)
+
+
+def append(path, content):
+    with path.open("ab") as file:
+        file.write(content)
+
+
+@pytest.fixture
+def run_while(batch, monkeypatch):
+    """Run a batch in which something happens once there are so many records."""
+
+    def run(content, num_records, happen):
+        def write_and_let_happen(output, outcome):
+            write(output, outcome)
+            if output.num_records == num_records:
+                happen(batch.input)
+
+        write = OutputFile.append
+        with monkeypatch.context() as patch:
+            patch.setattr(OutputFile, "append", write_and_let_happen)
+            patch.setattr("bedplate_server.batch.input._BLOCK_BYTES", 1000)
+            return batch.run(content, "--max-num-seqs", "1")
+
+    return run
+
+
+# More than any buffer holds.
+LONG = prompts(12, user="x" * 2000, max_tokens=1)
+EDITED = LONG.replace(b"line 11", b"LINE 11")
+
+
+@pytest.mark.parametrize(
+    ("num_records", "happen"),
+    [
+        (1, lambda path: path.write_bytes(b"")),
+        (1, lambda path: path.write_bytes(LONG[:-100])),
+        (1, lambda path: path.write_bytes(EDITED + LONG)),
+        (1, lambda path: rewrite_unseen(path, lambda data: EDITED)),
+        (1, lambda path: save_as_an_editor(path, EDITED)),
+        (1, Path.unlink),
+        (12, lambda path: rewrite_unseen(path, lambda data: EDITED)),
+    ],
+    ids=["emptied", "cut", "longer", "same size", "replaced", "deleted", "at the end"],
+)
+def test_an_input_that_changes_fails_the_run(batch, run_while, num_records, happen):
+    assert run_while(LONG, num_records, happen) == 1
+    assert f"The input {batch.input} changed" in batch.stderr
+    assert batch.run(LONG, "--resume") == 0
+    assert [record["line"] for record in batch.records()] == list(range(1, 13))
+
+
+@pytest.mark.parametrize("happen", [Path.touch, lambda path: save_as_an_editor(path, LONG)])
+def test_an_input_that_is_saved_unchanged_is_answered(batch, run_while, happen):
+    assert (run_while(LONG, 1, happen), len(batch.records())) == (0, 12)
+
+
+def test_what_is_appended_during_a_run_is_left_for_a_resume(batch, run_while):
+    assert run_while(LONG, 1, lambda path: append(path, prompts(1)[:9])) == 1
+    assert ("added at its end" in batch.stderr, len(batch.records())) == (True, 12)
+    assert (batch.run(LONG + prompts(1), "--resume"), len(batch.records())) == (0, 13)
 
 
 def test_a_kill_and_a_full_disk_in_mid_run(batch, tmp_path):

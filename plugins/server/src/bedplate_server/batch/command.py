@@ -16,10 +16,13 @@ from rich.console import Console
 
 from bedplate import AsyncEngine, SamplingParams, SettingsError
 from bedplate.cli import EngineFlags
+from bedplate.models.checksum import ModelChecksum
 from bedplate_server.api.backend import Backend
 from bedplate_server.api.errors import ApiError
 from bedplate_server.arguments import ModelName, ServedNames
-from bedplate_server.batch.lines import Line, count_lines, open_input, read_lines
+from bedplate_server.batch.input import InputFile
+from bedplate_server.batch.lines import Line
+from bedplate_server.batch.origin import Origin, decisive_settings, model_name
 from bedplate_server.batch.output import OutputFile
 from bedplate_server.batch.requests import Outcome, answer_line, log
 from bedplate_server.batch.window import run_in_order
@@ -48,19 +51,22 @@ def batch(
     """Answer a file of requests. The sampling flags are defaults, which a line may override."""
     if resume and overwrite:
         raise SettingsError("--resume keeps the output, and --overwrite drops it. Choose one.")
-    with open_input(input_path) as source:
+    with InputFile(input_path) as source:
         if output_path.exists() and output_path.samefile(input_path):
             raise SettingsError(f"The output {output_path} is the input. Name another file.")
-        total, lines = count_lines(source), read_lines(source)
-        with OutputFile(output_path, _identify(model), may_exist=resume or overwrite) as output:
+        total, lines = source.count_lines(), source.lines()
+        with OutputFile(output_path, model_name(model), may_exist=resume or overwrite) as output:
             if resume:
                 output.keep_records(lines)
             first = next(lines, None)
-            engine = flags.start(model, AsyncEngine) if first else None
-            output.begin()
-            if engine and first:
-                rest = chain([first], lines)
-                asyncio.run(_run(engine, names or [model], defaults, rest, total, output))
+            # Even a finished output is checked against the model, lest it pass for this one's.
+            if first or output.origin:
+                engine = _start(model, flags, defaults, source, output)
+                rest = chain([first] if first else [], lines)
+                asyncio.run(_run(engine, names or [model], defaults, rest, total, source, output))
+            else:
+                output.begin(None)
+            source.check_at_end()
     print(
         f"Records in {output_path}: {output.num_records}. Errors among them: {output.num_errors}.",
         file=sys.stderr,
@@ -69,9 +75,23 @@ def batch(
         raise typer.Exit(1)
 
 
-def _identify(model: str) -> str:
-    """A folder is the same model, however its path is typed."""
-    return str(Path(model).resolve()) if Path(model).is_dir() else model
+def _start(
+    model: str, flags: EngineFlags, defaults: SamplingParams, source: InputFile, output: OutputFile
+) -> AsyncEngine:
+    """Load the model, and begin the output if the model suits it."""
+    checksum = ModelChecksum(model)
+    engine = flags.start(model, AsyncEngine)
+    try:
+        config = engine.plan.config
+        origin = Origin(
+            checksum.compute(config.settings.revision), decisive_settings(config, defaults)
+        )
+        source.check()
+        output.begin(origin)
+    except BaseException:
+        asyncio.run(engine.close())
+        raise
+    return engine
 
 
 async def _run(
@@ -80,6 +100,7 @@ async def _run(
     defaults: SamplingParams,
     lines: Iterator[Line],
     total: int | None,
+    source: InputFile,
     output: OutputFile,
 ) -> None:
     bar = rich.progress.Progress(
@@ -93,6 +114,7 @@ async def _run(
     task = bar.add_task("", total=total, completed=output.num_records)
 
     def deliver(outcome: Outcome) -> None:
+        source.check()
         output.append(outcome)
         bar.advance(task)
         if isinstance(outcome.reply, ApiError) and output.num_errors <= _MOST_ERRORS_SHOWN:

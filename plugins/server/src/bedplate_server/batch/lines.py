@@ -1,4 +1,4 @@
-"""The input file, a line at a time."""
+"""Cutting the input into lines."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import TextIO
 
 from bedplate_server.api.bodies import MOST_BODY_BYTES
@@ -28,13 +27,8 @@ class Line:
         return hashlib.sha256(self.data).hexdigest()
 
 
-def open_input(path: Path) -> TextIO:
-    # Latin-1 keeps the bytes as they are, so a line that is not UTF-8 spoils no other.
-    return path.open(encoding="latin-1")
-
-
 def read_lines(file: TextIO) -> Iterator[Line]:
-    """Yield those that are not blank."""
+    """Yield the lines that are not blank, from a file that was opened as Latin-1."""
     number, places = 0, itertools.count()
     while text := file.readline(MOST_BODY_BYTES + 1):
         number += 1
@@ -45,12 +39,3 @@ def read_lines(file: TextIO) -> Iterator[Line]:
         data = text.encode("latin-1").removeprefix(codecs.BOM_UTF8).strip()
         if data or is_too_long:
             yield Line(number, next(places), data, is_too_long)
-
-
-def count_lines(file: TextIO) -> int | None:
-    """Return None for a pipe, which can be read only once."""
-    if not file.seekable():
-        return None
-    count = sum(1 for _ in read_lines(file))
-    file.seek(0)
-    return count

@@ -10,17 +10,20 @@ import secrets
 from collections.abc import Iterator
 from io import FileIO
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, BinaryIO, Self
 
 from bedplate import SettingsError
 from bedplate_server.api.bodies import to_json
 from bedplate_server.api.errors import ApiError
 from bedplate_server.batch.lines import Line
-from bedplate_server.batch.requests import Outcome
+from bedplate_server.batch.origin import Origin
+from bedplate_server.batch.requests import Outcome, log
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _RECORD_START = b'{"version":'
+_LAST_KEY = b'"input_sha256":'
+_NUL = b"\0"
 _FOREIGN = "is not a record of `bedplate batch`"
 
 
@@ -31,7 +34,11 @@ class OutputFile:
         self.path = path
         self.num_records = self.num_errors = 0
         self._model = model
+        self.origin: Origin | None = None
+        """That of the records, once any is known. Those of version 1 name none."""
+        self._origin_place = 0
         self._kept_bytes = 0
+        self._warnings: list[str] = []
         self._is_new = not path.exists()
         if not (self._is_new or path.is_file()):
             raise SettingsError(f"The output {path} is not a regular file. Name one.")
@@ -62,21 +69,27 @@ class OutputFile:
         with self.path.open("rb") as file:
             for place, data in enumerate(file, 1):
                 text = data.removeprefix(codecs.BOM_UTF8).strip()
-                if not data.endswith(b"\n"):
-                    if _RECORD_START.startswith(text[: len(_RECORD_START)]):
-                        return  # A kill cut it short.
-                    raise self._cannot_resume(place, _FOREIGN)
+                if not data.endswith(b"\n") or _NUL in data:
+                    self._check_damage(place, text, file)
+                    return
                 if text:
                     self._count(self._check_record(place, text, next(lines, None)))
                 self._kept_bytes += len(data)
 
-    def begin(self) -> None:
+    def begin(self, origin: Origin | None) -> None:
+        """Drop all but the kept records, unless they have another origin. None: no model ran."""
+        if origin and self.origin and (problem := self.origin.difference_from(origin)):
+            raise self._cannot_resume(self._origin_place, problem)
+        for warning in self._warnings:
+            log.warning(warning)
+        self.origin = origin
         self._is_new = False
         self._file.truncate(self._kept_bytes)
         self._file.seek(self._kept_bytes)
 
     def append(self, outcome: Outcome) -> None:
-        record = _make_record(outcome, self._model)
+        assert self.origin is not None
+        record = _make_record(outcome, self._model, self.origin)
         data = (to_json(record) + "\n").encode()
         try:
             rest = memoryview(data)
@@ -94,6 +107,30 @@ class OutputFile:
         self.num_records += 1
         self.num_errors += record.get("error") is not None
 
+    def _check_damage(self, place: int, text: bytes, rest: BinaryIO) -> None:
+        """Raise unless a kill or a power cut explains this line, which is dropped with the `rest`.
+
+        A power cut leaves NULs where the data had not reached the disk, perhaps with more after.
+        """
+        start = text.partition(_NUL)[0]
+        if not _RECORD_START.startswith(start[: len(_RECORD_START)]):
+            raise self._cannot_resume(place, _FOREIGN)
+        num_later, later_place = 0, place
+        for later_place, data in enumerate(rest, place + 1):
+            if data.endswith(b"\n") and data.strip() and _NUL not in data:
+                if not data.startswith(_RECORD_START):
+                    raise self._cannot_resume(later_place, _FOREIGN)
+                num_later += 1
+        # Other kinds of file start with NULs too, so something must show that this is an output.
+        is_output = self.num_records or num_later or _RECORD_START in text or _LAST_KEY in text
+        if not is_output and (text.rstrip(_NUL) != start or later_place > place):
+            raise self._cannot_resume(place, _FOREIGN)
+        if num_later:
+            self._warnings.append(
+                f"Line {place} of {self.path} was lost, as in a power cut. To keep the order, "
+                f"the {num_later} records after it are made again too."
+            )
+
     def _check_record(self, place: int, data: bytes, line: Line | None) -> dict[str, Any]:
         try:
             record = json.loads(data)
@@ -101,28 +138,51 @@ class OutputFile:
             record = None
         match record:
             case {"version": int(version)} if version > FORMAT_VERSION:
-                problem = f"is in format version {version}, which needs a newer Bedplate"
-            case {"version": 1, "model": model, "input_sha256": digest}:
-                if model != self._model:
-                    problem = f"was made by the model {model!r}"
-                elif line is None:
-                    problem = "answers a line beyond the input's end"
-                elif digest != line.digest:
-                    problem = f"does not answer line {line.number} of the input as that is now"
-                else:
-                    return dict(record)
+                problem: str | None = (
+                    f"is in format version {version}, which needs a newer Bedplate"
+                )
+            case {"version": 1, "model": model}:
+                problem = self._name_problem(model) or _line_problem(record, line)
+            case {"version": 2, "model_sha256": str(checksum), "settings": dict(settings)}:
+                origin = Origin(checksum, settings)
+                if not self.origin:
+                    self.origin, self._origin_place = origin, place
+                is_alike = origin == self.origin
+                unlike = f"has another model or other settings than line {self._origin_place}"
+                problem = _line_problem(record, line) if is_alike else unlike
             case _:
                 problem = _FOREIGN
-        raise self._cannot_resume(place, problem)
+        if problem:
+            raise self._cannot_resume(place, problem)
+        return dict(record)
+
+    def _name_problem(self, model: object) -> str | None:
+        """Check a record of version 1, which knows its model by name alone."""
+        if not self.num_records:
+            self._warnings.append(
+                f"{self.path} has records of format version 1, which cannot show whether the "
+                "model's files or the settings have changed since."
+            )
+        return None if model == self._model else f"was made by the model {model!r}"
 
     def _cannot_resume(self, place: int, problem: str) -> SettingsError:
         return SettingsError(
-            f"Cannot resume: line {place} of {self.path} {problem}. Choose another output, or "
-            "start afresh with --overwrite."
+            f"Cannot resume: line {place} of {self.path} {problem}. To start afresh, choose "
+            "another output or use --overwrite."
         )
 
 
-def _make_record(outcome: Outcome, model: str) -> dict[str, Any]:
+def _line_problem(record: dict[str, Any], line: Line | None) -> str | None:
+    if "input_sha256" not in record:
+        return _FOREIGN
+    if line is None:
+        return "answers a line beyond the input's end"
+    if record["input_sha256"] != line.digest:
+        return f"does not answer line {line.number} of the input as that is now"
+    return None
+
+
+def _make_record(outcome: Outcome, model: str, origin: Origin) -> dict[str, Any]:
     line, reply = outcome.line, outcome.reply
     response = error = None
     if isinstance(reply, ApiError):
@@ -142,5 +202,7 @@ def _make_record(outcome: Outcome, model: str) -> dict[str, Any]:
         "response": response,
         "error": error,
         "model": model,
+        "model_sha256": origin.model_sha256,
+        "settings": origin.settings,
         "input_sha256": line.digest,
     }

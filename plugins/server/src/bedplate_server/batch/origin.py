@@ -1,0 +1,55 @@
+"""What made a record: the model, and the settings that change its answers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from bedplate import SamplingParams
+from bedplate.plugin import Config
+
+
+@dataclass(frozen=True)
+class Origin:
+    model_sha256: str
+    settings: Mapping[str, Any]
+
+    def difference_from(self, present: Origin) -> str | None:
+        """Say why answers of the `present` origin must not join those of this one, if so."""
+        if self.model_sha256 != present.model_sha256:
+            return (
+                "was made by another model: its weights, config, tokenizer or chat template were "
+                "not these. To go on, restore the files, or give a hub model's former --revision"
+            )
+        for name in sorted({*self.settings, *present.settings}):
+            if self.settings.get(name) != present.settings.get(name):
+                return (
+                    f"was made with {self._show(name)}, but this run has {present._show(name)}. "
+                    "To go on, use the same"
+                )
+        return None
+
+    def _show(self, name: str) -> str:
+        flag = f"--{name.replace('_', '-')}"
+        return f"{flag} {self.settings[name]!r}" if name in self.settings else f"no {flag}"
+
+
+def model_name(model: str) -> str:
+    """Return a hub name as it is, and a folder as its absolute path."""
+    return str(Path(model).resolve()) if Path(model).is_dir() else model
+
+
+def decisive_settings(config: Config, defaults: SamplingParams) -> dict[str, Any]:
+    """Return the settings that make other answers, and not just other samples or rounding.
+
+    The rest stay free, so that a run that ran out of memory can go on with less, or elsewhere.
+    """
+    settings = {
+        "dtype": config.dtype,
+        "quantization": config.settings.quantization,
+        "kv_cache_dtype": "fp8" if config.kv_cache_dtype == "fp8" else None,
+        **defaults.model_dump(mode="json", exclude_unset=True, exclude={"seed", "cache_salt"}),
+    }
+    return {name: value for name, value in settings.items() if value is not None}
