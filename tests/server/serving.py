@@ -51,7 +51,8 @@ def refusal(response, status=400):
 
 
 def events(response):
-    *found, last = (line.removeprefix("data: ") for line in response.text.split("\n\n") if line)
+    lines = [line for line in response.text.split("\n\n") if line and not line.startswith(":")]
+    *found, last = (line.removeprefix("data: ") for line in lines)
     assert last == "[DONE]"
     return [strict_json(each) for each in found]
 
@@ -59,7 +60,7 @@ def events(response):
 class Puppeteer:
     """A `bedplate` process that has the add-on of `puppet.py`."""
 
-    def __init__(self, folder, *arguments, variables=None):
+    def __init__(self, folder, *arguments, variables=None, most_files=None):
         self.folder = folder
         distribution = folder / "puppet-1.dist-info"
         distribution.mkdir(exist_ok=True)
@@ -69,9 +70,13 @@ class Puppeteer:
         environment["PYTHONPATH"] = os.pathsep.join([str(folder), str(Path(__file__).parents[1])])
         environment["PUPPET_FOLDER"] = str(folder)
         self._seeds = itertools.count(900_000)
+        launcher = _LAUNCHER
+        if most_files:
+            limit = f"resource.setrlimit(resource.RLIMIT_NOFILE, ({most_files}, {most_files}))"
+            launcher = f"import resource; {limit}; {launcher}"
         with (folder / "log").open("w") as log:
             self.process = subprocess.Popen(
-                [sys.executable, "-c", _LAUNCHER, *map(str, arguments)],
+                [sys.executable, "-c", launcher, *map(str, arguments)],
                 env=environment | (variables or {}),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
@@ -114,9 +119,9 @@ class Puppeteer:
 
 
 class Server(Puppeteer):
-    def __init__(self, folder, model, *flags, key=None, variables=None):
+    def __init__(self, folder, model, *flags, key=None, **keywords):
         arguments = ("serve", model, "--port", 0, "--served-model-name", NAME, *flags)
-        super().__init__(folder, *arguments, variables=variables)
+        super().__init__(folder, *arguments, **keywords)
         self._key = key
 
     def __enter__(self):
@@ -196,13 +201,16 @@ class Server(Puppeteer):
         assert plain == streamed
         return plain
 
+    def connect(self, data=b""):
+        connection = socket.create_connection(("127.0.0.1", self.port), PATIENCE_S)
+        connection.sendall(data)
+        return connection
+
     def send_and_wait(self, path, **body):
         """Return a connection that has sent a request, and reads nothing."""
         data = json.dumps(body).encode()
-        connection = socket.create_connection(("127.0.0.1", self.port), PATIENCE_S)
         head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n\r\n"
-        connection.sendall(head.encode() + data)
-        return connection
+        return self.connect(head.encode() + data)
 
     def metrics(self):
         found = {}

@@ -124,6 +124,29 @@ def test_a_streams_own_scoring_is_not_counted_as_cached(server):
     assert last["usage"]["prompt_tokens_details"] == {"cached_tokens": 0}
 
 
+@pytest.mark.parametrize("path", [COMPLETIONS, CHAT])
+def test_only_the_same_salt_shares_a_cached_prompt(server, path):
+    secret = f"{path} # " * 20
+    body = (
+        {"prompt": secret} if path == COMPLETIONS else {"messages": [HI[0] | {"content": secret}]}
+    )
+
+    def cached(salt):
+        usage = server.post(path, **body, max_tokens=1, cache_salt=salt).json()["usage"]
+        return usage["prompt_tokens_details"]["cached_tokens"]
+
+    assert [cached(salt) for salt in ("ann", "bob", None)] == [0, 0, 0]
+    assert all(cached(salt) for salt in ("ann", "bob", None))
+
+
+def test_a_streams_scoring_keeps_to_its_salt(server):
+    prompt = [9, 10] * 100
+    events(
+        server.post(COMPLETIONS, prompt=prompt, echo=True, logprobs=0, stream=True, cache_salt="a")
+    )
+    assert server.complete(prompt).usage.prompt_tokens_details.cached_tokens == 0
+
+
 def test_other_spellings(server):
     assert server.text(PROMPT, temperature=1, top_p=0) == server.text(PROMPT)
     assert server.text(PROMPT, max_completion_tokens=30) == server.text(PROMPT, max_tokens=30)
@@ -202,7 +225,11 @@ def test_metrics_count_what_happened(server):
         (COMPLETIONS, {"best_of": 3}, "best_of"),
         (COMPLETIONS, {"suffix": "end"}, "suffix"),
         (COMPLETIONS, {"use_beam_search": True}, "use_beam_search"),
-        (COMPLETIONS, {"truncate_prompt_tokens": 5}, "truncate_prompt_tokens"),
+        (COMPLETIONS, {"truncate_prompt_tokens": 0}, "truncate_prompt_tokens"),
+        (CHAT, {"truncate_prompt_tokens": -2}, "truncate_prompt_tokens"),
+        (CHAT, {"truncation_side": "middle"}, "truncation_side"),
+        (COMPLETIONS, {"cache_salt": ""}, "cache_salt"),
+        (CHAT, {"cache_salt": 5}, "cache_salt"),
         (COMPLETIONS, {"temprature": 1}, "temprature"),
         (COMPLETIONS, {"temperature": -1}, "temperature"),
         (COMPLETIONS, {"max_tokens": True}, "max_tokens"),

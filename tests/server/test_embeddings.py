@@ -39,9 +39,20 @@ def test_floats_and_base64_are_the_engines_vectors(encoder, library, encoding):
 
 
 def test_truncation_must_be_asked_for(encoder):
-    assert "truncated" in refusal(encoder.post(ROUTE, input="a " * 300))["message"]
+    error = refusal(encoder.post(ROUTE, input="a " * 300))
+    assert (error["code"], error["param"]) == ("context_length_exceeded", "input")
+    assert error["message"].startswith("This model's maximum context length is 256 tokens.")
+    assert "truncated" in error["message"]
     reply = encoder.post(ROUTE, input="a " * 300, truncate_prompt_tokens=-1, dimensions=384)
     assert reply.json()["usage"]["total_tokens"] == 256
+
+
+@pytest.mark.parametrize(("length", "num_words"), [(3, 1), (5, 3), (256, 254), (9000, 254)])
+def test_truncation_keeps_the_start_and_the_special_tokens(encoder, library, length, num_words):
+    words = ["one", "two", "three", "four"] * 80
+    body = {"input": " ".join(words), "truncate_prompt_tokens": length, "cache_salt": "ann"}
+    (found,) = encoder.post(ROUTE, **body).json()["data"]
+    assert [found["embedding"]] == library.embed(" ".join(words[:num_words])).tolist()
 
 
 @pytest.mark.parametrize(
@@ -50,7 +61,9 @@ def test_truncation_must_be_asked_for(encoder):
         *({"input": bad} for bad in ("", [], [""], [-1], {}, ["a"] * 2049, None)),
         {"dimensions": 64},
         {"encoding_format": "hex"},
-        {"truncate_prompt_tokens": 5},
+        *({"truncate_prompt_tokens": bad} for bad in (0, -2, 2, True)),
+        {"truncation_side": "left"},
+        {"cache_salt": ""},
     ],
     ids=lambda value: str(value)[:30],
 )

@@ -1,5 +1,6 @@
 """Who may ask, and for how much."""
 
+import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,6 +12,16 @@ from server.serving import CHAT, COMPLETIONS, HI, NAME, Server, refusal, wait_fo
 
 KEY = "s3cret-key"
 PAGE = "http://localhost:3000"
+HUGE = {"properties": {f"property_{n}": {"type": "string"} for n in range(20_000)}}
+
+
+def tool(parameters):
+    return {"type": "function", "function": {"name": "f", "parameters": parameters}}
+
+
+def called_with(arguments):
+    call = {"function": {"name": "f", "arguments": json.dumps(arguments)}}
+    return {"role": "assistant", "tool_calls": [call]}
 
 
 @pytest.fixture(scope="module")
@@ -108,8 +119,10 @@ def test_a_large_body_of_unknown_length(server):
         (b'{"prompt": "\\ud800"}', "not valid JSON"),
         (b'{"prompt": "caf\xe9"}', "UTF-8"),
         (b'{"prompt": "Hi", "seed": ' + b"9" * 5000 + b"}", "not valid JSON"),
-        (b'{"prompt": ' + b"[" * 100_000, "recursion limit"),
-        (b'{"user": [' + b"[]," * 500_000 + b"[]]}", "opening brackets"),
+        (b'{"prompt": ' + b"[" * 90_000, "recursion limit"),
+        (b'{"user": [' + b"[]," * 100_000 + b"[]]}", "over 100000 lists and objects"),
+        (b'{"user": {' + b'"a":0,' * 200_000 + b'"a":0}}', "over 200000 keys"),
+        (b'{"user": [' + b"0," * 1_100_001 + b"0]}", "over 1100000 values"),
     ],
     ids=lambda value: repr(value[:40]),
 )
@@ -133,6 +146,10 @@ def test_bodies_that_are_not_what_they_should_be(server, content, reason):
             [{"role": "assistant", "tool_calls": [{"function": {"name": "f"}}] * 513}],
         ),
         (CHAT, "tools", [{}] * 513),
+        (CHAT, "tools", [tool({"enum": [0] * 300_000})]),
+        (CHAT, "chat_template_kwargs", {"unused": [0] * 300_000}),
+        (CHAT, "messages", [{**HI[0], "unused": [0] * 300_000}]),
+        (CHAT, "messages", [called_with({"ids": [0] * 100_000})] * 3),
     ],
     ids=lambda value: str(value)[:20],
 )
@@ -141,3 +158,31 @@ def test_stated_limits(server, path, field, value):
     error = server.refuse(path, **good | {field: value})
     assert error["param"] == field
     assert len(error["message"]) < 400
+
+
+def test_punctuation_in_a_text_is_not_structure(server):
+    assert server.post(COMPLETIONS, prompt="Hi", user='\\",[{:' * 1_200_000).status_code == 200
+
+
+@pytest.mark.parametrize(
+    ("field", "fields"),
+    [
+        ("guided_json", {"guided_json": HUGE}),
+        ("guided_json", {"guided_json": json.dumps(HUGE)}),
+        ("guided_regex", {"guided_regex": "a" * 300_000}),
+        ("guided_choice", {"guided_choice": [""] * 300_000}),
+        ("structured_outputs", {"structured_outputs": {"json": HUGE}}),
+        ("tools", {"tools": [tool(HUGE)], "tool_choice": "required"}),
+        (
+            "response_format",
+            {"response_format": {"type": "json_schema", "json_schema": {"schema": HUGE}}},
+        ),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_a_large_grammar_is_refused_before_it_is_queued(guarded, field, fields):
+    with ThreadPoolExecutor() as pool, guarded.holding_steps() as wait_for_step:
+        pool.submit(guarded.complete, "Hi", n=4)
+        wait_for_step()
+        error = refusal(guarded.post(CHAT, messages=HI, **fields))
+    assert (error["param"], "limit is 262144" in error["message"]) == (field, True)

@@ -1,5 +1,6 @@
 import json
 import re
+import subprocess
 
 import jsonschema
 import pytest
@@ -132,6 +133,18 @@ def test_slow_grammars_hold_up_nobody_even_when_their_clients_leave(server):
     finally:
         (server.folder / "slow").unlink()
     assert server.text("Go", guided_choice=["new"]) == "new"
+
+
+def test_a_compiled_grammar_is_shared_only_within_a_salt(tiny_model, monkeypatch):
+    trials, run = [], subprocess.run
+    monkeypatch.setattr(subprocess, "run", lambda *a, **k: trials.append(a) or run(*a, **k))
+    extra, counts = {"structured": {"choice": ["salted"]}}, []
+    with Engine(tiny_model, kv_cache_memory_bytes="8MiB") as engine:
+        trials.clear()
+        for salt in ("ann", "ann", "bob"):
+            engine.generate("Go", SamplingParams(extra=extra, cache_salt=salt))
+            counts.append(len(trials))
+    assert counts == [1, 1, 2]
 
 
 def test_from_python(tiny_model):

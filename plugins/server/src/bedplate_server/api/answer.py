@@ -7,13 +7,15 @@ import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Iterable, Sequence
+from contextlib import AsyncExitStack
 from typing import Any, ClassVar, Generic, TypeVar
 
 from bedplate import Delta, Output, SamplingParams
 from bedplate_server.api.backend import Backend
-from bedplate_server.api.errors import ApiError, renaming
+from bedplate_server.api.errors import ApiError, naming_context, renaming
 from bedplate_server.api.fields import GenerationBody
 from bedplate_server.api.run import Prompt, Run
+from bedplate_server.api.truncation import Truncation
 
 Json = dict[str, Any]
 BodyT = TypeVar("BodyT", bound=GenerationBody)
@@ -27,8 +29,11 @@ class Answer(ABC, Generic[BodyT]):
     CHUNK_OBJECT: ClassVar[str]
 
     params: SamplingParams
+    num_sequences: int
     default_max_tokens: int | None = None
     echoes = False
+    scored: Sequence[Output] = ()
+    """For each prompt, the output that has its logprobs."""
 
     def __init__(self, backend: Backend, body: BodyT) -> None:
         self.backend = backend
@@ -45,32 +50,42 @@ class Answer(ABC, Generic[BodyT]):
         }
 
     async def whole(self) -> Json:
-        with renaming(self.field_names):
-            async with await self._make_run() as run:
+        with renaming(self.field_names), naming_context(self.model.max_model_len):
+            async with self._make_run(await self._make_prompts()) as run:
                 outputs = await run.outputs()
         # Spelling out many logprobs takes seconds.
         choices = await asyncio.to_thread(self._whole_choices, outputs)
         envelope = {**self._envelope, "object": self.WHOLE_OBJECT}
-        return {**envelope, "choices": choices, "usage": self._usage(run)}
+        return {**envelope, "choices": choices, "usage": run.usage()}
 
     async def chunks(self) -> AsyncGenerator[list[Json]]:
-        """Yield the chunks that are ready, together. Any refusal comes before the first yield."""
+        """Yield the chunks that are ready, together.
+
+        The first list is empty, and comes as soon as the request is checked: no refusal follows it.
+        """
         options = self.body.stream_options
         envelope: Json = {**self._envelope, "object": self.CHUNK_OBJECT}
         if options.include_usage:
             envelope["usage"] = None
-        with renaming(self.field_names):
-            async with await self._make_run() as run:
+        with renaming(self.field_names), naming_context(self.model.max_model_len):
+            async with AsyncExitStack() as runs:
+                prompts = await self._make_prompts()
+                run = await runs.enter_async_context(self._make_run(prompts))
+                if scoring := self._make_scoring_run(prompts):
+                    await runs.enter_async_context(scoring)
+                yield []
+                if scoring:
+                    self.scored = await scoring.outputs()
                 while news := await run.take():
                     if options.continuous_usage_stats:
-                        envelope["usage"] = self._usage(run)
+                        envelope["usage"] = run.usage()
                     yield [
                         {**envelope, "choices": [choice]}
                         for index, delta in news
                         for choice in self._chunk_choices(index, delta)
                     ]
         if options.include_usage:
-            yield [{**envelope, "choices": [], "usage": self._usage(run)}]
+            yield [{**envelope, "choices": [], "usage": run.usage()}]
 
     @property
     def vocabulary(self) -> Sequence[bytes]:
@@ -78,11 +93,24 @@ class Answer(ABC, Generic[BodyT]):
             raise ApiError("logprobs and echo need a model that has a tokenizer.json.", "logprobs")
         return self.model.vocabulary
 
-    def _usage(self, run: Run) -> Json:
-        return run.usage()
+    def _plan_truncation(self) -> Truncation | None:
+        most_tokens = self.body.truncate_prompt_tokens
+        if most_tokens is None:
+            return None
+        if most_tokens == -1:
+            params, context = self.params, self.model.max_model_len
+            answer_len = params.max_tokens
+            if answer_len is None:
+                answer_len = self.default_max_tokens or params.min_tokens or 1
+            # If no prompt would leave that room, the engine's refusal has the numbers.
+            most_tokens = context - answer_len if answer_len < context else max(context - 1, 1)
+        return Truncation(most_tokens, self.body.truncation_side)
 
-    async def _make_run(self) -> Run:
-        prompts = await self._make_prompts()
+    def _make_scoring_run(self, prompts: Sequence[Prompt]) -> Run | None:
+        """Return the run for the prompts' logprobs, if a stream must start with them."""
+        return None
+
+    def _make_run(self, prompts: Sequence[Prompt]) -> Run:
         return Run(
             self.backend,
             self.model,

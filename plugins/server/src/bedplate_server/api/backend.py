@@ -27,12 +27,21 @@ class ServedModel:
 class Backend:
     """Make it inside the event loop that will use it."""
 
-    def __init__(self, engine: AsyncEngine, names: Sequence[str], max_queue: int | None) -> None:
+    def __init__(
+        self,
+        engine: AsyncEngine,
+        names: Sequence[str],
+        max_queue: int | None,
+        max_requests: int | None = None,
+    ) -> None:
+        """`max_queue` counts sequences. `max_requests` leaves connections for other routes."""
         self.engine = engine
         self.model: ServedModel | None = None
         self.metrics = Metrics(engine)
         self.open_sequences = 0
+        self._open_requests = 0
         self._max_queue = max_queue
+        self._max_requests = max_requests
         # The engine checks requests in this executor, and slow grammars must not fill it.
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
         self.grammars = GrammarGate()
@@ -66,7 +75,19 @@ class Backend:
                 code="engine_unavailable",
             )
 
-    def check_room(self, num_sequences: int) -> None:
+    @contextmanager
+    def place_in_queue(self, num_sequences: int) -> Iterator[None]:
+        """Count one request, from before its prompts are made until its reply is sent."""
+        self._check_room(num_sequences)
+        self.open_sequences += num_sequences
+        self._open_requests += 1
+        try:
+            yield
+        finally:
+            self.open_sequences -= num_sequences
+            self._open_requests -= 1
+
+    def _check_room(self, num_sequences: int) -> None:
         if self._max_queue is None:
             return
         if num_sequences > self._max_queue:
@@ -76,18 +97,15 @@ class Backend:
                 "n",
             )
         if self.open_sequences + num_sequences > self._max_queue:
-            raise ApiError(
-                f"The queue is full: it holds {self._max_queue} sequences. Try again shortly.",
-                status=429,
-                code="rate_limit_exceeded",
-                headers={"Retry-After": "1"},
-            )
+            raise _queue_full(f"it holds {self._max_queue} sequences")
+        if self._open_requests == self._max_requests:
+            raise _queue_full(f"the limit on open files allows {self._max_requests} requests")
 
-    @contextmanager
-    def place_in_queue(self, num_sequences: int) -> Iterator[None]:
-        self.check_room(num_sequences)
-        self.open_sequences += num_sequences
-        try:
-            yield
-        finally:
-            self.open_sequences -= num_sequences
+
+def _queue_full(reason: str) -> ApiError:
+    return ApiError(
+        f"The queue is full: {reason}. Try again shortly.",
+        status=429,
+        code="rate_limit_exceeded",
+        headers={"Retry-After": "1"},
+    )

@@ -11,10 +11,13 @@ from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from pydantic_core import from_json
 
 from bedplate_server.api.errors import ApiError
+from bedplate_server.api.sizes import Punctuation, count_punctuation
 
 MOST_BODY_BYTES = 16 << 20
-# Each list or object takes some hundred times the memory of its text.
-_MOST_BRACKETS = 500_000
+# The parser holds the GIL, for some tens of milliseconds at each of these limits. The last admits
+# 2,048 inputs of 512 token ids.
+_MOST_PUNCTUATION = Punctuation(opening_brackets=100_000, colons=200_000, commas=1_100_000)
+_PUNCTUATED = ("lists and objects", "keys", "values")
 
 to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
 
@@ -66,8 +69,11 @@ def too_large(noun: str) -> ApiError:
 
 
 def parse_object(data: bytes, noun: str) -> dict[str, Any]:
-    if data.count(b"[") + data.count(b"{") > _MOST_BRACKETS:
-        raise ApiError(f"The {noun} has over {_MOST_BRACKETS} opening brackets. Send less at once.")
+    if len(data) > min(_MOST_PUNCTUATION):
+        counts = count_punctuation(data)
+        for count, limit, things in zip(counts, _MOST_PUNCTUATION, _PUNCTUATED, strict=True):
+            if count > limit:
+                raise ApiError(f"The {noun} has over {limit} {things}. Send less at once.")
     try:
         # This parser refuses nesting beyond 200 levels, and lone surrogates.
         value = from_json(data.decode("utf-8-sig"), allow_inf_nan=False)

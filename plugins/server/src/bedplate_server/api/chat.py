@@ -18,6 +18,7 @@ from bedplate_server.api.logprobs import chat_logprobs
 from bedplate_server.api.run import Prompt
 from bedplate_server.api.tool_calls import OPENING_TAG, Reader
 from bedplate_server.api.tool_choice import plan_tool_use
+from bedplate_server.api.truncation import MOST_TOKENS
 
 
 class ChatBody(GenerationBody, ConversationFields):
@@ -73,13 +74,16 @@ class ChatAnswer(Answer[ChatBody]):
             self.params = body.sampling(
                 defaults, structures, logprobs=body.top_logprobs if body.logprobs else None
             )
+        self.num_sequences = self.params.n
         self._new_reader = tool_use.new_reader if tool_use else Reader
         self._turns: dict[int, _Turn] = {}
 
     async def _make_prompts(self) -> Sequence[Prompt]:
-        self.backend.check_room(self.params.n)
         engine = self.backend.engine
-        prompt = await self.body.encode(engine)
+        if truncation := self._plan_truncation():
+            prompt = truncation.cut(await self.body.encode(engine, MOST_TOKENS))
+        else:
+            prompt = await self.body.encode(engine)
         if self._reads_tags and self.body.skip_special_tokens is None:
             # In some vocabularies the tags are special tokens.
             tag = await engine.tokenize(OPENING_TAG, add_special_tokens=False)

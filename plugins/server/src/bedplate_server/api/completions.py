@@ -50,35 +50,35 @@ class CompletionAnswer(Answer[CompletionBody]):
         if self.params.max_tokens is None and "max_tokens" not in defaults:
             self.default_max_tokens = max(_DEFAULT_MAX_TOKENS, self.params.min_tokens)
         self._prompts = split_prompts(body.prompt, "prompt")
-        self._scored: Sequence[Output] = ()
+        self.num_sequences = len(self._prompts) * self.params.n
         self._tables: dict[int, CompletionLogprobs] = {}
         self._echoed: set[int] = set()
 
     async def _make_prompts(self) -> Sequence[Prompt]:
-        body, prompts = self.body, self._prompts
-        self.backend.check_room(len(prompts) * self.params.n)
-        if not body.add_special_tokens:
-            prompts = [
-                await tokenize_text(self.backend.engine, each, add_special_tokens=False)
-                if isinstance(each, str)
-                else each
-                for each in prompts
-            ]
-        if body.echo and body.stream and body.logprobs is not None:
-            scoring = SamplingParams(max_tokens=0, prompt_logprobs=body.logprobs)
-            async with Run(self.backend, self.model, prompts, scoring, echoes=True) as run:
-                self._scored = await run.outputs()
+        engine, adds_special = self.backend.engine, self.body.add_special_tokens
+        truncation = self._plan_truncation()
+        prompts = []
+        for number, prompt in enumerate(self._prompts):
+            if truncation and not isinstance(prompt, str):
+                prompt = self._prompts[number] = truncation.cut(prompt)
+            elif truncation and isinstance(prompt, str):
+                kept = await truncation.cut_text(engine, prompt, adds_special)
+                prompt = self._prompts[number] = kept or prompt
+            if isinstance(prompt, str) and not adds_special:
+                prompt = await tokenize_text(engine, prompt, add_special_tokens=False)
+            prompts.append(prompt)
         return prompts
 
-    def _usage(self, run: Run) -> Json:
-        usage = run.usage()
-        if self._scored:  # What the cache supplied after the scoring saved nothing.
-            cached = sum(output.num_cached_tokens for output in self._scored)
-            usage["prompt_tokens_details"]["cached_tokens"] = cached
-        return usage
+    def _make_scoring_run(self, prompts: Sequence[Prompt]) -> Run | None:
+        if not self.body.echo or self.body.logprobs is None:
+            return None
+        params = SamplingParams(
+            max_tokens=0, prompt_logprobs=self.body.logprobs, cache_salt=self.params.cache_salt
+        )
+        return Run(self.backend, self.model, prompts, params, echoes=True)
 
     def _whole_choices(self, outputs: Sequence[Output]) -> list[Json]:
-        self._scored = outputs
+        self.scored = outputs
         completions = [each for output in outputs for each in output.completions]
         return [self._choice(index, each) for index, each in enumerate(completions)]
 
@@ -95,7 +95,7 @@ class CompletionAnswer(Answer[CompletionBody]):
             number = index // self.params.n
             text = self._spell(self._prompts[number]) + text
             if entries is not None:
-                scored = self._scored[number]
+                scored = self.scored[number]
                 token_ids = scored.prompt_token_ids + token_ids
                 entries = [*(scored.prompt_logprobs or ()), *entries]
         logprobs = None

@@ -12,9 +12,12 @@ from pydantic import Field, SkipValidation
 from bedplate import AsyncEngine
 from bedplate_server.api.bodies import Body, parse_object, read_body
 from bedplate_server.api.errors import ApiError, renaming
+from bedplate_server.api.sizes import walk
 
 MOST_MESSAGES = 16384
 MOST_TOOLS = 512
+# The engine copies each, and a template may print them all in one call of the JSON encoder.
+_MOST_TEMPLATE_VALUES = 300_000
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
@@ -57,15 +60,38 @@ class ConversationFields(Body):
     async def encode(self, engine: AsyncEngine, max_len: int | None = None) -> list[int]:
         if not isinstance(self.messages, list) or not 0 < len(self.messages) <= MOST_MESSAGES:
             raise ApiError(f"messages must be a list of 1 to {MOST_MESSAGES} messages.", "messages")
-        messages = await asyncio.to_thread(list, map(_adapt, self.messages, itertools.count()))
+        messages = await asyncio.to_thread(self._adapt_messages, self.messages)
         args = {"add_generation_prompt": self.add_generation_prompt, **self.chat_template_kwargs}
         with renaming({"template_args": "chat_template_kwargs"}):
             return await engine.chat_prompt(
                 messages, tools=self.tools, template_args=args, max_len=max_len
             )
 
+    def _adapt_messages(self, messages: list[Any]) -> list[dict[str, Any]]:
+        budget = _ValueBudget()
+        budget.spend(self.tools, "tools")
+        budget.spend(self.chat_template_kwargs, "chat_template_kwargs")
+        budget.spend(messages, "messages")
+        return [_adapt(message, at, budget) for at, message in enumerate(messages)]
 
-def _adapt(message: Any, at: int) -> dict[str, Any]:
+
+class _ValueBudget:
+    """Counts the keys and values that one request hands to the template."""
+
+    def __init__(self) -> None:
+        self._left = _MOST_TEMPLATE_VALUES
+
+    def spend(self, value: Any, field: str) -> None:
+        self._left -= sum(1 for _ in itertools.islice(walk(value), self._left + 1))
+        if self._left < 0:
+            raise ApiError(
+                f"With {field}, the conversation has over {_MOST_TEMPLATE_VALUES} keys and "
+                "values. Send less at once.",
+                field,
+            )
+
+
+def _adapt(message: Any, at: int, budget: _ValueBudget) -> dict[str, Any]:
     role = message.get("role") if isinstance(message, dict) else None
     if role not in _ROLES:
         raise ApiError(
@@ -79,11 +105,11 @@ def _adapt(message: Any, at: int) -> dict[str, Any]:
             raise ApiError(
                 f"messages[{at}].tool_calls must be a list of up to {MOST_TOOLS} calls.", "messages"
             )
-        adapted["tool_calls"] = [_adapt_call(call, at) for call in calls]
+        adapted["tool_calls"] = [_adapt_call(call, at, budget) for call in calls]
     return adapted
 
 
-def _adapt_call(call: Any, at: int) -> Any:
+def _adapt_call(call: Any, at: int, budget: _ValueBudget) -> Any:
     """OpenAI sends the arguments as a string, and templates expect the object."""
     match call:
         case {"function": {"name": str(), "arguments": str(text)} as function}:
@@ -91,6 +117,7 @@ def _adapt_call(call: Any, at: int) -> Any:
                 arguments = parse_object(text.encode() or b"{}", "text")
             except ApiError:
                 return call  # A call that max_tokens cut short is still part of the history.
+            budget.spend(arguments, "messages")
             return {**call, "function": {**function, "arguments": arguments}}
         case {"function": {"name": str()}}:
             return call

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import asyncio
 import base64
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
-from pydantic import SkipValidation
+from pydantic import Field, SkipValidation
 
 from bedplate_server.api.backend import Backend
 from bedplate_server.api.bodies import Body
 from bedplate_server.api.completions import split_prompts
-from bedplate_server.api.errors import ApiError, renaming
+from bedplate_server.api.errors import ApiError, naming_context, renaming
+from bedplate_server.api.truncation import TruncationLength
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -24,13 +25,16 @@ class EmbeddingBody(Body):
         "messages": (),
         "normalize": (),
         "priority": (0,),
+        "truncation_side": ("right",),
     }
 
     model: str | None = None
     input: SkipValidation[str | list[str] | list[int] | list[list[int]]]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
-    truncate_prompt_tokens: int | None = None
+    truncate_prompt_tokens: TruncationLength | None = None
+    cache_salt: Annotated[str, Field(min_length=1, max_length=1024)] | None = None
+    """It has nothing to keep apart: inputs to embed never use the prefix cache."""
 
 
 class EmbeddingAnswer:
@@ -38,17 +42,13 @@ class EmbeddingAnswer:
         self._backend, self._body = backend, body
         self._model = backend.find_model(body.model)
         self._inputs = split_prompts(body.input, "input")
-        context = self._model.max_model_len
-        if body.truncate_prompt_tokens not in (None, -1, context):
-            raise ApiError(
-                f"Inputs can be cut only to the context. Send -1 or {context}.",
-                "truncate_prompt_tokens",
-            )
+        self.num_sequences = len(self._inputs)
 
     async def whole(self) -> dict[str, Any]:
         body, engine = self._body, self._backend.engine
-        truncate = body.truncate_prompt_tokens is not None
-        with self._backend.place_in_queue(len(self._inputs)), renaming({"inputs": "input"}):
+        truncate = body.truncate_prompt_tokens == -1 or body.truncate_prompt_tokens or False
+        names = {"inputs": "input", "truncate": "truncate_prompt_tokens"}
+        with renaming(names), naming_context(self._model.max_model_len):
             prompts = await engine.embedding_prompts(self._inputs, truncate=truncate)
             self._backend.check_unchanged(self._model)
             vectors = await engine.embed(prompts)

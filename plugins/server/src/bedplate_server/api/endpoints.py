@@ -18,6 +18,9 @@ EMBEDDINGS = "/v1/embeddings"
 
 
 class Whole(Protocol):
+    num_sequences: int
+    """The places that the request takes in the queue."""
+
     async def whole(self) -> dict[str, Any]:
         """Run the request, and return its reply."""
 

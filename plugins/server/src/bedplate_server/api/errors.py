@@ -6,7 +6,14 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from bedplate import EngineError, ModelError, RequestError, SettingsError, UnsupportedError
+from bedplate import (
+    ContextLengthError,
+    EngineError,
+    ModelError,
+    RequestError,
+    SettingsError,
+    UnsupportedError,
+)
 from bedplate.plugin import BedplateError
 
 
@@ -36,6 +43,8 @@ def as_api_error(error: Exception) -> ApiError:
     match error:
         case ApiError():
             return error
+        case ContextLengthError():
+            return ApiError(str(error), error.param, code="context_length_exceeded")
         case RequestError():
             return ApiError(str(error), error.param)
         case SettingsError() | ModelError() | UnsupportedError():
@@ -54,4 +63,14 @@ def renaming(names: Mapping[str, str]) -> Iterator[None]:
         yield
     except RequestError as error:
         error.param = names.get(error.param or "", error.param)
+        raise
+
+
+@contextmanager
+def naming_context(max_model_len: int) -> Iterator[None]:
+    """Open an overflow's message as OpenAI does. LiteLLM knows it by these words, not its code."""
+    try:
+        yield
+    except ContextLengthError as error:
+        error.args = (f"This model's maximum context length is {max_model_len} tokens. {error}",)
         raise

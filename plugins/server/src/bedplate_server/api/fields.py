@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
@@ -11,6 +12,9 @@ from pydantic import Field, SkipValidation
 from bedplate import SamplingParams
 from bedplate_server.api.bodies import Body, parse_object
 from bedplate_server.api.errors import ApiError
+from bedplate_server.api.sizes import walk
+from bedplate_server.api.truncation import Side, TruncationLength
+from bedplate_server.structured.grammar import MOST_GRAMMAR_BYTES
 from bedplate_server.structured.hooks import NAME as STRUCTURED
 
 NumAlternatives = Annotated[int, Field(ge=0, le=20)]
@@ -37,6 +41,7 @@ class SamplingFields(Body):
     stop_token_ids: SkipValidation[list[int] | None] = None
     ignore_eos: bool | None = None
     skip_special_tokens: bool | None = None
+    cache_salt: SkipValidation[str | None] = None
 
 
 class StreamOptions(Body):
@@ -91,12 +96,13 @@ class GenerationBody(SamplingFields):
         "priority": (0,),
         "prompt_logprobs": (),
         "spaces_between_special_tokens": (True,),
-        "truncate_prompt_tokens": (),
         "use_beam_search": (False,),
     }
 
     model: str | None = None
     max_completion_tokens: SkipValidation[int | None] = None
+    truncate_prompt_tokens: TruncationLength | None = None
+    truncation_side: Side = "left"
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     response_format: ResponseFormat | None = None
@@ -125,10 +131,15 @@ class GenerationBody(SamplingFields):
     def sampling(
         self, defaults: Mapping[str, Any], structures: Mapping[str, Any], **own: Any
     ) -> SamplingParams:
-        """A sent field wins over `defaults`, and those of `own` that are set, over both."""
+        """A sent field wins over `defaults`, and those of `own` that are set, over both.
+
+        What none of them gives is left unset, for the engine to take from the checkpoint.
+        """
         if len(structures) > 1:
             first, second, *_ = structures
             raise ApiError(f"{first} and {second} cannot be combined. Send only one.", second)
+        for field, wanted in structures.items():
+            _check_grammar_size(wanted, field)
         sent = {name: getattr(self, name) for name in SamplingFields.model_fields}
         own["max_tokens"] = self.max_completion_tokens
         if self.top_p == 0 and self.top_p is not False:  # OpenAI's way to keep only the likeliest
@@ -141,6 +152,18 @@ class GenerationBody(SamplingFields):
                 values[name] = value
         extra = {STRUCTURED: next(iter(structures.values()))} if structures else {}
         return SamplingParams(**values, extra=extra)
+
+
+def _check_grammar_size(wanted: Mapping[str, Any], field: str) -> None:
+    """Refuse early what is surely too large. The plugin has to write it out to know its size."""
+    parts = itertools.chain.from_iterable(map(walk, wanted.values()))
+    sizes = (max(len(part), 1) if isinstance(part, str) else 1 for part in parts)
+    if any(total > MOST_GRAMMAR_BYTES for total in itertools.accumulate(sizes)):
+        raise ApiError(
+            f"The grammar in {field} has too many bytes: the limit is {MOST_GRAMMAR_BYTES}. "
+            "Shorten it.",
+            field,
+        )
 
 
 def _parse_schema(text: str, field: str) -> dict[str, Any]:

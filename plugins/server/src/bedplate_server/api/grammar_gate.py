@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 from collections import OrderedDict
 from collections.abc import Callable, Coroutine
-from typing import Any
 
 from bedplate import AsyncStream
 
@@ -21,9 +20,9 @@ class GrammarGate:
         self._starting: set[asyncio.Task[AsyncStream]] = set()
 
     async def admit(
-        self, wanted: Any, start: Callable[[], Coroutine[None, None, AsyncStream]]
+        self, key: int, start: Callable[[], Coroutine[None, None, AsyncStream]]
     ) -> AsyncStream:
-        key = hash(repr(wanted))
+        """Call `start`, at once if a grammar with this key was compiled lately."""
         if key in self._compiled:
             self._compiled.move_to_end(key)
             return await start()

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 from collections import deque
 from collections.abc import Sequence
-from contextlib import ExitStack
 from functools import partial
 from typing import Any, Self
 
@@ -22,7 +21,7 @@ _MOST_REPLY_ENTRIES = 2_000_000
 
 
 class Run:
-    """It takes tokens as they come, so a client that reads slowly holds no place in the queue.
+    """Takes tokens as they come, so a client that reads slowly holds no cache block.
 
     Entering it checks and starts every prompt. Leaving it aborts those that are unfinished.
     """
@@ -45,8 +44,14 @@ class Run:
         self._backend = backend
         self._model = model
         self._params = params
+        # One object for all prompts, since the engine shares its tables among calls that bring it.
+        self._limited_params = (
+            params.model_copy(update={"max_tokens": default_max_tokens})
+            if default_max_tokens
+            else None
+        )
+        self._grammar_key = hash((repr(params.extra), params.cache_salt)) if params.extra else None
         self._clock = RequestClock(backend.metrics)
-        self._place = ExitStack()
         self._pumps: list[asyncio.Task[None]] = []
         self._num_unfinished = len(prompts)
         self._news: deque[tuple[int, Delta]] = deque()
@@ -56,8 +61,6 @@ class Run:
 
     async def __aenter__(self) -> Self:
         try:
-            size = len(self._prompts) * self._params.n
-            self._place.enter_context(self._backend.place_in_queue(size))
             for number, prompt in enumerate(self._prompts):
                 await self._start(number, prompt)
         except BaseException:
@@ -66,7 +69,6 @@ class Run:
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        self._place.close()
         for pump in self._pumps:
             pump.cancel()
         for stream in self._streams:
@@ -104,8 +106,8 @@ class Run:
 
     async def _start(self, number: int, prompt: Prompt) -> None:
         try:
-            submit, wanted = partial(self._submit, prompt), self._params.extra
-            stream = await (self._backend.grammars.admit(wanted, submit) if wanted else submit())
+            submit, key = partial(self._submit, prompt), self._grammar_key
+            stream = await (submit() if key is None else self._backend.grammars.admit(key, submit))
         except RequestError as error:
             if len(self._prompts) > 1:
                 error.args = (f"Prompt at index {number}: {error}",)
@@ -132,16 +134,15 @@ class Run:
             )
 
     async def _submit(self, prompt: Prompt) -> AsyncStream:
-        engine, params = self._backend.engine, self._params
-        if self._default_max_tokens:
-            limited = params.model_copy(update={"max_tokens": self._default_max_tokens})
+        engine = self._backend.engine
+        if self._limited_params:
             try:
-                return await engine.stream(prompt, limited)
+                return await engine.stream(prompt, self._limited_params)
             except RequestError as error:
                 # A limit that the client did not ask for gives way to the context's end.
                 if error.param != "max_tokens":
                     raise
-        return await engine.stream(prompt, params)
+        return await engine.stream(prompt, self._params)
 
     async def _pump(self, first_choice: int, stream: AsyncStream) -> None:
         try:
@@ -153,6 +154,4 @@ class Run:
         except Exception as error:
             self._error = error
         self._num_unfinished -= 1
-        if not self._num_unfinished:
-            self._place.close()
         self._has_news.set()

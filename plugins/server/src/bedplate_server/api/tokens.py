@@ -6,14 +6,12 @@ from typing import Any, ClassVar
 
 from pydantic import SkipValidation
 
-from bedplate import AsyncEngine
+from bedplate import AsyncEngine, ContextLengthError
 from bedplate_server.api.backend import Backend
 from bedplate_server.api.bodies import Body
 from bedplate_server.api.conversation import ConversationFields
 from bedplate_server.api.errors import ApiError, renaming
-
-MOST_CHARACTERS = 2_000_000
-MOST_TOKENS = 1_000_000
+from bedplate_server.api.truncation import MOST_CHARACTERS, MOST_TOKENS
 
 
 class TokenizeBody(ConversationFields):
@@ -32,32 +30,48 @@ class DetokenizeBody(Body):
     tokens: SkipValidation[list[int]]
 
 
-async def tokenize(backend: Backend, body: TokenizeBody) -> dict[str, Any]:
-    model = backend.find_model(body.model)
-    if (body.prompt is None) == (body.messages is None):
-        raise ApiError("Send either prompt or messages.", "prompt")
-    if body.prompt is None:
-        tokens = await body.encode(backend.engine, MOST_TOKENS)
-    else:
-        tokens = await tokenize_text(backend.engine, body.prompt, body.add_special_tokens)
-    return {"count": len(tokens), "max_model_len": model.max_model_len, "tokens": tokens}
+class TokenizeAnswer:
+    num_sequences = 1
+
+    def __init__(self, backend: Backend, body: TokenizeBody) -> None:
+        self._engine, self._body = backend.engine, body
+        self._model = backend.find_model(body.model)
+        if (body.prompt is None) == (body.messages is None):
+            raise ApiError("Send either prompt or messages.", "prompt")
+
+    async def whole(self) -> dict[str, Any]:
+        body = self._body
+        if body.prompt is None:
+            tokens = await body.encode(self._engine, MOST_TOKENS)
+        else:
+            tokens = await tokenize_text(self._engine, body.prompt, body.add_special_tokens)
+        return {"count": len(tokens), "max_model_len": self._model.max_model_len, "tokens": tokens}
+
+
+class DetokenizeAnswer:
+    num_sequences = 1
+
+    def __init__(self, backend: Backend, body: DetokenizeBody) -> None:
+        backend.find_model(body.model)
+        if not isinstance(body.tokens, list):
+            raise ApiError("tokens must be a list of token ids.", "tokens")
+        if len(body.tokens) > MOST_TOKENS:
+            raise ApiError(
+                f"tokens has {len(body.tokens)} entries, and the limit is {MOST_TOKENS}. Split it.",
+                "tokens",
+            )
+        self._engine, self._tokens = backend.engine, body.tokens
+
+    async def whole(self) -> dict[str, Any]:
+        with renaming({"token_ids": "tokens"}):
+            return {"prompt": await self._engine.detokenize(self._tokens)}
 
 
 async def tokenize_text(engine: AsyncEngine, text: str, add_special_tokens: bool) -> list[int]:
-    _check_size("prompt", len(text), MOST_CHARACTERS, "characters")
+    if len(text) > MOST_CHARACTERS:
+        raise ContextLengthError(
+            f"prompt has {len(text)} characters, and the limit is {MOST_CHARACTERS}. Shorten it.",
+            "prompt",
+        )
     with renaming({"text": "prompt"}):
         return await engine.tokenize(text, add_special_tokens=add_special_tokens)
-
-
-async def detokenize(backend: Backend, body: DetokenizeBody) -> dict[str, Any]:
-    backend.find_model(body.model)
-    if not isinstance(body.tokens, list):
-        raise ApiError("tokens must be a list of token ids.", "tokens")
-    _check_size("tokens", len(body.tokens), MOST_TOKENS, "entries")
-    with renaming({"token_ids": "tokens"}):
-        return {"prompt": await backend.engine.detokenize(body.tokens)}
-
-
-def _check_size(param: str, size: int, limit: int, unit: str) -> None:
-    if size > limit:
-        raise ApiError(f"{param} has {size} {unit}, and the limit is {limit}. Split it.", param)

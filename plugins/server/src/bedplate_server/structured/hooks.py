@@ -42,5 +42,5 @@ def bedplate_logits_processor(
     from bedplate_server.structured.matchers import new_matcher
     from bedplate_server.structured.processor import GrammarProcessor
 
-    matcher = new_matcher(write_grammar(wanted), sequence.tokenizer)
+    matcher = new_matcher(write_grammar(wanted), sequence.tokenizer, params.cache_salt)
     return GrammarProcessor(matcher, sequence, params.stop_token_ids)

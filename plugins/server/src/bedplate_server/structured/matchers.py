@@ -33,10 +33,11 @@ class Matcher:
     """The token that `state` allows where the text may end. The model knows nothing of it."""
 
 
-def new_matcher(grammar: str, tokenizer: Tokenizer) -> Matcher:
+def new_matcher(grammar: str, tokenizer: Tokenizer, cache_salt: str | None) -> Matcher:
+    """The salt is part of each cache's key, or a quick start would give away another's schema."""
     with _lock:  # Indexing is slow, and the first requests come together.
         vocabulary = _index(tokenizer)
-    return Matcher(_compile(grammar, vocabulary).deep_copy(), vocabulary.eos_token)
+    return Matcher(_compile(grammar, vocabulary, cache_salt).deep_copy(), vocabulary.eos_token)
 
 
 def explain_fault(fault: str) -> str:
@@ -61,8 +62,8 @@ def _index(tokenizer: Tokenizer) -> LLTokenizer:
 
 
 @lru_cache(maxsize=32)
-def _compile(grammar: str, vocabulary: LLTokenizer) -> LLMatcher:
-    if not (fault := _try_elsewhere(grammar)):
+def _compile(grammar: str, vocabulary: LLTokenizer, cache_salt: str | None) -> LLMatcher:
+    if not (fault := _try_elsewhere(grammar, cache_salt)):
         matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=trial.LIMITS)
         if not (fault := matcher.get_error()):
             return matcher
@@ -74,7 +75,7 @@ def _compile(grammar: str, vocabulary: LLTokenizer) -> LLMatcher:
 
 
 @lru_cache(maxsize=128)
-def _try_elsewhere(grammar: str) -> str:
+def _try_elsewhere(grammar: str, cache_salt: str | None) -> str:
     done = subprocess.run(
         [sys.executable, "-P", trial.__file__],
         input=grammar.encode(),

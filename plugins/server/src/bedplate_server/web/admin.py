@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Annotated, Any
 
 from fastapi import FastAPI, Query
@@ -15,6 +16,7 @@ from bedplate_server.api.backend import Backend
 from bedplate_server.api.bodies import Body
 from bedplate_server.api.errors import ApiError
 from bedplate_server.web.posts import Posts
+from bedplate_server.web.replies import LaterReply
 
 _Name = Annotated[str, Field(min_length=1, max_length=4096)]
 
@@ -67,7 +69,7 @@ def add_admin_routes(
             backend.name_model(names)
         return {"model": names[0]}
 
-    posts.add("/load", "Swap the model", LoadBody, load)
+    posts.add("/load", "Swap the model", LoadBody, lambda body: LaterReply(partial(load, body)))
 
     @app.post("/unload")
     async def unload() -> dict[str, None]:

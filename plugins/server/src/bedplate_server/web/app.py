@@ -19,9 +19,14 @@ from starlette.types import ASGIApp
 import bedplate
 from bedplate_server.api.backend import Backend, ServedModel
 from bedplate_server.api.bodies import Body
-from bedplate_server.api.endpoints import ENDPOINTS, Endpoint
+from bedplate_server.api.endpoints import ENDPOINTS, Endpoint, Whole
 from bedplate_server.api.errors import ApiError
-from bedplate_server.api.tokens import DetokenizeBody, TokenizeBody, detokenize, tokenize
+from bedplate_server.api.tokens import (
+    DetokenizeAnswer,
+    DetokenizeBody,
+    TokenizeAnswer,
+    TokenizeBody,
+)
 from bedplate_server.web.admin import add_admin_routes
 from bedplate_server.web.guards import Guards
 from bedplate_server.web.posts import Posts
@@ -35,7 +40,9 @@ class Access:
     has_admin: bool
 
 
-def make_app(backend: Backend, access: Access, fixed_names: Sequence[str]) -> ASGIApp:
+def make_app(
+    backend: Backend, access: Access, fixed_names: Sequence[str], heartbeat_s: float
+) -> ASGIApp:
     """`fixed_names`, if there are any, stay the model's names through a swap."""
     # The documentation pages would load scripts from another site.
     app = FastAPI(title="Bedplate", version=bedplate.__version__, docs_url=None, redoc_url=None)
@@ -44,14 +51,23 @@ def make_app(backend: Backend, access: Access, fixed_names: Sequence[str]) -> AS
         app.add_exception_handler(kind, _refuse)
     _add_status_routes(app, backend)
 
-    async def run(endpoint: Endpoint, body: Body) -> Response:
-        return AnswerReply(endpoint.answer(backend, body, {}))
+    def reply(answer: Whole) -> Response:
+        return AnswerReply(answer, backend, heartbeat_s)
+
+    def run(endpoint: Endpoint, body: Body) -> Response:
+        return reply(endpoint.answer(backend, body, {}))
+
+    def tokenize(body: TokenizeBody) -> Response:
+        return reply(TokenizeAnswer(backend, body))
+
+    def detokenize(body: DetokenizeBody) -> Response:
+        return reply(DetokenizeAnswer(backend, body))
 
     posts = Posts(app)
     for path, endpoint in ENDPOINTS.items():
         posts.add(path, endpoint.summary, endpoint.body, partial(run, endpoint))
-    posts.add("/tokenize", "Text to token ids", TokenizeBody, partial(tokenize, backend))
-    posts.add("/detokenize", "Token ids to text", DetokenizeBody, partial(detokenize, backend))
+    posts.add("/tokenize", "Text to token ids", TokenizeBody, tokenize)
+    posts.add("/detokenize", "Token ids to text", DetokenizeBody, detokenize)
     if access.has_admin:
         add_admin_routes(app, posts, backend, fixed_names)
     posts.complete_document()

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import math
 import os
 import signal
-import socket
-from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -16,7 +15,13 @@ from bedplate.cli import EngineFlags
 from bedplate_server.api.backend import Backend
 from bedplate_server.arguments import ModelName, ServedNames
 from bedplate_server.web.app import Access, make_app
-from bedplate_server.web.listener import allow_many_connections, is_loopback, listen
+from bedplate_server.web.connections import Timeouts
+from bedplate_server.web.listener import (
+    allow_many_connections,
+    count_possible_connections,
+    is_loopback,
+    listen,
+)
 from bedplate_server.web.replies import log
 from bedplate_server.web.server import Server
 
@@ -35,8 +40,25 @@ _ORIGINS = typer.Option(
     help="Admit web pages from here, such as http://localhost:3000. Repeat it for several.",
 )
 _MAX_QUEUE = typer.Option(
-    "--max-queue", metavar="N", min=1, help="Most sequences that run or wait at once."
+    "--max-queue", metavar="N", min=1, help="Most sequences that run, wait or are being sent."
 )
+
+
+def _seconds(flag: str, meaning: str) -> Any:
+    def check(value: float) -> float:
+        if not 0 < value < math.inf:
+            raise typer.BadParameter(f"{value} is not a number of seconds above 0.")
+        return value
+
+    return typer.Option(flag, metavar="SECONDS", callback=check, help=meaning)
+
+
+_REQUEST = _seconds("--timeout-request", "Longest wait for headers, or for a stalled body.")
+_SEND = _seconds("--timeout-send", "Longest wait for a client to read any more of its reply.")
+_KEEP_ALIVE = _seconds(
+    "--timeout-keep-alive", "How long an idle connection stays open. Keep it above a proxy's own."
+)
+_HEARTBEAT = _seconds("--stream-heartbeat", "A stream that is silent this long sends a comment.")
 _ADMIN = typer.Option("--enable-admin", help="Add the routes for sleep, swap and profiling.")
 
 
@@ -49,6 +71,10 @@ def serve(
     api_key: Annotated[str | None, _API_KEY] = None,
     origins: Annotated[list[str] | None, _ORIGINS] = None,
     max_queue: Annotated[int, _MAX_QUEUE] = 4096,
+    request_s: Annotated[float, _REQUEST] = 30,
+    send_s: Annotated[float, _SEND] = 120,
+    keep_alive_s: Annotated[float, _KEEP_ALIVE] = 120,
+    heartbeat_s: Annotated[float, _HEARTBEAT] = 5,
     has_admin: Annotated[bool, _ADMIN] = False,
 ) -> None:
     """Serve a model over HTTP, with OpenAI's API."""
@@ -61,28 +87,25 @@ def serve(
     # A browser writes an origin in lower case, and without a path.
     origins = [origin.lower().rstrip("/") for origin in origins or ()]
     access = Access(api_key=api_key, origins=origins, has_admin=has_admin)
+    timeouts = Timeouts(request_s=request_s, send_s=send_s, keep_alive_s=keep_alive_s)
+
+    async def run(engine: AsyncEngine) -> int | None:
+        async with engine:
+            most_connections = count_possible_connections()
+            # The rest stay free for /health, and for telling a client that the queue is full.
+            most_requests = most_connections * 3 // 4
+            backend = Backend(engine, names or [model], max_queue, most_requests)
+            app = make_app(backend, access, names or (), heartbeat_s)
+            server = Server(app, backend, timeouts, most_connections)
+            await server.serve([listener])
+            if engine.closed:
+                await engine.memory()  # Any call to a dead engine raises what killed it.
+        return server.ending_signal
+
     allow_many_connections()
     with listen(host, port) as listener:
         if not (api_key or is_loopback(listener)):
             log.warning(f"Anyone who can reach {host} can use this server. Consider --api-key.")
-        engine = flags.start(model, AsyncEngine)
-        ending_signal = asyncio.run(_serve(engine, listener, access, model, names or (), max_queue))
+        ending_signal = asyncio.run(run(flags.start(model, AsyncEngine)))
     if ending_signal == signal.SIGINT:
         raise KeyboardInterrupt
-
-
-async def _serve(
-    engine: AsyncEngine,
-    listener: socket.socket,
-    access: Access,
-    model: str,
-    names: Sequence[str],
-    max_queue: int,
-) -> int | None:
-    async with engine:
-        backend = Backend(engine, names or [model], max_queue)
-        server = Server(make_app(backend, access, names), backend)
-        await server.serve([listener])
-        if engine.closed:
-            await engine.memory()  # Any call to a dead engine raises what killed it.
-    return server.ending_signal

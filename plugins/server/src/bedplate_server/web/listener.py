@@ -7,17 +7,19 @@ import ipaddress
 import resource
 import socket
 from contextlib import suppress
+from pathlib import Path
 
 from bedplate import SettingsError
 
-BACKLOG = 4096
+_BACKLOG = 4096
+_MOST_SPARE_FILES = 256
 
 
 def listen(host: str, port: int) -> socket.socket:
     try:
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
         family, *_, address = min(found, key=lambda each: each[0] != socket.AF_INET)
-        listener = socket.create_server(address, family=family, backlog=BACKLOG)
+        listener = socket.create_server(address, family=family, backlog=_BACKLOG)
     except (OSError, UnicodeError) as error:
         if getattr(error, "errno", None) == errno.EADDRINUSE:
             raise SettingsError(
@@ -45,3 +47,11 @@ def allow_many_connections() -> None:
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+def count_possible_connections() -> int:
+    """Return how many may be open, with files to spare for grammars' trials and for swaps."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    in_use = len(list(Path("/dev/fd").iterdir()))
+    free = (1 << 20 if limit == resource.RLIM_INFINITY else limit) - in_use
+    return max(free - min(free // 2, _MOST_SPARE_FILES), 2)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
-from typing import Any
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
 from fastapi import FastAPI, Request, Response
 from pydantic.json_schema import models_json_schema
@@ -16,24 +17,34 @@ from bedplate_server.api.bodies import (
     read_body,
     too_large,
 )
-from bedplate_server.web.replies import json_reply
 
 _REFERENCE = "#/components/schemas/{model}"
+# A body of this size takes a few milliseconds at most, so a thread would only delay it.
+_MOST_INLINE_BYTES = 16 << 10
+_MOST_ORDINARY_BYTES = 1 << 20
 
 
 class Posts:
     def __init__(self, app: FastAPI) -> None:
         self._app = app
         self._bodies: list[type[Body]] = []
+        # Larger bodies take turns: at once they would be no faster, and leave less of the GIL.
+        self._parser = ThreadPoolExecutor(1, thread_name_prefix="bedplate-parser")
 
     def add(
-        self, path: str, summary: str, kind: type[BodyT], handle: Callable[[BodyT], Awaitable[Any]]
+        self, path: str, summary: str, kind: type[BodyT], prepare: Callable[[BodyT], Response]
     ) -> None:
-        """`handle` returns a response, or the JSON for one."""
+        """`prepare` checks a body, perhaps on another thread. Its response does the work."""
+
+        def read(data: bytes) -> Response:
+            return prepare(read_body(kind, parse_object(data, "body")))
 
         async def route(request: Request) -> Response:
-            reply = await handle(read_body(kind, await _read_object(request)))
-            return reply if isinstance(reply, Response) else json_reply(reply)
+            data = await _receive(request)
+            if len(data) <= _MOST_INLINE_BYTES:
+                return read(data)
+            executor = self._parser if len(data) > _MOST_ORDINARY_BYTES else None
+            return await asyncio.get_running_loop().run_in_executor(executor, read, data)
 
         schema = {"$ref": _REFERENCE.format(model=kind.__name__)}
         body = {"required": True, "content": {"application/json": {"schema": schema}}}
@@ -48,7 +59,7 @@ class Posts:
         components.setdefault("schemas", {}).update(found["$defs"])
 
 
-async def _read_object(request: Request) -> dict[str, Any]:
+async def _receive(request: Request) -> bytes:
     if int(request.headers.get("content-length", 0)) > MOST_BODY_BYTES:
         raise too_large("body")
     data = bytearray()
@@ -56,4 +67,4 @@ async def _read_object(request: Request) -> dict[str, Any]:
         data += part
         if len(data) > MOST_BODY_BYTES:
             raise too_large("body")
-    return parse_object(bytes(data), "body")
+    return bytes(data)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+import time
 import traceback
-from collections.abc import Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import aclosing
 from typing import Any
 
@@ -13,6 +14,7 @@ from starlette.types import Receive, Scope, Send
 
 from bedplate.plugin import Logger
 from bedplate_server.api.answer import Answer
+from bedplate_server.api.backend import Backend
 from bedplate_server.api.bodies import to_json
 from bedplate_server.api.endpoints import Whole
 from bedplate_server.api.errors import ApiError, as_api_error
@@ -24,6 +26,8 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx holds the events back
 ]
+_HEARTBEAT = b": keep-alive\n\n"
+_ITEMS_AT_ONCE = {"choices": 1, "data": 1, "tokens": 1 << 16}
 
 
 def json_reply(value: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
@@ -35,18 +39,29 @@ def error_reply(error: Exception) -> Response:
     return json_reply(refusal.as_json(), refusal.status, refusal.headers)
 
 
+class LaterReply(Response):
+    """Sends the JSON that a coroutine returns. It runs to its end even if the client leaves."""
+
+    def __init__(self, work: Callable[[], Awaitable[Any]]) -> None:
+        super().__init__()
+        self._work = work
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await json_reply(await self._work())(scope, receive, send)
+
+
 class AnswerReply(Response):
     """Runs the answer as it is sent, and aborts it if the client leaves."""
 
-    def __init__(self, answer: Whole) -> None:
+    def __init__(self, answer: Whole, backend: Backend, heartbeat_s: float) -> None:
         super().__init__()
         self._answer = answer
+        self._backend = backend
+        self._heartbeat_s = heartbeat_s
+        self._last_event = 0.0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if isinstance(answer := self._answer, Answer) and answer.body.stream:
-            work = asyncio.create_task(self._stream(answer, send))
-        else:
-            work = asyncio.create_task(self._send_whole(scope, receive, send))
+        work = asyncio.create_task(self._serve(send))
         departure = asyncio.ensure_future(receive())  # The body is read, so nothing else can come.
         try:
             await asyncio.wait([work, departure], return_when=asyncio.FIRST_COMPLETED)
@@ -57,32 +72,60 @@ class AnswerReply(Response):
         if not work.cancelled():
             work.result()
 
-    async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _serve(self, send: Send) -> None:
+        answer = self._answer
+        with self._backend.place_in_queue(answer.num_sequences):
+            if isinstance(answer, Answer) and answer.body.stream:
+                await self._stream(answer, send)
+            else:
+                await self._send_whole(send)
+            # This waits until the kernel has taken the rest, so an unread reply keeps its place.
+            await send({"type": "http.response.body"})
+
+    async def _send_whole(self, send: Send) -> None:
         data = await asyncio.to_thread(_encode_in_parts, await self._answer.whole())
-        await Response(data, media_type="application/json")(scope, receive, send)
+        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(data))]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await _write(send, data)
 
     async def _stream(self, answer: Answer[Any], send: Send) -> None:
-        async def write(data: bytes, *, more: bool = True) -> None:
-            await send({"type": "http.response.body", "body": data, "more_body": more})
-
         async with aclosing(answer.chunks()) as batches:
             # Until the engine has taken the request, a refusal can still have its own status.
-            first = await anext(batches)
+            await anext(batches)
             await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+            heartbeats = asyncio.create_task(self._send_heartbeats(send))
             try:
-                await write(_events(first))
                 async for chunks in batches:
                     if chunks:
-                        await write(_events(chunks))
+                        await _write(send, _events(chunks))
+                        self._last_event = time.monotonic()
             except Exception as error:
-                await write(_events([_report(error).as_json()]))
-        await write(b"data: [DONE]\n\n", more=False)
+                await _write(send, _events([_report(error).as_json()]))
+            finally:
+                heartbeats.cancel()
+        await _write(send, b"data: [DONE]\n\n")
+
+    async def _send_heartbeats(self, send: Send) -> None:
+        """Proxies and clients give up on a stream that is silent, as it is before a first token."""
+        self._last_event = time.monotonic()
+        while True:
+            await asyncio.sleep(self._last_event + self._heartbeat_s - time.monotonic())
+            if time.monotonic() - self._last_event >= self._heartbeat_s:
+                await _write(send, _HEARTBEAT)
+                self._last_event = time.monotonic()
+
+
+async def _write(send: Send, data: bytes) -> None:
+    await send({"type": "http.response.body", "body": data, "more_body": True})
 
 
 def _encode_in_parts(reply: dict[str, Any]) -> bytes:
     """No other thread runs during a call of the encoder, so each call gets only a part."""
-    key = "choices" if "choices" in reply else "data"
-    parts = ",".join([to_json(part) for part in reply.pop(key)])
+    key = next((key for key in _ITEMS_AT_ONCE if key in reply), None)
+    if key is None:
+        return to_json(reply).encode()
+    items, step = reply.pop(key), _ITEMS_AT_ONCE[key]
+    parts = ",".join([to_json(items[at : at + step])[1:-1] for at in range(0, len(items), step)])
     return f'{to_json(reply)[:-1]},"{key}":[{parts}]}}'.encode()
 
 

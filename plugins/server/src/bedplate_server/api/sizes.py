@@ -1,0 +1,48 @@
+"""Measuring JSON, as text or parsed, without holding the GIL for long.
+
+A parser, encoder or validator holds it for a whole call, so their input is measured first.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+_SLICE_BYTES = 1 << 18
+
+
+class Punctuation(NamedTuple):
+    opening_brackets: int
+    colons: int
+    commas: int
+
+
+def count_punctuation(data: bytes) -> Punctuation:
+    """Count the marks that stand outside the strings of a JSON text."""
+    counts = np.zeros(256, np.int64)
+    is_in_string, carried = False, b""
+    for start in range(0, len(data), _SLICE_BYTES):
+        part = (carried + data[start : start + _SLICE_BYTES]).replace(b"\\\\", b"")
+        # A last backslash escapes the first byte of the next slice.
+        carried = b"\\" if part.endswith(b"\\") else b""
+        codes = np.frombuffer(part.replace(b'\\"', b""), np.uint8)
+        if codes.size:
+            inside = np.logical_xor.accumulate(codes == ord('"')) ^ is_in_string
+            counts += np.bincount(codes[~inside], minlength=256)
+            is_in_string = bool(inside[-1])
+    square, curly, colons, commas = counts[list(b"[{:,")].tolist()
+    return Punctuation(square + curly, colons, commas)
+
+
+def walk(value: Any) -> Iterator[Any]:
+    """Yield a parsed value, and each key and value within it. A caller may stop early."""
+    unfinished = [iter([value])]
+    while unfinished:
+        for item in unfinished.pop():
+            yield item
+            if isinstance(item, dict):
+                unfinished += [iter(item), iter(item.values())]
+            elif isinstance(item, list):
+                unfinished.append(iter(item))

@@ -1,0 +1,106 @@
+"""Accepts connections, and keeps their number within the limit on open files.
+
+asyncio's own accepting takes every descriptor, and then logs thousands of tracebacks a second.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import socket
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+from bedplate_server.web.connections import Awaiting, Connection
+from bedplate_server.web.replies import log
+
+_MOST_STARTING = 128
+# A client that has only just connected, or sent something, is not the one to drop.
+_GRACE_S = 0.5
+_RETRY_S = 0.05
+_WARNING_INTERVAL_S = 600.0
+
+
+class Acceptor:
+    def __init__(
+        self,
+        listener: socket.socket,
+        most_connections: int,
+        new_connection: Callable[[Callable[[], None]], Connection],
+    ) -> None:
+        """`new_connection` takes the function to call when that connection has closed."""
+        self._listener = listener
+        self._most_connections = most_connections
+        self._new_connection = new_connection
+        self._connections: dict[socket.socket, Connection] = {}
+        self._starting: set[asyncio.Task[None]] = set()
+        self._last_warning = -math.inf
+
+    async def run(self) -> None:
+        """Accept connections until cancelled."""
+        self._listener.setblocking(False)
+        while True:
+            await self._wait_for_client()
+            if len(self._connections) >= self._most_connections:
+                await self._make_room(f"All {self._most_connections} connections are in use")
+                continue
+            try:
+                self._accept_waiting()
+            except OSError as error:
+                await self._make_room(f"A connection cannot be accepted ({error.strerror})")
+            if self._starting:
+                await asyncio.wait(self._starting)
+
+    async def _wait_for_client(self) -> None:
+        loop, is_readable = asyncio.get_running_loop(), asyncio.Event()
+        loop.add_reader(self._listener, is_readable.set)
+        try:
+            await is_readable.wait()
+        finally:
+            loop.remove_reader(self._listener)
+
+    def _accept_waiting(self) -> None:
+        with suppress(BlockingIOError, ConnectionAbortedError):
+            for _ in range(min(_MOST_STARTING, self._most_connections - len(self._connections))):
+                client, _address = self._listener.accept()
+                self._connections[client] = self._new_connection(partial(self._forget, client))
+                task = asyncio.create_task(self._start(client))
+                self._starting.add(task)
+                task.add_done_callback(self._starting.discard)
+
+    async def _start(self, client: socket.socket) -> None:
+        connection = self._connections[client]
+        try:
+            await asyncio.get_running_loop().connect_accepted_socket(lambda: connection, client)
+        except OSError:  # The client has gone already.
+            self._forget(client)
+            client.close()
+
+    def _forget(self, client: socket.socket) -> None:
+        self._connections.pop(client, None)
+
+    async def _make_room(self, problem: str) -> None:
+        """Drop the connection that has kept the server waiting longest, or else wait a little."""
+        now = time.monotonic()
+        if now - self._last_warning > _WARNING_INTERVAL_S:
+            self._last_warning = now
+            log.warning(
+                f"{problem}, so idle and stalled ones are closed early. If the clients are yours, "
+                "raise the hard limit on open files (ulimit -Hn)."
+            )
+        slowest = min(
+            (
+                each
+                for each in self._connections.values()
+                if each.transport and each.awaiting is not Awaiting.NOTHING
+            ),
+            # Dropping a reader loses an answer, so it is the last resort.
+            key=lambda each: (each.awaiting is Awaiting.READING, each.waiting_since),
+            default=None,
+        )
+        if slowest and now - slowest.waiting_since > _GRACE_S:
+            slowest.drop()
+        else:
+            await asyncio.sleep(_RETRY_S)

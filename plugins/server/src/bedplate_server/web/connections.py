@@ -1,0 +1,158 @@
+"""One client's connection, with a deadline whenever the server waits for that client."""
+
+from __future__ import annotations
+
+import asyncio
+import fcntl
+import socket
+import struct
+import sys
+import termios
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from enum import Enum, auto
+from time import monotonic
+from typing import Any
+
+import h11
+from uvicorn.protocols.http.h11_impl import H11Protocol
+
+from bedplate_server.api.bodies import MOST_BODY_BYTES, to_json
+from bedplate_server.api.errors import ApiError
+
+_LEAST_BODY_BYTES_PER_S = 1024
+
+
+@dataclass(frozen=True, kw_only=True)
+class Timeouts:
+    request_s: float
+    """For a request's headers, and for how far its body may fall behind the least rate."""
+    send_s: float
+    """For a client to take any more of its reply."""
+    keep_alive_s: float
+    """For the next request to begin."""
+
+
+class Awaiting(Enum):
+    """What the server needs from the client to go on."""
+
+    NOTHING = auto()
+    NEXT_REQUEST = auto()
+    HEADERS = auto()
+    BODY = auto()
+    READING = auto()
+
+
+class Connection(H11Protocol):
+    """uvicorn's HTTP/1.1 protocol, which by itself waits for a client for ever.
+
+    Not the httptools one: that drops the body of a request that offers HTTP/2, as Java's do.
+    """
+
+    def __init__(self, timeouts: Timeouts, on_close: Callable[[], None], **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self.awaiting = Awaiting.HEADERS
+        self.waiting_since = monotonic()
+        """When the wait began. The client's progress moves it forward."""
+        self._timeouts = timeouts
+        self._on_close = on_close
+        self._timed_cycle: object = None
+        self._body_bytes = 0
+        self._unread_bytes = 0
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        # Writing then pauses exactly while the kernel has no room for what was written.
+        transport.set_write_buffer_limits(high=0)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._on_close()
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        self._note_state()
+        if self.awaiting is Awaiting.BODY:
+            self._body_bytes += len(data)
+            # uvicorn would discard the body of a refused request without end. The factor leaves
+            # room for the framing of chunks.
+            if not self.cycle.response_complete and self._body_bytes <= 2 * MOST_BODY_BYTES:
+                earned_s = len(data) / _LEAST_BODY_BYTES_PER_S
+                self.waiting_since = min(self.waiting_since + earned_s, monotonic())
+
+    def on_response_complete(self) -> None:
+        super().on_response_complete()
+        self._note_state()
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._unread_bytes = self._count_unread_bytes()
+        self._note_state()
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self._note_state()
+
+    def close_if_overdue(self, now: float) -> None:
+        match self.awaiting:
+            case Awaiting.NOTHING:
+                return
+            case Awaiting.NEXT_REQUEST:
+                limit_s = self._timeouts.keep_alive_s
+            case Awaiting.HEADERS | Awaiting.BODY:
+                limit_s = self._timeouts.request_s
+            case Awaiting.READING:
+                limit_s = self._timeouts.send_s
+                before, self._unread_bytes = self._unread_bytes, self._count_unread_bytes()
+                if self._unread_bytes < before:
+                    self.waiting_since = now
+        if now - self.waiting_since > limit_s:
+            self.drop()
+
+    def drop(self) -> None:
+        """Close at once. A client that has sent part of a request is told why."""
+        has_begun = self.awaiting is Awaiting.BODY or self.conn.trailing_data[0]
+        if self.awaiting is Awaiting.READING:
+            # A reset frees the kernel's share of the reply, and is not mistaken for its end.
+            with suppress(OSError):
+                client = self.transport.get_extra_info("socket")
+                client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        elif has_begun and self.conn.our_state in (h11.IDLE, h11.SEND_RESPONSE):
+            self.transport.write(_timeout_reply())
+        self.transport.abort()
+
+    def _note_state(self) -> None:
+        if self.flow.write_paused:
+            awaiting = Awaiting.READING
+        elif self.conn.their_state is h11.SEND_BODY:
+            awaiting = Awaiting.BODY
+        elif self.conn.their_state is not h11.IDLE:
+            awaiting = Awaiting.NOTHING
+        elif self.conn.trailing_data[0]:
+            awaiting = Awaiting.HEADERS
+        else:
+            awaiting = Awaiting.NEXT_REQUEST
+        if awaiting is not self.awaiting or self.cycle is not self._timed_cycle:
+            self.awaiting, self._timed_cycle = awaiting, self.cycle
+            self.waiting_since, self._body_bytes = monotonic(), 0
+
+    def _count_unread_bytes(self) -> int:
+        """The kernel takes more only when megabytes have gone, so its queue is counted too."""
+        in_kernel = bytearray(4)
+        with suppress(OSError, ValueError):  # Only Linux says, and only of an open socket.
+            fcntl.ioctl(self.transport.get_extra_info("socket"), termios.TIOCOUTQ, in_kernel)
+        return self.transport.get_write_buffer_size() + int.from_bytes(in_kernel, sys.byteorder)
+
+
+def _timeout_reply() -> bytes:
+    error = ApiError(
+        "The request did not arrive in time. Send it again, without pauses.",
+        status=408,
+        code="request_timeout",
+    )
+    body = to_json(error.as_json())
+    return (
+        "HTTP/1.1 408 Request Timeout\r\ncontent-type: application/json\r\n"
+        f"content-length: {len(body)}\r\nconnection: close\r\n\r\n{body}"
+    ).encode()
