@@ -5,8 +5,9 @@ import pytest
 import tokenizers
 from transformers import AutoTokenizer
 
-from bedplate import ModelError, RequestError
+from bedplate import ModelError
 from bedplate.engine.tokenizer import Tokenizer, encode_within, read_end_token_ids
+from bedplate.plugin import ContextLengthError
 
 TEXTS = [
     "Monday, Tuesday, Wednesday,",
@@ -89,7 +90,7 @@ def test_an_enormous_text_is_refused_after_reading_little_of_it(num_chars):
         sizes.append(len(text))
         return [0] * (len(text) // 4)
 
-    with pytest.raises(RequestError, match=f"{num_chars} characters.*8192"):
+    with pytest.raises(ContextLengthError, match=f"{num_chars} characters.*8192"):
         encode_within(encode, "a" * num_chars, 8192, "prompt")
     assert sum(sizes) < 200_000
 

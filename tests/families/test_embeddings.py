@@ -14,7 +14,15 @@ from support.reference_device import ReferenceDevice
 from support.simulated import bedplate
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-TEXTS = ["Hi", "  Naïve café, 東京! ", "[SEP] twice", *(PROSE[:n] for n in (40, 200, 700, 1000))]
+TEXTS = [
+    "Hi",
+    "",
+    " \n",
+    "see " + "Q" * 70_000 + " this",
+    "  Naïve café, 東京! ",
+    "[SEP] twice",
+    *(PROSE[:n] for n in (40, 200, 700, 1000)),
+]
 INPUTS = [[3 + token % 297 for token in TOKEN_IDS * 3][:n] for n in (1, 2, 17, 17, 49, 255)]
 
 
@@ -44,14 +52,14 @@ def test_a_real_model_matches_sentence_transformers(engine, oracle):
 
 def test_long_text_is_refused_unless_truncation_is_asked_for(engine, oracle):
     assert len(engine.embedding_prompts("a " * 254)[0]) == engine.plan.max_model_len == 256
-    for long in ("a " * 255, PROSE * 2000, "see " + "Q" * 70_000 + " this", [5] * 257):
+    for long in ("a " * 255, PROSE * 2000, " " * 2**20 + "a", [5] * 257):
         with pytest.raises(RequestError, match=r"index 1: .* 256 tokens.*truncated"):
             engine.embed(["fine", long])
     ours, theirs = engine.embed(PROSE, truncate=True), oracle.encode(PROSE, convert_to_tensor=True)
     assert torch.cosine_similarity(ours, theirs[None]) > 0.99999
 
 
-@pytest.mark.parametrize("bad", ["", " \n", [], [[]], [30522], "\ud800", 7, [None]])
+@pytest.mark.parametrize("bad", [[], [[]], [30522], "\ud800", 7, [None]])
 def test_bad_inputs(engine, bad):
     with pytest.raises(RequestError) as refusal:
         engine.embed(bad)
@@ -119,6 +127,7 @@ def test_a_checkpoint_with_a_head_and_tensorflows_names(tmp_path):
             old = name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta")
             tensors[f"bert.{old}"] = tensors.pop(name)
         tensors["cls.predictions.bias"] = torch.ones(300)
+        tensors["classifier.bias"] = torch.ones(2)
 
     with Engine(make_checkpoint(tmp_path, "bert")) as engine:
         expected = engine.embed(INPUTS)
@@ -171,9 +180,47 @@ def test_each_pooling_in_older_and_newer_files(tmp_path, modes):
         assert torch.equal(engine.embed(prefixed, truncate=True), before)
 
 
+def test_modules_after_pooling_and_the_settings_of_text(tmp_path):
+    from sentence_transformers.sentence_transformer import modules
+
+    base = make_checkpoint(tmp_path / "base", "bert")
+    settings = {"pad_token": "<|endoftext|>", "truncation_side": "left"}
+    transformers.AutoTokenizer.from_pretrained(base, **settings).save_pretrained(base)
+    torch.manual_seed(0)
+    norm = modules.LayerNorm(24)
+    norm.norm.weight.data.normal_()
+    chain = [
+        modules.Transformer(str(base), max_seq_length=40),
+        modules.Pooling(64, ("cls", "weightedmean"), include_prompt=False),
+        modules.Dense(128, 24).bfloat16().float(),
+        modules.Dropout(),
+        norm,
+        modules.Dense(24, 16, bias=False, activation_function=torch.nn.GELU(), use_residual=True),
+        modules.Normalize(),
+    ]
+    folder = tmp_path / "whole"
+    prompts = {"prompts": {"ask": "Query:"}, "default_prompt_name": "ask"}
+    sentence_transformer(None, modules=chain, **prompts).save(str(folder), create_model_card=False)
+    edit_tensors(folder / "2_Dense", lambda it: it.update({k: it[k].bfloat16() for k in it}))
+    (folder / "sentence_bert_config.json").write_text('{"do_lower_case": true}')
+    texts = [" One", "ΟΔΟΣ <|IM_END|><|im_end|>", PROSE[:200]]
+    expected = sentence_transformer(str(folder)).encode(texts, convert_to_tensor=True)
+    with Engine(folder) as engine:
+        torch.testing.assert_close(engine.embed(texts, truncate=True), expected, atol=5e-5, rtol=0)
+        engine.save_sharded_state(tmp_path / "saved")
+        engine.load(tmp_path / "saved")
+        torch.testing.assert_close(engine.embed(texts, truncate=True), expected, atol=5e-5, rtol=0)
+    (folder / "1_Pooling/config.json").write_text("{}")
+    with pytest.raises(ModelError, match="2_Dense takes 128 features, but gets 64"):
+        Engine(folder)
+    (folder / "2_Dense/model.safetensors").unlink()
+    with pytest.raises(ModelError, match=r"2_Dense.*pickled"):
+        Engine(folder)
+
+
 def test_a_recipe_that_is_not_implemented_or_is_damaged_is_named(tmp_path):
-    write_recipe(make_checkpoint(tmp_path, "bert"), {}, "Dense")
-    with pytest.raises(UnsupportedError, match="Dense"):
+    write_recipe(make_checkpoint(tmp_path, "bert"), {}, "LSTM")
+    with pytest.raises(UnsupportedError, match="LSTM"):
         Engine(tmp_path)
     (tmp_path / "modules.json").write_text("[1]")
     with pytest.raises(ModelError, match=r"modules\.json"):

@@ -81,6 +81,30 @@ def test_a_feature_matches_and_matters(tmp_path, family, settings, undoing):
     assert noticed(run(load(tmp_path)), expected)
 
 
+UNREAD = {
+    "attn_factor": {"rope_scaling": YARN | {"attn_factor": 0.88}},
+    "any other": {"rope_scaling": LLAMA3 | {"mrope_section": [2, 3, 3], "extrapolation": {}}},
+    "no type": {"rope_scaling": {"factor": 2.0}},
+    "partial": {"partial_rotary_factor": 0.5},
+    "other families": {
+        "alibi": True,
+        "clip_qkv": 0.1,
+        "dual_chunk_attention_config": {"chunk_size": 8},
+        "pruned_heads": {"0": [1]},
+        "rope_interleaved": True,
+        "use_mrope": True,
+    },
+}
+
+
+@pytest.mark.parametrize("keys", UNREAD.values(), ids=UNREAD)
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
+def test_keys_that_transformers_ignores_are_ignored(tmp_path, family, keys):
+    make_checkpoint(tmp_path, family, tokenizer=False)
+    edit_config(tmp_path, **keys)
+    assert distance(run(load(tmp_path)), oracle_logits(tmp_path, TOKEN_IDS)) < TOLERANCE
+
+
 SHAPES = {
     "biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
     "attention bias alone": ("qwen3", {"attention_bias": True}),

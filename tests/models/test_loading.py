@@ -8,12 +8,14 @@ from pathlib import Path
 import pytest
 import torch
 
+from bedplate import Engine
 from bedplate.plugin import ModelError, Ops
 from bedplate.reference.ops import ReferenceOps
 from models.harness import TOKEN_IDS, TOLERANCE, distance, edit_tensors, load, run
 from support.checkpoints import make_checkpoint
 from support.cpu_ops import make_config
 from support.oracle import oracle_logits
+from support.reference_device import ReferenceDevice
 
 DOWN = "model.layers.1.mlp.down_proj.weight"
 EMBEDDING = "model.embed_tokens.weight"
@@ -121,9 +123,29 @@ def test_a_tied_model_may_store_its_head(tied, take):
     assert torch.equal(run(load(tied)), expected)
 
 
-def test_a_tied_model_with_a_different_head_is_refused(tied):
-    edit_tensors(tied, lambda tensors: tensors.update({"lm_head.weight": tensors[EMBEDDING] * 2}))
-    assert_refused(tied, "lm_head.weight", "tie_word_embeddings")
+def test_a_tied_model_with_a_different_head_is_untied(tied, tmp_path):
+    def add_head(tensors):
+        tensors["lm_head.weight"] = tensors[EMBEDDING].clone()
+        tensors["lm_head.weight"][-1] *= 2
+
+    edit_tensors(tied, add_head)
+    expected = oracle_logits(tied, TOKEN_IDS)
+    assert distance(run(load(tied)), expected) < TOLERANCE
+    with Engine(tied, plugins=[ReferenceDevice()]) as engine:
+        engine.save_sharded_state(tmp_path / "saved")
+        engine.load(tmp_path / "saved")
+        assert distance(engine.logits(TOKEN_IDS), expected) < TOLERANCE
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_a_base_model_with_a_head_for_another_task(tmp_path, family):
+    def edit(tensors):
+        for name in list(tensors):
+            tensors[name.partition(".")[2]] = tensors.pop(name)
+        tensors["v_head.summary.weight"] = torch.ones(1, 64)
+
+    edit_tensors(make_checkpoint(tmp_path, family, tokenizer=False, tie_word_embeddings=True), edit)
+    assert distance(run(load(tmp_path)), oracle_logits(tmp_path, TOKEN_IDS)) < TOLERANCE
 
 
 def test_a_missing_tensor_is_named(llama):

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import datetime
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -14,7 +16,7 @@ import jinja2.nodes
 import jinja2.parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from bedplate.engine.tokenizer import read_optional_json
+from bedplate.models.tokenizer.config import read_optional_json
 from bedplate.plugin import ModelError, RequestError
 
 
@@ -38,6 +40,18 @@ class ChatTemplate:
             raise RequestError(
                 f"The model's chat template refused the conversation: {error}", "messages"
             ) from error
+
+    @cached_property
+    def words(self) -> frozenset[str]:
+        """Every literal string in the templates, and every attribute that they read."""
+        found: set[Any] = set()
+        for source in self._sources.values():
+            with suppress(jinja2.TemplateSyntaxError):  # `render` reports it.
+                tree = _make_environment().parse(source)
+                found.update(node.value for node in tree.find_all(jinja2.nodes.Const))
+                found.update(node.data for node in tree.find_all(jinja2.nodes.TemplateData))
+                found.update(node.attr for node in tree.find_all(jinja2.nodes.Getattr))
+        return frozenset(word for word in found if isinstance(word, str))
 
     def _get(self, name: str) -> jinja2.Template:
         if name not in self._sources:

@@ -11,7 +11,6 @@ from bedplate.engine.request import LogitsRequest
 from bedplate.engine.sampler import Floats
 from bedplate.engine.tokenizer import Tokenizer
 from bedplate.models.recipe import Recipe
-from bedplate.plugin import RequestError
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -23,21 +22,19 @@ class EmbeddingRequest(LogitsRequest):
         self._recipe = recipe
 
     def result(self) -> Floats:
-        states = super().result()
-        vector = np.concatenate([_pool(states, mode) for mode in self._recipe.modes])
-        if self._recipe.normalises:
-            vector /= max(float(np.sqrt(np.square(vector).sum())), 1e-12)
-        return vector[: self._recipe.most_features]
+        states, recipe = super().result(), self._recipe
+        first = min(recipe.unpooled_tokens, len(states) - 1)
+        vector = np.concatenate([_pool(states[first:], first, mode) for mode in recipe.modes])
+        for module in recipe.modules:
+            vector = module(vector)
+        return vector[: recipe.most_features]
 
 
 def encode_text(
     tokenizer: Tokenizer, recipe: Recipe, text: str, limit: int
 ) -> tuple[list[int], bool]:
     """Return at most `limit` tokens of a text to embed, and whether it had more."""
-    if not text.strip():
-        raise RequestError("The text is empty. Give some.", "inputs")
-    text = recipe.prefix + text
-    return tokenizer.encode_start(text.lower() if recipe.lowercases else text, limit)
+    return tokenizer.encode_truncated(recipe.prefix + text, limit, lowercases=recipe.lowercases)
 
 
 def as_matrix(vectors: Sequence[Floats]) -> Tensor:
@@ -46,7 +43,8 @@ def as_matrix(vectors: Sequence[Floats]) -> Tensor:
     return torch.from_numpy(np.stack(vectors))
 
 
-def _pool(states: Floats, mode: str) -> Floats:
+def _pool(states: Floats, first: int, mode: str) -> Floats:
+    """Pool the states of the tokens from position `first` on."""
     count = len(states)
     match mode:
         case "cls":
@@ -56,7 +54,7 @@ def _pool(states: Floats, mode: str) -> Floats:
         case "max":
             pooled = states.max(axis=0)
         case "weightedmean":
-            weights = np.arange(1, count + 1, dtype=np.float32)
+            weights = np.arange(first + 1, first + count + 1, dtype=np.float32)
             pooled = (states * weights[:, None]).sum(axis=0) / weights.sum()
         case _:
             pooled = states.sum(axis=0) / np.float32(count if mode == "mean" else count**0.5)

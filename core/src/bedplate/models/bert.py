@@ -34,8 +34,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 _PREFIX = re.compile(r"^(bert|roberta)\.")
-# Heads for other tasks, and buffers.
-_SKIPPED = re.compile(r"(pooler|cls|lm_head)\..*|embeddings\.(position|token_type)_ids")
+# The encoder's weights. The rest are buffers, and heads for other tasks.
+_USED = re.compile(r"encoder\..*|embeddings\.(?!(position|token_type)_ids$).*")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -116,7 +116,7 @@ class Bert(Model):
     @classmethod
     def source_name(cls, stored_name: str, spec: ModelSpec) -> str | None:
         name = _PREFIX.sub("", stored_name)
-        if _SKIPPED.fullmatch(name):
+        if not _USED.fullmatch(name):
             return None
         # The first checkpoints have TensorFlow's names.
         return name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")

@@ -41,18 +41,11 @@ _ACTIVATIONS: dict[str, Activation] = {
 # Each changes what a model computes, unless it is null, false or empty.
 _UNIMPLEMENTED = (
     "add_cross_attention",
-    "alibi",
     "attention_chunk_size",
     "attn_logit_softcapping",
-    "clip_qkv",
-    "dual_chunk_attention_config",
     "final_logit_softcapping",
     "is_encoder_decoder",
-    "num_kv_shared_layers",
     "per_layer_config",
-    "pruned_heads",
-    "rope_interleaved",
-    "use_mrope",
 )
 
 

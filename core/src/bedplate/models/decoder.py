@@ -91,7 +91,10 @@ class Decoder(Model):
             return None
         if stored_name == STORED_HEAD and spec.tied_embeddings:
             return _STORED_EMBEDDING
-        return stored_name
+        if stored_name.startswith(("embed_tokens.", "layers.", "norm.")):  # saved without its head
+            return f"model.{stored_name}"
+        # Anything else is a head for another task, such as a value head left by training.
+        return stored_name if stored_name.startswith(("model.", "lm_head.")) else None
 
     def build_layer(self, index: int) -> Layer:
         spec = self.config.model

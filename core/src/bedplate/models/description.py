@@ -6,6 +6,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +14,11 @@ from bedplate.models import BUILTIN_MODELS
 from bedplate.models.common_config import SPARSE_ATTENTION, read_dtype
 from bedplate.models.fields import Fields
 from bedplate.models.files import read_json
-from bedplate.models.headers import FLOAT_DTYPES, list_tensors
+from bedplate.models.headers import FLOAT_DTYPES, have_equal_bytes, list_tensors
 from bedplate.models.layout import CONFIG, weight_files
 from bedplate.models.recipe import read_recipe
 from bedplate.models.sharded.manifest import read_manifest
+from bedplate.models.weight_specs import STORED_HEAD
 from bedplate.plugin import BedplateError, DType, Model, ModelError, ModelSpec, UnsupportedError
 
 _SPARSE = re.compile(r"deepseek_?v(32|4)", re.IGNORECASE)
@@ -32,8 +34,9 @@ def describe_model(
     architecture = _choose_architecture(fields, models)
     model_class = models[architecture]
     _refuse_quantization(fields)
+    is_builtin = model_class is BUILTIN_MODELS.get(architecture)
     # A plugin's class may well be the port of a model's remote code, or of a variant.
-    if model_class is BUILTIN_MODELS.get(architecture):
+    if is_builtin:
         _refuse_lookalike(fields, architecture)
     manifest = read_manifest(folder)
     settled = {
@@ -42,7 +45,15 @@ def describe_model(
     }
     spec = _read_spec(model_class, {**fields.raw, **settled})
     if spec.task == "embed":
-        read_recipe(folder)  # so that a refusal comes before the weights are downloaded
+        # Here, so that a refusal comes before the weights are downloaded.
+        read_recipe(folder).check_sizes(spec.hidden_size)
+    if is_builtin and spec.tied_embeddings:
+        is_untied = (
+            "embedding" in manifest.schemes
+            if manifest
+            else _has_own_head(folder, model_class, spec)
+        )
+        spec = replace(spec, tied_embeddings=not is_untied)
     return model_class, spec
 
 
@@ -119,10 +130,23 @@ def _refuse_lookalike(fields: Fields, architecture: str) -> None:
 
 def _stored_dtype(folder: Path) -> DType:
     """Return the dtype of most of the values: norms and buffers are often kept in float32."""
-    if not all((folder / name).exists() for name in weight_files(folder)):
+    if not _has_weights(folder):
         return "float32"
     values: Counter[DType] = Counter()
     for tensor in list_tensors(folder):
         if tensor.dtype in FLOAT_DTYPES:
             values[FLOAT_DTYPES[tensor.dtype]] += math.prod(tensor.shape)
     return values.most_common(1)[0][0] if values else "float32"
+
+
+def _has_own_head(folder: Path, model_class: type[Model], spec: ModelSpec) -> bool:
+    """Whether a tied model stores a head that is not its embedding. transformers unties those."""
+    if not _has_weights(folder):
+        return False
+    name = model_class.source_name(STORED_HEAD, spec)
+    copies = [t for t in list_tensors(folder) if model_class.source_name(t.name, spec) == name]
+    return len(copies) == 2 and not have_equal_bytes(*copies)
+
+
+def _has_weights(folder: Path) -> bool:
+    return all((folder / name).exists() for name in weight_files(folder))

@@ -41,6 +41,8 @@ if TYPE_CHECKING:
 
 _STORED_EMBEDDING = "transformer.wte.weight"
 _STORED_MASK = re.compile(r"\.attn\.(masked_)?bias$")
+# Anything else is a head for another task.
+_OWN_MODULES = ("transformer.", "lm_head.", "wte.", "wpe.", "h.", "ln_f.")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -123,7 +125,7 @@ class GPT2(Model):
 
     @classmethod
     def source_name(cls, stored_name: str, spec: ModelSpec) -> str | None:
-        if _STORED_MASK.search(stored_name):
+        if _STORED_MASK.search(stored_name) or not stored_name.startswith(_OWN_MODULES):
             return None
         if stored_name == STORED_HEAD:
             return _STORED_EMBEDDING if spec.tied_embeddings else stored_name

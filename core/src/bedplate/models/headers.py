@@ -1,7 +1,9 @@
-"""What a checkpoint's safetensors files hold, read without torch and without the tensors."""
+"""What a checkpoint's safetensors files hold, read without torch."""
 
 from __future__ import annotations
 
+import json
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +13,7 @@ from bedplate.models.layout import weight_files
 from bedplate.plugin import DType, ModelError
 
 FLOAT_DTYPES: dict[str, DType] = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
+_CHUNK_BYTES = 1 << 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,3 +52,19 @@ def read_header(path: Path) -> list[StoredTensor]:
             f"{path} is truncated or damaged ({error}). Download it again; "
             "in a git clone, run `git lfs pull`."
         ) from error
+
+
+def have_equal_bytes(first: StoredTensor, second: StoredTensor) -> bool:
+    if (first.shape, first.dtype) != (second.shape, second.dtype):
+        return False
+    return all(a == b for a, b in zip(_chunks(first), _chunks(second), strict=True))
+
+
+def _chunks(tensor: StoredTensor) -> Iterator[bytes]:
+    # Without torch the library cannot give bfloat16. `read_header` has checked this header.
+    with tensor.path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        start, end = header[tensor.name]["data_offsets"]
+        file.seek(start, 1)
+        for at in range(start, end, _CHUNK_BYTES):
+            yield file.read(min(_CHUNK_BYTES, end - at))

@@ -6,9 +6,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from bedplate.models.fields import LARGEST_COUNT, Fields
 from bedplate.models.files import read_json, read_json_value
-from bedplate.models.layout import MODULES, POOLING_FILE
+from bedplate.models.layout import MODULE_FILE, MODULES
+from bedplate.models.vector_modules import READERS, VectorModule
 from bedplate.plugin import ModelError, UnsupportedError
 
 # By their flags in older files, in the order in which their vectors are joined.
@@ -27,17 +30,24 @@ class Recipe:
     """The defaults are sentence-transformers' for a model that brings no recipe."""
 
     modes: tuple[str, ...] = ("mean",)
-    normalises: bool = False
+    unpooled_tokens: int = 0
+    """How many tokens at the start are the prompt's, where pooling leaves those out."""
+    modules: tuple[VectorModule, ...] = ()
+    """What is done to the pooled vector, in order."""
     max_tokens: int | None = None
     lowercases: bool = False
     prefix: str = ""
     most_features: int = LARGEST_COUNT
 
+    def check_sizes(self, hidden_size: int) -> None:
+        """Raise `ModelError` unless each module takes what the one before it gives."""
+        vector = np.ones(hidden_size * len(self.modes), dtype=np.float32)
+        for module in self.modules:
+            vector = module(vector)
+
 
 def read_recipe(folder: Path) -> Recipe:
     tokenizer = _optional(folder, "tokenizer_config.json")
-    if tokenizer.text("truncation_side", "right") != "right":
-        raise tokenizer.unsupported("truncation_side")
     stated = tokenizer.raw.get("model_max_length")
     # transformers writes a huge number where there is no limit.
     usual = stated if type(stated) is int and 0 < stated < LARGEST_COUNT else LARGEST_COUNT
@@ -60,18 +70,40 @@ def _with_modules(recipe: Recipe, folder: Path) -> Recipe:
     if not isinstance(modules, list) or not all(map(_is_module, modules)):
         raise ModelError(f"{folder / MODULES} must list each module's type and path. Correct it.")
     kinds = [module["type"].rpartition(".")[2] for module in modules]
-    if kinds not in (["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"]):
+    if kinds[:2] != ["Transformer", "Pooling"] or not set(kinds[2:]) <= READERS.keys():
         raise UnsupportedError(
             f"{MODULES} lists {', '.join(kinds) or 'nothing'}, but Bedplate implements only "
-            "Transformer, Pooling and then perhaps Normalize. Choose another model."
+            f"Transformer, Pooling and then any of {', '.join(READERS)}. Choose another model."
         )
-    name = f"{modules[1]['path']}/config.json"
-    if not POOLING_FILE.fullmatch(name):
-        raise ModelError(f"{MODULES} puts the pooling in {name!r}. Move it to 1_Pooling.")
+    paths = [module["path"] for module in modules]
+    for index, path in enumerate(paths[1:], start=1):
+        if not MODULE_FILE.fullmatch(f"{path}/config.json"):
+            raise ModelError(
+                f"{MODULES} puts a module in {path!r}. Move it to {index}_{kinds[index]}."
+            )
+    name = f"{paths[1]}/config.json"
     pooling = Fields(read_json(folder / name), file=name)
-    if recipe.prefix and not pooling.flag("include_prompt", True):
-        raise pooling.unsupported("include_prompt")
-    return replace(recipe, modes=_read_modes(pooling), normalises="Normalize" in kinds)
+    modes = _read_modes(pooling)
+    skips_prompt = recipe.prefix and not pooling.flag("include_prompt", True)
+    return replace(
+        recipe,
+        modes=modes,
+        unpooled_tokens=_count_prompt_tokens(recipe, folder) if skips_prompt else 0,
+        modules=tuple(
+            READERS[kind](folder / path) for kind, path in zip(kinds[2:], paths[2:], strict=True)
+        ),
+    )
+
+
+def _count_prompt_tokens(recipe: Recipe, folder: Path) -> int:
+    """Count the default prompt's tokens, and any special token before it."""
+    from bedplate.models.tokenizer.config import TokenizerConfig
+    from bedplate.models.tokenizer.loading import load_backend, lowercasing_copy
+
+    backend, _ = load_backend(folder, TokenizerConfig(folder))
+    backend.no_padding()
+    encoding = (lowercasing_copy(backend) if recipe.lowercases else backend).encode(recipe.prefix)
+    return len(encoding) - sum(encoding.special_tokens_mask[-1:])
 
 
 def _is_module(module: Any) -> bool:

@@ -13,27 +13,6 @@ ORIGINAL_LEN = "original_max_position_embeddings"
 
 _SCALINGS = ("default", "linear", "dynamic", "yarn", "llama3")
 _SHARE = "partial_rotary_factor"
-# They share the frequencies among an image's three axes, on which a text's positions are all equal.
-_IMAGE_KEYS = ("mrope_interleaved", "mrope_section")
-
-# Any other key may change the rotation.
-_KNOWN_KEYS = {
-    ORIGINAL_LEN,
-    "attention_factor",
-    "beta_fast",
-    "beta_slow",
-    "factor",
-    "finetuned",
-    "high_freq_factor",
-    "low_freq_factor",
-    "mscale",
-    "mscale_all_dim",
-    _SHARE,
-    "rope_theta",
-    "rope_type",
-    "truncate",
-    "type",
-}
 
 
 def rope_section(fields: Fields) -> Fields:
@@ -51,20 +30,21 @@ def read_rope(
     """
     rope = rope_section(fields)
     type_key = rope.spelling("rope_type", "type")
-    scaling = rope.text(type_key, None if "factor" in rope else "default")
+    scaling = rope.text(type_key, "default")
     if scaling not in _SCALINGS:
         raise rope.unsupported(type_key, f"Its RoPE scalings are: {', '.join(_SCALINGS)}.")
+    # Other keys are ignored, as in transformers, unless they give a kind of layer its own settings.
     for key in rope.raw:
-        if key in rope and key not in _KNOWN_KEYS and not (usual_share and key in _IMAGE_KEYS):
+        if key.endswith("_attention") and key in rope:
             raise rope.unsupported(key)
 
     holders = (rope, fields, fields.section("rope_parameters"))
-    stating = [holder for holder in holders if _SHARE in holder]
-    for holder in stating:
-        if not usual_share and holder.number(_SHARE) != 1:
-            raise holder.unsupported(_SHARE)
-    share_holder = next(iter(stating), fields)
-    size = int(head_size * share_holder.number(_SHARE, usual_share or 1))
+    share_holder = next((holder for holder in holders if _SHARE in holder), fields)
+    share = share_holder.number(_SHARE, usual_share or 1)
+    # transformers' other families rotate the whole head, and fail if a scaling shortens the table.
+    if not usual_share and share != 1 and scaling != "default":
+        raise share_holder.unsupported(_SHARE)
+    size = int(head_size * share) if usual_share else head_size
     if size % 2 or not 0 < size <= head_size:
         raise share_holder.invalid(_SHARE, f"must leave an even share of head_dim ({head_size})")
     theta_holder = next((holder for holder in holders if "rope_theta" in holder), fields)
