@@ -1,42 +1,38 @@
-"""From a conversation to a prompt in which only the template can write special tokens."""
+"""Turns a conversation into a prompt in which only the chat template can write structure."""
 
 from __future__ import annotations
 
-import re
-import secrets
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
-import tokenizers
-
+from bedplate.engine.chat_escaping import Escaper, MarkedEncoder
+from bedplate.engine.chat_markers import find_markers
+from bedplate.engine.chat_probes import TemplateProbe
 from bedplate.engine.chat_template import ChatTemplate
-from bedplate.engine.tokenizer import Tokenizer, encode_with, encode_within
+from bedplate.engine.tokenizer import Tokenizer
 from bedplate.plugin import RequestError
 
 Conversation: TypeAlias = Sequence[Mapping[str, Any]]
 Tools: TypeAlias = Sequence[Mapping[str, Any]]
 
-_MOST_NESTING = 64
+# The fields of an assistant's message that the model wrote as free text.
+_GENERATED_FIELDS = ("content", "reasoning_content", "reasoning", "thinking")
 
 
 class ChatEncoder:
-    """Swaps special tokens' spellings in the caller's text for stand-ins while the template runs.
-
-    Afterwards the roles are reversed: the caller's spellings return, the template's become
-    aliases, and a twin of the tokenizer that knows only the aliases reads the result.
-    """
+    """Renders a conversation and encodes it. Markers that the caller spells stay text."""
 
     def __init__(self, folder: Path, tokenizer: Tokenizer) -> None:
         self.template = ChatTemplate(folder)
         self._tokenizer = tokenizer
-        # Digits pass unchanged through a template's filters, and no caller can guess these.
-        self._nonce = f"{secrets.randbits(96):029d}"
-        self._ids = {token.content: id_ for id_, token in tokenizer.special_tokens.items()}
-        longest_first = sorted(self._ids, key=len, reverse=True)
-        self._spelling = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
-        self._either = re.compile(rf"{self._nonce}(\d{{9}})|{self._spelling.pattern}")
+        self._defaults = {
+            **tokenizer.named_tokens,
+            "add_generation_prompt": True,
+            "documents": None,
+        }
+        self._probe = TemplateProbe(self.template, self._defaults)
 
     def encode(
         self,
@@ -45,81 +41,51 @@ class ChatEncoder:
         template_args: Mapping[str, Any] | None,
         max_model_len: int,
     ) -> list[int]:
-        text = self.template.render(
-            {
-                **self._tokenizer.named_tokens,
-                "add_generation_prompt": True,
-                "documents": None,
-                **self._disguise(_check_template_args(template_args), "template_args"),
-                "messages": self._disguise(_check_messages(messages), "messages"),
-                "tools": self._disguise(_check_tools(tools), "tools"),
-            }
-        )
-        if self._nonce not in text:
-            return encode_within(self._encode_plain, text, max_model_len, "messages")
-        text = self._either.sub(self._swap, text)
-        return encode_within(self._encode_aliased, text, max_model_len, "messages")
-
-    def _disguise(self, value: Any, param: str, depth: int = 0) -> Any:
-        """Return a copy made of plain data, so that a template can call nothing of the caller's."""
-        if depth > _MOST_NESTING:
-            raise RequestError(f"{param} is nested over {_MOST_NESTING} deep. Flatten it.", param)
-        if isinstance(value, str):
-            return self._spelling.sub(
-                lambda found: self._stand_in(self._ids[found[0]]), str.__str__(value)
-            )
-        if value is None or type(value) in (bool, int, float):
-            return value
-        if isinstance(value, Mapping) and all(isinstance(key, str | int) for key in value):
-            return {
-                self._disguise(key, param): self._disguise(item, param, depth + 1)
-                for key, item in value.items()
-            }
-        if isinstance(value, list | tuple):
-            return [self._disguise(item, param, depth + 1) for item in value]
-        raise RequestError(
-            f"{param} holds a {type(value).__name__} that is not JSON data. Use dicts, lists, "
-            "strings and numbers.",
-            param,
-        )
-
-    def _stand_in(self, token_id: int) -> str:
-        return f"{self._nonce}{token_id:09d}"
-
-    def _swap(self, found: re.Match[str]) -> str:
-        if found[1]:
-            return str(self._tokenizer.special_tokens[int(found[1])].content)
-        return self._stand_in(self._ids[found[0]])
-
-    def _encode_plain(self, text: str) -> list[int]:
-        # The template writes the BOS token itself.
-        return self._tokenizer.encode(text, add_special_tokens=False)
-
-    def _encode_aliased(self, text: str) -> list[int]:
-        twin, originals = self._twin
-        return [
-            originals.get(id_, id_) for id_ in encode_with(twin, text, add_special_tokens=False)
-        ]
+        args, tools = _check_template_args(template_args), _check_tools(tools)
+        shaped = self._probe.shape(_check_messages(messages), tools is not None)
+        encoder = self._encoder
+        render = partial(self._render, shaped, tools, args)
+        escaper = Escaper(encoder.markers, max_model_len, is_strict=False)
+        text = render(escaper)
+        # The template may have joined pieces of the caller's text into a marker. Escaping the
+        # pieces too shows whether it did, but could hide other text that the template looks for.
+        strict = Escaper(encoder.markers, max_model_len, is_strict=True)
+        strict_text = render(strict)
+        if encoder.markers.ids_in(text) != encoder.markers.ids_in(strict_text):
+            escaper, text = strict, strict_text
+        return encoder.encode(text, escaper, max_model_len)
 
     @cached_property
-    def _twin(self) -> tuple[tokenizers.Tokenizer, dict[int, int]]:
-        """Cutting the text at each special token instead would change the spaces around them."""
-        twin = tokenizers.Tokenizer.from_str(self._tokenizer.backend.to_str())
-        twin.encode_special_tokens = True
-        special = self._tokenizer.special_tokens
-        twin.add_tokens(
-            [
-                tokenizers.AddedToken(
-                    self._stand_in(token_id),
-                    lstrip=token.lstrip,
-                    rstrip=token.rstrip,
-                    normalized=token.normalized,
-                )
-                for token_id, token in special.items()
-            ]
-        )
-        aliases = {token.content: id_ for id_, token in twin.get_added_tokens_decoder().items()}
-        return twin, {aliases[self._stand_in(id_)]: id_ for id_ in special}
+    def _encoder(self) -> MarkedEncoder:
+        markers = find_markers(self._tokenizer, self.template.words, self._probe)
+        return MarkedEncoder(self._tokenizer, markers)
+
+    def _render(
+        self,
+        messages: Sequence[dict[str, Any]],
+        tools: Tools | None,
+        args: Mapping[str, Any],
+        escaper: Escaper,
+    ) -> str:
+        variables = {
+            **self._defaults,
+            **{name: escaper.escape(value, "template_args") for name, value in args.items()},
+            "messages": [_escape_message(message, escaper) for message in messages],
+            "tools": escaper.escape(tools, "tools"),
+        }
+        try:
+            return self.template.render(variables)
+        except RequestError as error:  # The template's complaint may quote the caller's text.
+            error.args = (escaper.restore(str(error)),)
+            raise
+
+
+def _escape_message(message: dict[str, Any], escaper: Escaper) -> dict[str, Any]:
+    generated = _GENERATED_FIELDS if message["role"] == "assistant" else ()
+    escaped: dict[str, Any] = {}
+    for key, value in message.items():
+        escaped |= escaper.escape({key: value}, "messages", is_generated=key in generated)
+    return escaped | {"role": escaper.escape_role(message["role"])}
 
 
 def split_conversations(messages: Any) -> list[Any]:
@@ -150,17 +116,18 @@ def _check_message(message: Any, name: str) -> dict[str, Any]:
     if content is None and role == "assistant":  # as when it only called tools
         content = ""
     elif _is_list(content):
-        content = "".join(_text_of(part, name) for part in content)
+        for part in content:
+            _check_part(part, name)
     elif not isinstance(content, str):
         raise RequestError(f"{name} needs content: a string or a list of text parts.", "messages")
     # Templates ask whether a key is there, and would print a null as "None".
     return {key: item for key, item in {**message, "content": content}.items() if item is not None}
 
 
-def _text_of(part: Any, name: str) -> str:
+def _check_part(part: Any, name: str) -> None:
     match part:
-        case {"type": "text", "text": str(text)}:
-            return text
+        case {"type": "text", "text": str()}:
+            return
         case {"type": str(kind)} if kind != "text":
             problem = f"a part of type {kind[:40]!r}, which is not supported"
         case _:

@@ -1,0 +1,113 @@
+"""Decides which of a vocabulary's added tokens are structure in a chat, and who may write them.
+
+`"special": true` is not enough: many vocabularies leave it off their role and tool tokens, and
+others add ordinary text, such as runs of spaces, words and HTML tags.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterable, Mapping
+from itertools import groupby
+from os.path import commonprefix
+
+from bedplate.engine.chat_probes import ASSISTANT_TEXT, OTHER_TEXT, TemplateProbe
+from bedplate.engine.tokenizer import Tokenizer
+
+_PUNCTUATION = re.compile(r"[^\w\s▁'-]")  # No plain word has any.
+_LETTER = re.compile(r"[^\W\d_]")
+_TAG = re.compile(r"</?(.*?)\s*/?>")
+_HTML_ELEMENTS = """
+    a abbr address area article aside audio b base bdi bdo big blockquote body br button canvas
+    caption center cite code col colgroup data datalist dd del details dfn dialog div dl dt em embed
+    fieldset figcaption figure font footer form h1 h2 h3 h4 h5 h6 head header hgroup hr html i
+    iframe img input ins kbd label legend li link main map mark math menu meta meter nav noscript
+    object ol optgroup option output p picture pre progress q rp rt ruby s samp script section
+    select slot small source span strike strong style sub summary sup svg table tbody td template
+    textarea tfoot th thead time title tr track tt u ul var video wbr
+""".split()  # noqa: SIM905
+
+
+class Markers:
+    """The tokens that only a template may write."""
+
+    def __init__(
+        self, ids: Mapping[str, int], generated: Collection[str], words: Collection[str]
+    ) -> None:
+        self.ids = ids
+        """By spelling."""
+        self.generated = generated
+        """Those that the model writes within its own turn, such as `</think>`."""
+        self.pattern = _any_of(ids)
+        first_marks = {found[0] for text in ids if (found := _PUNCTUATION.search(text))}
+        mark = _any_of(first_marks).pattern
+        self.strict_pattern = re.compile(
+            f"{self.pattern.pattern}|(?:{mark})(?:(?!{self.pattern.pattern})(?:{mark}))*"
+        )
+        """It also matches any run of the characters, such as `<`, that markers cannot lack."""
+        ends = range(3)
+        insides = {text[start : len(text) - end] for text in ids for start in ends for end in ends}
+        self.insides = insides - {"", *ids, *words}
+        """What a template would make a marker of by bracketing it, unless it reads that name."""
+
+    def ids_in(self, text: str) -> list[int]:
+        return [self.ids[spelling] for spelling in self.pattern.findall(text)]
+
+
+def find_markers(tokenizer: Tokenizer, words: Collection[str], probe: TemplateProbe) -> Markers:
+    """`words` are the template's own strings."""
+    added = tokenizer.backend.get_added_tokens_decoder()
+    prompts = list(probe.prompts())
+    written = "\n".join([*words, *prompts])
+    special = {token.content for token in added.values() if token.special}
+    special.update(tokenizer.named_tokens.values())
+    ids = {
+        token.content: token_id
+        for token_id, token in added.items()
+        if token.content in special or _is_structure(token.content, written)
+    }
+    return Markers(ids, _generated(ids, prompts, probe) - special, words)
+
+
+def _any_of(spellings: Iterable[str]) -> re.Pattern[str]:
+    """Return a pattern that matches the longest of them, as the tokenizer does."""
+    return re.compile(_as_tree(sorted(spellings)) or "(?!)")
+
+
+def _as_tree(spellings: list[str]) -> str:
+    """Share common starts, or each `<` in a text would be tried against thousands of tokens."""
+    start = commonprefix(spellings)  # noqa: RUF071 (these are not paths)
+    rests = [text[len(start) :] for text in spellings if text != start]
+    branches = [_as_tree(list(group)) for _, group in groupby(rests, key=lambda text: text[0])]
+    optional = "?" if len(rests) < len(spellings) else ""
+    return re.escape(start) + (f"(?:{'|'.join(branches)}){optional}" if branches else "")
+
+
+def _is_structure(spelling: str, written: str) -> bool:
+    if not (_LETTER.search(spelling) and _PUNCTUATION.search(spelling)):
+        return False
+    if any(text in written for text in (spelling, _partner(spelling))):
+        return True
+    # A template may not mention every marker that the model was trained on.
+    tag = _TAG.fullmatch(spelling.strip())
+    return tag is not None and tag[1].lower() not in _HTML_ELEMENTS
+
+
+def _partner(spelling: str) -> str:
+    """Return `</x>` for `<x>`, and the reverse."""
+    return spelling[0] + (spelling[2:] if spelling[1:2] == "/" else "/" + spelling[1:])
+
+
+def _generated(ids: Collection[str], prompts: list[str], probe: TemplateProbe) -> set[str]:
+    """Return the markers of tool calls, and the pairs that frame nobody's turn."""
+    find = _any_of(ids).findall
+    plain = set(find("".join(probe.plain_prompts())))
+    calls = set(find("".join(probe.calling_prompts()))) - plain
+    framing = set(find(probe.offering_prompt())) - plain
+    for prompt in prompts:
+        for gap in prompt.split(OTHER_TEXT)[:-1]:
+            _, is_after_assistant, end = gap.rpartition(ASSISTANT_TEXT)
+            # Elsewhere the template's own instructions may mention any marker.
+            framing.update(find(end) if is_after_assistant else find(end)[-1:])
+    framing.update([_partner(spelling) for spelling in framing])
+    return calls | ({spelling for spelling in ids if _partner(spelling) in ids} - framing)
