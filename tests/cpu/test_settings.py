@@ -11,12 +11,16 @@ from bedplate import (
     DeviceError,
     Engine,
     OutOfMemoryError,
+    SamplingParams,
     SettingsError,
     UnsupportedError,
 )
 from bedplate.models.llama import Llama
-from bedplate.plugin import LayerSpec, MemoryReading, hookimpl
+from bedplate.plugin import LayerSpec, MemoryBudget, MemoryReading, hookimpl
 from bedplate_cpu import _native, adjustments, device, host
+from bedplate_cpu import budget as budgets
+from bedplate_cpu.budget import limit_cache
+from bedplate_cpu.pages import discard_pages, map_pages
 from support.fake_host import FakeHost
 
 GIB = 1 << 30
@@ -90,7 +94,49 @@ def test_threads_and_cache_follow_a_containers_limits(tiny, tmp_path, monkeypatc
     plan = plan_of(tiny, max_num_seqs=2048)
     assert plan.facts["threads"].startswith("3 (a CPU quota")
     assert plan.budget.total_bytes == 100 << 20
-    assert 40 << 20 < plan.cache_bytes < 90 << 20
+    assert 20 << 20 < plan.cache_bytes <= 45 << 20
+
+
+@pytest.fixture
+def small_host(monkeypatch):
+    """Return the free bytes of a host that 2,048 contexts would more than fill."""
+    reading = MemoryReading(total_bytes=GIB, free_bytes=64 << 20, used_bytes=0)
+    monkeypatch.setattr(device, "read_memory", lambda nodes: reading)
+    return reading.free_bytes
+
+
+def test_the_default_cache_leaves_half_unless_a_context_or_the_user_wants_more(tiny, small_host):
+    plan = plan_of(tiny, max_num_seqs=2048)
+    assert small_host / 4 < plan.cache_bytes <= small_host / 2
+    assert plan_of(tiny, max_num_seqs=2048, memory_utilization=0.9).cache_bytes > small_host / 2
+    context_bytes = plan.cache_cost.total_bytes(plan.config.max_blocks_per_seq)
+    budget = MemoryBudget(total_bytes=context_bytes + 1, items=())
+    assert limit_cache(plan.config, budget, plan.cache_cost).cache_bytes == context_bytes
+
+
+@pytest.mark.parametrize(("size", "keeps_all"), [(None, False), ("16MiB", True)])
+def test_old_prefixes_are_bounded_unless_the_user_sized_the_cache(
+    tiny, small_host, monkeypatch, size, keeps_all
+):
+    monkeypatch.setattr(budgets, "_IDLE_SHARE", 1 / 1024)
+    prompts, one = [[token] * 65 for token in range(3, 33)], SamplingParams(max_tokens=1)
+    with Engine(
+        tiny, device="cpu", max_num_batched_tokens=64, kv_cache_memory_bytes=size
+    ) as engine:
+        for prompt in prompts:
+            engine.generate(prompt, one)
+        newest, oldest = (engine.generate(prompts[i], one)[0].num_cached_tokens for i in (-1, 0))
+    assert (newest, oldest) == (64, 64 * keeps_all)
+
+
+@on_linux
+def test_discarded_pages_are_zeros_again_and_earlier_ones_stay():
+    pages = map_pages(7 << 20, "a test")
+    pages[:] = 1
+    discard_pages(pages, (2 << 20) + 1)
+    discard_pages(pages, 100 << 20)
+    assert pages[: 4 << 20].all()
+    assert not pages[4 << 20 :].any()
 
 
 def test_weights_that_do_not_fit_are_refused_before_the_system_kills_us(tiny, monkeypatch):

@@ -44,3 +44,36 @@ def test_a_duplicate_leaves_the_first_block_on_offer():
     pool.release([first, second])
     assert pool.allocate() == second
     assert pool.find([b"a"]) == [first]
+
+
+def fill(pool, count):
+    """Run this many sequences of one block at once, and return their hashes, oldest first."""
+    blocks = [pool.allocate() for _ in range(count)]
+    names = [b"%d" % block for block in blocks]
+    for block, name in zip(blocks, names, strict=True):
+        pool.publish(block, name)
+        pool.release([block])
+    return names
+
+
+def test_past_its_bound_the_oldest_idle_block_is_reused_before_a_new_one():
+    pool = BlockPool(100, max_idle=2)
+    names = fill(pool, 4)
+    assert [pool.allocate(), pool.allocate()] == [0, 4]
+    assert [pool.find([name]) for name in names] == [[], [1], [2], [3]]
+
+
+def test_after_a_burst_the_newest_prefixes_move_to_the_lowest_blocks():
+    pool = BlockPool(100, max_idle=2)
+    names = fill(pool, 50)
+    assert pool.shrink() == ([(47, 0), (48, 1), (49, 2)], 3)
+    assert [pool.find([name]) for name in names[-4:]] == [[], [0], [1], [2]]
+    assert pool.shrink() is None
+    assert pool.allocate() == 3
+
+
+def test_without_a_bound_a_burst_loses_nothing():
+    pool = BlockPool(100)
+    names = fill(pool, 50)
+    assert pool.shrink() is None
+    assert pool.find(names) == list(range(50))

@@ -1,10 +1,12 @@
 """The scheduler drives a fake model whose cache records which prefix was written where."""
 
+from array import array
 from collections import Counter
 from random import Random
 
 import pytest
 
+from bedplate.engine.pacing import Allowance, Price
 from bedplate.engine.scheduler import Scheduler
 from bedplate.engine.sequence import SequenceState
 from bedplate.plugin import Config, ModelSpec, Settings
@@ -26,9 +28,18 @@ def next_token(prefix):
     return hash(tuple(prefix)) % SPEC.vocab_size
 
 
+def tokens(count):
+    """An allowance of this many prompt tokens."""
+    return Allowance(count, Price(seconds=1, depth=SPEC.max_positions), min_tokens=1)
+
+
 class Job(SequenceState):
-    def __init__(self, prompt, num_new, scores=False):
-        super().__init__(prompt, max_len=len(prompt) + num_new - 1, wants_every_row=scores)
+    def __init__(self, prompt, num_new, scores=False, salt=None, group=None):
+        max_len = len(prompt) + num_new - 1
+        super().__init__(
+            prompt, max_len=max_len, wants_every_row=scores, cache_salt=salt, group=group
+        )
+        self.salt = salt
         self.expected = list(prompt)
         for _ in range(num_new):
             self.expected.append(next_token(self.expected))
@@ -37,22 +48,29 @@ class Job(SequenceState):
 
 
 class Simulation:
-    def __init__(self, num_blocks=1000, **settings):
+    def __init__(self, num_blocks=1000, max_idle_blocks=None, **settings):
         self.config = Config(model=SPEC, settings=Settings(**{"block_size": 4} | settings))
-        self.scheduler = Scheduler(self.config, num_blocks)
+        self.scheduler = Scheduler(self.config, num_blocks, max_idle_blocks=max_idle_blocks)
         self.cache = {}
+        self.salts = {}
         self.num_computed = 0
+
+    @property
+    def waiting(self):
+        callers = sorted(self.scheduler.callers, key=lambda caller: caller.turn)
+        return [job for caller in callers for job in caller.waiting]
 
     def add(self, *args, **kwargs):
         job = Job(*args, **kwargs)
         self.scheduler.add(job)
         return job
 
-    def step(self):
-        chunks = self.scheduler.schedule()
+    def step(self, allowance=None):
+        chunks = self.scheduler.schedule(allowance)
         step = self.scheduler.build_step(chunks)
         self.check_budgets(step)
         self.check_holders()
+        self.check_salts(chunks)
         prefixes = self.forward(step)
         rows = iter([prefixes[row] for row in step.rows])
         self.scheduler.commit(chunks)
@@ -95,16 +113,43 @@ class Simulation:
         assert min(step.query_lens) >= 1
         assert len(step.token_ids) <= settings.max_num_batched_tokens
         assert len(step.rows) <= self.config.max_rows
-        assert len(step.query_lens) == len(self.scheduler.running), "somebody was stalled"
+        assert len(self.scheduler.running) <= settings.max_num_seqs
+        left_out = [job for job in self.scheduler.running if not job.in_flight]
+        assert all(job.num_uncomputed > 1 for job in left_out), "a decode was stalled"
         if not settings.enable_chunked_prefill:
             ends = map(sum, zip(step.cached_lens, step.query_lens, strict=True))
-            assert list(ends) == [len(job.token_ids) for job in self.scheduler.running]
+            assert sorted(ends) == sorted(len(job.token_ids) for job in self.scheduler.running)
 
     def check_holders(self):
         held = {block for job in self.scheduler.running for block in job.blocks}
         assert len(held) == self.scheduler.pool.num_used
         assert all(0 <= block < self.scheduler.pool.num_blocks for block in held)
-        assert not any(job.blocks for job in self.scheduler.waiting)
+        assert not any(job.blocks for job in self.waiting)
+
+    def check_salts(self, chunks):
+        size = self.config.settings.block_size
+        for job, start, end, _ in chunks:
+            read = job.blocks[: start // size]
+            assert all(self.salts[block] == job.salt for block in read), "a salt was crossed"
+            self.salts.update(dict.fromkeys(job.blocks[len(read) : -(-end // size)], job.salt))
+
+    def shrink(self):
+        if not (shrinkage := self.scheduler.pool.shrink()):
+            return
+        size = self.config.settings.block_size
+        for source, target in shrinkage.moves:
+            self.salts[target] = self.salts[source]
+            for row in range(size):
+                self.cache[target * size + row] = self.cache[source * size + row]
+        self.cache = {k: v for k, v in self.cache.items() if k < shrinkage.num_kept * size}
+
+    def steps_until_first_token(self, job, beside=lambda: None):
+        for count in range(1, 1000):
+            beside()
+            self.step()
+            if job.delivered:
+                return count
+        raise AssertionError("it starved")
 
     def drain(self, most_steps=20_000):
         steps = []
@@ -122,6 +167,7 @@ def test_every_row_is_delivered_once_from_the_right_context_and_no_block_leaks(s
     num_blocks = -(-max_len // block_size) * random.choice([1, 1, 2, 5])
     simulation = Simulation(
         num_blocks,
+        max_idle_blocks=random.choice([None, 0, 3]),
         block_size=block_size,
         max_model_len=max_len,
         max_num_seqs=random.choice([1, 3, 64]),
@@ -131,20 +177,23 @@ def test_every_row_is_delivered_once_from_the_right_context_and_no_block_leaks(s
     )
     scheduler = simulation.scheduler
     stems = [random.choices(range(3), k=max_len) for _ in range(2)]
-    jobs, aborted = [], set()
+    jobs, aborted, groups = [], set(), [None, None, object(), object()]
     for _ in range(100):
         if random.random() < 0.15:
             length = random.randrange(1, max_len)
             shared = random.randint(0, length)
             prompt = random.choice(stems)[:shared] + random.choices(range(3), k=length - shared)
+            caller = {"group": random.choice(groups), "salt": random.choice([None, None, "a", "b"])}
             for _ in range(random.choice([1, 1, 3])):
                 num_new = random.randint(1, max_len - length)
-                jobs.append(simulation.add(prompt, num_new, scores=random.random() < 0.2))
+                jobs.append(simulation.add(prompt, num_new, random.random() < 0.2, **caller))
         if jobs and random.random() < 0.05:
             aborted.add(victim := random.choice(jobs))
             scheduler.remove(victim)
-        if not scheduler.is_idle:
-            simulation.step()
+        if scheduler.is_idle:
+            simulation.shrink()
+        else:
+            simulation.step(random.choice([None, tokens(random.choice([0, 3, 20]))]))
     simulation.drain()
 
     for job in jobs:
@@ -192,11 +241,12 @@ def test_a_wholly_cached_prompt_still_computes_its_last_block():
     assert job.num_reused == 8
 
 
-def test_siblings_compute_their_prompt_once_and_hold_up_nobody():
+@pytest.mark.parametrize("group", [None, "one call"])
+def test_siblings_compute_their_prompt_once_and_hold_up_nobody(group):
     simulation = Simulation()
     for token in range(3):
         for _ in range(4):
-            simulation.add([token] * 41, 2)
+            simulation.add([token] * 41, 2, group=group)
     assert simulation.step().query_lens == [41] * 3
     assert simulation.step().query_lens == [1] * 12
 
@@ -206,7 +256,7 @@ def test_a_full_cache_preempts_the_youngest_without_thrashing():
     jobs = [simulation.add([index] * 6, 100) for index in range(8)]
     while not simulation.scheduler.num_preemptions:
         simulation.step()
-    assert simulation.scheduler.running + list(simulation.scheduler.waiting) == jobs
+    assert simulation.scheduler.running + simulation.waiting == jobs
     simulation.drain()
     assert simulation.scheduler.num_preemptions <= 2 * len(jobs)
     assert simulation.num_computed < 2 * sum(len(job.expected) for job in jobs)
@@ -219,3 +269,157 @@ def test_a_blocked_queue_is_not_searched_at_every_step(monkeypatch):
     simulation.step()
     monkeypatch.setattr(simulation.scheduler.pool, "find", None)
     assert [simulation.step().query_lens for _ in range(50)] == [[1]] * 50
+
+
+def test_an_allowance_limits_the_prompts_of_a_step_but_not_its_decodes():
+    simulation = Simulation()
+    for _ in range(3):
+        simulation.add([0], 50)
+    assert simulation.step(tokens(0)).query_lens == [1] * 3
+    simulation.add([1] * 15, 1)
+    simulation.add([2] * 15, 1)
+    chunks = [simulation.step(tokens(count)).query_lens[3:] for count in (0, 10, 10, 10)]
+    assert chunks == [[1], [10], [4, 6], [9]]
+
+
+@pytest.mark.parametrize("is_chunked", [True, False])
+@pytest.mark.parametrize("seats", [1, 256])
+def test_one_word_does_not_wait_for_another_callers_512_inputs(is_chunked, seats):
+    simulation = Simulation(
+        max_num_batched_tokens=100,
+        max_num_seqs=seats,
+        enable_chunked_prefill=is_chunked,
+        enable_prefix_caching=False,
+    )
+    for _ in range(512):
+        simulation.add([1] * 30, 1, scores=True, group="many")
+    simulation.step()
+    assert simulation.steps_until_first_token(simulation.add([2, 2], 1)) <= 2
+
+
+def test_two_callers_with_many_prompts_get_equal_shares():
+    simulation = Simulation(max_num_seqs=6, enable_prefix_caching=False)
+    first = [simulation.add([1] * 9, 7, group="first") for _ in range(100)]
+    simulation.step()
+    second = [simulation.add([2] * 9, 7, group="second") for _ in range(100)]
+    for _ in range(70):
+        simulation.step()
+    counts = [sum(len(job.delivered) for job in jobs) for jobs in (first, second)]
+    assert abs(counts[0] - counts[1]) <= 14
+    assert simulation.scheduler.num_preemptions == 3
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"max_num_seqs": 8},
+        {"max_num_batched_tokens": 8},
+        {"num_blocks": 30},
+        {"max_num_batched_tokens": 9, "enable_chunked_prefill": False},
+    ],
+    ids=["seats", "tokens", "blocks", "whole prompts"],
+)
+def test_a_newcomer_displaces_choices_that_have_taken_everything(settings):
+    simulation = Simulation(**settings)
+    choices = [simulation.add([1], 8, group="n") for _ in range(10)]
+    choices += [simulation.add([1], 100, group="n") for _ in range(20)]
+    for _ in range(30):
+        simulation.step()
+    newcomer = simulation.add([2, 2], 3)
+    assert simulation.steps_until_first_token(newcomer) <= 2
+    assert not simulation.scheduler.is_idle
+    while not all(job.token_ids == job.expected for job in choices[:12]):
+        simulation.step()
+
+
+def test_the_caller_with_most_sequences_loses_one_when_the_cache_fills():
+    simulation = Simulation(30, enable_prefix_caching=False)
+    for _ in range(4):
+        simulation.add([1], 60, group="n")
+    simulation.step()
+    youngest = simulation.add([2], 60)
+    for _ in range(30):
+        simulation.step()
+    assert simulation.scheduler.num_preemptions
+    assert len(youngest.delivered) == 30
+
+
+def test_a_short_prompt_overtakes_a_long_one_which_still_gets_every_other_step():
+    simulation = Simulation(max_num_batched_tokens=10, enable_prefix_caching=False)
+    long = simulation.add([1] * 190, 1)
+    simulation.step()
+    assert simulation.steps_until_first_token(simulation.add([2] * 10, 1)) <= 2
+    left = long.num_uncomputed
+    count = simulation.steps_until_first_token(long, lambda: simulation.add([2] * 10, 1))
+    assert count <= 2 * left / 10
+
+
+def test_equally_long_prompts_finish_one_after_another():
+    simulation = Simulation(max_num_batched_tokens=10)
+    jobs = [simulation.add([token] * 50, 1) for token in range(3)]
+    assert [simulation.steps_until_first_token(job) for job in jobs] == [5, 5, 5]
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_nobody_waits_for_ever_behind_endless_newcomers(seed):
+    random = Random(seed)
+    is_chunked = random.random() < 0.7
+    simulation = Simulation(
+        random.choice([10, 25]),
+        max_num_seqs=random.choice([1, 2, 8]),
+        max_num_batched_tokens=random.choice([3, 16, 40]) if is_chunked else 40,
+        enable_chunked_prefill=is_chunked,
+    )
+
+    def call(longest):
+        group, length = object(), random.randint(1, longest)
+        prompts = [random.choices(range(3), k=length) for _ in range(random.choice([1, 3]))]
+        return [simulation.add(each, random.randint(1, 4), group=group) for each in prompts]
+
+    early, late = [job for _ in range(3) for job in call(36)], []
+    for _ in range(3000):
+        while len(simulation.scheduler.callers) < 6:
+            late += call(4)
+        simulation.step(random.choice([None, tokens(4)]))
+        if all(job.token_ids == job.expected for job in early + late[:10]):
+            return
+    raise AssertionError("somebody starved")
+
+
+def test_only_equal_salts_share_a_prompt_whether_cached_or_in_flight():
+    simulation = Simulation()
+    salts = [None, "a", "b"]
+    jobs = [simulation.add([1] * 13, 1, salt=salt) for salt in salts * 2]
+    assert simulation.step().query_lens == [13] * 3
+    simulation.drain()
+    jobs += [simulation.add([1] * 13, 1, salt=salt) for salt in ["a", "c", "\ud800"]]
+    simulation.drain()
+    assert [job.num_reused for job in jobs] == [0, 0, 0, 12, 12, 12, 12, 0, 0]
+
+
+def test_a_salt_that_spells_a_block_does_not_stand_for_it():
+    simulation = Simulation()
+    simulation.add([1] * 4 + [2] * 9, 1)
+    simulation.drain()
+    job = simulation.add([2] * 9, 1, salt=array("q", [1] * 4).tobytes().decode())
+    simulation.drain()
+    assert job.num_reused == 0
+
+
+def test_lone_requests_touch_few_blocks_and_a_long_conversation_still_hits():
+    simulation, random = Simulation(max_idle_blocks=10), Random(0)
+
+    def ask(prompt):
+        job = simulation.add(prompt, 2)
+        simulation.drain()
+        return job
+
+    for _ in range(200):
+        ask(random.choices(range(3), k=13))
+    assert max(simulation.salts) < 10 + 2 * 4
+    history = random.choices(range(3), k=150)
+    ask(history)
+    for _ in range(4):
+        ask(random.choices(range(3), k=13))
+        known, history = len(history), history + random.choices(range(3), k=12)
+        assert ask(history).num_reused == known // 4 * 4

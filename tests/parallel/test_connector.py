@@ -1,6 +1,8 @@
 """Engines that share prompts through a folder."""
 
 import fcntl
+import hashlib
+import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -101,6 +103,57 @@ def test_another_model_or_other_settings_get_nothing(start, decode, llama, tmp_p
         ]:
             engine.load(model, **settings)
             assert engine.generate(PROMPT, PREFILL)[0].num_cached_tokens == 0
+
+
+def test_engines_share_a_prompt_only_under_the_same_salt(start, tmp_path):
+    def count_cached(engine, salt):
+        params = SamplingParams(max_tokens=1, cache_salt=salt)
+        return engine.generate(PROMPT, params)[0].num_cached_tokens
+
+    salts = ["tenant-one", None, "tenant-two"]
+    with start() as first, start() as second:
+        assert [count_cached(first, salt) for salt in salts * 2] == [0] * 3 + [144] * 3
+        assert [count_cached(second, salt) for salt in [*salts, "tenant-3"]] == [144] * 3 + [0]
+    assert len(entries(tmp_path)) == 4 * 9
+    assert not any(b"tenant" in x.name.encode() + x.read_bytes() for x in entries(tmp_path))
+
+
+def test_an_unsalted_prompt_has_the_keys_of_version_1(start, tmp_path):
+    with start() as engine:
+        engine.generate(PROMPT[:40], PREFILL)
+        stated = engine.plan.kv_handshakes[0, 0]
+    fields = "version checkpoint dtype quantization cache_bits entry_tokens stage share"
+    text, names = json.dumps({name: stated[name] for name in fields.split()}), []
+    for tokens in PROMPT[:16], PROMPT[16:32]:
+        text += json.dumps(tokens)
+        names.append(hashlib.sha256(text.encode()).hexdigest())
+    assert stated["version"] == 1
+    assert [path.stem for path in entries(tmp_path)] == names
+
+
+def test_a_connector_that_knows_no_salts_gets_no_salted_prompt(llama):
+    calls = []
+
+    class ByTokensAlone(KvConnector):
+        def load(self, prefix, num_present, cache):
+            calls.append("load")
+            return 0
+
+        def save(self, prefix, cache):
+            calls.append("save")
+
+    class Supplier:
+        manifest = Manifest(contract=1, name="plain")
+
+        @hookimpl
+        def bedplate_kv_connector(self):
+            return ByTokensAlone()
+
+    with Engine(llama, plugins=[Supplier()], kv_connector="plain") as engine:
+        engine.generate(PROMPT, SamplingParams(max_tokens=1, cache_salt="mine"))
+        assert calls == []
+        engine.generate(PROMPT, PREFILL)
+    assert calls == ["load", "save"]
 
 
 def _flip_a_bit(path, _):

@@ -10,8 +10,10 @@ from typing import NamedTuple
 
 from loguru import logger
 
+from bedplate.engine.block_pool import Shrinkage
 from bedplate.engine.outbox import Outbox
 from bedplate.engine.outputs import Stats
+from bedplate.engine.pacing import Allowance
 from bedplate.engine.request import Member, Request
 from bedplate.engine.sampler import Floats
 from bedplate.engine.scheduler import Chunk, LoadBlocks, Scheduler
@@ -47,8 +49,10 @@ class Batcher:
         outbox: Outbox,
         speculator: Speculator | None = None,
         exchange: Exchange | None = None,
+        max_idle_blocks: int | None = None,
     ) -> None:
-        self._scheduler = Scheduler[Member](config, num_blocks, exchange.load if exchange else None)
+        load = exchange.load if exchange else None
+        self._scheduler = Scheduler[Member](config, num_blocks, load, max_idle_blocks)
         self._outbox = outbox
         self._speculator = speculator
         self._exchange = exchange
@@ -66,6 +70,14 @@ class Batcher:
     @property
     def num_sequences(self) -> int:
         return self._scheduler.num_sequences
+
+    @property
+    def num_decoding(self) -> int:
+        return self._scheduler.num_decoding
+
+    @property
+    def num_callers(self) -> int:
+        return len(self._scheduler.callers)
 
     def add(self, request: Request) -> None:
         self._open[request] = None
@@ -95,6 +107,10 @@ class Batcher:
         """The cache is gone. Nothing may be open."""
         self._scheduler.clear()
 
+    def shrink_cache(self) -> Shrinkage | None:
+        """As `BlockPool.shrink`, if no request is open."""
+        return self._scheduler.pool.shrink() if self.is_idle else None
+
     def fail_all(self, make_error: Callable[[], EngineError]) -> None:
         """End every request, without trusting the scheduler's state: it may be what failed."""
         for request in self._open:
@@ -104,10 +120,12 @@ class Batcher:
         self.flights.clear()
         self._scheduler.clear()
 
-    def begin(self, timer: StepTimer | None = None) -> Step | None:
+    def begin(
+        self, timer: StepTimer | None = None, allowance: Allowance | None = None
+    ) -> Step | None:
         """Return None if no sequence can run now."""
         self.waiting_room.release_ready()
-        if not (chunks := self._scheduler.schedule()):
+        if not (chunks := self._scheduler.schedule(allowance)):
             return None
         if self._speculator and self._speculator.pays_for(len(chunks)):
             propose = partial(self._speculator.propose, batch_size=len(chunks))
@@ -204,7 +222,7 @@ class Batcher:
         scheduler = self._scheduler
         return Stats(
             running=len(scheduler.running),
-            waiting=len(scheduler.waiting),
+            waiting=scheduler.callers.num_waiting,
             used_blocks=scheduler.pool.num_used,
             total_blocks=scheduler.pool.num_blocks,
             preemptions=scheduler.num_preemptions,

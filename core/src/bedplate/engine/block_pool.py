@@ -4,16 +4,28 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+
+class Shrinkage(NamedTuple):
+    """Copy each `(source, target)` of `moves`. Only the first `num_kept` blocks then matter."""
+
+    moves: list[tuple[int, int]]
+    num_kept: int
 
 
 class BlockPool:
     """Counts each block's holders. A published block stays findable until it is needed again.
 
     It keeps nothing for a block that was never used, so the pool's size costs nothing.
+    An idle block is a published one that nobody holds. Once they outnumber `max_idle` plus the
+    blocks of the longest sequence so far, the oldest is reused before a new block is touched.
     """
 
-    def __init__(self, num_blocks: int) -> None:
+    def __init__(self, num_blocks: int, max_idle: int | None = None) -> None:
         self.num_blocks = num_blocks
+        self.max_idle = max_idle
+        self._longest = 0
         self._num_touched = 0
         self._holders: dict[int, int] = {}
         self._blank: list[int] = []
@@ -34,12 +46,11 @@ class BlockPool:
         # Used blocks go first, since the system backs a page only once it is touched.
         if self._blank:
             block = self._blank.pop()
-        elif self._num_touched < self.num_blocks:
+        elif self._num_touched < self.num_blocks and len(self._evictable) <= self._idle_bound:
             block = self._num_touched
             self._num_touched += 1
         else:
-            block, _ = self._evictable.popitem(last=False)
-            del self._block_by_hash[self._hash_by_block.pop(block)]
+            block = self._evict()
         self._holders[block] = 1
         return block
 
@@ -71,6 +82,7 @@ class BlockPool:
 
     def release(self, blocks: Sequence[int]) -> None:
         """Let go of one sequence's blocks."""
+        self._longest = max(self._longest, len(blocks))
         # Backwards, so that the tail is evicted first: it is of no use without the head.
         for block in reversed(blocks):
             self._holders[block] -= 1
@@ -81,3 +93,32 @@ class BlockPool:
                 self._evictable[block] = None
             else:
                 self._blank.append(block)
+
+    def shrink(self) -> Shrinkage | None:
+        """After a burst, keep only the newest idle blocks, under the lowest numbers.
+
+        No block may be held. Return what the cache must do to match, or None if little is to gain.
+        """
+        num_kept = self._idle_bound
+        if self._num_touched <= num_kept + self._longest:  # as many as lone requests touch
+            return None
+        while len(self._evictable) > num_kept:
+            self._evict()
+        self._blank = [block for block in reversed(range(num_kept)) if block not in self._evictable]
+        moves = {block: self._blank.pop() for block in self._evictable if block >= num_kept}
+        for source, target in moves.items():
+            self._hash_by_block[target] = prefix_hash = self._hash_by_block.pop(source)
+            self._block_by_hash[prefix_hash] = target
+        self._evictable = OrderedDict.fromkeys(moves.get(block, block) for block in self._evictable)
+        self._num_touched = num_kept
+        return Shrinkage(list(moves.items()), num_kept)
+
+    @property
+    def _idle_bound(self) -> int:
+        # The longest sequence always fits, so that a conversation finds its previous turn.
+        return self.num_blocks if self.max_idle is None else self.max_idle + self._longest
+
+    def _evict(self) -> int:
+        block, _ = self._evictable.popitem(last=False)
+        del self._block_by_hash[self._hash_by_block.pop(block)]
+        return block

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
@@ -10,6 +11,7 @@ from typing import Any
 from bedplate.engine.batcher import Batcher, Exchange
 from bedplate.engine.outbox import Outbox
 from bedplate.engine.outputs import Stats
+from bedplate.engine.pacing import Pacer
 from bedplate.engine.request import Request
 from bedplate.engine.sampler import Floats
 from bedplate.engine.speculation import Speculator
@@ -35,6 +37,7 @@ class Dispatcher:
         speculator: Speculator | None = None,
         *,
         in_step: bool = False,
+        max_idle_blocks: int | None = None,
     ) -> None:
         settings = config.settings
         self._workers = workers
@@ -43,10 +46,21 @@ class Dispatcher:
         self._idle_step = _idle_step(config, num_blocks) if in_step else None
         self._finished: list[tuple[int, Floats]] = []
         self._everyone = [
-            Batcher(config, num_blocks, self._outbox, speculator, self._exchange(config, replica))
+            Batcher(
+                config,
+                num_blocks,
+                self._outbox,
+                speculator,
+                self._exchange(config, replica),
+                max_idle_blocks,
+            )
             for replica in range(settings.data_parallel_size)
         ]
         self._living = dict(enumerate(self._everyone))
+        shared = Pacer()
+        self._pacers = [shared if in_step else Pacer() for _ in self._everyone]
+        self._stopwatches: list[deque[Callable[[], None]]] = [deque() for _ in self._everyone]
+        """For each replica's steps in flight, what tells its pacer that the step has run."""
         self._num_begun = 0
         self.num_steps = 0
         """Those that have finished."""
@@ -103,6 +117,7 @@ class Dispatcher:
         finished, self._finished = self._finished, []
         for replica, logits in finished:
             if self._everyone[replica].flights:
+                self._stopwatches[replica].popleft()()
                 self._everyone[replica].finish(logits)
                 self.num_steps += 1
 
@@ -118,8 +133,16 @@ class Dispatcher:
         if self.timeline:
             lane = replica * self._depth + batcher.num_begun % self._depth
             timer = StepTimer(self.timeline, self._num_begun, lane)
-        step = batcher.begin(timer)
-        self._num_begun += step is not None
+        pacer = self._pacers[replica]
+        held_up = list(self._living.values()) if self._idle_step else [batcher]
+        num_decoding = sum(each.num_decoding for each in held_up)
+        # A lone caller holds up only itself, so its steps are full, and the same in every run.
+        is_paced = num_decoding and sum(each.num_callers for each in held_up) > 1
+        step = batcher.begin(timer, pacer.allowance(num_decoding) if is_paced else None)
+        if step:
+            self._num_begun += 1
+            spans = ((chunk.start, chunk.end) for chunk in batcher.flights[-1].chunks)
+            self._stopwatches[replica].append(pacer.start(spans, num_decoding))
         return step
 
     def _begin_together(self, idle_step: Step) -> None:

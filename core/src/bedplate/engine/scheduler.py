@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
 from collections.abc import Callable, Iterable
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple
 
 from bedplate.engine.block_pool import BlockPool
-from bedplate.engine.sequence import SequenceState
+from bedplate.engine.callers import Callers, Line, SequenceT
+from bedplate.engine.pacing import Allowance
 from bedplate.plugin import Config, Step
 from bedplate.plugin.experimental import Prefix
 
-SequenceT = TypeVar("SequenceT", bound=SequenceState)
 LoadBlocks = Callable[[Prefix, int], int]
 """As `KvConnector.load`, for every rank of a replica."""
 
@@ -26,79 +25,109 @@ class Chunk(NamedTuple, Generic[SequenceT]):
 
 
 class Scheduler(Generic[SequenceT]):
-    """Continuous batching, first come first served.
+    """Continuous batching, shared fairly among callers.
 
-    A prompt is cut short only by a spent budget, and nothing is admitted behind it in that step.
-    So only the youngest running sequences can be in mid-prompt, and age puts decodes first.
+    Decodes go first. Callers then take turns, a prompt at a time: the one with the fewest sequences
+    running, and of those the one that has waited longest. Nobody is admitted past a prompt that
+    lacks room. While a prompt takes several steps, every other step puts shorter prompts first.
 
     A pipeline has a step in flight for each stage, and the sequences are shared among those.
     Every rank runs steps in order, so a block can be handed on while a step still writes to it.
     """
 
-    def __init__(self, config: Config, num_blocks: int, load: LoadBlocks | None = None) -> None:
+    def __init__(
+        self,
+        config: Config,
+        num_blocks: int,
+        load: LoadBlocks | None = None,
+        max_idle_blocks: int | None = None,
+    ) -> None:
         self._load = load
-        self._settings = config.settings
-        self._block_size = config.settings.block_size
+        self._settings = settings = config.settings
+        self._block_size = settings.block_size
         self._max_rows = config.max_rows
-        self.pool = BlockPool(num_blocks)
+        # Each running sequence must be able to decode in every round of the pipeline.
+        self._max_running = min(
+            settings.max_num_seqs, settings.max_num_batched_tokens * settings.pipeline_parallel_size
+        )
+        self.pool = BlockPool(num_blocks, max_idle_blocks)
         self._num_slots = config.num_state_slots
         self._free_slots = list(reversed(range(self._num_slots)))
-        self.running: list[SequenceT] = []  # oldest first
-        self.waiting: OrderedDict[SequenceT, None] = OrderedDict()
+        self.callers = Callers[SequenceT]()
         self.num_preemptions = 0
-        # Once room has run out, nobody is admitted until somebody leaves. Trying sooner would
-        # only bring back what was just preempted.
+        # Once room has run out, nobody is admitted until somebody leaves or a new caller comes.
+        # Trying sooner would only bring back what was just preempted.
         self._is_full = False
+        self._was_shortest_first = False
         self._chunks: list[Chunk[SequenceT]] = []
         self._tokens_left = self._rows_left = self._seats_left = 0
 
     @property
+    def running(self) -> list[SequenceT]:
+        return self.callers.running
+
+    @property
     def is_idle(self) -> bool:
-        return not (self.running or self.waiting)
+        return not self.callers
 
     @property
     def num_sequences(self) -> int:
-        return len(self.running) + len(self.waiting)
+        return len(self.running) + self.callers.num_waiting
+
+    @property
+    def num_decoding(self) -> int:
+        """How many sequences are past their prompts, or will be once their step has run."""
+        return sum(
+            each.in_flight.end == len(each.token_ids)
+            if isinstance(each.in_flight, Chunk)
+            else each.num_uncomputed == 1
+            for each in self.running
+        )
 
     def add(self, sequence: SequenceT) -> None:
         """Queue a sequence. Its `max_len` must fit the cache."""
-        self.waiting[sequence] = None
+        num_before = len(self.callers)
+        self.callers.add(sequence)
+        if len(self.callers) > num_before:
+            self._is_full = False
 
     def remove(self, sequence: SequenceT) -> None:
         """Drop a finished or aborted sequence, if it is still here."""
-        if sequence in self.waiting:
-            del self.waiting[sequence]
-        elif sequence.blocks:
-            self.running.remove(sequence)
+        self.callers.remove(sequence)
+        if sequence.blocks:
             self._release(sequence)
         self._is_full = False
 
     def clear(self) -> None:
         """Forget every sequence, and all that the cache holds."""
-        self.running.clear()
-        self.waiting.clear()
-        self.pool = BlockPool(self.pool.num_blocks)
+        self.callers = Callers()
+        self.pool = BlockPool(self.pool.num_blocks, self.pool.max_idle)
         self._free_slots = list(reversed(range(self._num_slots)))
         self._is_full = False
 
-    def schedule(self) -> list[Chunk[SequenceT]]:
-        """Return the next step's chunks: at least one, unless it is idle or has to wait."""
+    def schedule(self, allowance: Allowance | None = None) -> list[Chunk[SequenceT]]:
+        """Return the next step's chunks: at least one, unless it is idle or has to wait.
+
+        `allowance` limits the tokens of prompts, if they may be cut.
+        """
+        is_chunked = self._settings.enable_chunked_prefill
+        self._grow_running()
+        if self.callers.num_waiting and len(self.callers) > 1:
+            self._share_out()
         self._tokens_left = self._settings.max_num_batched_tokens
         self._rows_left = self._max_rows
-        most = min(self.num_sequences, self._settings.max_num_seqs)
-        if self._is_full:
-            most = len(self.running)
+        most = len(self.running) if self._is_full else min(self.num_sequences, self._max_running)
         self._seats_left = -(-most // self._settings.pipeline_parallel_size)
-        for sequence in self.running:  # preemption shortens the list from its far end
-            if self._is_spent:
-                break
+        unfinished = []
+        for sequence in self.running:
             if sequence.awaited or sequence.in_flight:
                 continue
-            has_room = len(sequence.token_ids) <= len(sequence.blocks) * self._block_size
-            if has_room or self._grow(sequence):
-                self._take_chunk(sequence)
-        if self.waiting and not self._is_full:
-            self._admit_waiting()
+            if sequence.num_uncomputed > 1:
+                unfinished.append(sequence)
+            elif not self._is_spent:
+                self._take_chunk(sequence, None)
+        if unfinished or (self.callers.num_waiting and not self._is_full):
+            self._take_prompts(unfinished, allowance if is_chunked else None)
         chunks, self._chunks = self._chunks, []
         return chunks
 
@@ -176,17 +205,21 @@ class Scheduler(Generic[SequenceT]):
         """Return the whole blocks among its first tokens."""
         count = num_tokens // self._block_size
         token_ids = sequence.token_ids[: count * self._block_size]
-        return Prefix(token_ids=token_ids, blocks=sequence.blocks[:count])
+        return Prefix(
+            token_ids=token_ids, blocks=sequence.blocks[:count], salt_digest=sequence.salt_digest
+        )
 
     @property
     def _is_spent(self) -> bool:
         return not (self._tokens_left and self._rows_left and self._seats_left)
 
-    def _take_chunk(self, sequence: SequenceT) -> None:
+    def _take_chunk(self, sequence: SequenceT, allowance: Allowance | None) -> None:
         start = sequence.num_computed
         end = min(
             len(sequence.token_ids), start + self._tokens_left, sequence.next_row + self._rows_left
         )
+        if allowance and sequence.num_uncomputed > 1:  # One token costs only what a decode does.
+            end = start + allowance.take(start, end - start)
         num_rows = max(0, end - sequence.next_row)
         self._tokens_left -= end - start
         self._rows_left -= num_rows
@@ -194,64 +227,115 @@ class Scheduler(Generic[SequenceT]):
         sequence.in_flight = chunk = Chunk(sequence, start, end, num_rows)
         self._chunks.append(chunk)
 
-    def _grow(self, sequence: SequenceT) -> bool:
-        """Give it one more block, preempting the youngest. Return False if that was itself."""
-        while not self.pool.num_free:
-            youngest = self.running.pop()
-            self._release(youngest)
-            self.waiting[youngest] = None
-            self.waiting.move_to_end(youngest, last=False)
-            self.num_preemptions += 1
-            self._is_full = True
-            if youngest is sequence:
-                return False
-        sequence.blocks.append(self.pool.allocate())
-        return True
+    def _grow_running(self) -> None:
+        """Give a block to each sequence that has filled its last, preempting others if need be."""
+        size = self._block_size
+        for sequence in [x for x in self.running if len(x.token_ids) > len(x.blocks) * size]:
+            while sequence.blocks and not self.pool.num_free:
+                self._preempt(self.callers.first_to_yield())
+                self._is_full = True
+            if sequence.blocks:
+                sequence.blocks.append(self.pool.allocate())
 
-    def _admit_waiting(self) -> None:
-        num_before = len(self.running)
-        seats = self._settings.max_num_seqs - num_before
-        upcoming: set[bytes] = set()  # blocks that prompts in flight are about to publish
-        for youngest in self.running[-self._settings.pipeline_parallel_size :]:
-            upcoming.update(self._upcoming_hashes(youngest) if youngest.in_flight else ())
-        for _, sequence in zip(range(seats), self.waiting, strict=False):
-            if self._is_spent:
-                break
-            if sequence.awaited:
+    def _preempt(self, sequence: SequenceT) -> None:
+        self.callers.requeue(sequence)
+        self._release(sequence)
+        self.num_preemptions += 1
+
+    def _share_out(self) -> None:
+        """Admit the first in line, if need be in the place of a caller that has two more running.
+
+        Only a caller with nothing running takes blocks, since that may preempt many for one.
+        """
+        if not self.running:
+            return
+        line = Line(self.callers, [x for x in self.running if x.num_uncomputed > 1], 1)
+        sequence = line.pop()
+        if sequence is None or sequence.blocks or sequence.awaited:
+            return
+        own = self.callers.of(sequence)
+
+        def is_owed() -> bool:
+            return self.callers.of(self.callers.first_to_yield()).num_running > own.num_running + 1
+
+        if not is_owed() or (found := self._find(sequence, self._upcoming())) is None:
+            return
+        while not self._has_room(sequence, found):
+            if own.num_running or not is_owed():
+                return
+            self._preempt(self.callers.first_to_yield())
+        if len(self.running) >= self._max_running:
+            self._preempt(self.callers.first_to_yield())
+        self._admit(sequence, found)
+
+    def _take_prompts(self, unfinished: list[SequenceT], allowance: Allowance | None) -> None:
+        """Fill the rest of the step with prompts: those that have begun, and new ones."""
+        if self._is_spent:
+            return
+        line = Line(self.callers, unfinished, self._max_running)
+        is_chunked = self._settings.enable_chunked_prefill
+        # Overtaking costs a prompt that has begun no room, so it cannot be kept out for ever.
+        self._was_shortest_first = is_chunked and line.has_begun and not self._was_shortest_first
+        if self._was_shortest_first:
+            line.put_shortest_first()
+        upcoming = self._upcoming() if self.callers.num_waiting else set()
+        is_open, num_reserved = not self._is_full, 0
+        while not (self._is_spent or (allowance and allowance.is_spent)):
+            if (sequence := line.pop(with_waiting=is_open)) is None:
+                return
+            found = None if sequence.blocks else self._find(sequence, upcoming)
+            has_seat = len(self.running) + num_reserved < self._max_running
+            if not sequence.blocks and has_seat and (found is None or sequence.awaited):
+                num_reserved += 1  # It keeps its seat and its place, for a later step.
                 continue
-            hashes = self._reusable_hashes(sequence)
-            found = self.pool.find(hashes)
-            if len(found) < len(hashes) and hashes[len(found)] in upcoming:
-                continue  # It keeps its seat and its place, and shares that work a step later.
-            if not self._admit(sequence, found):
-                break
-            upcoming.update(self._upcoming_hashes(sequence))
-        for sequence in self.running[num_before:]:
-            del self.waiting[sequence]
+            if not sequence.blocks and not (has_seat and self._has_room(sequence, found or [])):
+                is_open = False
+                self._is_full = not (num_reserved or self._was_shortest_first)
+                continue
+            num_new = sequence.num_uncomputed - len(found or ()) * self._block_size
+            if not is_chunked and num_new > self._tokens_left:
+                return
+            if found is not None:
+                self._admit(sequence, found)
+                upcoming.update(self._upcoming_hashes(sequence))
+            self._take_chunk(sequence, allowance)
+            if self._chunks[-1].end == len(sequence.token_ids):
+                self.callers.end_turn(self.callers.of(sequence))
 
-    def _admit(self, sequence: SequenceT, found: list[int]) -> bool:
+    def _upcoming(self) -> set[bytes]:
+        """Return the hashes of the blocks that running prompts have yet to publish."""
+        prompts = (each for each in self.running if each.num_uncomputed > 1)
+        return {prefix_hash for each in prompts for prefix_hash in self._upcoming_hashes(each)}
+
+    def _find(self, sequence: SequenceT, upcoming: set[bytes]) -> list[int] | None:
+        """Return its cached blocks, or None if it should wait to share the next one too."""
+        hashes = self._reusable_hashes(sequence)
+        found = self.pool.find(hashes)
+        return None if len(found) < len(hashes) and hashes[len(found)] in upcoming else found
+
+    def _has_room(self, sequence: SequenceT, found: list[int]) -> bool:
+        """Whether its whole prompt fits the cache and, if it may not be cut, a step."""
+        settings, length = self._settings, len(sequence.token_ids)
+        if not settings.enable_chunked_prefill:
+            num_new = length - len(found) * self._block_size
+            if num_new > settings.max_num_batched_tokens - len(self.running):
+                return False
+        num_fresh = self._blocks_for(length) - len(found)
+        return self._leaves_room(self.pool.num_free - num_fresh - self.pool.count_unheld(found))
+
+    def _admit(self, sequence: SequenceT, found: list[int]) -> None:
         """Start it with blocks for its whole prompt, so that it cannot get stuck halfway."""
-        num_reused = len(found) * self._block_size
-        num_new = len(sequence.token_ids) - num_reused
-        if not self._settings.enable_chunked_prefill and num_new > self._tokens_left:
-            self._is_full = num_new > self._settings.max_num_batched_tokens - len(self.running)
-            return False
         num_fresh = self._blocks_for(len(sequence.token_ids)) - len(found)
-        if not self._leaves_room(self.pool.num_free - num_fresh - self.pool.count_unheld(found)):
-            self._is_full = True
-            return False
         self.pool.share(found)
         sequence.blocks = found + [self.pool.allocate() for _ in range(num_fresh)]
-        sequence.num_computed = num_reused
+        sequence.num_computed = len(found) * self._block_size
         if self._load:
             self._load_blocks(sequence, len(found), self._load)
         if self._num_slots:
             sequence.state_slot = self._free_slots.pop()
         if sequence.num_reused is None:
             sequence.num_reused = sequence.num_computed
-        self.running.append(sequence)
-        self._take_chunk(sequence)
-        return True
+        self.callers.start(sequence)
 
     def _load_blocks(self, sequence: SequenceT, num_present: int, load: LoadBlocks) -> None:
         prefix = self.prefix_of(sequence, sequence.next_row)

@@ -22,10 +22,10 @@ class SequenceState:
         group: object = None,
     ) -> None:
         self.token_ids = list(prompt)
-        self.cache_salt = cache_salt
-        """Only sequences with the same salt share cached blocks."""
-        self.group = group
-        """One object for all the sequences of one call, compared by identity. None: it is alone."""
+        self.salt_digest = None if cache_salt is None else _digest_salt(cache_salt)
+        """Only sequences with the same salt share cached blocks. The salt itself is not kept."""
+        self.group = object() if group is None else group
+        """One object for all the sequences of one call, compared by identity."""
         self.max_len = max_len
         """It never has more tokens in the cache."""
         self.next_row = 0 if wants_every_row else len(prompt) - 1
@@ -44,13 +44,23 @@ class SequenceState:
         """Its chunk in a step that has not finished. Until that has, it is in no other."""
         self._hashes: list[bytes] = []
 
+    @property
+    def num_uncomputed(self) -> int:
+        """How many of its tokens are not in the cache: one, while it decodes."""
+        return len(self.token_ids) - self.num_computed
+
     def prefix_hashes(self, block_size: int) -> list[bytes]:
-        """Return, for each full block, a hash of every token up to its end."""
+        """Return, for each full block, a hash of the salt and every token up to its end."""
         hashes = self._hashes
         for index in range(len(hashes), len(self.token_ids) // block_size):
             tokens = array("q", self.token_ids[index * block_size : (index + 1) * block_size])
             # Cryptographic, since a collision would serve one user another's context.
-            digest = hashlib.sha256(hashes[-1] if hashes else b"")
+            digest = hashlib.sha256(hashes[-1] if hashes else self.salt_digest or b"")
             digest.update(tokens)
             hashes.append(digest.digest())
         return hashes
+
+
+def _digest_salt(salt: str) -> bytes:
+    # Not the blocks' hash function, or a salt that spells a block's tokens would stand for it.
+    return hashlib.sha3_256(salt.encode(errors="surrogatepass")).digest()

@@ -16,6 +16,7 @@ from bedplate.engine.tracer import Tracer, prepare_folder
 from bedplate.plugin import Config, EngineError, MemoryTag, ModelError, Progress
 from bedplate.worker.launch import Launch
 from bedplate.worker.plan import ALL_TAGS, Plan
+from bedplate.worker.sizing import max_idle_blocks
 from bedplate.worker.workers import Workers
 
 
@@ -127,7 +128,12 @@ class Station:
         self._config = plan.config
         in_step = intake.launch.replicas_in_step
         self.dispatcher = Dispatcher(
-            plan.config, plan.num_blocks, self.workers, speculator, in_step=in_step
+            plan.config,
+            plan.num_blocks,
+            self.workers,
+            speculator,
+            in_step=in_step,
+            max_idle_blocks=max_idle_blocks(plan),
         )
         self.held, self.intake = ALL_TAGS, intake
 

@@ -25,6 +25,8 @@ _log = Logger("folder")
 
 
 class FolderConnector(KvConnector):
+    supports_salt = True
+
     def __init__(self, config: Config, checksum: str) -> None:
         options, settings, place = config.options(FolderOptions), config.settings, config.placement
         assert options.path
@@ -60,7 +62,7 @@ class FolderConnector(KvConnector):
     def load(self, prefix: Prefix, num_present: int, cache: Cache) -> int:
         if self._role == "producer":
             return 0
-        keys, end = self._keys(prefix.token_ids), num_present
+        keys, end = self._keys(prefix), num_present
         for block in prefix.blocks[num_present:]:
             if (tensors := self._read_block(self._of_block(keys, end))) is None:
                 break
@@ -74,7 +76,7 @@ class FolderConnector(KvConnector):
     def save(self, prefix: Prefix, cache: Cache) -> None:
         if self._role == "consumer":
             return
-        keys, now_ns = self._keys(prefix.token_ids), time.time_ns()
+        keys, now_ns = self._keys(prefix), time.time_ns()
         # A prompt's end is of no use without its start, so it is dated earlier, and goes first.
         dates = {key: now_ns - 1000 * index for index, key in enumerate(keys)}
         missing = {key for key in keys if not self._folder.redate(key, dates[key])}
@@ -85,9 +87,12 @@ class FolderConnector(KvConnector):
                 if key in missing and not self._folder.write(key, encode(key, tensors), dates[key]):
                     return
 
-    def _keys(self, token_ids: Sequence[int]) -> list[str]:
-        """Each covers the model, the settings, and every token up to its entry's end."""
-        digest, keys = hashlib.sha256(json.dumps(self._identity).encode()), []
+    def _keys(self, prefix: Prefix) -> list[str]:
+        """Each covers the model, the settings, any salt, and every token up to its entry's end."""
+        identity, token_ids = self._identity, prefix.token_ids
+        if prefix.salt_digest is not None:
+            identity = {**identity, "salt": prefix.salt_digest.hex()}
+        digest, keys = hashlib.sha256(json.dumps(identity).encode()), []
         for start in range(0, len(token_ids), self._tokens):
             digest.update(json.dumps(list(token_ids[start : start + self._tokens])).encode())
             keys.append(digest.hexdigest())

@@ -73,6 +73,13 @@ class Cache(ABC):
             for layer in self.paged_layers:
                 self.write_block(layer, target, *self.read_block(layer, source))
 
+    def discard_blocks(self, first: int) -> None:
+        """Blocks from `first` on hold nothing of use, so their memory may go back to the system.
+
+        They must still work when next written. It is called on an idle engine, and only if a
+        `MemoryLimit` has `idle_bytes`.
+        """
+
     def close(self) -> None:
         """Free the memory. Runners have released the cache by now."""
         self.layers = ()

@@ -55,6 +55,11 @@ class MemoryLimit:
     reason: str
     by: str = ""
     """The plugin's name. The core fills it in."""
+    idle_bytes: int | None = None
+    """How much to keep of prefixes that no request holds, beyond the longest sequence so far.
+
+    It is for memory that costs nothing until it is used. None keeps them while there is room.
+    """
 
 
 def format_bytes(size_bytes: int) -> str:

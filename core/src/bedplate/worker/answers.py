@@ -130,7 +130,9 @@ def _determine_memory(answer: Any, _: Arguments) -> None:
 
 def _limit_memory(answer: Any, _: Arguments) -> None:
     _expect(
-        isinstance(answer, MemoryLimit) and _is_size(answer.cache_bytes),
+        isinstance(answer, MemoryLimit)
+        and _is_size(answer.cache_bytes)
+        and (answer.idle_bytes is None or _is_size(answer.idle_bytes)),
         "a MemoryLimit in whole bytes, not negative",
     )
 

@@ -141,6 +141,12 @@ class Deployment:
         assert self._cache
         self._transfer.save(prefix, self._cache)
 
+    def shrink_cache(self, moves: Sequence[tuple[int, int]], num_kept: int) -> None:
+        assert self._cache
+        with self._phases.reporting("shrink the cache"):
+            self._cache.copy_blocks(moves)
+            self._cache.discard_blocks(num_kept)
+
     def settle(self) -> None:
         """Drop what only the weights that were loaded last would need."""
         transfer, self._transfer = self._transfer, None

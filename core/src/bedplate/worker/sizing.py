@@ -22,6 +22,7 @@ from bedplate.plugin import (
 )
 from bedplate.worker.defaults import CORE
 from bedplate.worker.peers import Peers
+from bedplate.worker.plan import Plan
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -128,6 +129,17 @@ def size_cache(
         limits=tuple(limits),
         adjustments=tuple(adjustments),
     )
+
+
+def max_idle_blocks(plan: Plan) -> int | None:
+    """Return the least `MemoryLimit.idle_bytes` of any rank, in blocks, or None without one."""
+    counts = (
+        limit.idle_bytes // rank.cache_cost.bytes_per_block
+        for rank in plan.ranks or [plan]
+        for limit in rank.limits
+        if limit.idle_bytes is not None and rank.cache_cost.bytes_per_block
+    )
+    return min(counts, default=None)
 
 
 def _explain_budget(config: Config, budget: MemoryBudget) -> str:

@@ -21,6 +21,8 @@ class Transfer:
         self._reported: set[tuple[str, type]] = set()
 
     def load(self, prefix: Prefix, num_present: int, cache: Cache) -> int:
+        if not self._may_see(prefix):
+            return 0
         try:
             count = self.connector.load(prefix, num_present, cache)
             if not (isinstance(count, int) and 0 <= count <= len(prefix.blocks) - num_present):
@@ -31,10 +33,16 @@ class Transfer:
         return count
 
     def save(self, prefix: Prefix, cache: Cache) -> None:
+        if not self._may_see(prefix):
+            return
         try:
             self.connector.save(prefix, cache)
         except Exception as error:
             self._report("save", error)
+
+    def _may_see(self, prefix: Prefix) -> bool:
+        """A connector that matches by tokens alone would share a prompt across salts."""
+        return prefix.salt_digest is None or self.connector.supports_salt
 
     def _report(self, task: str, error: Exception) -> None:
         """It may well fail for every request."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -103,6 +103,10 @@ class Worker:
     def save_blocks(self, prefix: Prefix) -> None:
         assert self._active
         self._active.save_blocks(prefix)
+
+    def shrink_cache(self, moves: Sequence[tuple[int, int]], num_kept: int) -> None:
+        assert self._active
+        self._active.shrink_cache(moves, num_kept)
 
     def held(self) -> frozenset[MemoryTag] | None:
         """Return what the model has on the device, or None if there is no model."""

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from bedplate.plugin import BudgetItem, CacheCost, Config, MemoryBudget, MemoryLimit, MemoryReading
 
+_IDLE_SHARE = 1 / 16
+
 
 def itemise_memory(
     config: Config,
@@ -30,11 +32,17 @@ def itemise_memory(
     return MemoryBudget(total_bytes=memory.total_bytes, items=items)
 
 
-def limit_to_need(config: Config, cost: CacheCost) -> MemoryLimit | None:
+def limit_cache(config: Config, budget: MemoryBudget, cost: CacheCost) -> MemoryLimit | None:
+    """Return the default cache's size, and how much of it idle prefixes may keep resident."""
     settings = config.settings
     if settings.kv_cache_memory_bytes is not None or not cost.bytes_per_block:
         return None
-    return MemoryLimit(
-        cache_bytes=cost.total_bytes(settings.max_num_seqs * config.max_blocks_per_seq),
-        reason=f"{settings.max_num_seqs} sequences of {config.max_model_len} tokens need no more",
-    )
+    context, half_bytes = config.max_model_len, budget.cache_bytes // 2
+    size_bytes = cost.total_bytes(settings.max_num_seqs * config.max_blocks_per_seq)
+    reason = f"{settings.max_num_seqs} sequences of {context} tokens need no more"
+    if config.is_default("memory_utilization") and half_bytes < size_bytes:
+        size_bytes, reason = half_bytes, "half of what is free is left to other programs"
+        if half_bytes < (context_bytes := cost.total_bytes(config.max_blocks_per_seq)):
+            size_bytes, reason = context_bytes, f"one sequence of {context} tokens needs that much"
+    idle_bytes = int(budget.cache_bytes * _IDLE_SHARE)
+    return MemoryLimit(cache_bytes=size_bytes, reason=reason, idle_bytes=idle_bytes)

@@ -27,7 +27,7 @@ from bedplate.plugin import (
     hookimpl,
 )
 from bedplate_cpu.adjustments import adjustments, refuse_unsupported
-from bedplate_cpu.budget import itemise_memory, limit_to_need
+from bedplate_cpu.budget import itemise_memory, limit_cache
 from bedplate_cpu.host import find_architecture, processor_name
 from bedplate_cpu.options import CpuOptions
 
@@ -103,8 +103,10 @@ def bedplate_determine_memory(
 
 
 @hookimpl
-def bedplate_limit_memory(config: Config, cost: CacheCost) -> MemoryLimit | None:
-    return limit_to_need(config, cost)
+def bedplate_limit_memory(
+    config: Config, budget: MemoryBudget, cost: CacheCost
+) -> MemoryLimit | None:
+    return limit_cache(config, budget, cost)
 
 
 @hookimpl

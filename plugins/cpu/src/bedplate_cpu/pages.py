@@ -35,6 +35,20 @@ def map_pages(size_bytes: int, purpose: str) -> Bytes:
     return whole[start : start + size_bytes]
 
 
+def discard_pages(pages: Bytes, start_bytes: int) -> None:
+    """Give the system back what follows `start_bytes` in a result of `map_pages`."""
+    whole = pages.base
+    assert isinstance(whole, np.ndarray)
+    assert isinstance(whole.base, memoryview)
+    mapping = whole.base.obj
+    assert isinstance(mapping, mmap.mmap)
+    # Whole huge pages only, since the system would in time fill a split one again.
+    start = pages.ctypes.data - whole.ctypes.data + start_bytes + -start_bytes % _HUGE_PAGE_BYTES
+    if start < len(mapping):
+        with contextlib.suppress(OSError):  # Locked memory stays.
+            mapping.madvise(mmap.MADV_DONTNEED, start)
+
+
 class Slabs:
     """Packs weights end to end, so that small ones share huge pages.
 

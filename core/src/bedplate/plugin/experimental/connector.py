@@ -17,6 +17,8 @@ class Prefix:
     token_ids: Sequence[int]
     blocks: Sequence[int]
     """Where the cache has it, or is to have it."""
+    salt_digest: bytes | None = None
+    """A hash of the request's `cache_salt`, if it has one. Prefixes match only if this does."""
 
 
 class KvConnector(ABC):
@@ -24,6 +26,9 @@ class KvConnector(ABC):
 
     An exception in `load` or `save` costs a warning, and the prompt is computed as usual.
     """
+
+    supports_salt: bool = False
+    """Whether it keys its entries by `Prefix.salt_digest` too. If not, it gets no salted prefix."""
 
     def handshake(self) -> Mapping[str, Any] | None:
         """Return plain data that a peer needs to reach this rank. It goes into `Plan`."""

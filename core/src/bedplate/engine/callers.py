@@ -1,0 +1,137 @@
+"""A scheduler's sequences, grouped by the call that made them, so that callers can take turns."""
+
+from __future__ import annotations
+
+from collections import OrderedDict, deque
+from collections.abc import Iterable, Iterator
+from heapq import heapify, heappop, heappush
+from itertools import count, islice
+from typing import Generic, TypeVar
+
+from bedplate.engine.sequence import SequenceState
+
+SequenceT = TypeVar("SequenceT", bound=SequenceState)
+
+
+class Caller(Generic[SequenceT]):
+    """The unfinished sequences of one call."""
+
+    def __init__(self, turn: int) -> None:
+        self.turn = turn
+        """Its place in the line, among callers with as many sequences running. Lower is sooner."""
+        self.waiting: OrderedDict[SequenceT, None] = OrderedDict()
+        self.num_running = 0
+
+
+class Callers(Generic[SequenceT]):
+    """Tracks which sequences wait and which run, and whose they are."""
+
+    def __init__(self) -> None:
+        self.running: list[SequenceT] = []  # oldest first
+        self.num_waiting = 0
+        # By identity, so any object can name a group. Its sequences keep it alive.
+        self._by_group: dict[int, Caller[SequenceT]] = {}
+        self._turns = count(1)
+
+    def __len__(self) -> int:
+        return len(self._by_group)
+
+    def __iter__(self) -> Iterator[Caller[SequenceT]]:
+        return iter(self._by_group.values())
+
+    def of(self, sequence: SequenceT) -> Caller[SequenceT]:
+        return self._by_group[id(sequence.group)]
+
+    def add(self, sequence: SequenceT) -> None:
+        if id(sequence.group) not in self._by_group:
+            self._by_group[id(sequence.group)] = Caller(next(self._turns))
+        self.of(sequence).waiting[sequence] = None
+        self.num_waiting += 1
+
+    def start(self, sequence: SequenceT) -> None:
+        """Move a sequence from waiting to running."""
+        caller = self.of(sequence)
+        del caller.waiting[sequence]
+        self.num_waiting -= 1
+        caller.num_running += 1
+        self.running.append(sequence)
+
+    def requeue(self, sequence: SequenceT) -> None:
+        """Move a running sequence back, to the very front of the line."""
+        caller = self.of(sequence)
+        self.running.remove(sequence)
+        caller.num_running -= 1
+        self.add(sequence)
+        caller.waiting.move_to_end(sequence, last=False)
+        caller.turn = -next(self._turns)
+
+    def remove(self, sequence: SequenceT) -> None:
+        """Forget a sequence, if it is here. It counts as running for as long as it has blocks."""
+        if (caller := self._by_group.get(id(sequence.group))) is None:
+            return
+        if sequence in caller.waiting:
+            del caller.waiting[sequence]
+            self.num_waiting -= 1
+        elif sequence.blocks:
+            self.running.remove(sequence)
+            caller.num_running -= 1
+        if not (caller.waiting or caller.num_running):
+            del self._by_group[id(sequence.group)]
+
+    def end_turn(self, caller: Caller[SequenceT]) -> None:
+        caller.turn = next(self._turns)
+
+    def first_to_yield(self) -> SequenceT:
+        """Return the youngest running sequence of the callers that have the most.
+
+        It is never the oldest of several, so that one always finishes.
+        """
+        return max(reversed(self.running), key=lambda sequence: self.of(sequence).num_running)
+
+
+class Line(Generic[SequenceT]):
+    """The order in which prompts are offered a place in one step.
+
+    Each caller's `begun` prompts come before its waiting ones, of which `depth` are looked at.
+    """
+
+    def __init__(self, callers: Callers[SequenceT], begun: Iterable[SequenceT], depth: int) -> None:
+        self._depth = depth
+        self._begun: dict[Caller[SequenceT], deque[SequenceT]] = {}
+        for sequence in begun:
+            self._begun.setdefault(callers.of(sequence), deque()).append(sequence)
+        self._waiting: dict[Caller[SequenceT], deque[SequenceT]] = {}
+        # Turns are unique, so two callers are never compared.
+        self._heap = [
+            (caller.num_running - len(self._begun.get(caller, ())), 0, caller.turn, caller)
+            for caller in callers
+            if caller.waiting or caller in self._begun
+        ]
+        heapify(self._heap)
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether the first prompt in line is running already."""
+        return bool(self._heap) and self._heap[0][-1] in self._begun
+
+    def put_shortest_first(self) -> None:
+        """Order the callers by the length of their next prompts instead. Call it before `pop`."""
+        self._heap = [
+            (0, next(iter(self._begun.get(caller) or caller.waiting)).num_uncomputed, turn, caller)
+            for *_, turn, caller in self._heap
+        ]
+        heapify(self._heap)
+
+    def pop(self, *, with_waiting: bool = True) -> SequenceT | None:
+        """Return the next prompt, which counts against its caller's place for the one after."""
+        while self._heap and (with_waiting or any(self._begun.values())):
+            share, length, turn, caller = heappop(self._heap)
+            prompts = self._begun.get(caller)
+            if not prompts and with_waiting:
+                if caller not in self._waiting:
+                    self._waiting[caller] = deque(islice(caller.waiting, self._depth))
+                prompts = self._waiting[caller]
+            if prompts:
+                heappush(self._heap, (share + 1, length, turn, caller))
+                return prompts.popleft()
+        return None
