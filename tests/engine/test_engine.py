@@ -7,6 +7,7 @@ import shutil
 
 import numpy as np
 import pytest
+import tokenizers
 import torch
 
 from bedplate import ContextLengthError, EngineError, RequestError, SamplingParams
@@ -160,6 +161,20 @@ def test_inputs_to_embed_are_cut_to_any_length(start, tmp_path):
     for truncate in (0, -1, 2.0, "yes", None):
         with pytest.raises(RequestError, match="truncate is"):
             engine.embed(text, truncate=truncate)
+
+
+def test_a_cut_text_keeps_its_special_tokens_and_some_of_its_own(start, tmp_path):
+    path = str(make_checkpoint(tmp_path, "bert") / "tokenizer.json")
+    tokenizer = tokenizers.Tokenizer.from_file(path)
+    tokenizer.post_processor = tokenizers.processors.BertProcessing(
+        ("<|im_end|>", 2), ("<|im_start|>", 1)
+    )
+    tokenizer.save(path)
+    engine = start(tmp_path)
+    (whole,) = engine.embedding_prompts("one two three")
+    assert engine.embedding_prompts("one two three", truncate=3) == [[1, whole[1], 2]]
+    with pytest.raises(RequestError, match="Truncate to 3 or more"):
+        engine.embed("one two three", truncate=2)
 
 
 def test_only_requests_with_the_same_salt_share_a_prompt(start):

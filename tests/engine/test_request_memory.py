@@ -70,6 +70,8 @@ def test_stops_are_indexed_once_and_dropped_with_their_requests(engine, monkeypa
     streams = [engine.stream([5], params.model_copy(update={"seed": n})) for n in range(3)]
     engine.generate([[5], [6]], params)
     assert len(built) == 1
+    engine.generate([5], params.model_copy(update={"cache_salt": "another client"}))
+    assert len(built) == 2
 
     for stream in streams:
         list(stream)
@@ -77,7 +79,7 @@ def test_stops_are_indexed_once_and_dropped_with_their_requests(engine, monkeypa
     engine.generate([5], SamplingParams(max_tokens=1))  # The loop may refer to its last request.
     gc.collect()
     engine.generate([5], params)
-    assert len(built) == 2
+    assert len(built) == 3
 
 
 def test_a_changed_bias_is_not_mistaken_for_the_old_one(engine):

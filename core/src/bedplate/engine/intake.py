@@ -180,9 +180,10 @@ class Intake:
         if isinstance(given, str):
             tokenizer = self._need_tokenizer("inputs")
             num_special = tokenizer.backend.num_special_tokens_to_add(False)
-            if limit <= num_special < context:
+            if truncate and limit <= num_special:
+                remedy = "Raise max_model_len" if context <= num_special else "Truncate"
                 raise RequestError(
-                    f"A text cut to {limit} tokens would hold only special tokens. Truncate to "
+                    f"A text cut to {limit} tokens would hold only special tokens. {remedy} to "
                     f"{num_special + 1} or more.",
                     "truncate",
                 )
@@ -271,9 +272,9 @@ class Intake:
     def _need_tokenizer(self, param: str) -> Tokenizer:
         if self._tokenizer is None:
             raise RequestError(
-                f"{self.launch.folder} has no tokenizer.json, so this model takes and gives only "
-                "token ids. A vocab.txt, a vocab.json or a sentencepiece tokenizer.model is "
-                "not read: convert it with transformers' save_pretrained.",
+                f"{self.launch.folder} has no tokenizer.json, vocab.txt, vocab.json, "
+                "tokenizer.model or sentencepiece.bpe.model, so this model takes and gives only "
+                "token ids. Copy its tokenizer's files there.",
                 param,
             )
         return self._tokenizer

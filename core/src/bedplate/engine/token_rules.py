@@ -48,6 +48,7 @@ class TokenRulesCache:
             tuple(params.stop_token_ids),
             tuple(params.stop),
             params.ignore_eos,
+            params.cache_salt,  # or a quick start would tell one client what another sent
         )
         rules = self._in_use.get(key)
         if rules is None:
