@@ -329,7 +329,7 @@ def test_a_stall_ends_by_the_clients_timeouts(hub, pauses, monkeypatch, stalled,
         with pytest.raises(ModelError, match=f"connection to {hub.url}"):
             find()
     assert set(waits) == {0.25 if stalled.startswith("GET") else 0.125}
-    assert len(waits) <= 7
+    assert len(waits) <= {"info": 1, "tree": 2}.get(stalled, 7)
 
 
 def test_other_users_of_the_client_keep_their_timeouts(hub):

@@ -78,13 +78,13 @@ def _size(name: str, commit: str, file: str) -> int:
 def _cache_listing(name: str, commit: str) -> None:
     """Have the client store the commit's list of files, which shows offline what is missing.
 
-    It does so as part of any `snapshot_download`. A start does not depend on it.
+    It does so as part of any `snapshot_download`. A start can do without, so it waits little.
     """
     store = partial(
         snapshot_download, name, revision=commit, allow_patterns=CONFIG, tqdm_class=_HiddenBar
     )
     with contextlib.suppress(ModelError):
-        call_hub(name, commit, store, pauses_s=())
+        call_hub(name, commit, store, pauses_s=(), most_tries=2)
 
 
 class _HiddenBar(tqdm):

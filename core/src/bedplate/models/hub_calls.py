@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any, TypeVar
@@ -16,16 +18,26 @@ T = TypeVar("T")
 PAUSES_S = (0.5, 1, 2, 4, 8)
 
 _BUSY_STATUSES = (408, 429, 500, 502, 503, 504)
-_in_our_call = ContextVar("in_our_call", default=False)
+# During a call of ours, how many more times each URL may be tried.
+_tries_left: ContextVar[dict[str, float] | None] = ContextVar("tries_left", default=None)
 
 
-def call_hub(name: str, revision: str, call: Callable[[], T], pauses_s: Sequence[float]) -> T:
-    """Return what `call` does, or raise `ModelError`. Retry after each pause if the hub is busy."""
-    token = _in_our_call.set(True)
+def call_hub(
+    name: str,
+    revision: str,
+    call: Callable[[], T],
+    pauses_s: Sequence[float],
+    most_tries: float = math.inf,
+) -> T:
+    """Return what `call` does, or raise `ModelError`. Retry after each pause if the hub is busy.
+
+    `most_tries` cuts the client's own retries short.
+    """
+    token = _tries_left.set(defaultdict(lambda: most_tries))
     try:
         hooks = get_session().event_hooks["request"]
-        if _set_timeout not in hooks:
-            hooks.append(_set_timeout)
+        if _limit_request not in hooks:
+            hooks.append(_limit_request)
         for pause_s in pauses_s:
             try:
                 return call()
@@ -40,16 +52,19 @@ def call_hub(name: str, revision: str, call: Callable[[], T], pauses_s: Sequence
     except Exception as error:
         raise ModelError(_explain(name, revision, error)) from error
     finally:
-        _in_our_call.reset(token)
+        _tries_left.reset(token)
 
 
-def _set_timeout(request: Any) -> None:
-    """Apply HF_HUB_ETAG_TIMEOUT where the client has no timeout, or a fixed one for a retry.
-
-    The session is the whole process's, so other code's requests are left as they are.
-    """
+def _limit_request(request: Any) -> None:
+    """Count it, and apply HF_HUB_ETAG_TIMEOUT where the client has no timeout or a fixed one."""
+    left = _tries_left.get()
+    if left is None:
+        return  # The session is the whole process's, and this request is not ours.
+    left[str(request.url)] -= 1
+    if left[str(request.url)] < 0:
+        raise ConnectionError("too many tries")
     timeouts = request.extensions["timeout"]
-    if _in_our_call.get() and (request.method == "HEAD" or timeouts["read"] is None):
+    if request.method == "HEAD" or timeouts["read"] is None:
         request.extensions["timeout"] = dict.fromkeys(timeouts, constants.HF_HUB_ETAG_TIMEOUT)
 
 
