@@ -124,6 +124,17 @@ def test_files_as_people_save_them(batch, save):
     assert answers(batch.records()) == clean
 
 
+@pytest.mark.parametrize("indent", [None, 2])
+def test_a_json_array_is_named_as_the_cause(batch, indent):
+    assert batch.run(json.dumps([{"prompt": "a"}], indent=indent).encode()) == 1
+    assert all("JSON Lines" in record["error"]["message"] for record in batch.records())
+
+
+def test_a_whole_number_with_a_point_is_an_id(batch):
+    assert batch.run(prompts(1, id=7.0)) == 0
+    assert b'"custom_id":7,' in batch.output.read_bytes()
+
+
 def test_utf_16_is_named_as_the_cause(batch):
     assert batch.run(prompts(3).decode().encode("utf-16")) == 1
     assert "UTF-8" in batch.stderr

@@ -41,9 +41,7 @@ async def answer_line(backend: Backend, line: Line, defaults: Mapping[str, Any])
     """A fault of the line is its outcome. A fault of the engine is raised, and ends the batch."""
     custom_id = None
     try:
-        if line.is_too_long:
-            raise too_large("line")
-        fields = parse_object(line.data, "line")
+        fields = _parse(line)
         custom_id = _take_id(fields)
         # Lines start in no fixed order, so they cannot draw their seeds from the engine.
         defaults = {**defaults, "seed": _seed_for(line, backend.engine.plan.seed)}
@@ -70,8 +68,26 @@ async def answer_line(backend: Backend, line: Line, defaults: Mapping[str, Any])
         return Outcome(line, custom_id, as_api_error(error))
 
 
+def _parse(line: Line) -> dict[str, Any]:
+    if line.is_too_long:
+        raise too_large("line")
+    try:
+        return parse_object(line.data, "line")
+    except ApiError as error:
+        if line.data.startswith(b"{") and line.data.endswith(b"}"):
+            raise
+        raise ApiError(
+            f"{error} The input is JSON Lines: one whole object on each line, with no array "
+            "around them and no comments.",
+            code=error.code,
+        ) from None
+
+
 def _take_id(fields: dict[str, Any]) -> str | int | None:
     given = [value for name in _ID_FIELDS if (value := fields.pop(name, None)) is not None]
+    # pandas writes 7.0 for 7 in a column with gaps.
+    if given and isinstance(given[0], float) and given[0].is_integer():
+        return int(given[0])
     if given and type(given[0]) not in (str, int):
         raise ApiError(f"custom_id is {reprlib.repr(given[0])}. Make it a string.", "custom_id")
     return given[0] if given else None
