@@ -140,7 +140,7 @@ def test_truncation_to_any_length(tmp_path, side):
     download(tmp_path, CASED, WHOLE, {"truncation_side": side})
     ours, theirs = Tokenizer(tmp_path), AutoTokenizer.from_pretrained(tmp_path)
     prose = (Path(__file__).parents[1] / "support/prose.txt").read_text()
-    for text in (prose * 20, "see " + "Q" * 70_000 + " this", " " * 70_000 + "a b c", "a b", ""):
+    for text in (prose * 4, "see " + "Q" * 70_000 + " this", " " * 70_000 + "a b c", "a b", ""):
         for limit in (2, 3, 4, 300):
             expected = theirs.encode(text, truncation=True, max_length=limit)
             is_cut = len(theirs.encode(text)) > limit

@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from bedplate import Engine, ModelError, UnsupportedError
+from bedplate import Engine, ModelError, SamplingParams, UnsupportedError
 from models.harness import TOKEN_IDS, edit_config, edit_tensors, load, run
 from support.checkpoints import RICHER_FAMILIES, make_checkpoint
 from support.oracle import mean_kl, oracle_logits
@@ -61,7 +61,9 @@ def test_qwen3_5_from_its_multimodal_checkpoint(tmp_path, checkpoint):
         expected = whole(torch.tensor([TOKEN_IDS])).logits[0]
     with Engine(tmp_path, plugins=[ReferenceDevice()]) as engine:
         assert mean_kl(expected, engine.logits(TOKEN_IDS)) < 1e-8
-        assert engine._service.intake._end_token_ids == {2}
+        ending = SamplingParams(max_tokens=2, logit_bias={2: 100}, temperature=0)
+        (output,) = engine.generate(TOKEN_IDS, ending)
+        assert (list(output.token_ids), output.finish_reason) == ([2], "stop")
 
 
 def test_configs_as_they_were_first_published(tmp_path):
