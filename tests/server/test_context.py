@@ -66,6 +66,7 @@ def test_the_client_sees_the_code_and_only_for_an_overflow(short):
         with pytest.raises(openai.BadRequestError) as caught:
             short.client.chat.completions.create(model=NAME, stream=True, **fields)
         assert caught.value.code == code
+        assert ("context_length_exceeded" in caught.value.body["message"]) == bool(code)
 
 
 def test_an_overflow_in_a_batch(model, tmp_path):

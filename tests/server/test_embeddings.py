@@ -8,7 +8,7 @@ from server.serving import CHAT, COMPLETIONS, HI, NAME, Puppeteer, Server, refus
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 ROUTE = "/v1/embeddings"
-TEXTS = ["Hi", "A longer text, with an owl: 🦉"]
+TEXTS = ["Hi", "A longer text, with an owl: 🦉", ""]
 
 
 @pytest.fixture(scope="module")
@@ -58,7 +58,7 @@ def test_truncation_keeps_the_start_and_the_special_tokens(encoder, library, len
 @pytest.mark.parametrize(
     "mistake",
     [
-        *({"input": bad} for bad in ("", [], [""], [-1], {}, ["a"] * 2049, None)),
+        *({"input": bad} for bad in ([], [[]], [-1], {}, ["a"] * 2049, None)),
         {"dimensions": 64},
         {"encoding_format": "hex"},
         *({"truncate_prompt_tokens": bad} for bad in (0, -2, 2, True)),
@@ -88,4 +88,4 @@ def test_a_batch_of_embeddings(library, tmp_path):
     bodies = [
         json.loads(line)["response"]["body"] for line in (tmp_path / "out").read_text().splitlines()
     ]
-    assert [body["data"][0]["embedding"] for body in bodies] == library.embed(TEXTS).tolist()
+    assert [body["data"][0]["embedding"] for body in bodies] == library.embed(TEXTS[:2]).tolist()

@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import asyncio
-import itertools
 import reprlib
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, SkipValidation
 
-from bedplate import AsyncEngine
+from bedplate import AsyncEngine, ContextLengthError
 from bedplate_server.api.bodies import Body, parse_object, read_body
 from bedplate_server.api.errors import ApiError, renaming
 from bedplate_server.api.sizes import walk
+from bedplate_server.api.truncation import MOST_CHARACTERS
 
 MOST_MESSAGES = 16384
 MOST_TOOLS = 512
 # The engine copies each, and a template may print them all in one call of the JSON encoder.
 _MOST_TEMPLATE_VALUES = 300_000
+# Several times what ordinary text has.
+_MOST_CHARACTERS_PER_TOKEN = 16
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
@@ -60,38 +62,47 @@ class ConversationFields(Body):
     async def encode(self, engine: AsyncEngine, max_len: int | None = None) -> list[int]:
         if not isinstance(self.messages, list) or not 0 < len(self.messages) <= MOST_MESSAGES:
             raise ApiError(f"messages must be a list of 1 to {MOST_MESSAGES} messages.", "messages")
-        messages = await asyncio.to_thread(self._adapt_messages, self.messages)
+        budget = _Budget(engine.plan.max_model_len)
+        messages = await asyncio.to_thread(self._adapt_messages, self.messages, budget)
         args = {"add_generation_prompt": self.add_generation_prompt, **self.chat_template_kwargs}
         with renaming({"template_args": "chat_template_kwargs"}):
             return await engine.chat_prompt(
                 messages, tools=self.tools, template_args=args, max_len=max_len
             )
 
-    def _adapt_messages(self, messages: list[Any]) -> list[dict[str, Any]]:
-        budget = _ValueBudget()
+    def _adapt_messages(self, messages: list[Any], budget: _Budget) -> list[dict[str, Any]]:
         budget.spend(self.tools, "tools")
         budget.spend(self.chat_template_kwargs, "chat_template_kwargs")
         budget.spend(messages, "messages")
         return [_adapt(message, at, budget) for at, message in enumerate(messages)]
 
 
-class _ValueBudget:
-    """Counts the keys and values that one request hands to the template."""
+class _Budget:
+    """Bounds what one request hands to the template: the number of values, and each text."""
 
-    def __init__(self) -> None:
-        self._left = _MOST_TEMPLATE_VALUES
+    def __init__(self, max_model_len: int) -> None:
+        self._values_left = _MOST_TEMPLATE_VALUES
+        # The engine searches a text for the template's markers in one call, which holds the GIL.
+        self._most_characters = max(MOST_CHARACTERS, _MOST_CHARACTERS_PER_TOKEN * max_model_len)
 
     def spend(self, value: Any, field: str) -> None:
-        self._left -= sum(1 for _ in itertools.islice(walk(value), self._left + 1))
-        if self._left < 0:
-            raise ApiError(
-                f"With {field}, the conversation has over {_MOST_TEMPLATE_VALUES} keys and "
-                "values. Send less at once.",
-                field,
-            )
+        for part in walk(value):
+            self._values_left -= 1
+            if self._values_left < 0:
+                raise ApiError(
+                    f"With {field}, the conversation has over {_MOST_TEMPLATE_VALUES} keys and "
+                    "values. Send less at once.",
+                    field,
+                )
+            if isinstance(part, str) and len(part) > self._most_characters:
+                raise ContextLengthError(
+                    f"A text in {field} has {len(part)} characters, and the limit is "
+                    f"{self._most_characters}. Shorten it.",
+                    field,
+                )
 
 
-def _adapt(message: Any, at: int, budget: _ValueBudget) -> dict[str, Any]:
+def _adapt(message: Any, at: int, budget: _Budget) -> dict[str, Any]:
     role = message.get("role") if isinstance(message, dict) else None
     if role not in _ROLES:
         raise ApiError(
@@ -109,7 +120,7 @@ def _adapt(message: Any, at: int, budget: _ValueBudget) -> dict[str, Any]:
     return adapted
 
 
-def _adapt_call(call: Any, at: int, budget: _ValueBudget) -> Any:
+def _adapt_call(call: Any, at: int, budget: _Budget) -> Any:
     """OpenAI sends the arguments as a string, and templates expect the object."""
     match call:
         case {"function": {"name": str(), "arguments": str(text)} as function}:

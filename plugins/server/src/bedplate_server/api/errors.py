@@ -44,7 +44,9 @@ def as_api_error(error: Exception) -> ApiError:
         case ApiError():
             return error
         case ContextLengthError():
-            return ApiError(str(error), error.param, code="context_length_exceeded")
+            # LangChain looks for the code in the message.
+            code = "context_length_exceeded"
+            return ApiError(f"{error} ({code})", error.param, code=code)
         case RequestError():
             return ApiError(str(error), error.param)
         case SettingsError() | ModelError() | UnsupportedError():

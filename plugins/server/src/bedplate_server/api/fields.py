@@ -20,6 +20,7 @@ from bedplate_server.structured.hooks import NAME as STRUCTURED
 NumAlternatives = Annotated[int, Field(ge=0, le=20)]
 
 _MOST_LISTED_TOKENS = 65536
+_ENTRIES_AT_ONCE = 2048
 
 
 class SamplingFields(Body):
@@ -146,12 +147,22 @@ class GenerationBody(SamplingFields):
             own["top_p"] = sys.float_info.min
         values = dict(defaults)
         for name, value in (*sent.items(), *own.items()):
-            if isinstance(value, list | dict) and len(value) > _MOST_LISTED_TOKENS:
-                raise ApiError(f"{name} has over {_MOST_LISTED_TOKENS} entries. Send fewer.", name)
+            if isinstance(value, list | dict):
+                _check_entries(name, value)
             if value is not None:
                 values[name] = value
         extra = {STRUCTURED: next(iter(structures.values()))} if structures else {}
         return SamplingParams(**values, extra=extra)
+
+
+def _check_entries(name: str, entries: list[Any] | dict[str, Any]) -> None:
+    """pydantic reports every bad entry in one call, so a long table is first tried in parts."""
+    if len(entries) > _MOST_LISTED_TOKENS:
+        raise ApiError(f"{name} has over {_MOST_LISTED_TOKENS} entries. Send fewer.", name)
+    if len(entries) > _ENTRIES_AT_ONCE:
+        remaining = iter(entries.items() if isinstance(entries, dict) else entries)
+        while part := type(entries)(itertools.islice(remaining, _ENTRIES_AT_ONCE)):
+            SamplingParams(**{name: part})
 
 
 def _check_grammar_size(wanted: Mapping[str, Any], field: str) -> None:
