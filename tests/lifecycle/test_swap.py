@@ -24,9 +24,11 @@ from support.checkpoints import make_checkpoint
 
 def behaviour(engine):
     plan, sampled = engine.plan, SamplingParams(max_tokens=200, logit_bias={40: 3, 2: -100})
-    chat = engine.chat([{"role": "user", "content": "Hi"}], sampled)
+    messages = [{"role": "user", "content": "Hi"}]
+    chat = engine.chat(messages, sampled)
+    [forced] = engine.chat(messages, SamplingParams(max_tokens=3, logit_bias={40: 100}))
     decided = plan.config, plan.adjustments, plan.num_blocks, plan.max_model_len, plan.facts
-    return chat, answer(engine), decided, engine.stats()
+    return forced.token_ids, chat, answer(engine), decided, engine.stats()
 
 
 @pytest.mark.parametrize("executor", ["in-process", "mp"])
@@ -34,9 +36,10 @@ def test_a_swapped_in_model_is_as_a_fresh_start(first, other, executor):
     settings = {**SMALL, "seed": 3, "executor": executor}
     with Engine(other, quantization="int8", **settings) as fresh:
         expected = behaviour(fresh)
-    assert expected[0][0].token_ids[-1] == 40
+    assert expected[0] == [40]  # which ends a text only for this model
     with Engine(first, **settings) as engine:
         original = behaviour(engine)
+        assert original[0] == [40, 40, 40]
         for _ in range(2):
             engine.load(other, quantization="int8")
             assert behaviour(engine) == expected
