@@ -22,10 +22,9 @@ without_a_card = pytest.mark.skipif(
 @pytest.mark.parametrize(
     ("settings", "most_kl"),
     [
-        # transformers' own float16 and bfloat16 give 0.000013 and 0.00095, and the same W8A8
-        # scheme in plain torch 0.037.
+        # transformers' own float16 and bfloat16 give 0.000013 and 0.00095.
         ({"device": "npu310p"}, 0.0002),
-        ({"device": "npu310p", "quantization": "int8"}, 0.04),
+        ({"device": "npu310p", "quantization": "int8"}, 0.01),
         ({"device": "npu", "runner": "xlite", "options": {"xlite.mode": "full"}}, 0.002),
     ],
     ids=["npu310p", "npu310p-int8", "xlite"],

@@ -96,7 +96,7 @@ def test_the_cache_holds_what_torch_would_round_to_and_no_more(level, dtype):
     spec = SPECS["window"]
     cache = poisoned_cache(spec, dtype, 32, 3)
     query, key, value = make_inputs(spec, 20)
-    key = key * 10 ** torch.linspace(-9, 3, 20)[:, None]  # down among the denormals
+    key = key * 10 ** torch.linspace(-9, 3, 24).repeat(2)  # down among the denormals
     attend(make_ops(level), cache, spec, [((query, key, value), [1], 0, 20)])
     for stored, given in zip(cache.read_block(0, 1), (key, value), strict=True):
         assert torch.equal(stored[:20].flatten(1), given.to(getattr(torch, dtype)))
@@ -104,12 +104,34 @@ def test_the_cache_holds_what_torch_would_round_to_and_no_more(level, dtype):
     assert all(half.isnan().all() for block in (0, 2, 3) for half in cache.read_block(0, block))
 
 
-def test_a_float16_cache_saturates(level):
-    spec = SPECS["self"]
-    query, key, value = make_inputs(spec, 2)
-    cache = poisoned_cache(spec, "float16", 16, 1)
-    (out,) = attend(make_ops(level), cache, spec, [((query, key * 1e9, value * 1e12), [0], 0, 2)])
-    assert torch.equal(out, value.sign() * 65504)
+@pytest.mark.parametrize("size", [2.0**-40, 2.0**-16, 2.0**15, 2.0**40])
+@pytest.mark.parametrize("name", ["grouped", "window"])
+def test_a_float16_cache_takes_keys_and_values_of_any_size(level, name, size):
+    spec, ops = SPECS[name], make_ops(level)
+    query, key, value = make_inputs(spec, LENGTH)
+    expected = dense_attention(spec, "float16", query, key, value)
+    inputs, table = (query / size, key * size, value * size), list(range(12))
+    cache = poisoned_cache(spec, "float16", 48, 24)
+    (whole,) = attend(ops, cache, spec, [(inputs, table, 0, LENGTH)])
+    torch.testing.assert_close(whole.double() / size, expected, rtol=0, atol=1e-5)
+
+    # The scales also survive the way through a connector.
+    for block in table:
+        cache.write_block(0, block + 12, *cache.read_block(0, block))
+    moved = [(inputs, [block + 12 for block in table], LENGTH - 3, LENGTH)]
+    assert torch.equal(attend(ops, cache, spec, moved)[0], whole[-3:])
+
+
+def test_one_huge_token_leaves_the_others_in_a_float16_cache_as_they_were(level):
+    spec = SPECS["grouped"]
+    query, key, value = (x.half().float() for x in make_inputs(spec, 300))
+    key[0] *= 2**20
+    value[0] *= 2**20
+    outputs = [
+        attend(make_ops(level), cache, spec, [((query, key, value), range(5), 0, 300)])[0]
+        for cache in (poisoned_cache(spec, dtype, 64, 5) for dtype in ("float16", "float32"))
+    ]
+    assert torch.equal(*outputs)
 
 
 def test_blocks_can_be_copied_and_cost_what_was_predicted():

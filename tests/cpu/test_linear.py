@@ -62,6 +62,35 @@ def test_integer_sums_do_not_overflow_when_a_row_meets_itself(level, inputs, siz
     torch.testing.assert_close(actual, expected, rtol=0, atol=2e-3 * expected.abs().max().item())
 
 
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("arithmetic", ["int16", "int8", "int4"])
+def test_huge_and_tiny_channels_cost_no_accuracy(level, arithmetic, seed):
+    """The factors cancel: an input's in its column, and an output's in whatever reads that."""
+    generator = torch.Generator().manual_seed(seed)
+
+    def factors(count):
+        shifts = torch.randint(6, 21, (count,), generator=generator)
+        shifts *= torch.randint(2, (count,), generator=generator) * 2 - 1
+        return 2.0 ** (shifts * (torch.rand(count, generator=generator) < 0.05))
+
+    def error(inputs, outputs):
+        actual = ops.linear(x * inputs, packed(ops, "linear", weight / inputs * outputs[:, None]))
+        return (actual / outputs - x.double() @ weight.double().T).norm()
+
+    ops = make_ops(level, "bfloat16", arithmetic)
+    x, weight = randn(20, 300, seed=seed), randn(200, 300, seed=seed + 1).bfloat16().float()
+    assert error(factors(300), factors(200)) < 1.2 * error(torch.ones(300), torch.ones(200))
+
+
+def test_a_huge_input_that_no_output_reads_changes_nothing(level, any_form):
+    ops, x, weight = make_ops(level, *any_form), randn(3, 70), randn(20, 70)
+    weight[:, 9] = x[:, 9] = 0
+    matrix = packed(ops, "linear", weight)
+    expected = ops.linear(x, matrix)
+    x[0, 9] = 1e6
+    assert torch.equal(ops.linear(x, matrix), expected)
+
+
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
 def test_a_bad_value_spoils_its_own_row_and_no_other(level, any_form, poison):
     ops = make_ops(level, *any_form)

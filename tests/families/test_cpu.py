@@ -11,6 +11,14 @@ from support.oracle import mean_kl, oracle_logits, prose_tokens
 
 PROMPTS = [TOKEN_IDS[start : start + 9 + start] for start in range(0, 40, 5)]
 SCORED = SamplingParams(max_tokens=24, temperature=0, ignore_eos=True, logprobs=3)
+# Otherwise rounding swaps an expert for some token, and which one depends on the kernels.
+EVERY_EXPERT = {
+    "qwen3_5_text": {},
+    "granitemoehybrid": {"num_experts_per_tok": 6},
+    "qwen3_moe": {"num_experts_per_tok": 8},
+    "deepseek_v2": {"num_experts_per_tok": 12, "topk_group": 4},
+    "deepseek_v3": {"num_experts_per_tok": 12, "topk_group": 4},
+}
 
 
 def start(folder, options=None, **settings):
@@ -53,10 +61,11 @@ def test_neighbours_chunks_threads_and_preemption_change_no_bit(checkpoint, fami
 
 @pytest.mark.parametrize("quantization", ["int8", "int4"])
 @pytest.mark.parametrize("family", RICHER_FAMILIES)
-def test_quantised_weights_are_the_right_ones(checkpoint, family, quantization):
+def test_quantised_weights_are_the_right_ones(tmp_path, family, quantization):
     """Random weights make large errors, but another seed's logits are many times further off."""
-    expected = oracle_logits(checkpoint(family), TOKEN_IDS)
-    with start(checkpoint(family), quantization=quantization) as engine:
+    folder = make_checkpoint(tmp_path, family, **EVERY_EXPERT[family])
+    expected = oracle_logits(folder, TOKEN_IDS)
+    with start(folder, quantization=quantization) as engine:
         divergence = mean_kl(expected, engine.logits(TOKEN_IDS))
     unrelated = mean_kl(expected, expected.roll(1, 0))
     assert 0 < divergence < unrelated * {"int8": 0.02, "int4": 0.25}[quantization]

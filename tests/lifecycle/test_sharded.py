@@ -93,12 +93,12 @@ def test_it_loads_back_bit_identical_by_itself(model, settings, tmp_path, reques
 def decode(scheme, tensors, inputs):
     """As docs/checkpoints.md describes the schemes."""
     values = tensors["weight"].float()
-    if scheme == "row-scaled":
-        return values * tensors["scales"][:, None]
-    if scheme == "rotated-int8":
+    if scheme == "equalised":
+        return values * tensors["scales"][:, None] * tensors["input_scales"]
+    if scheme == "equalised-rotated-int8":
         signs = [[(-1.0) ** (i & j).bit_count() for j in range(64)] for i in range(64)]
         rotated = (values.unflatten(1, (-1, 64)) @ torch.tensor(signs)).flatten(1)
-        return rotated[:, :inputs] * tensors["scales"][:, None]
+        return rotated[:, :inputs] * tensors["scales"][:, None] * tensors["input_scales"]
     levels = torch.stack([values % 16, values // 16], dim=-1).flatten(1) - 8
     scaled = levels * tensors["scales"].float().repeat_interleave(32, dim=1)
     return scaled[:, :inputs] * tensors["input_scales"]
@@ -106,7 +106,7 @@ def decode(scheme, tensors, inputs):
 
 @pytest.mark.parametrize(
     ("quantization", "scheme"),
-    [(None, "row-scaled"), ("int8", "rotated-int8"), ("int4", "grouped-int4")],
+    [(None, "equalised"), ("int8", "equalised-rotated-int8"), ("int4", "grouped-int4")],
 )
 def test_each_scheme_means_what_the_docs_say(odd, tmp_path, quantization, scheme):
     name = "layers.1.down"
@@ -146,9 +146,10 @@ def test_16_bit_weights_load_on_another_device_and_8_bit_ones_are_refused(first,
         Engine(tmp_path / "8", quantization="int4")
 
 
-@pytest.mark.parametrize("name", ["bfloat16", "int8", "int4"])
+@pytest.mark.parametrize("name", ["bfloat16", "int8", "int4", "equalised", "equalised-int8"])
 def test_version_1_still_opens(name):
     expected = load_file(FIXTURES / "logits.safetensors")
+    expected |= load_file(FIXTURES / "more-logits.safetensors")
     options = {"cpu.kernels": "portable", "cpu.arithmetic": "int16"}
     with Engine(FIXTURES / name, options=options, **SMALL) as engine:
         logits = engine.logits(expected["token_ids"].tolist())

@@ -1,12 +1,15 @@
 """The same life on each simulated device. The conformance kit compares their logits."""
 
 import json
+from pathlib import Path
 
 import pytest
+import torch
 from safetensors.torch import load_file
 
 from bedplate import DeviceError, Engine, UnsupportedError
-from lifecycle.helpers import answer
+from lifecycle.helpers import PROMPT, answer
+from support.oracle import mean_kl, oracle_logits
 from support.simulated import card_witness
 
 TINY = {"simulate": True, "max_model_len": 128, "max_num_seqs": 1, "kv_cache_memory_bytes": "1MiB"}
@@ -79,3 +82,25 @@ def test_the_310p_adds_its_type_map(first, tmp_path, quantization, kind):
     assert types.keys() == load_file(tmp_path / "model-rank-0-part-0.safetensors").keys()
     assert (types["layers.0.qkv.weight"], types["head.weight"]) == (kind, "FLOAT")
     assert types.get("layers.0.qkv.scales") == ("FLOAT" if quantization else None)
+
+
+def test_the_310p_gives_what_it_gave_for_weights_saved_without_a_rotation():
+    fixtures = Path(__file__).parent / "version-1"
+    token_ids = load_file(fixtures / "logits.safetensors")["token_ids"].tolist()
+    expected = load_file(fixtures / "more-logits.safetensors")["npu310p-int8"]
+    with Engine(fixtures / "npu310p-int8", device="npu310p", **TINY) as engine:
+        logits = engine.logits(token_ids)
+        engine.sleep()
+        engine.wake()
+        assert torch.equal(engine.logits(token_ids), logits)
+    assert mean_kl(expected, logits) < 1e-4
+
+
+def test_the_cpu_loads_the_8_bit_weights_that_the_310p_saved(first, tmp_path):
+    with Engine(first, device="npu310p", quantization="int8", **TINY) as engine:
+        engine.save_sharded_state(tmp_path)
+    (part,) = tmp_path.glob("*.safetensors")
+    values = load_file(part)["layers.0.down.weight"].float()
+    assert values.view(-1, 4, 2, 2).square().sum(dim=(1, 3)).sqrt().max() < 181.5
+    with Engine(tmp_path, device="cpu") as engine:
+        assert mean_kl(oracle_logits(first, PROMPT[:60]), engine.logits(PROMPT[:60])) < 0.005

@@ -58,9 +58,11 @@ struct Matrix {
   std::byte* strip(Size index) const { return data + index * strip_bytes(); }
   float* scales(Size index) const { return reinterpret_cast<float*>(strip(index) + weight_bytes()); }
 
-  // Columns of small weights tend to meet large activations, and 4 bits would round them away.
-  // So each column is divided by its typical size, and the activations multiplied.
-  bool has_input_scales() const { return format == Format::int4; }
+  // A column of small weights may meet huge activations. Integers would round that column away, and
+  // the activations beside it. So each column is divided by its size, and its activations multiplied.
+  bool has_input_scales() const {
+    return format == Format::int16 || format == Format::int8 || format == Format::int4;
+  }
   float* input_scales() const { return reinterpret_cast<float*>(strip(strips())); }
 };
 
@@ -68,7 +70,7 @@ enum class KvKind {
   // For each block and head: keys as [block_size / kStrip][head_size][kStrip], then values as
   // [block_size][padded_size]. Both products of attention can then use the matrices' kernel.
   strips,
-  // The same in 8-bit floats, and then a bfloat16 scale for each key and for each value.
+  // The same in 8-bit floats.
   scaled,
   // For each block, [block_size][head_size]: a token's latent, and then its rotated key.
   latent,
@@ -83,15 +85,19 @@ struct KvLayer {
   std::byte* data = nullptr;
 
   Size padded_size() const { return round_up(head_size, kStrip); }
-  Size head_bytes() const {
+  // Neither 8-bit floats nor float16 have the range of a model's keys and values. So each head of a
+  // block ends in a bfloat16 scale for each key, and then one for each value.
+  bool has_scales() const { return kind == KvKind::scaled || element == Element::float16; }
+  Size token_bytes() const {
     switch (kind) {
-      case KvKind::strips: return block_size * (head_size + padded_size()) * element_bytes(element);
-      case KvKind::scaled: return block_size * (head_size + padded_size() + 4);
-      case KvKind::latent: return block_size * head_size * element_bytes(element);
+      case KvKind::strips: return (head_size + padded_size()) * element_bytes(element);
+      case KvKind::scaled: return head_size + padded_size();
+      case KvKind::latent: return head_size * element_bytes(element);
       case KvKind::none: break;
     }
     return 0;
   }
+  Size head_bytes() const { return block_size * (token_bytes() + (has_scales() ? 4 : 0)); }
   Size size_bytes() const { return blocks * heads * head_bytes(); }
 
   template <class T>
@@ -102,10 +108,9 @@ struct KvLayer {
   T* values(Size block, Size head) const {
     return keys<T>(block, head) + block_size * head_size;
   }
-  // The keys' come first.
   template <class T>
   T* scales(Size block, Size head) const {
-    return reinterpret_cast<T*>(values<std::byte>(block, head) + block_size * padded_size());
+    return reinterpret_cast<T*>(keys<std::byte>(block, head) + block_size * token_bytes());
   }
 };
 

@@ -10,9 +10,12 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from bedplate.models.balancing import Reader, balanced
+from bedplate.models.decoder import Decoder
+from bedplate.models.gpt2 import GPT2
 from bedplate.models.headers import FLOAT_DTYPES, StoredTensor, list_tensors
 from bedplate.models.mapping import MappedReader
-from bedplate.models.portable import import_weight
+from bedplate.models.portable import COMMON_SCHEMES, import_weight, values_of
 from bedplate.models.sharded.manifest import read_manifest
 from bedplate.models.sharded.reading import ShardReader
 from bedplate.models.shares.division import rank_in_replica, whole_config
@@ -29,10 +32,20 @@ def open_checkpoint(
     folder: Path, model_class: type[Model], config: Config, ops: Ops, progress: Progress
 ) -> Packer:
     """Check the whole checkpoint, so that a fault shows before any weight is packed."""
+    ours = [spec for spec in weights_of_rank(model_class, config) if spec.compute is None]
+    # Only in our own decoders is it known which weights read which.
+    is_narrowed = config.dtype == "float16" != config.model.dtype
+    needs_balance = is_narrowed and issubclass(model_class, Decoder | GPT2)
+
+    def packing(read: Reader) -> Packer:
+        read = balanced(read, ours, config.model) if needs_balance else read
+        return lambda spec: ops.pack(spec, read(spec))
+
     if manifest := read_manifest(folder):
-        ours = weights_of_rank(model_class, config)
-        names = {spec.name: saved_name(spec.name, config) for spec in ours if spec.compute is None}
+        names = {spec.name: saved_name(spec.name, config) for spec in ours}
         shards = ShardReader(folder, manifest, rank_in_replica(config), names.values(), progress)
+        if needs_balance and set(manifest.schemes.values()) <= set(COMMON_SCHEMES):
+            return packing(lambda spec: values_of(spec, shards.read(names[spec.name])))
         return lambda spec: import_weight(ops, spec, shards.read(names[spec.name]))
     reader = MappedReader()
     stored: dict[str, StoredTensor] = {}
@@ -41,7 +54,7 @@ def open_checkpoint(
         if name is not None and stored.setdefault(name, tensor) is not tensor:
             _check_duplicate(stored[name], tensor, reader)
     _check_sources(folder, model_class.weight_specs(whole_config(config)), stored)
-    return lambda spec: ops.pack(spec, _assemble(spec, stored, reader))
+    return packing(lambda spec: _assemble(spec, stored, reader))
 
 
 def fill_weights(weights: Mapping[str, Weight], pack: Packer, ops: Ops, progress: Progress) -> None:

@@ -10,7 +10,9 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 PLAIN = "plain"
-ROW_SCALED = "row-scaled"
+EQUALISED = "equalised"
+COMMON_SCHEMES = (PLAIN, "row-scaled", EQUALISED)
+"""Those that any device can load."""
 
 
 def export_weight(ops: Ops, weight: Weight) -> PortableWeight:
@@ -23,7 +25,7 @@ def import_weight(ops: Ops, spec: WeightSpec, portable: PortableWeight) -> Any:
     """Return it in the device's form: as it is if the device can, else packed from its values."""
     try:
         adopted = None if portable.scheme == PLAIN else ops.adopt(spec, portable)
-        values = _values(spec, portable) if adopted is None else None
+        values = values_of(spec, portable) if adopted is None else None
     except ModelError as error:
         raise ModelError(
             f"The saved weight {spec.name!r} does not fit the model. {error} "
@@ -32,8 +34,9 @@ def import_weight(ops: Ops, spec: WeightSpec, portable: PortableWeight) -> Any:
     return adopted if values is None else ops.pack(spec, values)
 
 
-def _values(spec: WeightSpec, portable: PortableWeight) -> Tensor:
-    if portable.scheme not in (PLAIN, ROW_SCALED):
+def values_of(spec: WeightSpec, portable: PortableWeight) -> Tensor:
+    """Return the values of a weight in one of `COMMON_SCHEMES`."""
+    if portable.scheme not in COMMON_SCHEMES:
         raise UnsupportedError(
             f"The weight {spec.name!r} was saved in the scheme {portable.scheme!r}, which this "
             "device does not read. Load it on the device that saved it, or use the original model."
@@ -43,4 +46,8 @@ def _values(spec: WeightSpec, portable: PortableWeight) -> Tensor:
         raise ModelError(f"It should have the shape {list(spec.shape)}.")
     if portable.scheme == PLAIN:
         return stored
-    return stored * portable.tensor("scales", "float32", *spec.shape[:-1])[..., None]
+    values = stored * portable.tensor("scales", "float32", *spec.shape[:-1])[..., None]
+    if portable.scheme == EQUALISED:
+        columns = portable.tensor("input_scales", "float32", *spec.shape[:-2], spec.shape[-1])
+        values *= columns.unsqueeze(-2)
+    return values

@@ -88,8 +88,9 @@ class PortableWeight:
     scheme: str
     """How the tensors make the weight. It is stored in checkpoints, so its meaning never changes.
 
-    Any device can load `plain`, which is just `weight`, and `row-scaled`, which is integers in
-    `weight` and a float32 for each of their rows in `scales`.
+    Any device can load three. `plain` is just `weight`. `row-scaled` is integers in `weight`, and a
+    float32 for each of their rows in `scales`. `equalised` adds one for each column, in
+    `input_scales`.
     """
     tensors: Mapping[str, Tensor]
 

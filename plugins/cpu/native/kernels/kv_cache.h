@@ -1,6 +1,8 @@
 // Putting keys and values into each kind of cache, and getting them out as floats in strips.
 #pragma once
 
+#include <type_traits>
+
 #include "../team.h"
 #include "quantised.h"
 
@@ -14,16 +16,33 @@ void write_token(const KvLayer& cache, Size block, Size head, Size slot, const T
   std::copy_n(value, cache.head_size, cache.values<T>(block, head) + slot * cache.padded_size());
 }
 
-// Returns the scale. 8 bits cannot carry a NaN, so that does.
-inline BFloat16 round_to_float8(const float* x, Size size, Float8* out) {
-  constexpr float kLargest = 448;  // what the scale's own rounding adds to a peak is rounded away again
-  Floats peaks = splat(1e-20f);
-  for_vectors(size, [&](Size i, Size n) { peaks = larger(peaks, abs(load(x + i, n))); });
-  BFloat16 scale;
-  store(&scale, splat(largest_of(peaks) / kLargest), 1);
-  const float gain = 1 / load(&scale, 1)[0];
-  for_vectors(size, [&](Size i, Size n) { store(out + i, load(x + i, n) * gain, n); });
-  return scale;
+constexpr BFloat16 kScaleOfOne{0x3f80};
+
+inline float to_float(BFloat16 x) { return std::bit_cast<float>(std::uint32_t{x.bits} << 16); }
+
+// 8 bits cannot carry a NaN, so the scale does.
+inline float scale_for(Float8, float peak) {
+  return peak / 448;  // what the scale's own rounding adds to a peak is rounded away again
+}
+
+// It is 1 wherever float16 serves as it is. Otherwise a power of two takes the peak to 2^14 or more.
+inline float scale_for(Float16, float peak) {
+  if (peak >= 0x1p-10f && peak <= 65504) return 1;
+  return std::bit_cast<float>(std::bit_cast<std::uint32_t>(peak) & 0x7f800000) * 0x1p-14f;
+}
+
+// Rounds one key or value to the cache's type. If that type has scales, it also sets `scale`.
+template <class T>
+void round_head(const float* x, Size size, T* out, BFloat16* scale) {
+  if constexpr (std::is_same_v<T, Float8> || std::is_same_v<T, Float16>) {
+    Floats peaks = splat(1e-20f);
+    for_vectors(size, [&](Size i, Size n) { peaks = larger(peaks, abs(load(x + i, n))); });
+    scale->bits = to_bfloat16(splat(scale_for(T{}, largest_of(peaks))))[0];
+    const float gain = 1 / to_float(*scale);
+    for_vectors(size, [&](Size i, Size n) { store(out + i, load(x + i, n) * gain, n); });
+  } else {
+    convert(x, out, size);
+  }
 }
 
 inline void reserve(const StoreKv& call, Scratch& scratch) { scratch.take<float>(2 * call.cache.head_size); }
@@ -31,41 +50,35 @@ inline void reserve(const StoreKv& call, Scratch& scratch) { scratch.take<float>
 inline void run(const StoreKv& call, Thread& thread) {
   const KvLayer cache = call.cache;
   const Size size = cache.head_size;
-  const auto for_each_token = [&](auto visit) {
+  const auto store_as = [&]<class T>(T) {
+    T* const both = Scratch(thread.scratch).take<T>(2 * size);
     const Range items = thread.share(Size(call.pieces.size()) * cache.heads);
     for (Size item = items.begin; item < items.end; ++item) {
       const Piece piece = call.pieces[item / cache.heads];
       const Size head = item % cache.heads;
       for (Size token = 0; token < piece.tokens; ++token) {
         const Size position = piece.first_position + token, row = piece.first_row + token;
-        visit(call.keys[row] + head * size, call.values[row] + head * size,
-              piece.blocks[position / cache.block_size], head, position % cache.block_size);
+        const Size block = piece.blocks[position / cache.block_size], slot = position % cache.block_size;
+        const float *key = call.keys[row] + head * size, *value = call.values[row] + head * size;
+        BFloat16 *key_scale = nullptr, *value_scale = nullptr;
+        if (cache.has_scales()) {
+          key_scale = cache.scales<BFloat16>(block, head) + slot;
+          value_scale = key_scale + cache.block_size;
+        }
+        if (cache.kind == KvKind::latent) {
+          T* const stored = cache.keys<T>(block, head) + slot * size;
+          round_head(value, call.values.width, stored, value_scale);
+          round_head(key, call.keys.width, stored + call.values.width, key_scale);
+        } else {
+          round_head(key, size, both, key_scale);
+          round_head(value, size, both + size, value_scale);
+          write_token(cache, block, head, slot, both, both + size);
+        }
       }
     }
   };
-  if (cache.kind == KvKind::scaled) {
-    Float8* const both = Scratch(thread.scratch).take<Float8>(2 * size);
-    return for_each_token([&](const float* key, const float* value, Size block, Size head, Size slot) {
-      BFloat16* const scales = cache.scales<BFloat16>(block, head) + slot;
-      scales[0] = round_to_float8(key, size, both);
-      scales[cache.block_size] = round_to_float8(value, size, both + size);
-      write_token(cache, block, head, slot, both, both + size);
-    });
-  }
-  with_element(cache.element, [&]<class T>(T) {
-    T* const both = Scratch(thread.scratch).take<T>(2 * size);
-    for_each_token([&](const float* key, const float* value, Size block, Size head, Size slot) {
-      if (cache.kind == KvKind::latent) {
-        T* const token = cache.keys<T>(block, head) + slot * size;
-        convert(value, token, call.values.width);
-        convert(key, token + call.values.width, call.keys.width);
-      } else {
-        convert(key, both, size);
-        convert(value, both + size, size);
-        write_token(cache, block, head, slot, both, both + size);
-      }
-    });
-  });
+  if (cache.kind == KvKind::scaled) store_as(Float8{});
+  else with_element(cache.element, store_as);
 }
 
 // Fills one strip of `staged`, from the position `first` on.
@@ -89,7 +102,7 @@ inline void stage_scaled(const KvLayer& cache, const Piece& piece, Size head, Si
 
 // `staged` is one block of one head, and the positions lie within one multiple of its size.
 inline void stage_positions(const Attend& call, const Piece& piece, Size head, Range positions,
-                            const KvLayer& staged) {
+                            Size value_size, const KvLayer& staged) {
   const KvLayer& cache = call.cache;
   const Size size = cache.head_size, width = cache.padded_size();
   if (cache.kind == KvKind::scaled) {
@@ -103,9 +116,15 @@ inline void stage_positions(const Attend& call, const Piece& piece, Size head, R
     float* const value = staged.values<float>(0, 0) + place * width;
     const float* key = value;
     if (cache.kind == KvKind::latent) {
+      const Size block = piece.blocks[position / cache.block_size], slot = position % cache.block_size;
+      const auto scale = [&](Size part) {
+        const Size at = part * cache.block_size + slot;
+        return cache.has_scales() ? to_float(cache.scales<BFloat16>(block, head)[at]) : 1;
+      };
       with_element(cache.element, [&]<class T>(T) {
-        const T* const block = cache.keys<T>(piece.blocks[position / cache.block_size], head);
-        convert(block + position % cache.block_size * size, value, size);
+        const T* const token = cache.keys<T>(block, head) + slot * size;
+        scale_each(token, scale(1), value, value_size);
+        scale_each(token + value_size, scale(0), value + value_size, size - value_size);
       });
     } else {
       const Size row = piece.first_row - piece.first_position + position;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "../team.h"
+#include "input_scales.h"
 #include "quantised.h"
 
 namespace bedplate::BEDPLATE_LEVEL {
@@ -66,31 +67,12 @@ void with_row(const Matrix& matrix, Scratch& scratch, Visit visit) {
 inline void reserve(const Pack& call, Scratch& scratch) { with_row(call.matrix, scratch, [](auto) {}); }
 inline void reserve(const Embed& call, Scratch& scratch) { with_row(call.table, scratch, [](auto) {}); }
 
-// Sets each input's scale to the root mean square of its column.
-template <class T>
-void measure_columns(const Matrix& matrix, const T* source, Range columns) {
-  float* const scales = matrix.input_scales() + columns.begin;
-  std::fill_n(scales, columns.size(), 0.f);
-  for (Size row = 0; row < matrix.outputs; ++row) {
-    const T* const weights = source + row * matrix.inputs + columns.begin;
-    for_vectors(columns.size(), [&](Size i, Size n) {
-      const Floats weight = load(weights + i, n);
-      store(scales + i, multiply_add(weight, weight, load(scales + i, n)), n);
-    });
-  }
-  for (Size i = 0; i < columns.size(); ++i) scales[i] = std::sqrt(scales[i] / matrix.outputs + 1e-20f);
-}
-
 inline void run(const Pack& call, Thread& thread) {
   const Matrix& matrix = call.matrix;
   if (matrix.has_input_scales()) {
-    // Whole cache lines, so that no two threads write to one.
-    const Range lines = thread.share(divide_up(matrix.inputs, kStrip));
-    const Range columns{std::min(lines.begin * kStrip, matrix.inputs), std::min(lines.end * kStrip, matrix.inputs)};
     with_element(call.element, [&]<class T>(T) {
-      measure_columns(matrix, reinterpret_cast<const T*>(call.source), columns);
+      measure_input_scales(matrix, reinterpret_cast<const T*>(call.source), thread);
     });
-    thread.wait_for_all();
   }
   const Range strips = thread.share(matrix.strips());
   Scratch scratch(thread.scratch);

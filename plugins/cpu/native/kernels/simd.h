@@ -219,7 +219,7 @@ ALWAYS_INLINE Floats from_float16(Shorts halves) {
 #endif
 }
 
-// Saturates: one large key should blur its own score, not turn a whole answer into NaN.
+// Saturates, where torch would give infinity.
 ALWAYS_INLINE Shorts to_float16(Floats x) {
   x = min(max(x, splat(-65504.f)), splat(65504.f));
 #ifdef INTRINSIC

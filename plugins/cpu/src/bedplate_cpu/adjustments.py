@@ -37,7 +37,7 @@ def adjustments(config: Config) -> Iterator[Adjustment]:
         yield Adjustment(setting="block_size", value=settings.block_size + shortfall, reason=reason)
 
     if settings.kv_cache_dtype == "auto" and config.dtype == "bfloat16" and config.model.has_blocks:
-        reason = "it is as small as bfloat16, and eight times as precise"
+        reason = "it is eight times as precise as bfloat16, and has scales for range"
         yield Adjustment(setting="kv_cache_dtype", value="float16", reason=reason)
 
     if settings.kv_cache_memory_bytes is None and (gibibytes := _read_cache_variable()):

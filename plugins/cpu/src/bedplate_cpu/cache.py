@@ -25,6 +25,7 @@ from bedplate_cpu.pages import map_pages
 LAYOUT = "cpu-strips"
 
 _LARGEST_FLOAT8 = 448
+_LARGEST_FLOAT16 = 65504
 
 
 class _Paging(NamedTuple):
@@ -76,7 +77,10 @@ class CpuCache(Cache):
         keys, values = (
             view.clone(memory_format=torch.contiguous_format).flatten(0, 1) for view in views
         )
-        if scales is None:
+        # A slot that was never written has a scale of 0.
+        if scales is None or (
+            keys.dtype == torch.float16 and ((scales == 1) | (scales == 0)).all()
+        ):
             return keys, values
         return keys.float() * scales[0], values.float() * scales[1]
 
@@ -84,8 +88,7 @@ class CpuCache(Cache):
         views, scales = self._views(layer, block)
         for index, (view, given) in enumerate(zip(views, (keys, values), strict=True)):
             if scales is not None:
-                peaks = given.float().abs().amax(dim=-1, keepdim=True).clamp(min=1e-20)
-                scales[index] = peaks / _LARGEST_FLOAT8
+                scales[index] = _choose_scales(given, view.dtype)
                 given = given.float() / scales[index]
             view.copy_(given.reshape(view.shape))
 
@@ -104,19 +107,28 @@ class CpuCache(Cache):
         spec, stored = self._config.model.layers[layer], self._blocks[layer][block]
         kind, element, heads, size = _paging(self._config, spec)
         scales = None
-        if kind is KvKind.scaled:
+        if kind is KvKind.scaled or element is Element.float16:
             stored, rest = stored[:, : -4 * self.block_size], stored[:, -4 * self.block_size :]
             scales = rest.view(torch.bfloat16).view(heads, 2, -1, 1).permute(1, 2, 0, 3)
         stored = stored.view(
-            getattr(torch, element.name) if scales is None else torch.float8_e4m3fn
+            torch.float8_e4m3fn if kind is KvKind.scaled else getattr(torch, element.name)
         )
         if isinstance(spec, LatentAttentionSpec):
             tokens = stored.view(-1, STRIP, 1, size)
-            return (tokens[..., spec.latent_size :], tokens[..., : spec.latent_size]), None
+            return (tokens[..., spec.latent_size :], tokens[..., : spec.latent_size]), scales
         num_keys = self.block_size * size
         keys = stored[:, :num_keys].view(heads, -1, size, STRIP)
         values = stored[:, num_keys:].view(heads, self.block_size // STRIP, STRIP, -1)[..., :size]
         return (keys.permute(1, 3, 0, 2), values.permute(1, 2, 0, 3)), scales
+
+
+def _choose_scales(heads: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return each head's scale, as `scale_for` in `native/kernels/kv_cache.h` does."""
+    peaks = heads.float().abs().amax(dim=-1, keepdim=True).clamp(min=1e-20)
+    if dtype != torch.float16:
+        return peaks / _LARGEST_FLOAT8
+    powers = (peaks.view(torch.int32) & 0x7F800000).view(torch.float32)
+    return torch.where((peaks >= 2**-10) & (peaks <= _LARGEST_FLOAT16), 1, powers * 2**-14)
 
 
 def _paging(config: Config, spec: LayerSpec) -> _Paging:

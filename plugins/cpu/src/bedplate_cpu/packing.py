@@ -13,7 +13,12 @@ from bedplate_cpu import _native
 from bedplate_cpu.device import CpuDevice
 from bedplate_cpu.formats import choose_formats
 from bedplate_cpu.pages import Slabs
-from bedplate_cpu.portable import SCHEMES, export_matrix, import_matrix
+from bedplate_cpu.portable import (
+    SCHEMES,
+    SCHEMES_WITHOUT_INPUT_SCALES,
+    export_matrix,
+    import_matrix,
+)
 
 
 class Stack(NamedTuple):
@@ -61,7 +66,9 @@ class Packer:
 
     def adopt(self, spec: WeightSpec, portable: PortableWeight) -> _native.Matrix | Stack | None:
         stored = self.formats.get(spec.role)
-        if stored not in SCHEMES or SCHEMES[stored] != portable.scheme:
+        if stored not in SCHEMES:
+            return None
+        if portable.scheme not in (SCHEMES[stored], SCHEMES_WITHOUT_INPUT_SCALES.get(stored)):
             return None
         values = portable.tensors.get("weight")
         if stored is _native.Format.int16 and (values is None or values.dtype != torch.int16):

@@ -12,14 +12,21 @@ from bedplate.plugin import PortableWeight
 from bedplate_cpu._native import STRIP, Format
 from bedplate_cpu.pages import Bytes
 
-SCHEMES = {Format.int16: "row-scaled", Format.int8: "rotated-int8", Format.int4: "grouped-int4"}
+SCHEMES = {
+    Format.int16: "equalised",
+    Format.int8: "equalised-rotated-int8",
+    Format.int4: "grouped-int4",
+}
+"""What each format is saved as."""
+SCHEMES_WITHOUT_INPUT_SCALES = {Format.int16: "row-scaled", Format.int8: "rotated-int8"}
+"""What it can also be loaded from, with input scales of 1."""
 
 _BLOCK = 64
 _UNIT_BYTES = 4
 
 
 def export_matrix(stored: Format, storage: Bytes, outputs: int, inputs: int) -> PortableWeight:
-    strips = _Strips(stored, storage, outputs, inputs)
+    strips = _Strips(storage, outputs, inputs)
     rows, scales = strips.read_rows(), strips.scales.flatten()[:outputs].clone()
     if stored is Format.int16:
         tensors = {"weight": rows.view(torch.int16)[:, :inputs], "scales": scales}
@@ -32,15 +39,15 @@ def export_matrix(stored: Format, storage: Bytes, outputs: int, inputs: int) -> 
         tensors = {
             "weight": levels[:, 0::2] | levels[:, 1::2] << 4,
             "scales": blocks[..., _BLOCK // 2 :].flatten(1).contiguous().view(torch.bfloat16),
-            "input_scales": strips.input_scales.clone(),
         }
+    tensors["input_scales"] = strips.input_scales.clone()
     return PortableWeight(scheme=SCHEMES[stored], tensors=tensors)
 
 
 def import_matrix(
     portable: PortableWeight, stored: Format, storage: Bytes, outputs: int, inputs: int
 ) -> None:
-    strips, padded = _Strips(stored, storage, outputs, inputs), inputs + -inputs % _BLOCK
+    strips, padded = _Strips(storage, outputs, inputs), inputs + -inputs % _BLOCK
     if stored is Format.int16:
         values = portable.tensor("weight", "int16", outputs, inputs)
         rows = torch.nn.functional.pad(values, (0, inputs % 2)).view(torch.uint8)
@@ -52,7 +59,10 @@ def import_matrix(
         units = (levels[:, :, 0] | levels[:, :, 1] << 4).view(outputs, -1, _BLOCK // 2)
         scales = portable.tensor("scales", "bfloat16", outputs, padded // 32).view(torch.uint8)
         rows = torch.cat([units, scales.view(outputs, -1, _UNIT_BYTES)], dim=-1).flatten(1)
+    if portable.scheme == SCHEMES[stored]:
         strips.input_scales.copy_(portable.tensor("input_scales", "float32", inputs))
+    else:
+        strips.input_scales.fill_(1)
     is_grouped = stored is Format.int4
     strips.write(
         rows, torch.ones(outputs) if is_grouped else portable.tensor("scales", "float32", outputs)
@@ -62,10 +72,10 @@ def import_matrix(
 class _Strips:
     """Views of a matrix's storage."""
 
-    def __init__(self, stored: Format, storage: Bytes, outputs: int, inputs: int) -> None:
+    def __init__(self, storage: Bytes, outputs: int, inputs: int) -> None:
         self._outputs = outputs
         whole = torch.from_numpy(storage).view(torch.int32)
-        end = len(whole) - (inputs if stored is Format.int4 else 0)
+        end = len(whole) - inputs
         lines = whole[:end].view(-(-outputs // STRIP), -1, STRIP)
         self._units = lines[:, :-1]
         self.scales = lines[:, -1].view(torch.float32)

@@ -64,19 +64,13 @@ class Npu310pOps(Ops):
         return self.fallback.unpack(weight)
 
     def export(self, weight: Weight) -> PortableWeight | None:
-        if not isinstance(weight.data, int8.Int8Weight):
-            return None
-        tensors = {"weight": int8.download(weight.data), "scales": weight.data.scales.clone()}
-        return PortableWeight(scheme="row-scaled", tensors=tensors)
+        return int8.export(weight.data) if isinstance(weight.data, int8.Int8Weight) else None
 
     def adopt(self, spec: WeightSpec, portable: PortableWeight) -> int8.Int8Weight | None:
-        values = portable.tensors.get("weight") if portable.scheme == "row-scaled" else None
-        if values is None or values.dtype != torch.int8 or not self._quantises(spec):
+        if not self._quantises(spec):
             return None
-        values = portable.tensor("weight", "int8", *spec.shape)
-        scales = portable.tensor("scales", "float32", spec.shape[0])
         with explaining_memory(f"for the weight {spec.name}", "Use a smaller model."):
-            return int8.upload(values, scales, self._device.torch_device)
+            return int8.adopt(portable, spec.shape, self._device.torch_device)
 
     def prepare(self, step: Step, cache: Cache) -> Batch:
         torch_device = self._device.torch_device
