@@ -11,9 +11,13 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 PARTS := core $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/pyproject.toml))
 OTHERS := $(filter-out core plugins/cpu,$(PARTS)) examples/cuda
+# The tests that compare numbers or tokens from cpu's default kernels. Others take each level in turn.
+NUMERICS := tests/test_cases.py tests/test_outliers.py tests/families/test_cpu.py \
+	tests/families/test_embeddings.py $(addprefix tests/cpu/test_,accuracy.py invariance.py replay.py) \
+	$(addprefix tests/lifecycle/test_,sharded.py sleep.py swap.py) tests/parallel/test_connector.py
 NATIVE := plugins/cpu/CMakeLists.txt $(shell find plugins/cpu/native -type f)
 
-.PHONY: run test test-all lint sanitize dist
+.PHONY: run test test-all test-kernels lint sanitize dist
 
 run: .venv/engine.stamp
 	$(BIN)/bedplate run HuggingFaceTB/SmolLM2-135M-Instruct "What is a bedplate in an engine?" \
@@ -24,6 +28,15 @@ test: .venv/tools.stamp
 
 test-all: .venv/tools.stamp
 	$(PYTEST)
+	$(MAKE) test-kernels
+
+test-kernels: .venv/tools.stamp
+	set -e; levels=$$($(BIN)/python -c 'from bedplate_cpu import _native; print(*_native.supported_levels())'); \
+	for kernels in $$levels; do for arithmetic in float32 int16; do \
+		echo "cpu.kernels=$$kernels cpu.arithmetic=$$arithmetic"; \
+		BEDPLATE_CPU__KERNELS=$$kernels BEDPLATE_CPU__ARITHMETIC=$$arithmetic \
+			$(PYTEST) --quiet -m "not slow" -k "not portable and not avx" $(NUMERICS); \
+	done; done
 
 lint: .venv/tools.stamp
 	$(BIN)/ruff check
