@@ -264,8 +264,7 @@ def test_a_cached_model_follows_its_branch(hub, offline, revision):
 def test_the_checksum_is_that_of_the_files_at_the_revision(hub, published):
     def checksum(model, revision=None):
         watch = ModelChecksum(model)
-        find(model, revision)
-        return watch.compute(revision)
+        return watch.compute(find(model, revision))
 
     first = checksum(str(published))
     assert checksum(REPOSITORY) == first

@@ -2,5 +2,6 @@
 
 from bedplate.cli.engine_flags import EngineFlags
 from bedplate.cli.process import main
+from bedplate.models.checksum import ModelChecksum
 
-__all__ = ["EngineFlags", "main"]
+__all__ = ["EngineFlags", "ModelChecksum", "main"]

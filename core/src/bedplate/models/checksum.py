@@ -19,26 +19,17 @@ class ModelChecksum:
 
     def __init__(self, model: str) -> None:
         """`model` is a folder or a hub name, as the engine gets it."""
-        self._model = model
         # Unlike Path's, these two raise for neither an unknown user nor an impossible name.
         path = os.path.expanduser(model)  # noqa: PTH111
         self._local = _fingerprint(Path(path)) if os.path.isdir(path) else None  # noqa: PTH112
 
-    def compute(self, revision: str | None) -> str:
-        """Read all the files, and return a SHA-256. `revision` is the engine's setting."""
-        fingerprint = self._local or _fingerprint(self._snapshot(revision))
+    def compute(self, folder: Path) -> str:
+        """Read all the files, and return a SHA-256. `folder` is that of the engine's plan."""
+        fingerprint = self._local or _fingerprint(folder)  # A hub model's commit never changes.
         fingerprint.learn_contents()
         if changed := fingerprint.first_changed():
             raise ModelError(f"{changed} changed while the model was being loaded. Start again.")
         return fingerprint.checksum()
-
-    def _snapshot(self, revision: str | None) -> Path:
-        # Importing the hub's client would slow a start from a folder.
-        from bedplate.models.hub import cached_snapshot
-
-        if folder := cached_snapshot(self._model, revision or "main"):
-            return folder
-        raise ModelError(f"{self._model} is not in the hub's cache any more. Start again.")
 
 
 def _fingerprint(folder: Path) -> Fingerprint:

@@ -26,7 +26,7 @@ def find_snapshot(
     name: str, revision: str, progress: Progress, vet: Callable[[Path], object]
 ) -> Path:
     """Return the folder in the hub's cache that holds the model, downloading what it lacks."""
-    cached = cached_snapshot(name, revision)
+    cached = _cached_snapshot(name, revision)
     listing = _cached_listing(name, cached.name) if cached else None
     missing = _missing_files(cached, listing or []) if cached else []
     usable = None if missing else cached
@@ -57,7 +57,7 @@ def find_snapshot(
     return cached
 
 
-def cached_snapshot(name: str, revision: str) -> Path | None:
+def _cached_snapshot(name: str, revision: str) -> Path | None:
     """Return the folder of the revision as the cache has it, complete or not, with no request."""
     try:
         config = try_to_load_from_cache(name, CONFIG, revision=revision)

@@ -195,6 +195,7 @@ class Deployment:
             facts["process"] = f"{os.getpid()} on {socket.gethostname()}"
         return Plan(
             config=config,
+            folder=self.launch.folder,
             device=hooks.plugins[0].name,
             plugins=tuple(status_of(plugin, "active") for plugin in hooks.plugins),
             facts=facts,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from bedplate.plugin import (
@@ -38,6 +39,8 @@ class Plan:
     """
 
     config: Config
+    folder: Path
+    """Where the checkpoint lies. For a hub model, that is one commit in the hub's cache."""
     device: str
     plugins: tuple[PluginStatus, ...]
     facts: Mapping[str, str]
