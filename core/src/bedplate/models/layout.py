@@ -34,6 +34,7 @@ _OLDER_TOKENIZER_FILES = (
     "merges.txt",
     "added_tokens.json",
     "tokenizer.model",
+    "sentencepiece.bpe.model",
 )
 
 _PICKLED = (
