@@ -1,4 +1,8 @@
-"""What programs, plugins and scripts may rely on. After a release, interface.txt only gains lines.
+"""The public names, flags and routes, so that no change to them goes unnoticed.
+
+A program or plugin that follows a release's user docs keeps working. So a line that those docs show
+goes only where users gain, with the upgrade step in CHANGELOG.md. Any other may change freely, and
+no code is kept only so that old programs run.
 
 `python -m tests.test_interface` prints the file as it should now be.
 """
@@ -103,7 +107,7 @@ def flags():
 
 def routes():
     access = Access(api_key=None, origins=(), has_admin=True)
-    asgi = make_app(mock.Mock(), access, ())
+    asgi = make_app(mock.Mock(), access, (), heartbeat_s=5)
     [app] = (each for each in vars(asgi).values() if isinstance(each, FastAPI))
     for path, methods in app.openapi()["paths"].items():
         for method, operation in methods.items():
@@ -122,8 +126,10 @@ def interface():
 
 def test_the_interface_is_as_pinned():
     pinned, found = set(PINNED.read_text(encoding="utf-8").splitlines()), set(interface())
-    assert sorted(pinned - found) == [], "These are gone or changed, which breaks their users."
-    assert sorted(found - pinned) == [], "These are new. Pin them if they can be kept for good."
+    assert sorted(pinned - found) == [], (
+        "These are gone or changed. If the docs showed one, restore it or give the upgrade step."
+    )
+    assert sorted(found - pinned) == [], "These are new. Add them to interface.txt."
 
 
 if __name__ == "__main__":
