@@ -36,6 +36,7 @@ def stream_together(port: int, prompts: Sequence[list[int]], new_tokens: int) ->
 
 def _write_request(prompt: list[int], new_tokens: int) -> bytes:
     fields = {"prompt": prompt, "max_tokens": new_tokens, "temperature": 0, "ignore_eos": True}
+    fields["repetition_penalty"] = 1  # whatever the checkpoint's default
     body = json.dumps({**fields, "stream": True, "stream_options": {"include_usage": True}})
     return (
         "POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n"

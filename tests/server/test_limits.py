@@ -85,6 +85,16 @@ def test_the_default_queue_takes_over_a_thousand_connections(server):
             assert connection.recv(12, socket.MSG_WAITALL) == b"HTTP/1.1 200"
 
 
+def test_one_request_of_many_prompts_does_not_keep_another_waiting(server):
+    """They are more than may run at once, and none ends soon."""
+    body = {"prompt": [[5]] * 600, "max_tokens": 4000, "ignore_eos": True}
+    with server.send_and_wait(COMPLETIONS, **body):
+        gauges = "num_requests_running", "num_requests_waiting"
+        wait_for(lambda: sum(map(server.metrics().get, gauges)) == 600)
+        assert server.complete("Hi", max_tokens=1).usage.completion_tokens == 1
+        assert sum(map(server.metrics().get, gauges)) == 600
+
+
 def test_a_client_that_does_not_read_holds_up_nobody(server):
     """The reply is over ten megabytes, which no socket's buffer takes."""
     body = {"n": 16, "max_tokens": 500, "ignore_eos": True, "logprobs": True, "top_logprobs": 20}

@@ -133,10 +133,15 @@ class AsyncEngine:
             self._service.intake.chat_prompt, messages, tools, template_args, max_len
         )
 
-    def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> AsyncStream:
-        """Return one request's tokens as they come. Await it or enter it to check it at once."""
+    def stream(
+        self, prompt: Prompt, params: SamplingParams | None = None, *, group: object = None
+    ) -> AsyncStream:
+        """Return one request's tokens as they come. Await it or enter it to check it at once.
+
+        Streams that are given the same `group` object take their turns as one caller.
+        """
         service = self._service
-        return AsyncStream(service, lambda: service.accepting.streamed(prompt, params))
+        return AsyncStream(service, lambda: service.accepting.streamed(prompt, params, group))
 
     async def logits(self, prompt: Prompt, *, cache_salt: str | None = None) -> Tensor:
         """Return the logits after each token: float32, `[tokens, vocab]`, on the host."""

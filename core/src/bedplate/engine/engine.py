@@ -107,9 +107,14 @@ class Engine:
         """
         return self._service.intake.chat_prompt(messages, tools, template_args, max_len)
 
-    def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> Stream:
-        """Check and start one request, and return its tokens as they come."""
-        return Stream(self._service, self._service.accepting.streamed(prompt, params))
+    def stream(
+        self, prompt: Prompt, params: SamplingParams | None = None, *, group: object = None
+    ) -> Stream:
+        """Check and start one request, and return its tokens as they come.
+
+        Streams that are given the same `group` object take their turns as one caller.
+        """
+        return Stream(self._service, self._service.accepting.streamed(prompt, params, group))
 
     def logits(self, prompt: Prompt, *, cache_salt: str | None = None) -> Tensor:
         """Return the logits after each token: float32, `[tokens, vocab]`, on the host."""

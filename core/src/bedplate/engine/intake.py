@@ -126,13 +126,13 @@ class Intake:
         encode = partial(self.chat_prompt, tools=tools, template_args=template_args)
         return self._each(split_conversations(messages), params, encode, "Conversation")
 
-    def streamed(self, prompt: Prompt, params: SamplingParams | None) -> Generation:
+    def streamed(self, prompt: Prompt, params: SamplingParams | None, group: object) -> Generation:
         self._need_task("generate")
         request = self._generation(
             self._encode(prompt), *self._resolve(validation.check_params(params))
         )
         request.is_streamed = True
-        return self._as_one_call([request])[0]
+        return self._as_one_call([request], group)[0]
 
     def logits(self, prompt: Prompt, cache_salt: str | None) -> LogitsRequest:
         self._need_task("generate")
@@ -163,9 +163,9 @@ class Intake:
         assert self._recipe
         return self._as_one_call([EmbeddingRequest(each, size, self._recipe) for each in prompts])
 
-    def _as_one_call(self, requests: list[_Request]) -> list[_Request]:
+    def _as_one_call(self, requests: list[_Request], group: object = None) -> list[_Request]:
         """Mark requests as this model's, and as one caller's for the scheduler's fair shares."""
-        group = object()
+        group = object() if group is None else group
         for request in requests:
             request.intake = self
             for member in request.members:

@@ -81,7 +81,8 @@ class Tokenizer:
         return lowercasing_copy(self.backend)
 
     def decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
-        text: str = self.backend.decode(token_ids, skip_special_tokens=skip_special_tokens)
+        # Only the batch form releases the GIL.
+        text: str = self.backend.decode_batch([token_ids], skip_special_tokens)[0]
         for spaced in _SPACED if self._cleans_up else ():
             text = text.replace(spaced, spaced.strip())
         return text

@@ -90,7 +90,7 @@ class Answer(ABC, Generic[BodyT]):
     @property
     def vocabulary(self) -> Sequence[bytes]:
         if self.model.vocabulary is None:
-            raise ApiError("logprobs and echo need a model that has a tokenizer.json.", "logprobs")
+            raise ApiError("logprobs and echo need a model that has a tokenizer.", "logprobs")
         return self.model.vocabulary
 
     def _plan_truncation(self) -> Truncation | None:

@@ -33,9 +33,13 @@ class Backend:
         names: Sequence[str],
         max_queue: int | None,
         max_requests: int | None = None,
+        *,
+        is_one_caller: bool = False,
     ) -> None:
         """`max_queue` counts sequences. `max_requests` leaves connections for other routes."""
         self.engine = engine
+        self.group = object() if is_one_caller else None
+        """The engine's group for every request. None makes each a caller of its own."""
         self.model: ServedModel | None = None
         self.metrics = Metrics(engine)
         self.open_sequences = 0

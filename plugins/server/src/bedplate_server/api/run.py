@@ -42,6 +42,7 @@ class Run:
         self._default_max_tokens = default_max_tokens
         self._streams: list[AsyncStream] = []
         self._backend = backend
+        self._group = backend.group or object()
         self._model = model
         self._params = params
         # One object for all prompts, since the engine shares its tables among calls that bring it.
@@ -137,12 +138,12 @@ class Run:
         engine = self._backend.engine
         if self._limited_params:
             try:
-                return await engine.stream(prompt, self._limited_params)
+                return await engine.stream(prompt, self._limited_params, group=self._group)
             except RequestError as error:
                 # A limit that the client did not ask for gives way to the context's end.
                 if error.param != "max_tokens":
                     raise
-        return await engine.stream(prompt, self._params)
+        return await engine.stream(prompt, self._params, group=self._group)
 
     async def _pump(self, first_choice: int, stream: AsyncStream) -> None:
         try:

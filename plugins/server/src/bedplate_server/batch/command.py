@@ -15,8 +15,7 @@ import typer
 from rich.console import Console
 
 from bedplate import AsyncEngine, SamplingParams, SettingsError
-from bedplate.cli import EngineFlags
-from bedplate.models.checksum import ModelChecksum
+from bedplate.cli import EngineFlags, ModelChecksum
 from bedplate_server.api.backend import Backend
 from bedplate_server.api.errors import ApiError
 from bedplate_server.arguments import ModelName, ServedNames
@@ -82,10 +81,8 @@ def _start(
     checksum = ModelChecksum(model)
     engine = flags.start(model, AsyncEngine)
     try:
-        config = engine.plan.config
-        origin = Origin(
-            checksum.compute(config.settings.revision), decisive_settings(config, defaults)
-        )
+        plan = engine.plan
+        origin = Origin(checksum.compute(plan.folder), decisive_settings(plan.config, defaults))
         source.check()
         output.begin(origin)
     except BaseException:
@@ -121,7 +118,7 @@ async def _run(
             log.warning(f"Line {outcome.line.number}: {outcome.reply}")
 
     async with engine:
-        backend = Backend(engine, names, max_queue=None)
+        backend = Backend(engine, names, max_queue=None, is_one_caller=True)
         answer = partial(answer_line, backend, defaults=defaults.model_dump(exclude_unset=True))
         settings = engine.plan.config.settings
         width = settings.max_num_seqs * settings.data_parallel_size

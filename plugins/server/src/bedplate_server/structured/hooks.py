@@ -24,7 +24,7 @@ def bedplate_logits_processor(
     if wanted is None:
         return None
     if sequence.tokenizer is None:
-        raise RequestError("Structured output needs a model that has a tokenizer.json.", "extra")
+        raise RequestError("Structured output needs a model that has a tokenizer.", "extra")
     if params.min_tokens:
         raise RequestError(
             "min_tokens cannot go with structured output, whose grammar decides where the answer "

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,15 +16,19 @@ from bedplate_server.structured.matchers import Matcher, explain_fault
 _threads = ThreadPoolExecutor(32, thread_name_prefix="bedplate-grammar")
 
 
+@lru_cache(maxsize=8)  # A request's sequences share them, since it may list every token.
+def _end_tokens(ends: frozenset[int], stops: tuple[int, ...]) -> tuple[list[int], list[int]]:
+    """Return all end tokens, and the model's own. A caller's may be text that the grammar needs."""
+    return list(ends), list(ends.difference(stops))
+
+
 class GrammarProcessor(BackgroundProcessor):
     def __init__(
-        self, matcher: Matcher, sequence: SequenceStart, stop_token_ids: Collection[int]
+        self, matcher: Matcher, sequence: SequenceStart, stop_token_ids: tuple[int, ...]
     ) -> None:
         self._state, self._phantom_end = matcher.state, matcher.phantom_end
         self._vocab_size = sequence.vocab_size
-        self._ends = list(sequence.end_token_ids)
-        # A caller's stop token may be ordinary text, which the grammar can need.
-        self._model_ends = list(sequence.end_token_ids.difference(stop_token_ids))
+        self._ends, self._model_ends = _end_tokens(sequence.end_token_ids, stop_token_ids)
         self._forbidden: Future[NDArray[np.bool_]] = Future()
         self._forbidden.set_result(self._find_forbidden())
 
