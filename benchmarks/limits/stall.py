@@ -26,7 +26,7 @@ class TwoCallers(Bedplate):
 
     def gaps(self, short: list[int], long: list[int]) -> tuple[list[float], list[float], float]:
         """Return a stream's gaps before and during a long prompt, and that prompt's seconds."""
-        endless = SamplingParams(max_tokens=2 * len(long), temperature=0, ignore_eos=True)
+        endless = SamplingParams(max_tokens=None, temperature=0, ignore_eos=True)
         with self._engine.stream(short, endless) as stream, ThreadPoolExecutor() as other:
             before = [time.perf_counter() for _ in islice(stream, _QUIET_TOKENS)]
             prefill, during = other.submit(self.time, [long], 1), before[-1:]
