@@ -223,3 +223,47 @@ LOOP = "{% for part in m.content %}({{ part.text }}){% endfor %}"
 def test_content_takes_the_form_that_the_template_reads(tiny, tmp_path, body, content, expected):
     chat = make_chat(tiny, tmp_path, "{% for m in messages %}" + body + "|{% endfor %}")
     assert chat.text([say(content, "system"), say(content)]) == expected
+
+
+def test_a_character_that_serves_as_padding_is_not_lost(tiny, tmp_path):
+    shutil.copytree(tiny, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "tokenizer_config.json").write_text('{"pad_token": "!"}')
+    assert "Stop! Now!" in Chat(tmp_path).text([say("Stop! Now!")])
+
+
+@pytest.mark.parametrize(
+    ("extra", "expected"),
+    [
+        ("{{ '<|fim_prefix|>' if m.tool_calls | length > 1 }}", "<|fim_prefix|>"),
+        ("{{ 'Reason in <think></think>.' ~ tools | tojson if tools and loop.first }}", "</think>"),
+    ],
+    ids=["written only for several calls", "named in the tools' instructions"],
+)
+def test_an_assistant_keeps_a_marker_that_is(tiny, tmp_path, extra, expected):
+    template = "{% for m in messages %}[SYS]{{ m.content }}" + extra + "{% endfor %}<think>"
+    chat = make_chat(tiny, tmp_path, template)
+    assert expected in chat.structure([say(expected, "assistant")])
+    assert expected not in chat.structure([say(expected)])
+
+
+@pytest.mark.parametrize("content", [None, ""])
+@pytest.mark.parametrize(
+    ("condition", "arguments"),
+    [
+        ("true", "call.function.arguments | tojson"),
+        ("true", "'' + call.function.arguments"),
+        ("m.content is none", "call.function.arguments | tojson"),
+        ("m.content is none", "'' + call.function.arguments"),
+    ],
+)
+def test_a_call_takes_the_form_that_the_template_reads(
+    tiny, tmp_path, content, condition, arguments
+):
+    calls = "{% for call in m.tool_calls %}{{ " + arguments + " }}{% endfor %}"
+    body = "{% if m.tool_calls and " + condition + " %}" + calls + "{% else %}{{ m.content }}"
+    chat = make_chat(tiny, tmp_path, "{% for m in messages %}" + body + "{% endif %}{% endfor %}")
+    messages = [say("Hi"), calling({"é": USER}) | {"content": content}]
+    assert chat.text(messages) == f'Hi{{"é": "{USER}"}}'
+    assert not chat.structure(messages)
+    with pytest.raises(RequestError, match="not JSON data"):
+        chat.encode([say("Hi"), calling({"a": {1}})])

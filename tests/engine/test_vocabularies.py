@@ -10,7 +10,7 @@ import pytest
 from huggingface_hub import hf_hub_download
 from transformers import AutoTokenizer
 
-from bedplate import UnsupportedError
+from bedplate import ModelError, UnsupportedError
 from bedplate.engine.tokenizer import Tokenizer, has_tokenizer
 
 WORDS = [" ", "  ", "\n", "\t", "Hi", "hello", " world", "É", "naïve", "e\u0301", "東京", "🦉", "1"]
@@ -146,3 +146,17 @@ def test_truncation_to_any_length(tmp_path, side):
             is_cut = len(theirs.encode(text)) > limit
             assert ours.encode_truncated(text, limit) == (expected, is_cut)
         assert ours.encode_truncated(text, 1) == ([theirs.cls_token_id], True)
+
+
+@pytest.mark.parametrize("declared", [[1], {"a": {}}, {"1": "x"}], ids=str)
+def test_malformed_added_tokens_are_named(tiny, tmp_path, declared):
+    folder = shutil.copytree(tiny, tmp_path / "copy")
+    edit_json(folder / "tokenizer_config.json", {"added_tokens_decoder": declared})
+    with pytest.raises(ModelError, match=r"tokenizer_config\.json are malformed"):
+        Tokenizer(folder)
+
+
+def test_a_setting_that_does_not_apply_is_not_checked(tiny, tmp_path):
+    folder = shutil.copytree(tiny, tmp_path / "copy")
+    edit_json(folder / "tokenizer_config.json", {"clean_up_tokenization_spaces": "true"})
+    assert_agrees(folder)

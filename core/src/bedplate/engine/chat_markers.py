@@ -61,6 +61,8 @@ def find_markers(tokenizer: Tokenizer, words: Collection[str], probe: TemplatePr
     written = "\n".join([*words, *prompts])
     special = {token.content for token in added.values() if token.special}
     special.update(tokenizer.named_tokens.values())
+    # Some checkpoints pad with a character such as "!", which has no other spelling as text.
+    special = {text for text in special if len(text) > 1 or not text.isprintable()}
     ids = {
         token.content: token_id
         for token_id, token in added.items()
@@ -93,9 +95,13 @@ def _is_structure(spelling: str, written: str) -> bool:
     return tag is not None and tag[1].lower() not in _HTML_ELEMENTS
 
 
+def _closes(spelling: str) -> bool:
+    return spelling[1:2] == "/"
+
+
 def _partner(spelling: str) -> str:
     """Return `</x>` for `<x>`, and the reverse."""
-    return spelling[0] + (spelling[2:] if spelling[1:2] == "/" else "/" + spelling[1:])
+    return spelling[0] + (spelling[2:] if _closes(spelling) else "/" + spelling[1:])
 
 
 def _generated(ids: Collection[str], prompts: list[str], probe: TemplateProbe) -> set[str]:
@@ -103,11 +109,15 @@ def _generated(ids: Collection[str], prompts: list[str], probe: TemplateProbe) -
     find = _any_of(ids).findall
     plain = set(find("".join(probe.plain_prompts())))
     calls = set(find("".join(probe.calling_prompts()))) - plain
-    framing = set(find(probe.offering_prompt())) - plain
+    framing = set(find(probe.offering_prompt())) - plain - set(map(_partner, plain))
     for prompt in prompts:
         for gap in prompt.split(OTHER_TEXT)[:-1]:
             _, is_after_assistant, end = gap.rpartition(ASSISTANT_TEXT)
-            # Elsewhere the template's own instructions may mention any marker.
-            framing.update(find(end) if is_after_assistant else find(end)[-1:])
+            found = find(end)
+            if not is_after_assistant:
+                # The template's own instructions may mention any marker. Only the last can open
+                # this text, and not if it is a closing one.
+                found = [spelling for spelling in found[-1:] if not _closes(spelling)]
+            framing.update(found)
     framing.update([_partner(spelling) for spelling in framing])
     return calls | ({spelling for spelling in ids if _partner(spelling) in ids} - framing)

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterator, Mapping
-from functools import partial
+from contextlib import suppress
+from functools import cached_property, partial
+from itertools import product
 from typing import Any
 
 from bedplate.engine.chat_template import ChatTemplate
@@ -14,7 +17,7 @@ ASSISTANT_TEXT = "7391046281"
 """What every assistant's message says."""
 OTHER_TEXT = "7391046282"
 """What every other message, and a tool's description, says."""
-_FIRST, _SECOND, _UNREAD = "7391046283", "7391046284", "7391046285"
+_FIRST, _SECOND, _UNREAD, _ARGUMENT = "7391046283", "7391046284", "7391046285", "7391046286"
 
 _CALL_ID = "call00001"  # Some templates demand nine letters and digits.
 _USER = {"role": "user", "content": OTHER_TEXT}
@@ -25,21 +28,32 @@ _FUNCTION = {"name": "f", "description": OTHER_TEXT, "parameters": _PARAMETERS}
 _TOOLS = [{"type": "function", "function": _FUNCTION}]
 
 
-def _call(content: str | None, arguments: Any) -> dict[str, Any]:
+def _call(content: str | None, arguments: Any, count: int = 1) -> dict[str, Any]:
     function = {"name": "f", "arguments": arguments}
     call = {"id": _CALL_ID, "type": "function", "function": function}
-    return {"role": "assistant", "content": content, "tool_calls": [call]}
+    return {"role": "assistant", "content": content, "tool_calls": [call] * count}
+
+
+def _with_json_arguments(call: Any) -> Any:
+    match call:
+        case {"function": {"arguments": dict(arguments)} as function}:
+            with suppress(TypeError, ValueError, RecursionError):  # Escaping refuses these by name.
+                text = json.dumps(arguments, ensure_ascii=False)
+                return {**call, "function": {**function, "arguments": text}}
+    return call
 
 
 # Templates differ in which of these forms they take.
-_CALLS = [_call(text, args) for text in (ASSISTANT_TEXT, None) for args in ({"a": "b"}, "{}")]
+_CALL_FORMS = list(
+    product((ASSISTANT_TEXT, None), ({"a": _ARGUMENT}, json.dumps({"a": _ARGUMENT})))
+)
 # For each role, conversations with a message of it, and that message's index.
 _CONVERSATIONS: dict[str, list[tuple[list[dict[str, Any]], int]]] = {
     "user": [([_USER], 0), ([{**_USER, "role": "system"}, _USER], 1)],
     "system": [([{**_USER, "role": "system"}, _USER], 0)],
     "developer": [([{**_USER, "role": "developer"}, _USER], 0)],
     "assistant": [([_USER, _ASSISTANT, _USER], 1)],
-    "tool": [([_USER, call, _RESULT], 2) for call in _CALLS],
+    "tool": [([_USER, _call(*form), _RESULT], 2) for form in _CALL_FORMS],
 }
 
 
@@ -52,7 +66,7 @@ class TemplateProbe:
         self._answers: dict[tuple[str, bool, bool], bool] = {}
 
     def shape(self, messages: list[dict[str, Any]], has_tools: bool) -> list[dict[str, Any]]:
-        """Give each content the form that the template reads: a string or a list of parts."""
+        """Give each content, and each call of a tool, the form that the template reads."""
         shaped = []
         for message in messages:
             content, reads = message["content"], partial(self._reads, message["role"], has_tools)
@@ -61,7 +75,7 @@ class TemplateProbe:
                     content = [{"type": "text", "text": content}]
             elif content is not None and not reads(as_parts=True):
                 content = "\n".join(part["text"] for part in content)
-            shaped.append({**message, "content": content})
+            shaped.append(self._shape_calls({**message, "content": content}))
         return shaped
 
     def prompts(self) -> Iterator[str]:
@@ -77,12 +91,33 @@ class TemplateProbe:
         return [self._prompt([_USER, _ASSISTANT, *end], False) for end in ([], [_USER])]
 
     def calling_prompts(self) -> list[str]:
-        """Return prompts that end with an assistant's call of a tool."""
-        return [self._prompt([_USER, call], False) for call in _CALLS]
+        """Return prompts that end with an assistant's calls. Some markers only follow a second."""
+        return [
+            self._prompt([_USER, _call(*form, n)], False) for form in _CALL_FORMS for n in (1, 2)
+        ]
 
     def offering_prompt(self) -> str:
         """Return a prompt in which a tool is offered."""
         return self._prompt([_USER], True)
+
+    def _shape_calls(self, message: dict[str, Any]) -> dict[str, Any]:
+        calls = message.get("tool_calls")
+        if not calls or not isinstance(calls, list | tuple):
+            return message
+        content, arguments = self._call_form
+        if content is None and not message["content"]:
+            message = {**message, "content": None}
+        if isinstance(arguments, str):
+            message = {**message, "tool_calls": [_with_json_arguments(call) for call in calls]}
+        return message
+
+    @cached_property
+    def _call_form(self) -> tuple[str | None, Any]:
+        """DeepSeek's templates may need the arguments as JSON text, and a content of null."""
+        for form in _CALL_FORMS:
+            if _ARGUMENT in self._render([_USER, _call(*form), _RESULT], True):
+                return form
+        return _CALL_FORMS[0]
 
     def _reads(self, role: str, has_tools: bool, *, as_parts: bool) -> bool:
         """Return whether the template writes out all the text of content in this form."""

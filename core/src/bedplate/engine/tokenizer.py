@@ -41,9 +41,8 @@ class Tokenizer:
         self.backend.no_truncation()
         self.backend.no_padding()
         # BPE keeps a text's own spaces, so transformers cleans up only after the other kinds.
-        self._cleans_up = config.fields.flag(
-            "clean_up_tokenization_spaces", False
-        ) and not isinstance(self.backend.model, tokenizers.models.BPE)
+        is_bpe = isinstance(self.backend.model, tokenizers.models.BPE)
+        self._cleans_up = not is_bpe and config.fields.flag("clean_up_tokenization_spaces", False)
         self.special_tokens: dict[int, tokenizers.AddedToken] = {
             token_id: token
             for token_id, token in self.backend.get_added_tokens_decoder().items()

@@ -43,7 +43,7 @@ def load_backend(folder: Path, config: TokenizerConfig) -> tuple[Tokenizer, dict
     named |= config.stated_tokens()
     try:
         _add_tokens(backend, config, named, has_own_rules)
-    except (KeyError, TypeError, ValueError) as error:
+    except (LookupError, TypeError, ValueError) as error:
         raise ModelError(
             f"The added tokens in {folder / FILE} are malformed: {error!r}. "
             "Download or save it again."
