@@ -461,3 +461,11 @@ def test_a_hub_that_is_down_is_named_without_a_wait(hub, monkeypatch):
 def test_a_model_that_is_no_name_is_refused():
     with pytest.raises(ModelError, match="NoneType"):
         find_checkpoint(None, None, ignore, ignore)
+
+
+def test_a_damaged_branch_in_the_cache_is_written_again(hub):
+    folder = find()
+    ref = folder.parents[1] / "refs/main"
+    ref.write_bytes(b"\xff")
+    assert find() == folder
+    assert ref.read_text() == COMMIT

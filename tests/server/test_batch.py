@@ -395,3 +395,12 @@ def test_memory_does_not_grow_with_the_file(batch, tmp_path):
 
     # The larger file has 100 MB more.
     assert peak_mib(2200) - peak_mib(200) < 20
+
+
+@pytest.mark.parametrize("name", ["input", "output"])
+def test_a_path_that_cannot_be_opened_is_shown_as_typed(batch, capsys, name):
+    batch.input.write_bytes(prompts(1))
+    path = batch.input.parent / "absent/file.jsonl"
+    setattr(batch, name, path)
+    assert execute(batch.arguments()) == 1
+    assert f": '{path}'" in capsys.readouterr().err

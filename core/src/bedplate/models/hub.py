@@ -61,8 +61,8 @@ def _cached_snapshot(name: str, revision: str) -> Path | None:
     """Return the folder of the revision as the cache has it, complete or not, with no request."""
     try:
         config = try_to_load_from_cache(name, CONFIG, revision=revision)
-    except (errors.HFValidationError, OSError):
-        return None  # The download explains either.
+    except (ValueError, OSError):
+        return None  # The download explains a bad name, and replaces a damaged ref.
     return Path(config).parent if isinstance(config, str) else None
 
 

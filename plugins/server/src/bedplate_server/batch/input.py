@@ -23,7 +23,7 @@ class InputFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._file = io.FileIO(path)
+        self._file = path.open("rb", buffering=0)
         self._status = os.fstat(self._file.fileno())
         self._size = self._status.st_size
         self._is_regular = stat.S_ISREG(self._status.st_mode)

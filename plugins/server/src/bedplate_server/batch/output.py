@@ -8,7 +8,6 @@ import json
 import os
 import secrets
 from collections.abc import Iterator
-from io import FileIO
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
@@ -43,7 +42,7 @@ class OutputFile:
         if not (self._is_new or path.is_file()):
             raise SettingsError(f"The output {path} is not a regular file. Name one.")
         try:
-            self._file = FileIO(path, "a" if may_exist else "x")
+            self._file = path.open("ab" if may_exist else "xb", buffering=0)
         except FileExistsError:
             raise SettingsError(
                 f"The output {path} exists. Carry on with --resume, or replace it with --overwrite."
