@@ -160,6 +160,7 @@ def test_bodies_that_are_not_what_they_should_be(server, content, reason):
         (CHAT, "tools", [{}] * 513),
         (CHAT, "chat_template_kwargs", {"unused": "<" * 2_000_001}),
         (CHAT, "tools", [tool({"enum": [0] * 300_000})]),
+        (CHAT, "tools", [tool({"enum": [10**4000] * 300})]),
         (CHAT, "chat_template_kwargs", {"unused": [0] * 300_000}),
         (CHAT, "messages", [{**HI[0], "unused": [0] * 300_000}]),
         (CHAT, "messages", [called_with({"ids": [0] * 100_000})] * 3),
@@ -173,6 +174,10 @@ def test_stated_limits(server, path, field, value):
     assert len(error["message"]) < 400
 
 
+def test_a_long_list_of_stops_is_refused_with_its_true_length(server):
+    assert "not 3000" in server.refuse(COMPLETIONS, prompt="Hi", stop=["a"] * 3000)["message"]
+
+
 def test_punctuation_in_a_text_is_not_structure(server):
     assert server.post(COMPLETIONS, prompt="Hi", user='\\",[{:' * 1_200_000).status_code == 200
 
@@ -182,6 +187,8 @@ def test_punctuation_in_a_text_is_not_structure(server):
     [
         ("guided_json", {"guided_json": HUGE}),
         ("guided_json", {"guided_json": json.dumps(HUGE)}),
+        ("guided_json", {"guided_json": {"enum": [10**4000] * 70}}),
+        ("guided_json", {"guided_json": {"enum": [1 / 3] * 20_000}}),
         ("guided_regex", {"guided_regex": "a" * 300_000}),
         ("guided_choice", {"guided_choice": [""] * 300_000}),
         ("structured_outputs", {"structured_outputs": {"json": HUGE}}),

@@ -36,3 +36,10 @@ def test_counts_are_those_of_the_parsed_value(monkeypatch):
         assert sorted(map(repr, sizes.walk(value))) == sorted(map(repr, parts))
 
     check()
+
+
+@seed(0)
+@settings(max_examples=200, database=None, deadline=None)
+@given(st.integers() | st.floats(allow_nan=False, allow_infinity=False))
+def test_a_number_is_never_counted_as_longer_than_it_is(number):
+    assert len(json.dumps(number)) - 3 <= sizes.count_digits(number) <= len(json.dumps(number))

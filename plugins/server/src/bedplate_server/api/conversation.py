@@ -11,13 +11,14 @@ from pydantic import Field, SkipValidation
 from bedplate import AsyncEngine, ContextLengthError
 from bedplate_server.api.bodies import Body, parse_object, read_body
 from bedplate_server.api.errors import ApiError, renaming
-from bedplate_server.api.sizes import walk
+from bedplate_server.api.sizes import count_digits, walk
 from bedplate_server.api.truncation import MOST_CHARACTERS
 
 MOST_MESSAGES = 16384
 MOST_TOOLS = 512
 # The engine copies each, and a template may print them all in one call of the JSON encoder.
 _MOST_TEMPLATE_VALUES = 300_000
+_MOST_TEMPLATE_DIGITS = 1_000_000
 # Several times what ordinary text has.
 _MOST_CHARACTERS_PER_TOKEN = 16
 
@@ -78,20 +79,21 @@ class ConversationFields(Body):
 
 
 class _Budget:
-    """Bounds what one request hands to the template: the number of values, and each text."""
+    """Bounds what one request hands to the template: its values, their digits, and each text."""
 
     def __init__(self, max_model_len: int) -> None:
-        self._values_left = _MOST_TEMPLATE_VALUES
+        self._values_left, self._digits_left = _MOST_TEMPLATE_VALUES, _MOST_TEMPLATE_DIGITS
         # The engine searches a text for the template's markers in one call, which holds the GIL.
         self._most_characters = max(MOST_CHARACTERS, _MOST_CHARACTERS_PER_TOKEN * max_model_len)
 
     def spend(self, value: Any, field: str) -> None:
         for part in walk(value):
             self._values_left -= 1
-            if self._values_left < 0:
+            self._digits_left -= count_digits(part)
+            if self._values_left < 0 or self._digits_left < 0:
                 raise ApiError(
                     f"With {field}, the conversation has over {_MOST_TEMPLATE_VALUES} keys and "
-                    "values. Send less at once.",
+                    f"values, or over {_MOST_TEMPLATE_DIGITS} digits in numbers. Send less.",
                     field,
                 )
             if isinstance(part, str) and len(part) > self._most_characters:

@@ -12,7 +12,7 @@ from pydantic import Field, SkipValidation
 from bedplate import SamplingParams
 from bedplate_server.api.bodies import Body, parse_object
 from bedplate_server.api.errors import ApiError
-from bedplate_server.api.sizes import walk
+from bedplate_server.api.sizes import count_digits, walk
 from bedplate_server.api.truncation import Side, TruncationLength
 from bedplate_server.structured.grammar import MOST_GRAMMAR_BYTES
 from bedplate_server.structured.hooks import NAME as STRUCTURED
@@ -159,7 +159,7 @@ def _check_entries(name: str, entries: list[Any] | dict[str, Any]) -> None:
     """pydantic reports every bad entry in one call, so a long table is first tried in parts."""
     if len(entries) > _MOST_LISTED_TOKENS:
         raise ApiError(f"{name} has over {_MOST_LISTED_TOKENS} entries. Send fewer.", name)
-    if len(entries) > _ENTRIES_AT_ONCE:
+    if len(entries) > _ENTRIES_AT_ONCE and name in ("logit_bias", "stop_token_ids"):
         remaining = iter(entries.items() if isinstance(entries, dict) else entries)
         while part := type(entries)(itertools.islice(remaining, _ENTRIES_AT_ONCE)):
             SamplingParams(**{name: part})
@@ -168,7 +168,7 @@ def _check_entries(name: str, entries: list[Any] | dict[str, Any]) -> None:
 def _check_grammar_size(wanted: Mapping[str, Any], field: str) -> None:
     """Refuse early what is surely too large. The plugin has to write it out to know its size."""
     parts = itertools.chain.from_iterable(map(walk, wanted.values()))
-    sizes = (max(len(part), 1) if isinstance(part, str) else 1 for part in parts)
+    sizes = (max(len(part) if isinstance(part, str) else count_digits(part), 1) for part in parts)
     if any(total > MOST_GRAMMAR_BYTES for total in itertools.accumulate(sizes)):
         raise ApiError(
             f"The grammar in {field} has too many bytes: the limit is {MOST_GRAMMAR_BYTES}. "

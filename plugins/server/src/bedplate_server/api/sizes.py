@@ -36,6 +36,14 @@ def count_punctuation(data: bytes) -> Punctuation:
     return Punctuation(square + curly, colons, commas)
 
 
+def count_digits(value: Any) -> int:
+    """Return at most as many characters as a number takes to write, and 0 for anything else."""
+    if isinstance(value, float):
+        return len(repr(value))
+    # Writing an integer out takes time with the square of its length.
+    return value.bit_length() * 3 // 10 if isinstance(value, int) else 0
+
+
 def walk(value: Any) -> Iterator[Any]:
     """Yield a parsed value, and each key and value within it. A caller may stop early."""
     unfinished = [iter([value])]
