@@ -15,11 +15,13 @@ from bedplate import (
     SettingsError,
     UnsupportedError,
 )
+from bedplate.engine import loop
 from bedplate.models.llama import Llama
 from bedplate.plugin import LayerSpec, MemoryBudget, MemoryReading, hookimpl
 from bedplate_cpu import _native, adjustments, device, host
 from bedplate_cpu import budget as budgets
 from bedplate_cpu.budget import limit_cache
+from bedplate_cpu.cache import CpuCache
 from bedplate_cpu.pages import discard_pages, map_pages
 from support.fake_host import FakeHost
 
@@ -127,6 +129,32 @@ def test_old_prefixes_are_bounded_unless_the_user_sized_the_cache(
             engine.generate(prompt, one)
         newest, oldest = (engine.generate(prompts[i], one)[0].num_cached_tokens for i in (-1, 0))
     assert (newest, oldest) == (64, 64 * keeps_all)
+
+
+@on_linux
+def test_an_idle_engine_gives_back_a_bursts_blocks_and_keeps_the_newest_prefix(
+    tiny, small_host, monkeypatch
+):
+    caches, is_done, discard = [], threading.Event(), CpuCache.discard_blocks
+
+    def discard_and_tell(cache, first):
+        caches.append((cache, cache.read_block(0, 400)[0]))
+        discard(cache, first)
+        is_done.set()
+
+    monkeypatch.setattr(CpuCache, "discard_blocks", discard_and_tell)
+    monkeypatch.setattr(budgets, "_IDLE_SHARE", 1 / 1024)
+    monkeypatch.setattr(loop, "_IDLE_CHECK_S", 0.01)
+    prompts = [[token] * 200 for token in range(3, 123)]
+    params = SamplingParams(max_tokens=20, temperature=0, ignore_eos=True, logprobs=0)
+    with Engine(tiny, device="cpu") as engine:
+        last = engine.generate(prompts, params)[-1]
+        assert is_done.wait(60)
+        [again] = engine.generate(prompts[-1], params)
+        [(cache, keys_before)] = caches
+        assert keys_before.any()
+        assert not cache.read_block(0, 400)[0].any()
+    assert (again.num_cached_tokens, again.logprobs) == (192, last.logprobs)
 
 
 @on_linux

@@ -89,6 +89,12 @@ class Dispatcher:
         for batcher in self._everyone:
             batcher.forget_prefixes()
 
+    def shrink_caches(self) -> None:
+        """Give back the memory that a burst of requests made resident."""
+        for replica, batcher in self._living.items():
+            if shrinkage := batcher.shrink_cache():
+                self._workers.shrink_cache(replica, *shrinkage)
+
     def fail_all(self, make_error: Callable[[], EngineError]) -> None:
         for batcher in self._everyone:
             batcher.fail_all(make_error)

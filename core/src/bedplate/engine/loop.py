@@ -160,11 +160,12 @@ class Loop:
         station.dispatcher.publish()
 
     def _await_command(self) -> Callable[[], object]:
-        """An idle engine should not look healthy once its worker has died."""
+        """Wait for a command. Meanwhile, give back spare memory and notice a worker's death."""
         while True:
             try:
                 return self._inbox.get(timeout=_IDLE_CHECK_S)
             except Empty:
+                self.station.dispatcher.shrink_caches()
                 self.station.dispatcher.collect()
                 self.station.dispatcher.publish()
 

@@ -51,6 +51,9 @@ class Workers:
     def save_blocks(self, replica: int, prefix: Prefix) -> None:
         self._team.call("save_blocks", prefix, replica=replica)
 
+    def shrink_cache(self, replica: int, moves: Sequence[tuple[int, int]], num_kept: int) -> None:
+        self._team.call("shrink_cache", moves, num_kept, replica=replica)
+
     def held(self) -> frozenset[MemoryTag] | None:
         held: frozenset[MemoryTag] | None = self._team.call("held")[0]
         return held

@@ -20,7 +20,7 @@ from bedplate.plugin import (
 )
 from bedplate_cpu import _native
 from bedplate_cpu._native import STRIP, Element, KvKind
-from bedplate_cpu.pages import map_pages
+from bedplate_cpu.pages import Bytes, discard_pages, map_pages
 
 LAYOUT = "cpu-strips"
 
@@ -59,6 +59,7 @@ class CpuCache(Cache):
         )
         self.native = _native.KvCache(num_blocks + 1, self.block_size, slots)
         self._blocks: dict[int, Tensor] = {}
+        self._pages: list[Bytes] = []
         for layer, (spec, size) in enumerate(zip(specs, sizes, strict=True)):
             if isinstance(spec, RecurrentSpec):
                 element = Element[config.settings.mamba_cache_dtype]
@@ -68,6 +69,7 @@ class CpuCache(Cache):
             elif spec.token_shapes:
                 paging, pages = _paging(config, spec), map_pages(size, "the KV cache")
                 self.native.add_paged(*paging, pages)
+                self._pages.append(pages)
                 self._blocks[layer] = torch.from_numpy(pages).view(num_blocks + 1, paging.heads, -1)
             else:
                 self.native.add_uncached()
@@ -97,9 +99,14 @@ class CpuCache(Cache):
             for blocks in self._blocks.values():
                 blocks[target] = blocks[source]
 
+    def discard_blocks(self, first: int) -> None:
+        for pages in self._pages:
+            discard_pages(pages, first * len(pages) // (self.num_blocks + 1))
+
     def close(self) -> None:
         super().close()
         self._blocks.clear()
+        self._pages.clear()
         vars(self).pop("native", None)
 
     def _views(self, layer: int, block: int) -> tuple[tuple[Tensor, Tensor], Tensor | None]:
