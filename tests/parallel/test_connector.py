@@ -118,7 +118,7 @@ def test_engines_share_a_prompt_only_under_the_same_salt(start, tmp_path):
     assert not any(b"tenant" in x.name.encode() + x.read_bytes() for x in entries(tmp_path))
 
 
-def test_an_unsalted_prompt_has_the_keys_of_version_1(start, tmp_path):
+def test_the_keys_of_an_unsalted_prompt_cover_the_version(start, tmp_path):
     with start() as engine:
         engine.generate(PROMPT[:40], PREFILL)
         stated = engine.plan.kv_handshakes[0, 0]
@@ -127,7 +127,7 @@ def test_an_unsalted_prompt_has_the_keys_of_version_1(start, tmp_path):
     for tokens in PROMPT[:16], PROMPT[16:32]:
         text += json.dumps(tokens)
         names.append(hashlib.sha256(text.encode()).hexdigest())
-    assert stated["version"] == 1
+    assert stated["version"] == 2
     assert [path.stem for path in entries(tmp_path)] == names
 
 
@@ -169,7 +169,7 @@ def _flip_a_bit(path, _):
         lambda path, _: path.write_bytes(path.read_bytes()[:-1]),
         lambda path, _: path.write_bytes(b""),
         lambda path, other: path.write_bytes(other.read_bytes()),
-        lambda path, _: path.write_bytes(path.read_bytes().replace(b"-kv 1", b"-kv 2")),
+        lambda path, _: path.write_bytes(path.read_bytes().replace(b"-kv 2", b"-kv 3")),
     ],
     ids=["a bit", "short", "empty", "another's", "a later version"],
 )

@@ -10,7 +10,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor
 
-VERSION = 1
+VERSION = 2
+"""It is part of every key. Raise it when the same checkpoint gives other keys or values."""
 
 
 def encode(key: str, tensors: Mapping[str, Tensor]) -> bytes:
