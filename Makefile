@@ -34,8 +34,8 @@ test-kernels: .venv/tools.stamp
 	set -e; levels=$$($(BIN)/python -c 'from bedplate_cpu import _native; print(*_native.supported_levels())'); \
 	for kernels in $$levels; do for arithmetic in float32 int16; do \
 		echo "cpu.kernels=$$kernels cpu.arithmetic=$$arithmetic"; \
-		BEDPLATE_CPU__KERNELS=$$kernels BEDPLATE_CPU__ARITHMETIC=$$arithmetic \
-			$(PYTEST) --quiet -m "not slow" -k "not portable and not avx" $(NUMERICS); \
+		$(PYTEST) --quiet --cpu-kernels=$$kernels --cpu-arithmetic=$$arithmetic \
+			-m "not slow" -k "not portable and not avx" $(NUMERICS); \
 	done; done
 
 lint: .venv/tools.stamp

@@ -4,10 +4,23 @@ import os
 import pytest
 from loguru import logger
 
+from support import kernels
+
 # Tests run side by side, where OpenMP's spinning threads would starve those with work to do.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 # As in Bedplate's own processes, since collecting the tests imports large libraries.
 gc.set_threshold(50_000)
+
+
+def pytest_addoption(parser):
+    for option in "kernels", "arithmetic":
+        parser.addoption(f"--cpu-{option}", help=f"the default of cpu.{option}")
+
+
+def pytest_configure(config):
+    for option in "kernels", "arithmetic":
+        if value := config.getoption(f"--cpu-{option}"):
+            kernels.make_default(option, value)
 
 
 def pytest_collection_finish():

@@ -16,6 +16,8 @@ import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from support import kernels
+
 # Only a failing test ever waits this long.
 PATIENCE_S = 180
 
@@ -77,7 +79,7 @@ class Puppeteer:
         with (folder / "log").open("w") as log:
             self.process = subprocess.Popen(
                 [sys.executable, "-c", launcher, *map(str, arguments)],
-                env=environment | (variables or {}),
+                env=environment | kernels.VARIABLES | (variables or {}),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

@@ -20,8 +20,8 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 P = "Monday, Tuesday, Wednesday,"
 OTHERS = ["One", "The sky is", "def main():", "1, 2, 3,", "Dear Sam,", "In 1969", "Bonjour à"]
 LONG = list(range(1000, 1300))
-# 30 layers, keys and values, 3 heads of 64, 2 bytes each.
-BYTES_PER_TOKEN = 30 * 2 * 3 * 64 * 2
+# 30 layers, keys and values, 3 heads of 64 and a scale, 2 bytes each.
+BYTES_PER_TOKEN = 30 * 2 * 3 * (64 + 1) * 2
 
 
 @pytest.fixture(scope="module")
