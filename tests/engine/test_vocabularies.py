@@ -64,6 +64,11 @@ def slow(*values):
         (GPT2, WHOLE, {"add_prefix_space": True, "add_bos_token": True}),
         (GPT2, WHOLE, {"added_tokens_decoder": DECLARED, "clean_up_tokenization_spaces": True}),
         (GPT2, PAIR, {"add_bos_token": True, "additional_special_tokens": ["<new>"]}),
+        (
+            GPT2,
+            WHOLE,
+            {"additional_special_tokens": ["<new>"], "extra_special_tokens": {"x_token": "<x>"}},
+        ),
         (GPT2, PAIR, {"tokenizer_class": "Qwen2Tokenizer"}),
         (ROBERTA, PAIR, {}),
         slow(ROBERTA, WHOLE, {"add_prefix_space": True}),

@@ -141,10 +141,12 @@ def _stored_dtype(folder: Path) -> DType:
 
 def _has_own_head(folder: Path, model_class: type[Model], spec: ModelSpec) -> bool:
     """Whether a tied model stores a head that is not its embedding. transformers unties those."""
-    if not _has_weights(folder):
-        return False
+    try:
+        stored = list_tensors(folder)
+    except ModelError:
+        return False  # Loading explains that, unless a plugin has refused the model by then.
     name = model_class.source_name(STORED_HEAD, spec)
-    copies = [t for t in list_tensors(folder) if model_class.source_name(t.name, spec) == name]
+    copies = [tensor for tensor in stored if model_class.source_name(tensor.name, spec) == name]
     return len(copies) == 2 and not have_equal_bytes(*copies)
 
 

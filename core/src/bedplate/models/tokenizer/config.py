@@ -80,7 +80,9 @@ class TokenizerConfig:
         """Yield the named tokens, then the unnamed special ones."""
         raw = self.fields.raw
         named = [raw.get(name, text) for name, text in self.stated_tokens().items()]
-        listed = raw.get("extra_special_tokens") or raw.get("additional_special_tokens")
+        listed = raw.get("extra_special_tokens")
+        if not listed or isinstance(listed, dict):  # Those of a dict are named.
+            listed = raw.get("additional_special_tokens")
         for token in named + (listed if isinstance(listed, list) else []):
             flags = token if isinstance(token, dict) else {"content": token}
             yield _added_token({**flags, "special": True})
