@@ -111,15 +111,18 @@ def test_a_float16_cache_takes_keys_and_values_of_any_size(level, name, size):
     query, key, value = make_inputs(spec, LENGTH)
     expected = dense_attention(spec, "float16", query, key, value)
     inputs, table = (query / size, key * size, value * size), list(range(12))
-    cache = poisoned_cache(spec, "float16", 48, 24)
+    config = make_config([spec], kv_cache_dtype="float16", block_size=48)
+    cache, other = CpuCache(config, 12), CpuCache(config, 12)
     (whole,) = attend(ops, cache, spec, [(inputs, table, 0, LENGTH)])
     torch.testing.assert_close(whole.double() / size, expected, rtol=0, atol=1e-5)
 
     # The scales also survive the way through a connector.
     for block in table:
-        cache.write_block(0, block + 12, *cache.read_block(0, block))
-    moved = [(inputs, [block + 12 for block in table], LENGTH - 3, LENGTH)]
-    assert torch.equal(attend(ops, cache, spec, moved)[0], whole[-3:])
+        other.write_block(0, block, *cache.read_block(0, block))
+    # The last token is ordinary, so that only the blocks that were written need scales.
+    inputs[1][-1], inputs[2][-1] = key[-1], value[-1]
+    last = [(inputs, table, LENGTH - 1, LENGTH)]
+    assert torch.equal(attend(ops, other, spec, last)[0], attend(ops, cache, spec, last)[0])
 
 
 def test_one_huge_token_leaves_the_others_in_a_float16_cache_as_they_were(level):

@@ -1,6 +1,7 @@
 // How activations, weights and the caches lie in memory. It is the same at every level.
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 
@@ -83,6 +84,8 @@ struct KvLayer {
   Element element = Element::float32;  // of no account where it is scaled
   Size blocks = 0, block_size = 0, heads = 0, head_size = 0;
   std::byte* data = nullptr;
+  // Whether a scale other than 1 was ever stored. Most layers have none, and need not read them.
+  std::atomic<bool>* uses_scales = nullptr;
 
   Size padded_size() const { return round_up(head_size, kStrip); }
   // Neither 8-bit floats nor float16 have the range of a model's keys and values. So each head of a

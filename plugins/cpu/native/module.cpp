@@ -80,6 +80,7 @@ NB_MODULE(_native, module) {
            "storage"_a.noconvert())
       .def("add_recurrent", &KvCache::add_recurrent, "element"_a, "heads"_a, "groups"_a, "key_size"_a,
            "value_size"_a, "conv_width"_a, "storage"_a.noconvert())
+      .def("note_scales", &KvCache::note_scales)
       .def("add_uncached", &KvCache::add_uncached);
   nb::class_<Sequences>(module, "Sequences")
       .def(nb::init<std::shared_ptr<const KvCache>, const std::vector<Size>&,

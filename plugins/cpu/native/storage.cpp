@@ -57,8 +57,15 @@ KvCache::KvCache(Size blocks, Size block_size, Size slots) : blocks(blocks), blo
 
 void KvCache::add_paged(KvKind kind, Element element, Size heads, Size head_size, Bytes bytes) {
   const Size size = kv_layer_bytes(kind, element, blocks, block_size, heads, head_size);
-  layers.push_back(KvLayer{kind, element, blocks, block_size, heads, head_size, bytes_of(bytes, size)});
+  std::byte* const data = bytes_of(bytes, size);
+  layers.push_back(KvLayer{kind, element, blocks, block_size, heads, head_size, data, &uses_scales.emplace_back()});
   storage.push_back(bytes);
+}
+
+void KvCache::note_scales(Size layer) {
+  const KvLayer* const paged = std::get_if<KvLayer>(&layers.at(layer));
+  require(paged && paged->uses_scales, "the layer has no blocks");
+  *paged->uses_scales = true;
 }
 
 void KvCache::add_recurrent(Element element, Size heads, Size groups, Size key_size, Size value_size,

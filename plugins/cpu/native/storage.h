@@ -3,6 +3,7 @@
 
 #include <nanobind/ndarray.h>
 
+#include <deque>
 #include <memory>
 #include <vector>
 
@@ -37,14 +38,18 @@ Size kv_layer_bytes(KvKind kind, Element element, Size blocks, Size block_size, 
 
 struct KvCache {
   KvCache(Size blocks, Size block_size, Size slots);
+  KvCache(const KvCache&) = delete;
   void add_paged(KvKind kind, Element element, Size heads, Size head_size, Bytes storage);
   void add_recurrent(Element element, Size heads, Size groups, Size key_size, Size value_size,
                      Size conv_width, Bytes storage);
   void add_uncached() { layers.emplace_back(); }
+  // For whoever writes a scale other than 1 into the storage.
+  void note_scales(Size layer);
 
   const Size blocks, block_size, slots;
   std::vector<std::variant<std::monostate, KvLayer, StateLayer>> layers;
   std::vector<Bytes> storage;
+  std::deque<std::atomic<bool>> uses_scales;  // the paged layers point at these
 };
 
 // Where a step's tokens lie in one cache.

@@ -113,40 +113,23 @@ class HeadAttention {
   }
 
   void stage(Size chunk) {
+    if (!is_staged_) return;
     const Range seen = within({visible_[0].begin, visible_[rows() - 1].end}, chunk * kChunk);
-    if (is_staged_) stage_positions(call_, piece_, head_, seen, value_size_, cache_);
-    else if (cache_.has_scales()) needs_scaling_ = has_scale_other_than_one(seen);
-  }
-
-  // Calls visit(first position, count, their keys' scales) for each block's share of `positions`.
-  template <class Visit>
-  void for_scales(Range positions, Visit visit) const {
-    Size block = positions.begin / cache_.block_size, slot = positions.begin % cache_.block_size;
-    for (Size start = positions.begin; start < positions.end; ++block, slot = 0) {
-      const Size count = std::min(cache_.block_size - slot, positions.end - start);
-      visit(start, count, cache_.scales<BFloat16>(piece_.blocks[block], head_) + slot);
-      start += count;
-    }
-  }
-
-  bool has_scale_other_than_one(Range positions) const {
-    std::uint16_t differences = 0;
-    for_scales(positions, [&](Size, Size count, const BFloat16* scales) {
-      for (const BFloat16* part : {scales, scales + cache_.block_size}) {
-        for (Size i = 0; i < count; ++i) differences |= part[i].bits ^ kScaleOfOne.bits;
-      }
-    });
-    return differences;
+    stage_positions(call_, piece_, head_, seen, value_size_, cache_);
   }
 
   // Multiplies scores by their keys' scales or, `offset` further on, weights by their values'.
   void apply_scales(Size rows, Range keys, Size offset, float* scores) const {
-    for_scales(keys, [&](Size start, Size count, const BFloat16* scales) {
+    Size block = keys.begin / cache_.block_size, slot = keys.begin % cache_.block_size;
+    for (Size start = keys.begin; start < keys.end; ++block, slot = 0) {
+      const Size count = std::min(cache_.block_size - slot, keys.end - start);
+      const BFloat16* const scales = cache_.scales<BFloat16>(piece_.blocks[block], head_) + offset + slot;
       for (Size r = 0; r < rows; ++r) {
         float* const x = scores + r * kChunk + start - keys.begin;
-        for_vectors(count, [&](Size i, Size n) { store(x + i, load(x + i, n) * load(scales + offset + i, n), n); });
+        for_vectors(count, [&](Size i, Size n) { store(x + i, load(x + i, n) * load(scales + i, n), n); });
       }
-    });
+      start += count;
+    }
   }
 
   void begin(const Piece& piece, Size head) {
@@ -180,15 +163,16 @@ class HeadAttention {
     std::fill_n(masses, rows.size(), Mass{-kInfinity, 0});
     if (keys.size() <= 0) return;
     const Range scored{keys.begin / kStrip * kStrip, round_up(keys.end, kStrip)};
+    const bool needs_scaling = !is_staged_ && cache_.uses_scales->load(std::memory_order_relaxed);
     float* const of_keys = scores_ + (keys.begin - scored.begin);
     score(rows, scored);
-    if (needs_scaling_) apply_scales(rows.size(), keys, 0, of_keys);
+    if (needs_scaling) apply_scales(rows.size(), keys, 0, of_keys);
     for (Size r = 0; r < rows.size(); ++r) {
       const Range seen = within(visible_[rows.begin + r], chunk);
       masses[r] = weigh(scores_ + r * kChunk, scored.size(),
                         {seen.begin - scored.begin, seen.end - scored.begin});
     }
-    if (needs_scaling_) apply_scales(rows.size(), keys, cache_.block_size, of_keys);
+    if (needs_scaling) apply_scales(rows.size(), keys, cache_.block_size, of_keys);
     mix(rows.size(), keys, of_keys, mixed);
   }
 
@@ -276,7 +260,6 @@ class HeadAttention {
   KvLayer cache_;
   const Size group_, width_, value_size_;
   const bool is_staged_;
-  bool needs_scaling_ = false;  // in the present chunk; most have scales of 1 alone
   Piece piece_{};
   Size head_ = 0;
   float *queries_, *outputs_, *scores_, *mixed_;

@@ -16,8 +16,6 @@ void write_token(const KvLayer& cache, Size block, Size head, Size slot, const T
   std::copy_n(value, cache.head_size, cache.values<T>(block, head) + slot * cache.padded_size());
 }
 
-constexpr BFloat16 kScaleOfOne{0x3f80};
-
 inline float to_float(BFloat16 x) { return std::bit_cast<float>(std::uint32_t{x.bits} << 16); }
 
 // 8 bits cannot carry a NaN, so the scale does.
@@ -73,6 +71,9 @@ inline void run(const StoreKv& call, Thread& thread) {
           round_head(key, size, both, key_scale);
           round_head(value, size, both + size, value_scale);
           write_token(cache, block, head, slot, both, both + size);
+          if (std::is_same_v<T, Float16> && (to_float(*key_scale) != 1 || to_float(*value_scale) != 1)) {
+            cache.uses_scales->store(true, std::memory_order_relaxed);
+          }
         }
       }
     }

@@ -93,6 +93,8 @@ class CpuCache(Cache):
                 scales[index] = _choose_scales(given, view.dtype)
                 given = given.float() / scales[index]
             view.copy_(given.reshape(view.shape))
+        if scales is not None and (scales != 1).any():
+            self.native.note_scales(layer)
 
     def copy_blocks(self, pairs: Iterable[tuple[int, int]]) -> None:
         for source, target in pairs:
