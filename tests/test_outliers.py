@@ -11,6 +11,7 @@ from bedplate import Engine
 from bedplate.models import balancing
 from support import outliers
 from support.checkpoints import FAMILIES, RICHER_FAMILIES, make_checkpoint
+from support.cpu_ops import make_ops, packed
 from support.marks import slow
 from support.oracle import mean_kl, oracle_logits, prose_tokens
 
@@ -28,12 +29,12 @@ def real():
     return folder, token_ids, oracle_logits(MODEL, token_ids)
 
 
-def assert_close_at_each_width(folder, token_ids, expected):
-    for quantization, most_kl in MOST_KL.items():
+def assert_close_at_each_width(folder, token_ids, expected, widths=MOST_KL):
+    for quantization in widths:
         with Engine(folder, device="cpu", quantization=quantization, **SMALL) as engine:
             divergence = mean_kl(expected, engine.logits(token_ids))
         print(f"\n{quantization}: mean KL {divergence:.1e}")  # the figures in docs/performance.md
-        assert divergence < most_kl
+        assert divergence < MOST_KL[quantization]
 
 
 @pytest.mark.parametrize(
@@ -54,17 +55,45 @@ def test_a_real_model_is_as_accurate_with_outliers(real, tmp_path, change, size)
     (folder / "model.safetensors").unlink()
 
 
-@pytest.mark.slow
-def test_a_first_token_with_activations_of_a_million(real, tmp_path):
-    """These two neurons give a first token its 24,000, and are nearly silent for any other."""
-    source, token_ids, _ = real
-    folder = outliers.with_outliers(source, tmp_path / "model", outliers.in_down, 1)
-    tensors = load_file(source / "model.safetensors")
-    name = "model.layers.11.mlp.up_proj.weight"
-    tensors[name] = tensors[name].clone()
-    tensors[name][[1229, 1487]] *= 64
+def with_a_larger_first_token(source, folder, up, down):
+    """Two neurons reach 3,000 for a first token, and put 24,000 into its residual stream."""
+    outliers.with_outliers(source, folder, outliers.in_down, 1)
+    tensors = {name: x.clone() for name, x in load_file(source / "model.safetensors").items()}
+    tensors["model.layers.11.mlp.up_proj.weight"][[1229, 1487]] *= up
+    tensors["model.layers.11.mlp.down_proj.weight"][:, [1229, 1487]] *= down
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
-    assert_close_at_each_width(folder, token_ids, oracle_logits(folder, token_ids))
+    return folder
+
+
+@pytest.mark.slow
+def test_a_first_token_with_millions_in_the_inputs_of_down(real, tmp_path):
+    source, token_ids, expected = real
+    folder = with_a_larger_first_token(source, tmp_path / "model", 1024, 1 / 1024)
+    assert_close_at_each_width(folder, token_ids, expected)
+    (folder / "model.safetensors").unlink()
+
+
+@pytest.mark.slow
+def test_a_first_token_with_a_million_in_its_residual_stream(real, tmp_path):
+    """That is another model, which in transformers too minds noise in its weights twice as much.
+
+    So 4 bits are compared with what transformers makes of the same rounded weights.
+    """
+    source, token_ids, _ = real
+    folder = with_a_larger_first_token(source, tmp_path / "model", 64, 1)
+    expected = oracle_logits(folder, token_ids)
+    assert_close_at_each_width(folder, token_ids, expected, widths=(None, "int8"))
+    with Engine(folder, device="cpu", quantization="int4", **SMALL) as engine:
+        ours = mean_kl(expected, engine.logits(token_ids))
+    ops = make_ops("auto", "float32", "int4")
+    tensors = {
+        name: ops.unpack(packed(ops, "linear", x)) if "proj" in name else x.float()
+        for name, x in load_file(folder / "model.safetensors").items()
+    }
+    (folder / "model.safetensors").unlink()
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    # Ours also round activations, and fused matrices share their input scales.
+    assert ours < 1.5 * mean_kl(expected, oracle_logits(folder, token_ids))
     (folder / "model.safetensors").unlink()
 
 

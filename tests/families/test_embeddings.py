@@ -1,5 +1,6 @@
 import asyncio
 import json
+import os
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import transformers
 from bedplate import AsyncEngine, Engine, ModelError, RequestError, UnsupportedError
 from bedplate_cpu import _native
 from models.harness import TOKEN_IDS, edit_tensors
+from support import kernels
 from support.checkpoints import make_checkpoint
 from support.oracle import PROSE
 from support.reference_device import ReferenceDevice
@@ -91,7 +93,8 @@ def test_the_async_engine(engine):
 
 
 def test_the_command(engine):
-    done = bedplate("embed", MODEL, input="\ufeffHi\r\n\r\nNaïve café", encoding="utf-8")
+    typed, variables = "\ufeffHi\r\n\r\nNaïve café", os.environ | kernels.VARIABLES
+    done = bedplate("embed", MODEL, input=typed, encoding="utf-8", env=variables)
     lines = [json.loads(line) for line in done.stdout.splitlines()]
     assert [(line["text"], line["tokens"]) for line in lines] == [("Hi", 3), ("Naïve café", 4)]
     assert [line["embedding"] for line in lines] == engine.embed(["Hi", "Naïve café"]).tolist()
