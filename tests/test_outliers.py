@@ -7,7 +7,7 @@ import torch
 from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file, save_file
 
-from bedplate import Engine
+from bedplate import Engine, EngineError, SamplingParams
 from bedplate.models import balancing
 from support import outliers
 from support.checkpoints import FAMILIES, RICHER_FAMILIES, make_checkpoint
@@ -127,6 +127,22 @@ def test_outliers_on_each_simulated_device(tmp_path, settings, most_kl):
     folder = outliers.with_outliers(source, tmp_path / "model", outliers.everywhere, 8192)
     with Engine(folder, simulate=True, warm_up=False, **SMALL, **settings) as engine:
         assert mean_kl(oracle_logits(source, TOKENS), engine.logits(TOKENS)) < most_kl
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("quantization", [None, "int8"])
+def test_a_residual_stream_past_float16_fails_on_the_simulated_310p(tmp_path, quantization):
+    def in_residual(layer, size):
+        layer["mlp.down_proj.weight"] *= size
+
+    source = make_checkpoint(tmp_path / "source", dtype="bfloat16", head_dim=64)
+    folder = outliers.with_outliers(source, tmp_path / "model", in_residual, 2**16)
+    settings = {"device": "npu310p", "simulate": True, "warm_up": False, **SMALL}
+    with (
+        Engine(folder, quantization=quantization, **settings) as engine,
+        pytest.raises(EngineError, match="overflow their type"),
+    ):
+        engine.generate([TOKENS], SamplingParams(max_tokens=1))
 
 
 def test_a_saved_checkpoint_is_balanced_too_when_it_is_narrowed(llama, tmp_path):
