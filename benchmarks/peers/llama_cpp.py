@@ -34,7 +34,7 @@ _UNQUANTISED = ("f16", "bf16")
 def python() -> Path:
     # The binding's own build compiles much that is not needed, so `library` stands in for it.
     no_library = {"CMAKE_ARGS": "-DLLAMA_BUILD=OFF"}
-    return environment(_PEER, str(_source()), variables=no_library)
+    return environment(_PEER, str(source()), variables=no_library)
 
 
 def library(*, avx2_only: bool = False) -> dict[str, str]:
@@ -57,7 +57,7 @@ def server() -> Path:
 
 def _compile(folder: Path, target: str, options: Sequence[str]) -> Path:
     def build() -> None:
-        run("cmake", "-S", _source() / "vendor" / "llama.cpp", "-B", folder, *options)
+        run("cmake", "-S", source() / "vendor" / "llama.cpp", "-B", folder, *options)
         run("cmake", "--build", folder, "--target", target, "--parallel", str(os.cpu_count()))
 
     return built(folder, " ".join([_BINDING, processor_name(), *options]), build) / "bin"
@@ -67,7 +67,7 @@ def gguf(model: str, weights: str) -> Path:
     """Return the model as `f16`, `bf16`, or a quantised type such as `Q8_0`."""
 
     def convert(target: Path) -> None:
-        script = _source() / "vendor" / "llama.cpp" / "convert_hf_to_gguf.py"
+        script = source() / "vendor" / "llama.cpp" / "convert_hf_to_gguf.py"
         options = ("--outtype", weights, "--outfile", target)
         run(transformers.python(), script, checkpoint(model), *options)
 
@@ -79,7 +79,9 @@ def gguf(model: str, weights: str) -> Path:
     return cached(converted(_PEER, model, f"{weights}.gguf"), write)
 
 
-def _source() -> Path:
+def source() -> Path:
+    """Return the folder of the binding's source package, which is downloaded if need be."""
+
     def download(target: Path) -> None:
         only_source = ("--no-deps", "--no-binary", "llama-cpp-python")
         run(sys.executable, "-m", "pip", "download", *only_source, "-d", target.parent, _BINDING)

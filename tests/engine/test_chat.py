@@ -5,7 +5,8 @@ import pytest
 from transformers import AutoTokenizer
 
 from bedplate import ModelError, RequestError
-from bedplate.engine.chat import ChatEncoder
+from bedplate.engine.chat.encoder import ChatEncoder
+from bedplate.engine.chat.options import ChatOptions
 from bedplate.engine.tokenizer import Tokenizer
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -29,7 +30,8 @@ HELPERS = """{{ bos_token }}{{ strftime_now('%%') }}{{ mood }}{{ documents is no
 
 
 def encode(folder, messages, tools=None, **template_args):
-    return ChatEncoder(folder, Tokenizer(folder)).encode(messages, tools, template_args, 8192)
+    options = ChatOptions(tools=tools, template_args=template_args)
+    return ChatEncoder(folder, Tokenizer(folder)).encode(messages, options, 8192)
 
 
 def oracle(folder, messages, **arguments):

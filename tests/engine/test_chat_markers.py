@@ -9,7 +9,8 @@ from tokenizers import AddedToken, normalizers
 from transformers import AutoTokenizer
 
 from bedplate import RequestError
-from bedplate.engine.chat import ChatEncoder
+from bedplate.engine.chat.encoder import ChatEncoder
+from bedplate.engine.chat.options import ChatOptions
 from bedplate.engine.tokenizer import Tokenizer
 from bedplate.plugin import ContextLengthError
 
@@ -66,7 +67,7 @@ class Chat:
         self.spellings = {self.tokenizer.backend.token_to_id(text): text for text in MARKERS}
 
     def encode(self, messages, tools=None, **args):
-        return self.encoder.encode(messages, tools, args, 8192)
+        return self.encoder.encode(messages, ChatOptions(tools=tools, template_args=args), 8192)
 
     def structure(self, messages, tools=None, **args):
         token_ids = self.encode(messages, tools, **args)

@@ -7,8 +7,18 @@ from loguru import logger as _logger
 
 if TYPE_CHECKING:
     from bedplate.engine.async_engine import AsyncEngine, AsyncStream
+    from bedplate.engine.chat.options import ChatPrompt
     from bedplate.engine.engine import Engine, Stream
-    from bedplate.engine.outputs import Completion, Delta, Logprob, Memory, Output, Stats
+    from bedplate.engine.outputs import (
+        Completion,
+        Delta,
+        Logprob,
+        Memory,
+        Output,
+        Stats,
+        ToolCall,
+        ToolCallDelta,
+    )
     from bedplate.plugin import (
         BedplateError,
         ContextLengthError,
@@ -30,6 +40,7 @@ __all__ = [
     "AsyncEngine",
     "AsyncStream",
     "BedplateError",
+    "ChatPrompt",
     "Completion",
     "ContextLengthError",
     "Delta",
@@ -48,6 +59,8 @@ __all__ = [
     "SettingsError",
     "Stats",
     "Stream",
+    "ToolCall",
+    "ToolCallDelta",
     "UnsupportedError",
     "__version__",
 ]
@@ -58,8 +71,19 @@ _HOMES = {
     **dict.fromkeys(["AsyncEngine", "AsyncStream"], "engine.async_engine"),
     **dict.fromkeys(["Engine", "Stream"], "engine.engine"),
     **dict.fromkeys(
-        ["Completion", "Delta", "Logprob", "Memory", "Output", "Stats"], "engine.outputs"
+        [
+            "Completion",
+            "Delta",
+            "Logprob",
+            "Memory",
+            "Output",
+            "Stats",
+            "ToolCall",
+            "ToolCallDelta",
+        ],
+        "engine.outputs",
     ),
+    "ChatPrompt": "engine.chat.options",
     "Plan": "worker.plan",
 }
 

@@ -9,6 +9,7 @@ SAMPLING_FLAGS = FlagGroup(
     [
         Flag("max_tokens", int, "Most tokens in an answer. Default: until the context ends.", "N"),
         Flag("min_tokens", int, "Fewest tokens in an answer.", "N"),
+        Flag("thinking_token_budget", int, "Most tokens of reasoning before an answer.", "N"),
         Flag("temperature", float, "0 takes the likeliest token. Default: the model's, or 1.", "T"),
         Flag("top_k", int, "Choose among this many likeliest tokens.", "N"),
         Flag("top_p", float, "Choose among the likeliest tokens that make up this share.", "P"),

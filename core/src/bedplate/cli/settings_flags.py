@@ -31,6 +31,8 @@ def _flag_for(name: str, field: FieldInfo) -> Flag:
         return Flag(name, bool, f"{text} Default: {'on' if field.default else 'off'}.")
     if name == "profile_steps":
         return Flag(name, str, text, "FIRST,LAST")
+    if name == "chat_template":
+        return Flag(name, str, text, "FILE")
     if get_origin(field.annotation) is tuple:
         return Flag(name, list[str], f"{text} Repeat it, or use commas.", "NAMES")
     parts = list(_parts_of(field.annotation))

@@ -8,8 +8,9 @@ import threading
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
+from bedplate.engine.chat.options import ChatKeywords, ChatOptions, ChatPrompt, Conversation, Tools
 from bedplate.engine.embedding import as_matrix
 from bedplate.engine.engine import BaseStream
 from bedplate.engine.intake import Params, Prompt
@@ -21,7 +22,6 @@ from bedplate.plugin import EngineError, Progress, SamplingParams, Task
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from bedplate.engine.chat import Conversation, Tools
     from bedplate.worker.plan import Plan
 
 
@@ -112,12 +112,12 @@ class AsyncEngine:
         *,
         tools: Tools | None = None,
         template_args: Mapping[str, Any] | None = None,
+        **keywords: Unpack[ChatKeywords],
     ) -> list[Output]:
         """Return the assistant's next turn in one conversation, or in each of a list of them."""
+        options = ChatOptions(tools=tools, template_args=template_args, **keywords)
         return await self._run(
-            await asyncio.to_thread(
-                self._service.accepting.chats, messages, params, tools, template_args
-            )
+            await asyncio.to_thread(self._service.accepting.chats, messages, params, options)
         )
 
     async def chat_prompt(
@@ -127,11 +127,11 @@ class AsyncEngine:
         tools: Tools | None = None,
         template_args: Mapping[str, Any] | None = None,
         max_len: int | None = None,
-    ) -> list[int]:
+        **keywords: Unpack[ChatKeywords],
+    ) -> ChatPrompt:
         """Return the prompt that `chat` would run."""
-        return await asyncio.to_thread(
-            self._service.intake.chat_prompt, messages, tools, template_args, max_len
-        )
+        options = ChatOptions(tools=tools, template_args=template_args, **keywords)
+        return await asyncio.to_thread(self._service.intake.chat_prompt, messages, options, max_len)
 
     def stream(
         self, prompt: Prompt, params: SamplingParams | None = None, *, group: object = None

@@ -26,6 +26,10 @@ class Detokenizer:
         self._starts_text = False
         return self._utf8.decode(data)
 
+    @property
+    def is_mid_character(self) -> bool:
+        return bool(self._utf8.getstate()[0])
+
     def flush(self) -> str:
         """Return U+FFFD if a character was left incomplete."""
         return self._utf8.decode(b"", final=True)

@@ -6,8 +6,9 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from queue import SimpleQueue
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
+from bedplate.engine.chat.options import ChatKeywords, ChatOptions, ChatPrompt, Conversation, Tools
 from bedplate.engine.embedding import as_matrix
 from bedplate.engine.intake import Params, Prompt
 from bedplate.engine.outputs import Delta, Memory, Output, Stats
@@ -18,7 +19,6 @@ from bedplate.plugin import Progress, SamplingParams, Task
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from bedplate.engine.chat import Conversation, Tools
     from bedplate.worker.plan import Plan
 
 
@@ -89,9 +89,11 @@ class Engine:
         *,
         tools: Tools | None = None,
         template_args: Mapping[str, Any] | None = None,
+        **keywords: Unpack[ChatKeywords],
     ) -> list[Output]:
         """Return the assistant's next turn in one conversation, or in each of a list of them."""
-        return self._run(self._service.accepting.chats(messages, params, tools, template_args))
+        options = ChatOptions(tools=tools, template_args=template_args, **keywords)
+        return self._run(self._service.accepting.chats(messages, params, options))
 
     def chat_prompt(
         self,
@@ -100,12 +102,14 @@ class Engine:
         tools: Tools | None = None,
         template_args: Mapping[str, Any] | None = None,
         max_len: int | None = None,
-    ) -> list[int]:
+        **keywords: Unpack[ChatKeywords],
+    ) -> ChatPrompt:
         """Return the prompt that `chat` would run. A message cannot spell a special token.
 
         A prompt of more than `max_len` tokens, by default the context, is refused.
         """
-        return self._service.intake.chat_prompt(messages, tools, template_args, max_len)
+        options = ChatOptions(tools=tools, template_args=template_args, **keywords)
+        return self._service.intake.chat_prompt(messages, options, max_len)
 
     def stream(
         self, prompt: Prompt, params: SamplingParams | None = None, *, group: object = None

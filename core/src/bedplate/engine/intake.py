@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -10,9 +10,11 @@ from random import Random
 from typing import Any, TypeAlias, TypeVar
 
 from bedplate.engine import validation
-from bedplate.engine.chat import ChatEncoder, Conversation, Tools, split_conversations
+from bedplate.engine.chat.encoder import ChatEncoder, split_conversations
+from bedplate.engine.chat.options import ChatOptions, ChatPrompt, Conversation
 from bedplate.engine.detokenizer import Detokenizer
 from bedplate.engine.embedding import EmbeddingRequest, encode_text
+from bedplate.engine.reply.reader import ReplyReader
 from bedplate.engine.request import Choice, Generation, LogitsRequest, Request
 from bedplate.engine.sampler import Sampler, penalised_in_prompt
 from bedplate.engine.sampling_defaults import read_sampling_defaults, with_defaults
@@ -28,7 +30,14 @@ from bedplate.engine.tokenizer import (
 from bedplate.models.fingerprint import Fingerprint
 from bedplate.models.layout import list_text_files
 from bedplate.models.recipe import read_recipe
-from bedplate.plugin import ContextLengthError, RequestError, SamplingParams, SequenceStart, Task
+from bedplate.plugin import (
+    ContextLengthError,
+    ReplySpec,
+    RequestError,
+    SamplingParams,
+    SequenceStart,
+    Task,
+)
 from bedplate.worker.launch import Launch
 from bedplate.worker.plan import Plan
 
@@ -58,7 +67,10 @@ class Intake:
         self._vocab_size = launch.config.model.vocab_size
         self._recipe = read_recipe(folder) if "embed" in self.tasks else None
         self._tokenizer = Tokenizer(folder) if has_tokenizer(folder) else None
-        self._chat = ChatEncoder(folder, self._tokenizer) if self._tokenizer else None
+        self._chat = None
+        if self._tokenizer:
+            formats, template = launch.hooks.reply_formats(), launch.config.settings.chat_template
+            self._chat = ChatEncoder(folder, self._tokenizer, formats, template)
         self._vocabulary = (
             Vocabulary(self._tokenizer, self._vocab_size) if self._tokenizer else None
         )
@@ -68,7 +80,10 @@ class Intake:
 
     def open(self, plan: Plan) -> None:
         """Take requests, now that the model has started."""
-        show = partial(replace, sampling_defaults=dict(self._sampling_defaults))
+        reply_format = self._chat.format if self._chat and self.has_chat_template else None
+        show = partial(
+            replace, sampling_defaults=dict(self._sampling_defaults), reply_format=reply_format
+        )
         self.plan = show(plan, ranks=tuple(map(show, plan.ranks)))
         self._max_model_len = plan.max_model_len
         self._seeds = Random(plan.seed)
@@ -98,19 +113,16 @@ class Intake:
         return tokenizer.decode(checked, skip_special_tokens=skip_special_tokens)
 
     def chat_prompt(
-        self,
-        messages: Conversation,
-        tools: Tools | None,
-        template_args: Mapping[str, Any] | None,
-        max_len: int | None = None,
-    ) -> list[int]:
+        self, messages: Conversation, options: ChatOptions, max_len: int | None = None
+    ) -> ChatPrompt:
         self._need_task("generate")
         self._need_tokenizer("messages")
         assert self._chat
         max_len = max_len or self._max_model_len
-        token_ids = self._chat.encode(messages, tools, template_args, max_len)
-        validation.check_prompt_len(len(token_ids), max_len, "messages")
-        return validation.check_token_ids(token_ids, self._vocab_size, "messages")
+        prompt = self._chat.encode(messages, options, max_len)
+        validation.check_prompt_len(len(prompt), max_len, "messages")
+        validation.check_token_ids(prompt, self._vocab_size, "messages")
+        return prompt
 
     def generations(self, prompts: Prompt | Sequence[Prompt], params: Params) -> list[Generation]:
         self._need_task("generate")
@@ -120,10 +132,9 @@ class Intake:
         self,
         messages: Conversation | Sequence[Conversation],
         params: Params,
-        tools: Tools | None,
-        template_args: Mapping[str, Any] | None,
+        options: ChatOptions,
     ) -> list[Generation]:
-        encode = partial(self.chat_prompt, tools=tools, template_args=template_args)
+        encode = partial(self.chat_prompt, options=options)
         return self._each(split_conversations(messages), params, encode, "Conversation")
 
     def streamed(self, prompt: Prompt, params: SamplingParams | None, group: object) -> Generation:
@@ -216,7 +227,10 @@ class Intake:
     def _encode(self, prompt: Prompt) -> list[int]:
         if not isinstance(prompt, str):
             values = validation.as_list(prompt, "prompt", _KINDS_OF_PROMPT)
-            return self._check_prompt(values, "prompt")
+            token_ids = self._check_prompt(values, "prompt")
+            if isinstance(prompt, ChatPrompt):
+                return ChatPrompt(token_ids, prompt.reply, may_reason=prompt.may_reason)
+            return token_ids
         encode = partial(self._need_tokenizer("prompt").encode, add_special_tokens=True)
         # An empty text is a mistake, even where a BOS token would make a prompt of it.
         token_ids = encode_within(encode, prompt, self._max_model_len, "prompt") if prompt else []
@@ -237,11 +251,22 @@ class Intake:
     ) -> Generation:
         max_tokens = validation.resolve_max_tokens(params, len(prompt), self._max_model_len)
         tokenizer = self._tokenizer
+        reply, budget = None, params.thinking_token_budget
+        if isinstance(prompt, ChatPrompt):
+            reply, budget = prompt.reply, budget if prompt.may_reason else 0
+            prompt = list(prompt)
+        elif budget is not None:
+            raise RequestError(
+                "thinking_token_budget needs a chat, since a plain prompt's reasoning is not "
+                "read. Use chat or chat_prompt, or leave it out.",
+                "thinking_token_budget",
+            )
         start = SequenceStart(
             prompt_token_ids=tuple(prompt),
             end_token_ids=rules.ends,
             vocab_size=self._vocab_size,
             tokenizer=tokenizer.backend if tokenizer else None,
+            reply=reply,
         )
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         request = Generation(prompt, params, max_tokens, rules, tokenizer)
@@ -257,7 +282,10 @@ class Intake:
             )
             skip = params.skip_special_tokens
             text = Detokenizer(tokenizer, prompt, skip_special_tokens=skip) if tokenizer else None
-            request.members.append(Choice(request, index, sampler, text))
+            reader = None
+            if reply and tokenizer and _has_structure(reply):
+                reader = ReplyReader(reply, tokenizer, skips_special=skip, budget=budget)
+            request.members.append(Choice(request, index, sampler, text, reader))
         return request
 
     def _need_task(self, task: Task) -> None:
@@ -278,6 +306,10 @@ class Intake:
                 param,
             )
         return self._tokenizer
+
+
+def _has_structure(reply: ReplySpec) -> bool:
+    return bool(reply.tools or reply.format.reasoning) or reply.format.content != ("$content",)
 
 
 @contextmanager

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from bedplate.plugin import BudgetItem, MemoryReading
 
@@ -22,6 +22,29 @@ class Logprob:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ToolCall:
+    """A call that the model makes of one of a chat's tools."""
+
+    id: str = field(compare=False)
+    """Nine random letters and digits, for the result's `tool_call_id`."""
+    name: str
+    arguments: str
+    """A JSON object as text. It is invalid if the model wrote it so, or was cut short."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ToolCallDelta:
+    """What one token added to a tool call."""
+
+    index: int
+    """Which of the completion's calls it is."""
+    id: str | None = None
+    name: str | None = None
+    """With `id`, set in a call's first delta only."""
+    arguments: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Completion:
     """One of a request's `n` answers."""
 
@@ -35,6 +58,24 @@ class Completion:
     """The member of `stop` or `stop_token_ids` that ended it, if one did."""
     logprobs: list[Logprob] | None
     """One for each of `token_ids`, if they were asked for."""
+    content: str = ""
+    """A chat's text without its reasoning and calls. For a plain prompt, all of `text`."""
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    num_reasoning_tokens: int = 0
+    """Those of `token_ids` that were generated while the reasoning was open."""
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The assistant's turn in OpenAI's form, to append to the conversation."""
+        message: dict[str, Any] = {"role": "assistant", "content": self.content}
+        if self.reasoning:
+            message["reasoning_content"] = self.reasoning
+        for call in self.tool_calls:
+            function = {"name": call.name, "arguments": call.arguments}
+            entry = {"id": call.id, "type": "function", "function": function}
+            message.setdefault("tool_calls", []).append(entry)
+        return message
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +92,22 @@ class Output:
     @property
     def text(self) -> str:
         return self.completions[0].text
+
+    @property
+    def content(self) -> str:
+        return self.completions[0].content
+
+    @property
+    def reasoning(self) -> str:
+        return self.completions[0].reasoning
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        return self.completions[0].tool_calls
+
+    @property
+    def message(self) -> dict[str, Any]:
+        return self.completions[0].message
 
     @property
     def token_ids(self) -> list[int]:
@@ -78,6 +135,10 @@ class Delta:
     """Set in a completion's last delta."""
     stop_reason: str | int | None = None
     """In that delta, the completion's."""
+    content: str = ""
+    """Like the next two, it waits while what the model writes may be the start of a marker."""
+    reasoning: str = ""
+    tool_calls: list[ToolCallDelta] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)

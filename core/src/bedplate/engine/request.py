@@ -10,6 +10,8 @@ import numpy as np
 
 from bedplate.engine.detokenizer import Detokenizer
 from bedplate.engine.outputs import Completion, Delta, FinishReason, Logprob, Output
+from bedplate.engine.reply.parser import Parts
+from bedplate.engine.reply.reader import ReplyReader
 from bedplate.engine.sampler import Floats, Sampler, score
 from bedplate.engine.sequence import SequenceState
 from bedplate.engine.stops import StopFilter
@@ -127,7 +129,12 @@ class Choice(Member):
     request: Generation
 
     def __init__(
-        self, request: Generation, index: int, sampler: Sampler, detokenizer: Detokenizer | None
+        self,
+        request: Generation,
+        index: int,
+        sampler: Sampler,
+        detokenizer: Detokenizer | None,
+        reader: ReplyReader | None,
     ) -> None:
         super().__init__(
             request.prompt,
@@ -142,6 +149,7 @@ class Choice(Member):
         self._index = index
         self._sampler = sampler
         self._detokenizer = detokenizer
+        self._reader = reader
         self._stops = StopFilter(request.rules.stops)
         self._generated: list[int] = []
         self._texts: list[str] = []
@@ -161,6 +169,13 @@ class Choice(Member):
 
         text, finish_reason = self._generate(rows[-1]) if request.max_tokens else ("", "length")
         self._texts.append(text)
+        parts = Parts(content=text)
+        if reader := self._reader:
+            is_last = finish_reason is not None
+            is_cut = is_last and not self._has_ended_itself()
+            parts = reader.release(len(text), is_last=is_last, is_cut=is_cut)
+            if reader.parser.is_done:
+                finish_reason = finish_reason or "stop"
         stop_reason = None
         if finish_reason:
             stop_reason = self._finish(finish_reason)
@@ -175,11 +190,20 @@ class Choice(Member):
             logprobs=None if self._logprobs is None else self._logprobs[-1:],
             finish_reason=finish_reason,
             stop_reason=stop_reason,
+            content=parts.content,
+            reasoning=parts.reasoning,
+            tool_calls=parts.tool_calls,
         )
+
+    def _has_ended_itself(self) -> bool:
+        return bool(self._generated) and self._generated[-1] in self.request.rules.ends
 
     def _generate(self, logits: Floats) -> tuple[str, FinishReason | None]:
         request, params = self.request, self.request.params
-        token = self._sampler.sample(logits, self._generated)
+        forced = None
+        if self._reader and self._detokenizer and not self._detokenizer.is_mid_character:
+            forced = self._reader.forced_token()
+        token = self._sampler.sample(logits, self._generated, forced)
         if self._logprobs is not None:
             self._logprobs.append(score(logits, token, params.logprobs or 0))
         if not self._generated:
@@ -194,6 +218,8 @@ class Choice(Member):
             text = "" if is_end else self._detokenizer.push(token)
             if is_last:
                 text += self._detokenizer.flush()
+            if self._reader:
+                self._reader.push(None if is_end else token, text)
             text = self._stops.push(
                 text,
                 may_stop=len(self._generated) > params.min_tokens,
@@ -213,10 +239,15 @@ class Choice(Member):
             stop_reason = self._generated[-1]
         if self._index == 0:
             request.num_cached_tokens = self.num_reused or 0
+        text, reader = "".join(self._texts), self._reader
         request.completions.append(
             Completion(
                 index=self._index,
-                text="".join(self._texts),
+                text=text,
+                content=reader.parser.content if reader else text,
+                reasoning=reader.parser.reasoning if reader else "",
+                tool_calls=reader.parser.tool_calls if reader else [],
+                num_reasoning_tokens=reader.num_reasoning_tokens if reader else 0,
                 token_ids=self._generated,
                 finish_reason=finish_reason,
                 stop_reason=stop_reason,

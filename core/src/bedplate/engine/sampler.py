@@ -58,9 +58,12 @@ class Sampler:
         self._penalties = _Penalties(params, prompt_ids) if is_penalised else None
         self._always_edits = bool(rules.biases.size or processors or is_penalised)
 
-    def sample(self, logits: Floats, generated: Sequence[int]) -> int:
+    def sample(self, logits: Floats, generated: Sequence[int], forced: int | None = None) -> int:
         """Return the token that follows `generated`. `logits` is left as it is."""
         best = _likeliest(logits)
+        if forced is not None:  # Processors still see it, since they may keep state.
+            logits, best = np.full_like(logits, -np.inf), forced
+            logits[forced] = 0
         if self._always_edits or len(generated) < self._params.min_tokens:
             logits = self._edit(logits.copy(), generated)
             best = int(logits.argmax())

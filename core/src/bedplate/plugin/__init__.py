@@ -25,6 +25,7 @@ from bedplate.plugin.memory import BudgetItem, CacheCost, MemoryBudget, MemoryLi
 from bedplate.plugin.model import Layer, Model
 from bedplate.plugin.ops import Ops
 from bedplate.plugin.placement import Placement
+from bedplate.plugin.reply import CallSyntax, ReplyFormat, ReplyPart, ReplySpec, Tool, split_pattern
 from bedplate.plugin.runner import MemoryTag, Progress, Runner, RunStep, WarmUp
 from bedplate.plugin.sampling import (
     BackgroundProcessor,
@@ -72,6 +73,7 @@ __all__ = [
     "BudgetItem",
     "Cache",
     "CacheCost",
+    "CallSyntax",
     "Capabilities",
     "Config",
     "ContextLengthError",
@@ -107,6 +109,9 @@ __all__ = [
     "Profiler",
     "Progress",
     "RecurrentSpec",
+    "ReplyFormat",
+    "ReplyPart",
+    "ReplySpec",
     "RequestError",
     "RopeSpec",
     "RunStep",
@@ -121,6 +126,7 @@ __all__ = [
     "Step",
     "StepKind",
     "Task",
+    "Tool",
     "UnsupportedError",
     "WarmUp",
     "Weight",
@@ -129,4 +135,5 @@ __all__ = [
     "WeightSpec",
     "format_bytes",
     "hookimpl",
+    "split_pattern",
 ]

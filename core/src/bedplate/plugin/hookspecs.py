@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from bedplate.plugin.model import Model
     from bedplate.plugin.ops import Ops
     from bedplate.plugin.placement import Placement
+    from bedplate.plugin.reply import ReplyFormat
     from bedplate.plugin.runner import Progress, Runner, RunStep, WarmUp
     from bedplate.plugin.sampling import LogitsProcessor, SamplingParams, SequenceStart
     from bedplate.plugin.weights import SavedTensor, WeightSpec
@@ -65,6 +66,15 @@ def bedplate_adjust_config(config: Config) -> Sequence[Adjustment] | None:
     that is already set changes nothing. Offer a mere preference only where
     `config.is_default`. Plugins that keep undoing each other are an error.
     Raise `UnsupportedError` to refuse what no adjustment can mend.
+    """
+
+
+@hookspec
+def bedplate_reply_formats() -> Sequence[ReplyFormat] | None:
+    """Return ways in which models write their reasoning and tool calls.
+
+    Called in the driver, for each model that is loaded. The first format whose signs the chat
+    template has is used, and the built-in ones are tried last.
     """
 
 

@@ -26,5 +26,7 @@ class Manifest:
     """Its state is process-wide, so by default its worker runs in a process of its own."""
     replicas_in_step: bool = False
     """Its runner needs every replica in every step: see `Step.group`. They then fail as one."""
+    enforces_tools: bool = False
+    """Its logits processors hold a reply's calls to what `SequenceStart.reply` asks."""
     simulator: str | None = None
     """For `simulate`: the import path of an add-on that puts a stand-in SDK beneath this plugin."""

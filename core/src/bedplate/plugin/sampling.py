@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
     from tokenizers import Tokenizer
 
+    from bedplate.plugin.reply import ReplySpec
+
 LogitsProcessor: TypeAlias = "Callable[[Sequence[int], NDArray[np.float32]], None]"
 """Takes the tokens generated so far and the next one's logits, `[vocab]`, which it changes in
 place; `-inf` forbids a token. It is called once for each token, on the engine's thread.
@@ -77,6 +79,8 @@ class SamplingParams(UserInput):
     """None runs to the end of the context. Zero only scores the prompt."""
     min_tokens: Annotated[Integer, Field(ge=0, lt=2**63)] = 0
     """No end token, stop token or stop string acts until this many are generated."""
+    thinking_token_budget: Annotated[Integer, Field(ge=0, lt=2**63)] | None = None
+    """In a chat, the model's reasoning is closed for it after this many tokens."""
     temperature: Annotated[Number, Field(ge=0)] = 1.0
     """Zero, or anything below 1e-5, is greedy."""
     top_k: Annotated[Integer, Field(ge=-1)] = 0
@@ -135,3 +139,5 @@ class SequenceStart:
     """The length of the logits, which may exceed the tokenizer's vocabulary."""
     tokenizer: Tokenizer | None
     """None if the checkpoint has none. It is shared: do not change it."""
+    reply: ReplySpec | None = None
+    """How a chat's reply is written, and which tools it may call. None for a plain prompt."""

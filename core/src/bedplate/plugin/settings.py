@@ -51,6 +51,9 @@ class Settings(UserInput):
     disabled_plugins: Names = Field((), description="Installed plugins to leave out.")
     simulate: bool = Field(False, description="Run the device plugin on its stand-in SDK.")
     revision: str | None = Field(None, description="Branch, tag or commit of a hub model.")
+    chat_template: Path | None = Field(
+        None, description="Jinja file to use in place of the checkpoint's chat template."
+    )
     dtype: Literal["auto", DType] = Field(
         "auto", description="Type of the weights. 'auto' keeps the checkpoint's."
     )

@@ -23,6 +23,7 @@ from bedplate.plugin import (
     Model,
     Ops,
     Probe,
+    ReplyFormat,
     Runner,
     Settings,
     WarmUp,
@@ -66,6 +67,13 @@ def _models(answer: Any, _: Arguments) -> None:
     for model in answer.values():
         missing = ", ".join(sorted(model.__abstractmethods__))
         _expect(not missing, f"{model.__name__} to implement {missing}")
+
+
+def _reply_formats(answer: Any, _: Arguments) -> None:
+    _expect(
+        isinstance(answer, Sequence) and all(isinstance(item, ReplyFormat) for item in answer),
+        "a list of ReplyFormat",
+    )
 
 
 def _adjust_config(answer: Any, _: Arguments) -> None:
@@ -183,6 +191,7 @@ _CHECKS: dict[str, Callable[[Any, Arguments], None]] = {
     "bedplate_probe": _probe,
     "bedplate_models": _models,
     "bedplate_adjust_config": _adjust_config,
+    "bedplate_reply_formats": _reply_formats,
     "bedplate_environment": _environment,
     "bedplate_init_device": _init_device,
     "bedplate_ops": _ops,

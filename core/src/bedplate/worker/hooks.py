@@ -21,6 +21,7 @@ from bedplate.plugin import (
     PluginError,
     Probe,
     Progress,
+    ReplyFormat,
     Runner,
     RunStep,
     SamplingParams,
@@ -75,6 +76,10 @@ class Hooks:
     def models(self) -> dict[str, type[Model]]:
         answers = reversed(self._hook.bedplate_models())
         return {name: model for answer in answers for name, model in answer.items()}
+
+    def reply_formats(self) -> list[ReplyFormat]:
+        """Return them in the order in which to try them."""
+        return [each for answer in self._hook.bedplate_reply_formats() for each in answer]
 
     def adjust_config(self, config: Config) -> list[Adjustment]:
         answers = reversed(self._hook.bedplate_adjust_config(config=config))

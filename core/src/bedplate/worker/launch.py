@@ -60,6 +60,13 @@ class Launch:
                 f"{suggest(name, takers)}",
                 "extra",
             )
+        enforcers = (p for p in self.hooks.plugins if p.manifest.enforces_tools and not p.error)
+        if sequence.reply and sequence.reply.needs_grammar and not any(enforcers):
+            raise RequestError(
+                "A forced or strict tool call needs a plugin that holds it to its schema. Install "
+                "bedplate-server, and leave its plugin `structured` enabled.",
+                "tool_choice" if sequence.reply.is_call_forced else "tools",
+            )
         return self.hooks.logits_processors(params, sequence) if takers else []
 
 

@@ -14,6 +14,7 @@ from bedplate.plugin import (
     MemoryBudget,
     MemoryLimit,
     MemoryTag,
+    ReplyFormat,
     WarmUp,
 )
 from bedplate.worker.selection import PluginStatus
@@ -58,6 +59,8 @@ class Plan:
     seed: int
     sampling_defaults: Mapping[str, float] = field(default_factory=dict)
     """The checkpoint's values for sampling parameters that a request leaves out, by name."""
+    reply_format: ReplyFormat | None = None
+    """How a chat's replies are read. None without a chat template."""
     ranks: tuple[Plan, ...] = ()
     """Each rank's own, if there are several."""
     kv_handshakes: Mapping[tuple[int, int], Mapping[str, Any]] = field(default_factory=dict)

@@ -15,7 +15,7 @@ from typing import Any
 
 import tokenizers
 
-from bedplate.engine.chat_markers import Markers
+from bedplate.engine.chat.markers import Markers
 from bedplate.engine.tokenizer import Tokenizer, encode_with, encode_within
 from bedplate.plugin import ContextLengthError, RequestError
 

@@ -5,17 +5,16 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
-from bedplate.engine.chat_escaping import Escaper, MarkedEncoder
-from bedplate.engine.chat_markers import find_markers
-from bedplate.engine.chat_probes import TemplateProbe
-from bedplate.engine.chat_template import ChatTemplate
+from bedplate.engine.chat.escaping import Escaper, MarkedEncoder
+from bedplate.engine.chat.markers import find_markers
+from bedplate.engine.chat.options import ChatOptions, ChatPrompt, Conversation, Tools
+from bedplate.engine.chat.probes import TemplateProbe
+from bedplate.engine.chat.template import ChatTemplate
+from bedplate.engine.reply.formats import choose_format, find_reply_markers
 from bedplate.engine.tokenizer import Tokenizer
-from bedplate.plugin import RequestError
-
-Conversation: TypeAlias = Sequence[Mapping[str, Any]]
-Tools: TypeAlias = Sequence[Mapping[str, Any]]
+from bedplate.plugin import ReplyFormat, ReplyPart, ReplySpec, RequestError
 
 # The fields of an assistant's message that the model wrote as free text.
 _GENERATED_FIELDS = ("content", "reasoning_content", "reasoning", "thinking")
@@ -24,8 +23,15 @@ _GENERATED_FIELDS = ("content", "reasoning_content", "reasoning", "thinking")
 class ChatEncoder:
     """Renders a conversation and encodes it. Markers that the caller spells stay text."""
 
-    def __init__(self, folder: Path, tokenizer: Tokenizer) -> None:
-        self.template = ChatTemplate(folder)
+    def __init__(
+        self,
+        folder: Path,
+        tokenizer: Tokenizer,
+        formats: Sequence[ReplyFormat] = (),
+        template_file: Path | None = None,
+    ) -> None:
+        self.template = ChatTemplate(folder, template_file)
+        self.format = choose_format(formats, self.template.source, tokenizer)
         self._tokenizer = tokenizer
         self._defaults = {
             **tokenizer.named_tokens,
@@ -35,13 +41,10 @@ class ChatEncoder:
         self._probe = TemplateProbe(self.template, self._defaults)
 
     def encode(
-        self,
-        messages: Conversation,
-        tools: Tools | None,
-        template_args: Mapping[str, Any] | None,
-        max_model_len: int,
-    ) -> list[int]:
-        args, tools = _check_template_args(template_args), _check_tools(tools)
+        self, messages: Conversation, options: ChatOptions, max_model_len: int
+    ) -> ChatPrompt:
+        args, tools = _check_template_args(options.template_args), options.tools or None
+        callable_tools, is_call_forced = options.choose_tools()
         shaped = self._probe.shape(_check_messages(messages), tools is not None)
         encoder = self._encoder
         render = partial(self._render, shaped, tools, args)
@@ -53,7 +56,28 @@ class ChatEncoder:
         strict_text = render(strict)
         if encoder.markers.ids_in(text) != encoder.markers.ids_in(strict_text):
             escaper, text = strict, strict_text
-        return encoder.encode(text, escaper, max_model_len)
+        reply = ReplySpec(
+            format=self.format,
+            markers=self._reply_markers,
+            start=self._find_start(text),
+            tools=callable_tools,
+            is_call_forced=is_call_forced,
+            is_parallel=options.is_parallel,
+        )
+        token_ids = encoder.encode(text, escaper, max_model_len)
+        return ChatPrompt(token_ids, reply, may_reason=options.reasoning_effort != "none")
+
+    def _find_start(self, prompt: str) -> ReplyPart:
+        """A template may open the reasoning itself."""
+        if self.format.reasoning:
+            opening = self.format.reasoning.split("$reasoning")[0].strip()
+            if prompt.rstrip().endswith(opening):
+                return "reasoning"
+        return "start"
+
+    @cached_property
+    def _reply_markers(self) -> dict[str, int]:
+        return find_reply_markers(self.format, self._tokenizer)
 
     @cached_property
     def _encoder(self) -> MarkedEncoder:
@@ -135,12 +159,6 @@ def _check_part(part: Any, name: str) -> None:
     raise RequestError(
         f"{name} has {problem}. Send parts as {{'type': 'text', 'text': '...'}}.", "messages"
     )
-
-
-def _check_tools(tools: Any) -> Any:
-    if tools is None or (_is_list(tools) and all(isinstance(tool, Mapping) for tool in tools)):
-        return tools or None
-    raise RequestError("tools must be a list of dicts, each a tool's JSON schema.", "tools")
 
 
 def _check_template_args(args: Any) -> Any:

@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterable, Mapping
 from itertools import groupby
 from os.path import commonprefix
 
-from bedplate.engine.chat_probes import ASSISTANT_TEXT, OTHER_TEXT, TemplateProbe
+from bedplate.engine.chat.probes import ASSISTANT_TEXT, OTHER_TEXT, TemplateProbe
 from bedplate.engine.tokenizer import Tokenizer
 
 _PUNCTUATION = re.compile(r"[^\w\s▁'-]")  # No plain word has any.

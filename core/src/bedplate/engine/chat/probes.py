@@ -9,7 +9,7 @@ from functools import cached_property, partial
 from itertools import product
 from typing import Any
 
-from bedplate.engine.chat_template import ChatTemplate
+from bedplate.engine.chat.template import ChatTemplate
 from bedplate.plugin import BedplateError
 
 # Digits pass unchanged through a template's filters.

@@ -23,13 +23,19 @@ from bedplate.plugin import ModelError, RequestError
 class ChatTemplate:
     """Reads its files at once, and compiles on first use: a broken template spoils only chat."""
 
-    def __init__(self, folder: Path) -> None:
-        self._sources = {name: text for name, text in _read_sources(folder).items() if text.strip()}
+    def __init__(self, folder: Path, replacement: Path | None = None) -> None:
+        sources = {"default": _read_text(replacement)} if replacement else _read_sources(folder)
+        self._sources = {name: text for name, text in sources.items() if text.strip()}
         self._compiled: dict[str, jinja2.Template] = {}
 
     @property
     def exists(self) -> bool:
         return "default" in self._sources
+
+    @property
+    def source(self) -> str:
+        """The text of all the templates."""
+        return "\n".join(self._sources.values())
 
     def render(self, variables: Mapping[str, Any]) -> str:
         has_tools = variables["tools"] is not None

@@ -1,0 +1,1 @@
+"""From a conversation to a prompt, through the checkpoint's chat template."""

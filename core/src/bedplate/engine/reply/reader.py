@@ -1,0 +1,62 @@
+"""Follows one chat sequence token by token: feeds its parser, and keeps its thinking budget."""
+
+from __future__ import annotations
+
+from collections import deque
+
+from bedplate.engine.reply.parser import Parts, ReplyParser
+from bedplate.engine.tokenizer import Tokenizer
+from bedplate.plugin import ReplySpec
+
+
+class ReplyReader:
+    def __init__(
+        self, spec: ReplySpec, tokenizer: Tokenizer, *, skips_special: bool, budget: int | None
+    ) -> None:
+        self.parser = ReplyParser(
+            spec, special=tokenizer.special_tokens, skips_special=skips_special
+        )
+        self.num_reasoning_tokens = 0
+        self._budget = budget
+        self._closing_ids: list[int] = []
+        if budget is not None and spec.format.reasoning:
+            closing = spec.format.reasoning.split("$reasoning")[1].rstrip()
+            self._closing_ids = tokenizer.encode(closing, add_special_tokens=False)
+        self._num_forced = 0
+        # Text that may be the start of a stop string, in pieces, each with any marker that it is.
+        self._held: deque[tuple[str, str | None]] = deque()
+
+    def forced_token(self) -> int | None:
+        """Return the next token of the reasoning's end, if its budget is spent."""
+        is_spent = self._budget is not None and self.num_reasoning_tokens >= self._budget
+        if not self.parser.is_reasoning:
+            self._num_forced = 0
+        elif is_spent and self._num_forced < len(self._closing_ids):
+            self._num_forced += 1
+            return self._closing_ids[self._num_forced - 1]
+        return None
+
+    def push(self, token: int | None, text: str) -> None:
+        """Take a generated token and the text that it adds, which a stop may yet remove.
+
+        The token that ends the reply is given as None.
+        """
+        self.num_reasoning_tokens += self.parser.is_reasoning
+        marker = None if token is None else self.parser.marker_characters.get(token)
+        self._held.append((text, marker))
+
+    def release(self, size: int, *, is_last: bool, is_cut: bool) -> Parts:
+        """Parse the next `size` characters, which no stop string will remove."""
+        released = ""
+        while self._held and len(self._held[0][0]) <= size:
+            text, marker = self._held.popleft()
+            released += marker or text
+            size -= len(text)
+        if size and (is_last or self._held[0][1] is None):
+            text = self._held.popleft()[0]
+            released += text[:size]
+            self._held.appendleft((text[size:], None))
+        elif size:  # A marker goes whole, once the rest of its text is released too.
+            text, marker = self._held.popleft()
+            self._held.appendleft((text[size:], marker))
+        return self.parser.feed(released, is_last=is_last, is_cut=is_cut)
