@@ -1,7 +1,7 @@
 import pytest
 
 from bedplate import Engine
-from bedplate.cli import chat as chat_module
+from bedplate.cli import answer as answer_module
 
 
 @pytest.fixture
@@ -29,14 +29,14 @@ def prompts(monkeypatch):
 
 @pytest.fixture
 def interrupt_at_b(monkeypatch):
-    write = chat_module.write
+    write = answer_module.write
 
     def interrupted(text):
         write(text)
         if text == "b":
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(chat_module, "write", interrupted)
+    monkeypatch.setattr(answer_module, "write", interrupted)
 
 
 def test_the_model_sees_the_history_until_it_is_cleared(chat, prompts):
@@ -97,3 +97,16 @@ def test_a_model_without_a_template_is_refused_before_any_message(chat, untempla
     result = chat(model=untemplated)
     assert result.status == 1
     assert "no default chat template" in result.stderr
+
+
+def test_thinking_is_dimmed_on_stderr_and_kept_apart_in_the_history(chat, prompts, tmp_path):
+    file = tmp_path / "thinks.jinja"
+    file.write_text(
+        "{% for m in messages %}({{ m.reasoning_content }}){{ m.content }}{% endfor %}<think>"
+    )
+    flags, say = ("--chat-template", file), "\x1bm</think>Yes"
+    result = chat(*flags, say=say, stdin=b"One\nTwo\n", terminal=["stderr"])
+    assert result.stdout == "Yes\nYes\n"
+    assert "\x1b[2m\\x1b\x1b[0m\x1b[2mm\x1b[0m\n\n" in result.stderr
+    assert prompts[1] == "()One(\x1bm)Yes()Two<think>"
+    assert chat(*flags, say=say, stdin=b"One\n").stderr.endswith("hello\n\\x1bm\n\n")

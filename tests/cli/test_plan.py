@@ -59,3 +59,10 @@ def test_a_simulated_plan_says_so_and_reports_no_speed(plan):
     found = plan("--json").json()
     assert found["simulated"]
     assert {each["seconds"] for each in found["phases"] + found["warm_ups"]} == {None}
+
+
+def test_it_shows_the_reply_format_that_the_template_selects(plan, tmp_path):
+    assert plan("--json").json()["reply_format"]["name"] == "generic"
+    file = tmp_path / "template.jinja"
+    file.write_text("{{ messages }} <think> <tool_call> <arg_key>")
+    assert re.search("reply format +glm, with reasoning", plan("--chat-template", file).stdout)

@@ -123,7 +123,7 @@ def make_checkpoint(
     with no_progress_bars():
         model.to(getattr(torch, dtype)).save_pretrained(folder, **sharding)
     if tokenizer:
-        _make_tokenizer().save_pretrained(folder)
+        make_tokenizer().save_pretrained(folder)
     return folder
 
 
@@ -156,7 +156,7 @@ def _randomise(model, generator):
             buffer.copy_(torch.randn(buffer.shape, generator=generator) * 0.2)
 
 
-def _make_tokenizer():
+def make_tokenizer():
     """Return a byte-level BPE with a token for each id: special ones, bytes, then some pairs."""
     singles = [*SPECIAL_TOKENS, *sorted(pre_tokenizers.ByteLevel.alphabet())]
     merges = [("Ġ", letter) for letter in string.ascii_lowercase]

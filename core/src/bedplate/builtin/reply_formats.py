@@ -45,14 +45,14 @@ def _dsml(name: str, block: str) -> ReplyFormat:
     return ReplyFormat(name=name, signs=(_DSML, f"{block}>"), calls=(syntax,))
 
 
+_NEXT_MESSAGE = "<|end|><|start|>assistant"
 # A message's recipient stands before or after its channel, and its type may be marked or not.
 _HARMONY_CALLS = tuple(
-    CallSyntax(call=f"{header} {mark}$word<|message|>$arguments", separator=None)
+    CallSyntax(call=f"{header} {mark}$word<|message|>$arguments", separator=_NEXT_MESSAGE)
     for channel in ("<|channel|>commentary", "<|channel|>analysis")
     for header in (f"{channel} to=functions.$name", f" to=functions.$name{channel}")
     for mark in ("<|constrain|> ", "")
 )
-_NEXT_MESSAGE = "<|end|><|start|>assistant"
 
 # The first that fits is taken, so a format stands before any whose signs its templates have too.
 FORMATS = (
@@ -197,7 +197,8 @@ FORMATS = (
             "$content",
         ),
     ),
-    ReplyFormat(name="hermes", signs=("<tool_call>", "arguments"), calls=_HERMES),
+    ReplyFormat(name="firefunction", signs=("functools[",), calls=(_json_list(" functools"),)),
+    ReplyFormat(name="hermes", signs=("<tool_call>", '"arguments"'), calls=_HERMES),
     ReplyFormat(name="functionary", signs=("<function=", "<|eom_id|>"), calls=(_FUNCTION_TAG,)),
     ReplyFormat(
         name="llama-3",

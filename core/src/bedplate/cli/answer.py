@@ -6,7 +6,8 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from bedplate import Engine, Output, SamplingParams
+from bedplate import Delta, Engine, Output, SamplingParams
+from bedplate.cli.terminal import note, write, write_dimmed
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,12 +19,39 @@ class Answer:
     """After the first token. None if there was no second."""
 
 
+class Printer:
+    """Prints a reply as it comes: its content to stdout, and its reasoning dimmed to stderr."""
+
+    def __init__(self) -> None:
+        self.has_started = False
+        self.message = {"role": "assistant", "content": ""}
+        """The assistant's turn, as far as it was printed."""
+        self._is_reasoning = False
+
+    def __call__(self, delta: Delta) -> None:
+        self.has_started = True
+        if delta.reasoning:
+            earlier = self.message.get("reasoning_content", "")
+            self.message["reasoning_content"] = earlier + delta.reasoning
+            self._is_reasoning = True
+            write_dimmed(delta.reasoning)
+        if delta.content:
+            if self._is_reasoning:
+                self._is_reasoning = False
+                note("\n")
+            self.message["content"] += delta.content
+            write(delta.content)
+
+
 def opening_messages(system: str | None) -> list[dict[str, str]]:
     return [] if system is None else [{"role": "system", "content": system}]
 
 
 def stream_answer(
-    engine: Engine, prompt: str | list[int], params: SamplingParams, on_text: Callable[[str], None]
+    engine: Engine,
+    prompt: str | list[int],
+    params: SamplingParams,
+    on_delta: Callable[[Delta], None],
 ) -> Answer:
     started = time.perf_counter()
     first, last, later_tokens = None, started, 0
@@ -34,7 +62,7 @@ def stream_answer(
                 later_tokens += len(delta.token_ids)
             elif delta.token_ids:
                 first = last
-            on_text(delta.text)
+            on_delta(delta)
     assert stream.output
     return Answer(
         output=stream.output,

@@ -10,7 +10,7 @@ from contextlib import suppress
 import typer
 
 from bedplate import Engine, RequestError, SamplingParams
-from bedplate.cli.answer import explain_cut, opening_messages, stream_answer
+from bedplate.cli.answer import Printer, explain_cut, opening_messages, stream_answer
 from bedplate.cli.arguments import ModelName, SystemMessage
 from bedplate.cli.engine_flags import EngineFlags
 from bedplate.cli.interrupts import raise_on_first_interrupt
@@ -87,23 +87,18 @@ class _Conversation:
     def say(self, message: str) -> None:
         """Print the answer. The history gets as much of it as was shown."""
         question = {"role": "user", "content": message}
-        shown: list[str] = []
-
-        def show(text: str) -> None:
-            shown.append(text)
-            write(text)
-
+        shown = Printer()
         try:
             prompt = self._engine.chat_prompt([*self._opening, *self._turns, question])
-            answer = stream_answer(self._engine, prompt, self._params, show)
+            answer = stream_answer(self._engine, prompt, self._params, shown)
         except RequestError as error:
             self.has_refused = True
             advice = " Type /clear to start a new conversation." if self._turns else ""
             note(f"Error: {error}{advice}")
             return
         finally:
-            if shown:
-                self._turns += [question, {"role": "assistant", "content": "".join(shown)}]
+            if shown.has_started:
+                self._turns += [question, shown.message]
         write("\n")
         if answer.output.finish_reason == "length":
             note(explain_cut(self._engine, self._params))

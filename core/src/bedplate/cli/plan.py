@@ -38,6 +38,7 @@ def _describe(model: str, plan: Plan) -> dict[str, Any]:
         "dtype": config.dtype,
         "max_model_len": plan.max_model_len,
         "sampling_defaults": dict(plan.sampling_defaults),
+        "reply_format": plan.reply_format,
         "plugins": plan.plugins,
         "facts": dict(plan.facts),
         "settings": dict(config.settings),

@@ -47,6 +47,9 @@ def _model(model: str, plan: Plan) -> Section:
     if config.model.task == "generate":
         defaults = ", ".join(f"{name}={value}" for name, value in plan.sampling_defaults.items())
         rows.append(("sampling defaults", defaults or "none in the checkpoint"))
+    if reply := plan.reply_format:
+        reasons = "with" if reply.reasoning else "without"
+        rows.append(("reply format", f"{reply.name}, {reasons} reasoning"))
     return Section(f"Model {model}", table(rows, "<<"))
 
 

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from bedplate import Engine, Plan, RequestError, SamplingParams
-from bedplate.cli.answer import Answer, explain_cut, opening_messages, stream_answer
+from bedplate.cli.answer import Answer, Printer, explain_cut, opening_messages, stream_answer
 from bedplate.cli.arguments import AsJson, ModelName, SystemMessage
 from bedplate.cli.engine_flags import EngineFlags
 from bedplate.cli.terminal import note, read_lines, write, write_json
@@ -60,7 +60,7 @@ def run(
             turn = {"role": "user", "content": text}
             request = engine.chat_prompt([*opening_messages(system), turn])
         if as_json:
-            answer = stream_answer(engine, request, params, on_text=lambda text: None)
+            answer = stream_answer(engine, request, params, on_delta=lambda delta: None)
             write_json({"model": model, **_describe(answer, engine.plan, load_seconds)})
             return
         answer = _print_answer(engine, request, params)
@@ -89,7 +89,7 @@ def _read_prompt(prompt: str | None) -> str:
 
 def _print_answer(engine: Engine, prompt: str | list[int], params: SamplingParams) -> Answer:
     try:
-        answer = stream_answer(engine, prompt, params, write)
+        answer = stream_answer(engine, prompt, params, Printer())
     except KeyboardInterrupt:
         note("")  # The shell's prompt should not follow half a line.
         raise
@@ -121,6 +121,8 @@ def _describe(answer: Answer, plan: Plan, load_seconds: float) -> dict[str, Any]
         "device": plan.device,
         "simulated": simulated,
         "text": output.text,
+        "content": output.content,
+        "reasoning": output.reasoning,
         "finish_reason": output.finish_reason,
         "stop_reason": output.completions[0].stop_reason,
         "token_ids": output.token_ids,

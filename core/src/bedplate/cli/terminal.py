@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import sys
 from collections.abc import Iterator
 
@@ -30,6 +31,14 @@ def write_json(value: object) -> None:
 
 def note(message: str) -> None:
     print(printable(message), file=sys.stderr, flush=True)
+
+
+def write_dimmed(text: str) -> None:
+    """Write to stderr, faintly if that is a terminal."""
+    shown = printable(text)
+    if sys.stderr.isatty() and not os.environ.get("NO_COLOR"):
+        shown = typer.style(shown, dim=True)
+    print(shown, end="", file=sys.stderr, flush=True)
 
 
 def read_lines() -> Iterator[str]:

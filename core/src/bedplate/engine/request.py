@@ -196,7 +196,8 @@ class Choice(Member):
         )
 
     def _has_ended_itself(self) -> bool:
-        return bool(self._generated) and self._generated[-1] in self.request.rules.ends
+        rules, last = self.request.rules, self._generated[-1:]
+        return not rules.ends.isdisjoint(last) and rules.stop_ids.isdisjoint(last)
 
     def _generate(self, logits: Floats) -> tuple[str, FinishReason | None]:
         request, params = self.request, self.request.params

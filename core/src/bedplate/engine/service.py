@@ -90,7 +90,9 @@ class Service:
     ) -> Intake:
         """Find and check a model, and download it, while the present one serves."""
         self.loop.check_open()
-        inherited = self._settings if model == self._model else self._settings | {"revision": None}
+        inherited = self._settings
+        if model != self._model:
+            inherited = inherited | {"revision": None, "chat_template": None}
         return Intake(
             prepare_swap(self._first, model, {**inherited, **settings}, progress or ignore_progress)
         )

@@ -22,6 +22,7 @@ _IN_STRING = re.compile(r'["\\\x00-\x1f]')
 # The last ones cannot stand between JSON's values, and start the tags that end a call.
 _IN_CONTAINER = re.compile(rf'["{{}}\[\]<`{ANY_MARKER}]')
 _AFTER_BARE_WORD = re.compile(rf'["{{}}\[\],:<{ANY_MARKER}]')
+_MARKER = re.compile(f"[{ANY_MARKER}]")
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 _TYPES_BY_INITIAL = {"{": "object", "[": "array", "t": "boolean", "f": "boolean", "n": "null"}
 
@@ -120,7 +121,7 @@ def pass_tagged(cursor: Cursor, sink: Sink, pattern: str, tail: str, tool: Tool)
         types = tool.types_of(key)
         if is_string:
             types = frozenset(["string"] if is_string == ["true"] else [])
-        pass_value = partial(_pass_value, cursor, closing=closing, followers=(opening, tail))
+        pass_value = partial(_pass_value, cursor, opening=opening, closing=closing, tail=tail)
         if types == {"string"}:
             sink('"')
             if not (yield from pass_value(lambda text: sink(_escape(text)))):
@@ -136,23 +137,33 @@ def pass_tagged(cursor: Cursor, sink: Sink, pattern: str, tail: str, tool: Tool)
 
 
 def _pass_value(
-    cursor: Cursor, sink: Sink, *, closing: str, followers: tuple[str, ...]
+    cursor: Cursor, sink: Sink, *, opening: str, closing: str, tail: str
 ) -> Reading[bool]:
-    """A value may hold its own closing tag, so that counts only before one of `followers`."""
+    """A value may hold its own closing tag, so that counts only before `opening` or `tail`."""
     padding, tag = closing[: len(closing) - len(closing.lstrip())], closing.strip()
-    stop = any_initial(padding, tag)
+    stop = any_initial(padding, tag, tail.strip())
     while (yield from cursor.until(stop, sink)):
         start = cursor.at
         yield from cursor.take(padding)
         if (yield from cursor.take(tag)):
-            for follower in followers:
+            for follower in (opening, tail):
                 if (yield from cursor.sees(follower)):
                     return True
             if (yield from cursor.sees_end()):
                 return True
+        elif (yield from _ends_call(cursor, tail)):  # The model left the tag out.
+            cursor.at = start
+            return True
         cursor.at = start
         sink(cursor.advance())
     return False
+
+
+def _ends_call(cursor: Cursor, tail: str) -> Reading[bool]:
+    """Return whether `tail` comes next, and is more than text that looks like it."""
+    if not (tail.strip() and (yield from cursor.match(tail))):
+        return False
+    return bool(_MARKER.search(tail)) or ((yield from cursor.sees_end()) and not cursor.is_cut)
 
 
 def _as_json(text: str, types: Collection[str]) -> str:
