@@ -8,6 +8,7 @@ import pytest
 
 from bedplate.builtin.reply_formats import FORMATS
 from bedplate.engine.reply.formats import choose_format
+from bedplate.engine.reply.parser import ReplyParser
 from bedplate.plugin import CallSyntax, ReplyFormat, Tool, split_pattern
 from replies.reading import BY_NAME, Reply, as_pieces, parse, spec_for, tokenizer_for
 from support.published import template
@@ -259,3 +260,9 @@ def test_a_malformed_schema_names_no_type():
         name="f", parameters={"properties": {"x": {"type": [{}], "anyOf": 5, "$ref": "#/a/b"}}}
     )
     assert tool.types_of("x") == tool.types_of("y") == frozenset()
+
+
+def test_blank_lines_in_a_value_are_not_held_back():
+    parser = ReplyParser(spec_for(BY_NAME["qwen-xml"]))
+    (call,) = parser.feed("<tool_call><function=tide><parameter=port>a\n\n\n").tool_calls
+    assert call.arguments == '{"port": "a\\n\\n'

@@ -161,7 +161,9 @@ def _pass_value(
 
 def _ends_call(cursor: Cursor, tail: str) -> Reading[bool]:
     """Return whether `tail` comes next, and is more than text that looks like it."""
-    if not (tail.strip() and (yield from cursor.match(tail))):
+    # Skipping whitespace first would read a long run of it once for each of its lines.
+    initial = yield from cursor.peek()
+    if not (initial and tail.lstrip().startswith(initial) and (yield from cursor.match(tail))):
         return False
     return bool(_MARKER.search(tail)) or ((yield from cursor.sees_end()) and not cursor.is_cut)
 
