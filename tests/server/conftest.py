@@ -1,9 +1,13 @@
 import contextlib
+import functools
 
 import pytest
 
 from server.serving import Server
 from support.checkpoints import CHAT_TEMPLATE, make_checkpoint
+from support.published import make_chat_checkpoint, template
+
+FLAGS = ("--kv-cache-memory-bytes", "32MiB", "-o", "cpu.threads=1")
 
 TOOLS_TEMPLATE = (
     "{% for tool in tools or [] %}{{ tool.function.name }};{% endfor %}"
@@ -22,19 +26,49 @@ def tiny_model(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def _tiny_server(tiny_model, tmp_path_factory):
-    flags = ("--kv-cache-memory-bytes", "32MiB", "-o", "cpu.threads=1")
-    with Server(tmp_path_factory.mktemp("server"), tiny_model, *flags) as server:
-        yield server
+def qwen35_model(tmp_path_factory):
+    """Its template opens `<think>` itself, and its calls are those of `xml_call`."""
+    return make_chat_checkpoint(tmp_path_factory.mktemp("qwen35"), template("Qwen3.5-4B"))
+
+
+@pytest.fixture(scope="session")
+def qwen3_model(tmp_path_factory):
+    """It may open `<think>`, and its calls are those of `json_call`."""
+    return make_chat_checkpoint(tmp_path_factory.mktemp("qwen3"), template("Qwen-Qwen3-0.6B"))
+
+
+@pytest.fixture(scope="session")
+def _shared_server(tmp_path_factory):
+    """Return a function that gives a model's server, which starts on first use."""
+    with contextlib.ExitStack() as stack:
+        yield functools.cache(
+            lambda model: stack.enter_context(
+                Server(tmp_path_factory.mktemp("server"), model, *FLAGS)
+            )
+        )
+
+
+def _lend(server):
+    """Shared, at the default limits. No test may harm it or leave a block held."""
+    yield server
+    server.wait_until_idle()
+    assert server.complete("Hi", max_tokens=1).usage.completion_tokens == 1
+    assert "Traceback" not in server.log
 
 
 @pytest.fixture
-def server(_tiny_server):
-    """Shared, at the default limits. No test may harm it or leave a block held."""
-    yield _tiny_server
-    _tiny_server.wait_until_idle()
-    assert _tiny_server.complete("Hi", max_tokens=1).usage.completion_tokens == 1
-    assert "Traceback" not in _tiny_server.log
+def server(_shared_server, tiny_model):
+    yield from _lend(_shared_server(tiny_model))
+
+
+@pytest.fixture
+def qwen35_server(_shared_server, qwen35_model):
+    yield from _lend(_shared_server(qwen35_model))
+
+
+@pytest.fixture
+def qwen3_server(_shared_server, qwen3_model):
+    yield from _lend(_shared_server(qwen3_model))
 
 
 @pytest.fixture

@@ -1,12 +1,13 @@
 """An add-on that a test steers through files: it scripts answers, and holds or breaks work."""
 
+import json
 import os
+import re
 import time
 from pathlib import Path
 
-import numpy as np
-
 from bedplate.plugin import Manifest, Runner, hookimpl
+from support.scripted import Script
 
 manifest = Manifest(contract=1)
 
@@ -37,12 +38,20 @@ def bedplate_logits_processor(params, sequence):
         while _file("slow").exists():
             time.sleep(0.005)
     script = _file(f"script-{params.seed}")
-    if not script.exists():
+    text = script.read_text(encoding="utf-8") if script.exists() else _next_turn(sequence)
+    scripted = params.model_copy(update={"extra": {"script": text}})
+    return Script().bedplate_logits_processor(scripted, sequence)
+
+
+def _next_turn(sequence):
+    """Return the reply of the dialogue whose key is in the prompt, and record the prompt."""
+    if not _file("dialogues").exists():
         return None
-    text = script.read_text(encoding="utf-8")
-    tokens = [*sequence.tokenizer.encode(text).ids, min(sequence.end_token_ids)]
-
-    def recite(generated, logits):
-        logits[np.arange(len(logits)) != tokens[len(generated)]] = -np.inf
-
-    return recite
+    prompt = sequence.tokenizer.decode(list(sequence.prompt_token_ids), skip_special_tokens=False)
+    keys = re.findall(r"cue\d{6}", prompt)
+    if not keys:
+        return None
+    with _file(f"dialogues/{keys[-1]}.prompts").open("a") as prompts:
+        print(json.dumps(prompt), file=prompts)
+    replies = json.loads(_file(f"dialogues/{keys[-1]}").read_text())
+    return replies[min(keys.count(keys[-1]), len(replies)) - 1]

@@ -59,6 +59,31 @@ def events(response):
     return [strict_json(each) for each in found]
 
 
+def named_events(response):
+    """Return the data of a stream whose events are each named for their type."""
+    found = []
+    for event in response.text.split("\n\n"):
+        if event and not event.startswith(":"):
+            name, data = event.split("\n")
+            found.append(strict_json(data.removeprefix("data: ")))
+            assert name == f"event: {found[-1]['type']}"
+    return found
+
+
+def json_call(name, /, **arguments):
+    """Return a tool call as Qwen3 writes it."""
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+
+
+def xml_call(name, /, **arguments):
+    """Return a tool call as Qwen3.5 writes it."""
+    parameters = "".join(
+        f"<parameter={key}>\n{it if isinstance(it, str) else json.dumps(it)}\n</parameter>\n"
+        for key, it in arguments.items()
+    )
+    return f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"
+
+
 class Puppeteer:
     """A `bedplate` process that has the add-on of `puppet.py`."""
 
@@ -94,6 +119,21 @@ class Puppeteer:
         seed = next(self._seeds)
         (self.folder / f"script-{seed}").write_text(text, encoding="utf-8")
         return seed
+
+    def dialogue(self, *replies):
+        """Return a key. A prompt that has it N times gets the Nth reply, or else the last.
+
+        So a loop goes on if the question has the key, and each tool's result has it too.
+        """
+        key = f"cue{next(self._seeds)}"
+        (self.folder / "dialogues").mkdir(exist_ok=True)
+        (self.folder / "dialogues" / key).write_text(json.dumps(replies))
+        return key
+
+    def prompts(self, key):
+        """Return the text of each prompt that has had this dialogue's key."""
+        lines = (self.folder / "dialogues" / f"{key}.prompts").read_text().splitlines()
+        return [json.loads(line) for line in lines]
 
     @contextlib.contextmanager
     def holding_steps(self):

@@ -2,10 +2,7 @@ import json
 
 import jsonschema
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from bedplate_server.api.tool_calls import ListReader, TagReader
 from server.serving import CHAT, HI, NAME
 
 
@@ -126,29 +123,3 @@ def test_a_call_that_the_limit_cuts_is_not_made(server):
 )
 def test_mistakes(server, fields, param):
     assert server.refuse(CHAT, messages=HI, **fields)["param"] == param
-
-
-def read_in_parts(reader, parts):
-    pieces = [piece for part in parts for piece in reader.read(part, is_last=False)]
-    pieces += reader.read("", is_last=True)
-    content = "".join(piece for piece in pieces if isinstance(piece, str))
-    return content, [piece for piece in pieces if not isinstance(piece, str)]
-
-
-FRAGMENTS = ["<tool_call>", "</tool_call>", '{"name":"f"}', '"', "\\", "<", " ", "\n", "a"]
-
-
-@settings(derandomize=True, max_examples=500, deadline=None)
-@given(st.lists(st.sampled_from([*FRAGMENTS, tagged("f", a="}</tool_call>")])).map("".join))
-def test_tags_read_the_same_whole_or_by_the_character(text):
-    whole = read_in_parts(TagReader({"f"}, True), [text])
-    assert read_in_parts(TagReader({"f"}, True), text) == whole
-    assert whole[1] or whole[0] == text
-
-
-@settings(derandomize=True, deadline=None)
-@given(st.lists(st.dictionaries(st.text('"}]\\a'), st.text('"}]\\a') | st.integers()), min_size=1))
-def test_a_list_of_calls_reads_back_by_the_character(arguments):
-    text = json.dumps([{"name": 'f"}', "arguments": each} for each in arguments], indent=1)
-    content, calls = read_in_parts(ListReader(), text)
-    assert (content, [json.loads(call.arguments) for call in calls]) == ("", arguments)

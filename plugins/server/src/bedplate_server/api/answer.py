@@ -1,130 +1,63 @@
-"""What a completion and a chat reply have in common: the envelope, whole or in chunks."""
+"""What the server and the batch runner need of an endpoint's answer, whole or streamed."""
 
 from __future__ import annotations
 
-import asyncio
-import secrets
-import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Iterable, Sequence
-from contextlib import AsyncExitStack
-from typing import Any, ClassVar, Generic, TypeVar
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import contextmanager
+from typing import Any, ClassVar, Protocol
 
-from bedplate import Delta, Output, SamplingParams
 from bedplate_server.api.backend import Backend
 from bedplate_server.api.errors import ApiError, naming_context, renaming
-from bedplate_server.api.fields import GenerationBody
-from bedplate_server.api.run import Prompt, Run
-from bedplate_server.api.truncation import Truncation
 
 Json = dict[str, Any]
-BodyT = TypeVar("BodyT", bound=GenerationBody)
 
 
-class Answer(ABC, Generic[BodyT]):
-    """Making one checks what it can at once. Nothing runs until `whole` or `chunks` is called."""
+class Answer(Protocol):
+    """One request's work. Making it checks what it can at once, perhaps on a worker thread."""
 
-    ID_PREFIX: ClassVar[str]
-    WHOLE_OBJECT: ClassVar[str]
-    CHUNK_OBJECT: ClassVar[str]
-
-    params: SamplingParams
     num_sequences: int
-    default_max_tokens: int | None = None
-    echoes = False
-    scored: Sequence[Output] = ()
-    """For each prompt, the output that has its logprobs."""
-
-    def __init__(self, backend: Backend, body: BodyT) -> None:
-        self.backend = backend
-        self.body = body
-        self.model = backend.find_model(body.model)
-        self.field_names: dict[str, str] = {}
-        """The client's names for the engine's arguments, where they differ."""
-        if body.max_completion_tokens is not None:
-            self.field_names["max_tokens"] = "max_completion_tokens"
-        self._envelope = {
-            "id": f"{self.ID_PREFIX}-{secrets.token_hex(16)}",
-            "created": int(time.time()),
-            "model": body.model or self.model.names[0],
-        }
+    """The places that the request takes in the queue."""
 
     async def whole(self) -> Json:
-        with renaming(self.field_names), naming_context(self.model.max_model_len):
-            async with self._make_run(await self._make_prompts()) as run:
-                outputs = await run.outputs()
-        # Spelling out many logprobs takes seconds.
-        choices = await asyncio.to_thread(self._whole_choices, outputs)
-        envelope = {**self._envelope, "object": self.WHOLE_OBJECT}
-        return {**envelope, "choices": choices, "usage": run.usage()}
+        """Run the request, and return its reply."""
 
-    async def chunks(self) -> AsyncGenerator[list[Json]]:
-        """Yield the chunks that are ready, together.
+
+class GenerationAnswer(ABC):
+    """An answer that the model generates, and that can be streamed as server-sent events."""
+
+    NAMES_EVENTS: ClassVar[bool] = False
+    """Each event has an `event:` line, with the `type` of its data."""
+    ENDS_WITH_DONE: ClassVar[bool] = False
+    """The stream's last data is `[DONE]`."""
+
+    num_sequences = 1
+
+    def __init__(self, backend: Backend, model_name: str | None, *, is_streamed: bool) -> None:
+        self.backend = backend
+        self.model = backend.find_model(model_name)
+        self.model_name = model_name or self.model.names[0]
+        self.is_streamed = is_streamed
+        self.field_names: dict[str, str] = {}
+        """The client's names for the engine's arguments, where they differ."""
+
+    @abstractmethod
+    async def whole(self) -> Json:
+        """Run the request, and return its reply."""
+
+    @abstractmethod
+    def chunks(self) -> AsyncGenerator[list[Json]]:
+        """Run the request, and yield the events that are ready, together.
 
         The first list is empty, and comes as soon as the request is checked: no refusal follows it.
         """
-        options = self.body.stream_options
-        envelope: Json = {**self._envelope, "object": self.CHUNK_OBJECT}
-        if options.include_usage:
-            envelope["usage"] = None
+
+    def error_events(self, error: ApiError) -> list[Json]:
+        """Return the events that end a stream which has failed after its start."""
+        return [error.as_json()]
+
+    @contextmanager
+    def explaining_errors(self) -> Iterator[None]:
+        """Word the engine's refusals for the client."""
         with renaming(self.field_names), naming_context(self.model.max_model_len):
-            async with AsyncExitStack() as runs:
-                prompts = await self._make_prompts()
-                run = await runs.enter_async_context(self._make_run(prompts))
-                if scoring := self._make_scoring_run(prompts):
-                    await runs.enter_async_context(scoring)
-                yield []
-                if scoring:
-                    self.scored = await scoring.outputs()
-                while news := await run.take():
-                    if options.continuous_usage_stats:
-                        envelope["usage"] = run.usage()
-                    yield [
-                        {**envelope, "choices": [choice]}
-                        for index, delta in news
-                        for choice in self._chunk_choices(index, delta)
-                    ]
-        if options.include_usage:
-            yield [{**envelope, "choices": [], "usage": run.usage()}]
-
-    @property
-    def vocabulary(self) -> Sequence[bytes]:
-        if self.model.vocabulary is None:
-            raise ApiError("logprobs and echo need a model that has a tokenizer.", "logprobs")
-        return self.model.vocabulary
-
-    def _plan_truncation(self) -> Truncation | None:
-        most_tokens = self.body.truncate_prompt_tokens
-        if most_tokens is None:
-            return None
-        if most_tokens == -1:
-            params, context = self.params, self.model.max_model_len
-            answer_len = params.max_tokens
-            if answer_len is None:
-                answer_len = self.default_max_tokens or params.min_tokens or 1
-            # If no prompt would leave that room, the engine's refusal has the numbers.
-            most_tokens = context - answer_len if answer_len < context else max(context - 1, 1)
-        return Truncation(most_tokens, self.body.truncation_side)
-
-    def _make_scoring_run(self, prompts: Sequence[Prompt]) -> Run | None:
-        """Return the run for the prompts' logprobs, if a stream must start with them."""
-        return None
-
-    def _make_run(self, prompts: Sequence[Prompt]) -> Run:
-        return Run(
-            self.backend,
-            self.model,
-            prompts,
-            self.params,
-            self.default_max_tokens,
-            echoes=self.echoes,
-        )
-
-    @abstractmethod
-    async def _make_prompts(self) -> Sequence[Prompt]: ...
-
-    @abstractmethod
-    def _whole_choices(self, outputs: Sequence[Output]) -> list[Json]: ...
-
-    @abstractmethod
-    def _chunk_choices(self, index: int, delta: Delta) -> Iterable[Json]: ...
+            yield

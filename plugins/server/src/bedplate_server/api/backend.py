@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any, TypeVar, cast
 
 from bedplate import AsyncEngine
 from bedplate_server.api.errors import ApiError
@@ -14,6 +15,8 @@ from bedplate_server.api.grammar_gate import GrammarGate
 from bedplate_server.api.metrics import Metrics
 
 _THREADS = 32
+
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,14 @@ class Backend:
         # The engine checks requests in this executor, and slow grammars must not fill it.
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
         self.grammars = GrammarGate()
+        self._shared: dict[object, Any] = {}
         self.name_model(names)
+
+    def shared(self, kind: Callable[[], _T]) -> _T:
+        """Return this server's or batch's one `kind()`, in which an API keeps its own state."""
+        if kind not in self._shared:
+            self._shared.setdefault(kind, kind())  # Two threads may be here at once.
+        return cast(_T, self._shared[kind])
 
     def name_model(self, names: Sequence[str]) -> None:
         """Serve the model that the engine has now, under these names."""

@@ -2,50 +2,22 @@
 
 from __future__ import annotations
 
-import secrets
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
-from pydantic import SkipValidation
-
-from bedplate import Completion, Delta, Output
-from bedplate_server.api.answer import Answer, Json
+from bedplate import Completion, Delta, Output, ToolCall, ToolCallDelta
+from bedplate_server.api.answer import Json
 from bedplate_server.api.backend import Backend
-from bedplate_server.api.conversation import ConversationFields
-from bedplate_server.api.errors import ApiError, renaming
-from bedplate_server.api.fields import GenerationBody, NumAlternatives
+from bedplate_server.api.blocks import find_ending
+from bedplate_server.api.chat_fields import ChatBody
+from bedplate_server.api.choices import ChoicesAnswer
+from bedplate_server.api.errors import ApiError
 from bedplate_server.api.logprobs import chat_logprobs
-from bedplate_server.api.run import Prompt
-from bedplate_server.api.tool_calls import OPENING_TAG, Reader
-from bedplate_server.api.tool_choice import plan_tool_use
+from bedplate_server.api.run import Prompt, Usage
 from bedplate_server.api.truncation import MOST_TOKENS
 
 
-class ChatBody(GenerationBody, ConversationFields):
-    UNSUPPORTED: ClassVar[dict[str, tuple[Any, ...]]] = {
-        **GenerationBody.UNSUPPORTED,
-        "add_special_tokens": (False,),
-        "audio": (),
-        "chat_template": (),
-        "continue_final_message": (False,),
-        "documents": ([],),
-        "echo": (False,),
-        "function_call": ("none",),
-        "functions": ([],),
-        "modalities": (["text"],),
-        "reasoning_effort": (),
-        "verbosity": ("medium",),
-        "web_search_options": (),
-    }
-
-    messages: SkipValidation[list[dict[str, Any]]]
-    logprobs: bool = False
-    top_logprobs: NumAlternatives = 0
-    tool_choice: SkipValidation[str | dict[str, Any]] = "auto"
-    parallel_tool_calls: bool = True
-
-
-class ChatAnswer(Answer[ChatBody]):
+class ChatAnswer(ChoicesAnswer[ChatBody]):
     ID_PREFIX = "chatcmpl"
     WHOLE_OBJECT = "chat.completion"
     CHUNK_OBJECT = "chat.completion.chunk"
@@ -54,103 +26,83 @@ class ChatAnswer(Answer[ChatBody]):
         super().__init__(backend, body)
         if body.top_logprobs and not body.logprobs:
             raise ApiError("top_logprobs needs logprobs to be true.", "top_logprobs")
-        structures = body.structures()
-        tool_use = plan_tool_use(
-            body.tool_choice, body.functions(), is_parallel=body.parallel_tool_calls
+        self.field_names |= {"prompt": "messages", "template_args": "chat_template_kwargs"}
+        self._conversation = body.conversation(self.structure)
+        self.params = self._make_params(
+            defaults,
+            logprobs=body.top_logprobs if body.logprobs else None,
+            thinking_token_budget=body.thinking_token_budget,
         )
-        if tool_use and tool_use.schema:
-            # The turn is all calls, so it has no text for another format to shape.
-            structures = {"tools": {"json": tool_use.schema}}
-        elif tool_use:
-            for field in structures:
-                raise ApiError(
-                    f"{field} would keep the model from calling a tool. Leave it out, or set "
-                    "tool_choice to 'none', 'required' or a function.",
-                    field,
-                )
-        self._reads_tags = bool(tool_use and not tool_use.schema)
-        self.field_names |= {"prompt": "messages", "extra": next(iter(structures), "extra")}
-        with renaming(self.field_names):
-            self.params = body.sampling(
-                defaults, structures, logprobs=body.top_logprobs if body.logprobs else None
-            )
         self.num_sequences = self.params.n
-        self._new_reader = tool_use.new_reader if tool_use else Reader
-        self._turns: dict[int, _Turn] = {}
+        self._last_arguments: dict[int, list[str] | None] = {}
+        """For each choice that a stream has opened, the pieces of its last call's arguments."""
 
     async def _make_prompts(self) -> Sequence[Prompt]:
-        engine = self.backend.engine
-        if truncation := self._plan_truncation():
-            prompt = truncation.cut(await self.body.encode(engine, MOST_TOKENS))
-        else:
-            prompt = await self.body.encode(engine)
-        if self._reads_tags and self.body.skip_special_tokens is None:
-            # In some vocabularies the tags are special tokens.
-            tag = await engine.tokenize(OPENING_TAG, add_special_tokens=False)
-            if not await engine.detokenize(tag, skip_special_tokens=True):
-                self.params = self.params.model_copy(update={"skip_special_tokens": False})
+        truncation = self._plan_truncation()
+        max_len = MOST_TOKENS if truncation else None
+        prompt = await self._conversation.encode(self.backend.engine, max_len)
+        if truncation:
+            prompt[:] = truncation.cut(prompt)  # in place, so that its reply is still parsed
         return [prompt]
 
     def _whole_choices(self, outputs: Sequence[Output]) -> list[Json]:
         choices = []
         for completion in outputs[0].completions:
-            turn = _Turn(self._new_reader())
-            message = {"role": "assistant", "content": "", "refusal": None, **turn.add(completion)}
-            for call in message.get("tool_calls", ()):
-                del call["index"]
-                message["content"] = message["content"] or None
-            choices.append({"message": message, **self._describe(completion, turn)})
+            calls = completion.tool_calls
+            message = {"role": "assistant", "content": None if calls else "", "refusal": None}
+            choice = self._describe(completion, calls[-1].arguments if calls else None)
+            choices.append({"message": message | _write_parts(completion), **choice})
         return choices
 
     def _chunk_choices(self, index: int, delta: Delta) -> Iterator[Json]:
-        if index not in self._turns:
-            self._turns[index] = _Turn(self._new_reader())
+        if index not in self._last_arguments:
             opening = {"role": "assistant", "content": ""}
             yield {"index": index, "delta": opening, "logprobs": None, "finish_reason": None}
-        turn = self._turns[index]
-        added = turn.add(delta)
+        pieces = self._last_arguments.get(index)
+        for call in delta.tool_calls:
+            if pieces is None or call.name is not None:
+                pieces = []
+            pieces.append(call.arguments)
+        self._last_arguments[index] = pieces
+        added = _write_parts(delta)
         if added or delta.logprobs or delta.finish_reason:
-            yield {"delta": added, **self._describe(delta, turn)}
+            arguments = "".join(pieces) if pieces and delta.finish_reason else None
+            yield {"delta": added, **self._describe(delta, arguments)}
 
-    def _describe(self, part: Completion | Delta, turn: _Turn) -> Json:
-        has_stopped, logprobs = part.finish_reason == "stop", None
+    def _describe(self, part: Completion | Delta, last_arguments: str | None) -> Json:
+        logprobs = None
         if part.logprobs is not None:
             # The token that ends a turn is no part of its content.
-            has_end_token = has_stopped and not isinstance(part.stop_reason, str)
+            has_end_token = part.finish_reason == "stop" and not isinstance(part.stop_reason, str)
             entries = part.logprobs[:-1] if has_end_token else part.logprobs
             logprobs = chat_logprobs(entries, self.vocabulary)
-        finish_reason: str | None = part.finish_reason
-        # A stop string or token may have cut the arguments short.
-        if has_stopped and turn.num_calls and (part.stop_reason is None or self._reads_tags):
-            finish_reason = "tool_calls"
         return {
             "index": part.index,
             "logprobs": logprobs,
-            "finish_reason": finish_reason,
+            "finish_reason": part.finish_reason and find_ending(part, last_arguments),
             "stop_reason": part.stop_reason,
         }
 
+    def _write_usage(self, usage: Usage) -> Json:
+        details = {"reasoning_tokens": usage.reasoning_tokens}
+        return {**super()._write_usage(usage), "completion_tokens_details": details}
 
-class _Turn:
-    """One choice's message, as it grows."""
 
-    def __init__(self, reader: Reader) -> None:
-        self.num_calls = 0
-        self._reader = reader
+def _write_parts(part: Completion | Delta) -> Json:
+    """Return the fields of a message, or of a chunk's delta, that are not empty."""
+    fields: Json = {}
+    if part.reasoning:  # Clients differ in which of the two they read.
+        fields["reasoning_content"] = fields["reasoning"] = part.reasoning
+    if part.content:
+        fields["content"] = part.content
+    if part.tool_calls:
+        fields["tool_calls"] = [_write_call(call) for call in part.tool_calls]
+    return fields
 
-    def add(self, part: Completion | Delta) -> Json:
-        """Return what the message gains, in the form of a chunk's `delta`."""
-        added: Json = {}
-        for piece in self._reader.read(part.text, is_last=part.finish_reason is not None):
-            if isinstance(piece, str):
-                if piece:
-                    added["content"] = added.get("content", "") + piece
-                continue
-            function = {"arguments": piece.arguments}
-            call: Json = {"function": function}
-            if piece.name is not None:
-                self.num_calls += 1
-                function["name"] = piece.name
-                call |= {"id": f"call_{secrets.token_hex(12)}", "type": "function"}
-            added.setdefault("tool_calls", []).append({"index": self.num_calls - 1, **call})
-        return added
+
+def _write_call(call: ToolCall | ToolCallDelta) -> Json:
+    written: Json = {"index": call.index} if isinstance(call, ToolCallDelta) else {}
+    if call.name is None:
+        return {**written, "function": {"arguments": call.arguments}}
+    function = {"name": call.name, "arguments": call.arguments}
+    return {**written, "id": call.id, "type": "function", "function": function}

@@ -8,9 +8,10 @@ from typing import Any, ClassVar
 from pydantic import SkipValidation
 
 from bedplate import Completion, Delta, Logprob, Output, SamplingParams
-from bedplate_server.api.answer import Answer, Json
+from bedplate_server.api.answer import Json
 from bedplate_server.api.backend import Backend
-from bedplate_server.api.errors import ApiError, renaming
+from bedplate_server.api.choices import ChoicesAnswer
+from bedplate_server.api.errors import ApiError
 from bedplate_server.api.fields import GenerationBody, NumAlternatives
 from bedplate_server.api.logprobs import CompletionLogprobs
 from bedplate_server.api.run import Prompt, Run
@@ -32,20 +33,17 @@ class CompletionBody(GenerationBody):
     add_special_tokens: bool = True
 
 
-class CompletionAnswer(Answer[CompletionBody]):
+class CompletionAnswer(ChoicesAnswer[CompletionBody]):
     ID_PREFIX = "cmpl"
     WHOLE_OBJECT = CHUNK_OBJECT = "text_completion"
 
     def __init__(self, backend: Backend, body: CompletionBody, defaults: Mapping[str, Any]) -> None:
         super().__init__(backend, body)
-        structures = body.structures()
         # A stream would learn the prompt's logprobs only at its end, so it asks for them apart.
         scoring = body.logprobs if body.echo and not body.stream else None
-        self.field_names["extra"] = next(iter(structures), "extra")
-        with renaming(self.field_names):
-            self.params = body.sampling(
-                defaults, structures, logprobs=body.logprobs, prompt_logprobs=scoring
-            )
+        # A batch's thinking budget is for its chats.
+        defaults = {**defaults, "thinking_token_budget": None}
+        self.params = self._make_params(defaults, logprobs=body.logprobs, prompt_logprobs=scoring)
         self.echoes = body.echo
         if self.params.max_tokens is None and "max_tokens" not in defaults:
             self.default_max_tokens = max(_DEFAULT_MAX_TOKENS, self.params.min_tokens)

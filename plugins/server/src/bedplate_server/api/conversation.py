@@ -1,17 +1,17 @@
-"""From OpenAI's messages and tools to the engine's prompt."""
+"""The one conversation type that chat completions, responses and messages translate to."""
 
 from __future__ import annotations
 
 import asyncio
 import reprlib
-from typing import Annotated, Any, Literal
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
-from pydantic import Field, SkipValidation
-
-from bedplate import AsyncEngine, ContextLengthError
-from bedplate_server.api.bodies import Body, parse_object, read_body
-from bedplate_server.api.errors import ApiError, renaming
-from bedplate_server.api.sizes import count_digits, walk
+from bedplate import AsyncEngine, ChatPrompt, ContextLengthError, RequestError
+from bedplate_server.api.bodies import parse_object
+from bedplate_server.api.errors import ApiError
+from bedplate_server.api.sizes import count_digits, count_punctuation, walk
 from bedplate_server.api.truncation import MOST_CHARACTERS
 
 MOST_MESSAGES = 16384
@@ -22,60 +22,52 @@ _MOST_TEMPLATE_DIGITS = 1_000_000
 # Several times what ordinary text has.
 _MOST_CHARACTERS_PER_TOKEN = 16
 
-_ROLES = ("system", "developer", "user", "assistant", "tool")
+_ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 
 
-class Function(Body):
-    IGNORED = frozenset({"description", "strict"})
+@dataclass(frozen=True, kw_only=True)
+class Conversation:
+    """A chat so far and what its reply may hold, in the forms of OpenAI's chat completions."""
 
-    name: Annotated[str, Field(min_length=1, max_length=256)]
-    parameters: dict[str, Any] = Field(default_factory=dict)
+    messages: list[dict[str, Any]]
+    tools: list[dict[str, Any]] = field(default_factory=list)
+    tool_choice: str | Mapping[str, Any] = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None
+    continue_final_message: bool = False
+    template_args: dict[str, Any] = field(default_factory=dict)
+    structure: dict[str, Any] | None = None
+    """What the reply's text must match, as the `structured` plugin takes it."""
 
+    async def encode(self, engine: AsyncEngine, max_len: int | None = None) -> ChatPrompt:
+        """Check the limits, and return the prompt. `max_len` defaults to the context."""
+        await asyncio.to_thread(self._check_limits, engine.plan.max_model_len)
+        return await engine.chat_prompt(
+            self.messages,
+            tools=self.tools,
+            tool_choice=self.tool_choice,
+            parallel_tool_calls=self.parallel_tool_calls,
+            reasoning_effort=self.reasoning_effort,
+            continue_final_message=self.continue_final_message,
+            template_args=self.template_args,
+            max_len=max_len,
+        )
 
-class Tool(Body):
-    IGNORED = frozenset({"cache_control"})
-
-    type: Literal["function"]
-    function: Function
-
-
-class _Toolbox(Body):
-    tools: list[Tool]
-
-
-class ConversationFields(Body):
-    """Messages and tools reach the template as they were sent, since it may print them whole."""
-
-    messages: SkipValidation[list[dict[str, Any]] | None] = None
-    tools: Annotated[list[dict[str, Any]], Field(max_length=MOST_TOOLS)] = Field(
-        default_factory=list
-    )
-    add_generation_prompt: bool = True
-    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
-
-    def functions(self) -> dict[str, Function]:
-        found: dict[str, Function] = {}
-        for tool in read_body(_Toolbox, {"tools": self.tools}).tools:
-            if found.setdefault(tool.function.name, tool.function) is not tool.function:
-                raise ApiError(f"Two tools are named {tool.function.name!r}. Rename one.", "tools")
-        return found
-
-    async def encode(self, engine: AsyncEngine, max_len: int | None = None) -> list[int]:
+    def _check_limits(self, max_model_len: int) -> None:
         if not isinstance(self.messages, list) or not 0 < len(self.messages) <= MOST_MESSAGES:
-            raise ApiError(f"messages must be a list of 1 to {MOST_MESSAGES} messages.", "messages")
-        budget = _Budget(engine.plan.max_model_len)
-        messages = await asyncio.to_thread(self._adapt_messages, self.messages, budget)
-        args = {"add_generation_prompt": self.add_generation_prompt, **self.chat_template_kwargs}
-        with renaming({"template_args": "chat_template_kwargs"}):
-            return await engine.chat_prompt(
-                messages, tools=self.tools, template_args=args, max_len=max_len
+            raise RequestError(
+                f"messages must be a list of 1 to {MOST_MESSAGES} messages.", "messages"
             )
-
-    def _adapt_messages(self, messages: list[Any], budget: _Budget) -> list[dict[str, Any]]:
-        budget.spend(self.tools, "tools")
-        budget.spend(self.chat_template_kwargs, "chat_template_kwargs")
-        budget.spend(messages, "messages")
-        return [_adapt(message, at, budget) for at, message in enumerate(messages)]
+        if len(self.tools) > MOST_TOOLS:
+            raise RequestError(f"There are over {MOST_TOOLS} tools. Send fewer.", "tools")
+        budget = _Budget(max_model_len)
+        for name in ("tools", "tool_choice", "template_args", "messages"):
+            budget.spend(getattr(self, name), name)
+        for at, message in enumerate(self.messages):
+            _check_role(message, at)
+            for function in _called_functions(message, at):
+                if isinstance(function, dict) and isinstance(function.get("arguments"), str):
+                    budget.spend_on_json(function["arguments"])
 
 
 class _Budget:
@@ -86,52 +78,52 @@ class _Budget:
         # The engine searches a text for the template's markers in one call, which holds the GIL.
         self._most_characters = max(MOST_CHARACTERS, _MOST_CHARACTERS_PER_TOKEN * max_model_len)
 
-    def spend(self, value: Any, field: str) -> None:
+    def spend(self, value: Any, param: str) -> None:
         for part in walk(value):
-            self._values_left -= 1
-            self._digits_left -= count_digits(part)
-            if self._values_left < 0 or self._digits_left < 0:
-                raise ApiError(
-                    f"With {field}, the conversation has over {_MOST_TEMPLATE_VALUES} keys and "
-                    f"values, or over {_MOST_TEMPLATE_DIGITS} digits in numbers. Send less.",
-                    field,
-                )
+            self._take(1, count_digits(part), param)
             if isinstance(part, str) and len(part) > self._most_characters:
                 raise ContextLengthError(
-                    f"A text in {field} has {len(part)} characters, and the limit is "
+                    f"A text in the conversation has {len(part)} characters, and the limit is "
                     f"{self._most_characters}. Shorten it.",
-                    field,
+                    param,
                 )
 
+    def spend_on_json(self, text: str) -> None:
+        """Count a call's arguments, which the engine will parse for the template."""
+        data = text.encode()
+        try:
+            self.spend(parse_object(data, "text"), "messages")
+        except ApiError:
+            # It may only be cut short, which is allowed. Count the most that a parser could find.
+            marks = sum(count_punctuation(data)) if len(data) > 100 else len(data)
+            self._take(marks, len(data) - len(data.translate(None, b"0123456789")), "messages")
 
-def _adapt(message: Any, at: int, budget: _Budget) -> dict[str, Any]:
+    def _take(self, num_values: int, num_digits: int, param: str) -> None:
+        self._values_left -= num_values
+        self._digits_left -= num_digits
+        if self._values_left < 0 or self._digits_left < 0:
+            raise RequestError(
+                f"The conversation has over {_MOST_TEMPLATE_VALUES} keys and values, or over "
+                f"{_MOST_TEMPLATE_DIGITS} digits in numbers. Send less.",
+                param,
+            )
+
+
+def _check_role(message: Any, at: int) -> None:
     role = message.get("role") if isinstance(message, dict) else None
     if role not in _ROLES:
-        raise ApiError(
+        raise RequestError(
             f"messages[{at}] has the role {reprlib.repr(role)}. Send an object whose role is one "
             f"of {', '.join(_ROLES)}.",
             "messages",
         )
-    adapted = {**message, "role": "system" if role == "developer" else role}
-    if calls := adapted.pop("tool_calls", None):
-        if not isinstance(calls, list) or len(calls) > MOST_TOOLS:
-            raise ApiError(
-                f"messages[{at}].tool_calls must be a list of up to {MOST_TOOLS} calls.", "messages"
-            )
-        adapted["tool_calls"] = [_adapt_call(call, at, budget) for call in calls]
-    return adapted
 
 
-def _adapt_call(call: Any, at: int, budget: _Budget) -> Any:
-    """OpenAI sends the arguments as a string, and templates expect the object."""
-    match call:
-        case {"function": {"name": str(), "arguments": str(text)} as function}:
-            try:
-                arguments = parse_object(text.encode() or b"{}", "text")
-            except ApiError:
-                return call  # A call that max_tokens cut short is still part of the history.
-            budget.spend(arguments, "messages")
-            return {**call, "function": {**function, "arguments": arguments}}
-        case {"function": {"name": str()}}:
-            return call
-    raise ApiError(f"messages[{at}] has a tool call without a function's name.", "messages")
+def _called_functions(message: dict[str, Any], at: int) -> list[Any]:
+    calls = message.get("tool_calls") or []
+    if not isinstance(calls, list) or len(calls) > MOST_TOOLS:
+        raise RequestError(
+            f"messages[{at}].tool_calls must be a list of up to {MOST_TOOLS} calls.", "messages"
+        )
+    functions = [call.get("function", call) for call in calls if isinstance(call, dict)]
+    return [*functions, message.get("function_call")]

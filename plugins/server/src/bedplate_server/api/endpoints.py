@@ -2,35 +2,46 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Literal
 
+from bedplate_server.api.answer import Answer, Json
 from bedplate_server.api.backend import Backend
 from bedplate_server.api.bodies import Body
-from bedplate_server.api.chat import ChatAnswer, ChatBody
+from bedplate_server.api.chat import ChatAnswer
+from bedplate_server.api.chat_fields import ChatBody
 from bedplate_server.api.completions import CompletionAnswer, CompletionBody
 from bedplate_server.api.embeddings import EmbeddingAnswer, EmbeddingBody
+from bedplate_server.api.errors import ApiError
 
 COMPLETIONS = "/v1/completions"
 CHAT = "/v1/chat/completions"
 EMBEDDINGS = "/v1/embeddings"
 
 
-class Whole(Protocol):
-    num_sequences: int
-    """The places that the request takes in the queue."""
+@dataclass(frozen=True)
+class Route:
+    """A route without a body, which only the server offers."""
 
-    async def whole(self) -> dict[str, Any]:
-        """Run the request, and return its reply."""
+    method: Literal["GET", "DELETE"]
+    path: str
+    summary: str
+    reply: Callable[[Backend, Mapping[str, str]], Awaitable[Json]]
+    """Takes the query's parameters and the path's, such as `{response_id}`, by name."""
 
 
 @dataclass(frozen=True)
 class Endpoint:
+    """A POST route."""
+
     summary: str
     body: type[Body]
-    answer: Callable[[Backend, Any, Mapping[str, Any]], Whole]
+    answer: Callable[[Backend, Any, Mapping[str, Any]], Answer]
     """Takes a `body`, and defaults for its sampling parameters."""
+    write_error: Callable[[ApiError], Json] = ApiError.as_json
+    """Gives the body of any refusal on this path, or on one under it."""
+    routes: Sequence[Route] = ()
 
 
 ENDPOINTS = {
@@ -42,3 +53,11 @@ ENDPOINTS = {
         lambda backend, body, _: EmbeddingAnswer(backend, body),
     ),
 }
+
+
+def write_error(path: str, error: ApiError) -> Json:
+    """Return an error in the shape of the API that `path` belongs to. The default is OpenAI's."""
+    for start, endpoint in ENDPOINTS.items():
+        if f"{path}/".startswith(f"{start}/"):
+            return endpoint.write_error(error)
+    return error.as_json()

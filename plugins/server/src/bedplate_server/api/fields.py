@@ -2,25 +2,15 @@
 
 from __future__ import annotations
 
-import itertools
-import sys
-from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, SkipValidation
 
-from bedplate import SamplingParams
 from bedplate_server.api.bodies import Body, parse_object
 from bedplate_server.api.errors import ApiError
-from bedplate_server.api.sizes import count_digits, walk
 from bedplate_server.api.truncation import Side, TruncationLength
-from bedplate_server.structured.grammar import MOST_GRAMMAR_BYTES
-from bedplate_server.structured.hooks import NAME as STRUCTURED
 
 NumAlternatives = Annotated[int, Field(ge=0, le=20)]
-
-_MOST_LISTED_TOKENS = 65536
-_ENTRIES_AT_ONCE = 2048
 
 
 class SamplingFields(Body):
@@ -112,8 +102,8 @@ class GenerationBody(SamplingFields):
     guided_regex: str | None = None
     guided_choice: SkipValidation[list[str] | None] = None
 
-    def structures(self) -> dict[str, dict[str, Any]]:
-        """Return what the answer's text must match, by the field that asks for it."""
+    def structure(self) -> tuple[str, dict[str, Any] | None]:
+        """Return the field that says what the answer's text must match, and what that is."""
         asked: dict[str, dict[str, Any] | None] = {
             "response_format": self.response_format.structure() if self.response_format else None,
             "structured_outputs": self.structured_outputs,
@@ -127,54 +117,17 @@ class GenerationBody(SamplingFields):
                 if isinstance(kept.get("json"), str):
                     kept["json"] = _parse_schema(kept["json"], field)
                 found[field] = kept
-        return found
-
-    def sampling(
-        self, defaults: Mapping[str, Any], structures: Mapping[str, Any], **own: Any
-    ) -> SamplingParams:
-        """A sent field wins over `defaults`, and those of `own` that are set, over both.
-
-        What none of them gives is left unset, for the engine to take from the checkpoint.
-        """
-        if len(structures) > 1:
-            first, second, *_ = structures
+        if len(found) > 1:
+            first, second, *_ = found
             raise ApiError(f"{first} and {second} cannot be combined. Send only one.", second)
-        for field, wanted in structures.items():
-            _check_grammar_size(wanted, field)
-        sent = {name: getattr(self, name) for name in SamplingFields.model_fields}
-        own["max_tokens"] = self.max_completion_tokens
-        if self.top_p == 0 and self.top_p is not False:  # OpenAI's way to keep only the likeliest
-            own["top_p"] = sys.float_info.min
-        values = dict(defaults)
-        for name, value in (*sent.items(), *own.items()):
-            if isinstance(value, list | dict):
-                _check_entries(name, value)
-            if value is not None:
-                values[name] = value
-        extra = {STRUCTURED: next(iter(structures.values()))} if structures else {}
-        return SamplingParams(**values, extra=extra)
+        return next(iter(found.items()), ("extra", None))
 
-
-def _check_entries(name: str, entries: list[Any] | dict[str, Any]) -> None:
-    """pydantic reports every bad entry in one call, so a long table is first tried in parts."""
-    if len(entries) > _MOST_LISTED_TOKENS:
-        raise ApiError(f"{name} has over {_MOST_LISTED_TOKENS} entries. Send fewer.", name)
-    if len(entries) > _ENTRIES_AT_ONCE and name in ("logit_bias", "stop_token_ids"):
-        remaining = iter(entries.items() if isinstance(entries, dict) else entries)
-        while part := type(entries)(itertools.islice(remaining, _ENTRIES_AT_ONCE)):
-            SamplingParams(**{name: part})
-
-
-def _check_grammar_size(wanted: Mapping[str, Any], field: str) -> None:
-    """Refuse early what is surely too large. The plugin has to write it out to know its size."""
-    parts = itertools.chain.from_iterable(map(walk, wanted.values()))
-    sizes = (max(len(part) if isinstance(part, str) else count_digits(part), 1) for part in parts)
-    if any(total > MOST_GRAMMAR_BYTES for total in itertools.accumulate(sizes)):
-        raise ApiError(
-            f"The grammar in {field} has too many bytes: the limit is {MOST_GRAMMAR_BYTES}. "
-            "Shorten it.",
-            field,
-        )
+    def sampling(self) -> dict[str, Any]:
+        """Return the sampling fields, under the engine's names."""
+        fields = {name: getattr(self, name) for name in SamplingFields.model_fields}
+        if self.max_completion_tokens is not None:
+            fields["max_tokens"] = self.max_completion_tokens
+        return fields
 
 
 def _parse_schema(text: str, field: str) -> dict[str, Any]:

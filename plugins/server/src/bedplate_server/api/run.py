@@ -5,10 +5,11 @@ from __future__ import annotations
 import asyncio
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, Self
+from typing import Self
 
-from bedplate import AsyncStream, Delta, Output, RequestError, SamplingParams
+from bedplate import AsyncStream, ChatPrompt, Delta, Output, RequestError, SamplingParams
 from bedplate_server.api.backend import Backend, ServedModel
 from bedplate_server.api.errors import ApiError
 from bedplate_server.api.metrics import RequestClock
@@ -18,6 +19,18 @@ Prompt = str | Sequence[int]
 # A slow reader's backlog is written out in turns, between which others are served.
 _MOST_DELTAS_AT_ONCE = 128
 _MOST_REPLY_ENTRIES = 2_000_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Usage:
+    """A request's token counts."""
+
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    cached_tokens: int = 0
+    """Those of `prompt_tokens` that the prefix cache supplied."""
+    reasoning_tokens: int = 0
+    """Those of `completion_tokens` that are reasoning."""
 
 
 class Run:
@@ -94,20 +107,23 @@ class Run:
             pass
         return [stream.output for stream in self._streams if stream.output]
 
-    def usage(self) -> dict[str, Any]:
-        """Count what has been taken. Cached tokens are known only at the end."""
-        prompt = sum(len(stream.prompt_token_ids) for stream in self._streams)
-        cached = sum(stream.output.num_cached_tokens for stream in self._streams if stream.output)
-        return {
-            "prompt_tokens": prompt,
-            "completion_tokens": self._num_taken,
-            "total_tokens": prompt + self._num_taken,
-            "prompt_tokens_details": {"cached_tokens": cached},
-        }
+    def usage(self) -> Usage:
+        """Count what has been taken. Cached and reasoning tokens are known only at the end."""
+        outputs = [stream.output for stream in self._streams if stream.output]
+        completions = [each for output in outputs for each in output.completions]
+        return Usage(
+            prompt_tokens=sum(len(stream.prompt_token_ids) for stream in self._streams),
+            completion_tokens=self._num_taken,
+            cached_tokens=sum(output.num_cached_tokens for output in outputs),
+            reasoning_tokens=sum(each.num_reasoning_tokens for each in completions),
+        )
 
     async def _start(self, number: int, prompt: Prompt) -> None:
+        submit, key = partial(self._submit, prompt), self._grammar_key
+        if isinstance(prompt, ChatPrompt) and (key is not None or prompt.reply.needs_grammar):
+            # A chat's grammar also has its tools, whose schemas may be long.
+            key = hash((key, self._params.cache_salt, await asyncio.to_thread(repr, prompt.reply)))
         try:
-            submit, key = partial(self._submit, prompt), self._grammar_key
             stream = await (submit() if key is None else self._backend.grammars.admit(key, submit))
         except RequestError as error:
             if len(self._prompts) > 1:

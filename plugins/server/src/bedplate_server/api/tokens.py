@@ -9,16 +9,13 @@ from pydantic import SkipValidation
 from bedplate import AsyncEngine, ContextLengthError
 from bedplate_server.api.backend import Backend
 from bedplate_server.api.bodies import Body
-from bedplate_server.api.conversation import ConversationFields
+from bedplate_server.api.chat_fields import ConversationFields
 from bedplate_server.api.errors import ApiError, renaming
 from bedplate_server.api.truncation import MOST_CHARACTERS, MOST_TOKENS
 
 
 class TokenizeBody(ConversationFields):
-    UNSUPPORTED: ClassVar[dict[str, tuple[Any, ...]]] = {
-        "continue_final_message": (False,),
-        "return_token_strs": (False,),
-    }
+    UNSUPPORTED: ClassVar[dict[str, tuple[Any, ...]]] = {"return_token_strs": (False,)}
 
     model: str | None = None
     prompt: str | None = None
@@ -41,8 +38,10 @@ class TokenizeAnswer:
 
     async def whole(self) -> dict[str, Any]:
         body = self._body
+        tokens: list[int]
         if body.prompt is None:
-            tokens = await body.encode(self._engine, MOST_TOKENS)
+            with renaming({"template_args": "chat_template_kwargs"}):
+                tokens = await body.conversation().encode(self._engine, MOST_TOKENS)
         else:
             tokens = await tokenize_text(self._engine, body.prompt, body.add_special_tokens)
         return {"count": len(tokens), "max_model_len": self._model.max_model_len, "tokens": tokens}

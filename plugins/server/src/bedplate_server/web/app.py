@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -17,9 +18,10 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp
 
 import bedplate
+from bedplate_server.api.answer import Answer
 from bedplate_server.api.backend import Backend, ServedModel
 from bedplate_server.api.bodies import Body
-from bedplate_server.api.endpoints import ENDPOINTS, Endpoint, Whole
+from bedplate_server.api.endpoints import ENDPOINTS, Endpoint, Route
 from bedplate_server.api.errors import ApiError
 from bedplate_server.api.tokens import (
     DetokenizeAnswer,
@@ -51,7 +53,7 @@ def make_app(
         app.add_exception_handler(kind, _refuse)
     _add_status_routes(app, backend)
 
-    def reply(answer: Whole) -> Response:
+    def reply(answer: Answer) -> Response:
         return AnswerReply(answer, backend, heartbeat_s)
 
     def run(endpoint: Endpoint, body: Body) -> Response:
@@ -66,6 +68,8 @@ def make_app(
     posts = Posts(app)
     for path, endpoint in ENDPOINTS.items():
         posts.add(path, endpoint.summary, endpoint.body, partial(run, endpoint))
+        for route in endpoint.routes:
+            _add_route(app, backend, route)
     posts.add("/tokenize", "Text to token ids", TokenizeBody, tokenize)
     posts.add("/detokenize", "Token ids to text", DetokenizeBody, detokenize)
     if access.has_admin:
@@ -78,9 +82,27 @@ def make_app(
     return CORSMiddleware(
         guarded,
         allow_origins=access.origins,
-        allow_methods=["GET", "POST"],
+        allow_methods=["GET", "POST", "DELETE"],
         allow_headers=["*"],
         expose_headers=["Retry-After"],
+    )
+
+
+def _add_route(app: FastAPI, backend: Backend, route: Route) -> None:
+    async def reply(request: Request) -> Response:
+        parameters = {**request.query_params, **request.path_params}
+        return json_reply(await route.reply(backend, parameters))
+
+    in_path = [
+        {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
+        for name in re.findall(r"{(\w+)", route.path)
+    ]
+    app.add_api_route(
+        route.path,
+        reply,
+        methods=[route.method],
+        summary=route.summary,
+        openapi_extra={"parameters": in_path},
     )
 
 
@@ -130,7 +152,8 @@ async def _refuse(request: Request, error: Exception) -> Response:
         case HTTPException():
             error = ApiError(
                 f"{error.detail}: {request.method} {request.scope['path'][:200]}. The routes are "
-                "listed at /openapi.json, and an OpenAI client's base URL ends in /v1.",
+                "listed at /openapi.json. An OpenAI client's base URL ends in /v1, and an "
+                "Anthropic client's does not.",
                 status=error.status_code,
                 headers=error.headers,
             )
@@ -140,4 +163,4 @@ async def _refuse(request: Request, error: Exception) -> Response:
             error = ApiError(f"Invalid {param}: {complaint['msg']}.", param)
         case ClientDisconnect():
             error = ApiError("The connection closed before the body's end.")
-    return error_reply(error)
+    return error_reply(request.scope["path"], error)

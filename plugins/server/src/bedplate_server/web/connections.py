@@ -19,6 +19,7 @@ import h11
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from bedplate_server.api.bodies import MOST_BODY_BYTES, to_json
+from bedplate_server.api.endpoints import write_error
 from bedplate_server.api.errors import ApiError
 
 _LEAST_BODY_BYTES_PER_S = 1024
@@ -119,7 +120,8 @@ class Connection(H11Protocol):
                 client = self.transport.get_extra_info("socket")
                 client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         elif has_begun and self.conn.our_state in (h11.IDLE, h11.SEND_RESPONSE):
-            self.transport.write(_timeout_reply())
+            path = self.scope["path"] if self.awaiting is Awaiting.BODY else ""
+            self.transport.write(_timeout_reply(path))
         self.transport.abort()
 
     def _note_state(self) -> None:
@@ -145,13 +147,13 @@ class Connection(H11Protocol):
         return self.transport.get_write_buffer_size() + int.from_bytes(in_kernel, sys.byteorder)
 
 
-def _timeout_reply() -> bytes:
+def _timeout_reply(path: str) -> bytes:
     error = ApiError(
         "The request did not arrive in time. Send it again, without pauses.",
         status=408,
         code="request_timeout",
     )
-    body = to_json(error.as_json())
+    body = to_json(write_error(path, error))
     return (
         "HTTP/1.1 408 Request Timeout\r\ncontent-type: application/json\r\n"
         f"content-length: {len(body)}\r\nconnection: close\r\n\r\n{body}"

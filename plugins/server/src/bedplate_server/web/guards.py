@@ -21,7 +21,8 @@ class Guards:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         refusal = self._find_refusal(scope)
-        await (error_reply(refusal) if refusal else self._app)(scope, receive, send)
+        app = error_reply(scope["path"], refusal) if refusal else self._app
+        await app(scope, receive, send)
 
     def _find_refusal(self, scope: Scope) -> ApiError | None:
         headers = Headers(scope=scope)
@@ -37,11 +38,13 @@ class Guards:
         if self._key_digest is None or scope["path"] == "/health":
             return None
         scheme, _, key = headers.get("authorization", "").partition(" ")
-        is_right = hmac.compare_digest(_digest(key.strip().encode("latin-1")), self._key_digest)
-        if is_right and scheme.lower() == "bearer":
+        keys = [key if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
+        digests = [_digest(key.strip().encode("latin-1")) for key in keys]
+        if any(hmac.compare_digest(digest, self._key_digest) for digest in digests):
             return None
         return ApiError(
-            "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'.",
+            "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY' or as "
+            "'x-api-key: KEY'.",
             status=401,
             code="invalid_api_key",
             headers={"WWW-Authenticate": "Bearer"},

@@ -13,10 +13,10 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from bedplate.plugin import Logger
-from bedplate_server.api.answer import Answer
+from bedplate_server.api.answer import Answer, GenerationAnswer, Json
 from bedplate_server.api.backend import Backend
 from bedplate_server.api.bodies import to_json
-from bedplate_server.api.endpoints import Whole
+from bedplate_server.api.endpoints import write_error
 from bedplate_server.api.errors import ApiError, as_api_error
 
 log = Logger("server")
@@ -34,9 +34,9 @@ def json_reply(value: Any, status: int = 200, headers: Mapping[str, str] | None 
     return Response(to_json(value), status, headers, "application/json")
 
 
-def error_reply(error: Exception) -> Response:
+def error_reply(path: str, error: Exception) -> Response:
     refusal = _report(error)
-    return json_reply(refusal.as_json(), refusal.status, refusal.headers)
+    return json_reply(write_error(path, refusal), refusal.status, refusal.headers)
 
 
 class LaterReply(Response):
@@ -53,7 +53,7 @@ class LaterReply(Response):
 class AnswerReply(Response):
     """Runs the answer as it is sent, and aborts it if the client leaves."""
 
-    def __init__(self, answer: Whole, backend: Backend, heartbeat_s: float) -> None:
+    def __init__(self, answer: Answer, backend: Backend, heartbeat_s: float) -> None:
         super().__init__()
         self._answer = answer
         self._backend = backend
@@ -75,7 +75,7 @@ class AnswerReply(Response):
     async def _serve(self, send: Send) -> None:
         answer = self._answer
         with self._backend.place_in_queue(answer.num_sequences):
-            if isinstance(answer, Answer) and answer.body.stream:
+            if isinstance(answer, GenerationAnswer) and answer.is_streamed:
                 await self._stream(answer, send)
             else:
                 await self._send_whole(send)
@@ -88,7 +88,7 @@ class AnswerReply(Response):
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         await _write(send, data)
 
-    async def _stream(self, answer: Answer[Any], send: Send) -> None:
+    async def _stream(self, answer: GenerationAnswer, send: Send) -> None:
         async with aclosing(answer.chunks()) as batches:
             # Until the engine has taken the request, a refusal can still have its own status.
             await anext(batches)
@@ -97,13 +97,14 @@ class AnswerReply(Response):
             try:
                 async for chunks in batches:
                     if chunks:
-                        await _write(send, _events(chunks))
+                        await _write(send, _events(answer, chunks))
                         self._last_event = time.monotonic()
             except Exception as error:
-                await _write(send, _events([_report(error).as_json()]))
+                await _write(send, _events(answer, answer.error_events(_report(error))))
             finally:
                 heartbeats.cancel()
-        await _write(send, b"data: [DONE]\n\n")
+        if answer.ENDS_WITH_DONE:
+            await _write(send, b"data: [DONE]\n\n")
 
     async def _send_heartbeats(self, send: Send) -> None:
         """Proxies and clients give up on a stream that is silent, as it is before a first token."""
@@ -129,7 +130,9 @@ def _encode_in_parts(reply: dict[str, Any]) -> bytes:
     return f'{to_json(reply)[:-1]},"{key}":[{parts}]}}'.encode()
 
 
-def _events(chunks: Iterable[Any]) -> bytes:
+def _events(answer: GenerationAnswer, chunks: Iterable[Json]) -> bytes:
+    if answer.NAMES_EVENTS:
+        return "".join([f"event: {c['type']}\ndata: {to_json(c)}\n\n" for c in chunks]).encode()
     return "".join([f"data: {to_json(chunk)}\n\n" for chunk in chunks]).encode()
 
 

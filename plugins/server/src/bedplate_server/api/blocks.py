@@ -1,0 +1,120 @@
+"""A reply as a sequence of blocks of reasoning, text and tool calls, built from its deltas."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Literal
+
+from pydantic_core import from_json
+
+from bedplate import Completion, Delta, Logprob
+
+BlockKind = Literal["reasoning", "text", "call"]
+Ending = Literal["stop", "tool_calls", "length"]
+
+
+@dataclass(kw_only=True)
+class Block:
+    index: int
+    """Its place in the reply."""
+    kind: BlockKind
+    call_id: str = ""
+    name: str = ""
+    """With `call_id`, set for a call."""
+    pieces: list[str] = field(default_factory=list)
+    logprobs: list[Logprob] = field(default_factory=list)
+    is_cut: bool = False
+    """The reply ended before this block was complete. It is known by the block's end."""
+
+    @property
+    def text(self) -> str:
+        """The reasoning, the text or the call's arguments, so far."""
+        return "".join(self.pieces)
+
+
+@dataclass(frozen=True)
+class BlockEvent:
+    step: Literal["start", "grow", "end"]
+    block: Block
+    text: str = ""
+    """What a `grow` adds. It is never empty."""
+    logprobs: list[Logprob] = field(default_factory=list)
+    """If they were asked for, those of the tokens behind `text`."""
+
+
+class Blocks:
+    """Collects one completion's blocks. Only the last is open, and it ends before the next starts.
+
+    An event's block is as that event leaves it until the next event is taken.
+    """
+
+    def __init__(self) -> None:
+        self.items: list[Block] = []
+        self.ending: Ending | None = None
+        """Set by the last delta."""
+        self.stop_reason: str | int | None = None
+        """The stop string or stop token that ended the reply, if one did."""
+        self._held_logprobs: list[Logprob] = []
+
+    def add(self, delta: Delta) -> Iterator[BlockEvent]:
+        self._held_logprobs += delta.logprobs or ()
+        for call in delta.tool_calls:
+            if call.name is None:
+                yield from self._grow("call", call.arguments)
+        yield from self._grow("reasoning", delta.reasoning)
+        yield from self._grow("text", delta.content)
+        for call in delta.tool_calls:
+            if call.name is not None:
+                yield from self._start("call", call.id or "", call.name)
+                yield from self._grow("call", call.arguments)
+        if delta.finish_reason:
+            yield from self._finish(delta)
+
+    def _start(self, kind: BlockKind, call_id: str = "", name: str = "") -> Iterator[BlockEvent]:
+        if self.items:
+            yield BlockEvent("end", self.items[-1])
+        self.items.append(Block(index=len(self.items), kind=kind, call_id=call_id, name=name))
+        yield BlockEvent("start", self.items[-1])
+
+    def _grow(self, kind: BlockKind, text: str) -> Iterator[BlockEvent]:
+        if not text:
+            return
+        if not self.items or self.items[-1].kind != kind:
+            # Tokens that were held before this one were the markers between the blocks.
+            del self._held_logprobs[: -1 if self.items else 0]
+            yield from self._start(kind)
+        block, logprobs, self._held_logprobs = self.items[-1], self._held_logprobs, []
+        block.pieces.append(text)
+        block.logprobs += logprobs
+        yield BlockEvent("grow", block, text, logprobs)
+
+    def _finish(self, delta: Delta) -> Iterator[BlockEvent]:
+        calls = [block for block in self.items if block.kind == "call"]
+        self.ending = find_ending(delta, calls[-1].text if calls else None)
+        self.stop_reason = delta.stop_reason
+        if self.items:
+            last = self.items[-1]
+            if last.kind == "call":
+                last.is_cut = self.ending != "tool_calls" and not _is_json(last.text)
+            else:
+                last.is_cut = self.ending == "length"
+            yield BlockEvent("end", last)
+
+
+def find_ending(last: Completion | Delta, last_arguments: str | None) -> Ending:
+    """Say why a reply ended, given the arguments of its last call, if it has one."""
+    if last.finish_reason == "length":
+        return "length"
+    # A stop string or token may have cut the arguments short.
+    if last_arguments is not None and (last.stop_reason is None or _is_json(last_arguments)):
+        return "tool_calls"
+    return "stop"
+
+
+def _is_json(text: str) -> bool:
+    try:
+        from_json(text)
+    except ValueError:
+        return False
+    return True

@@ -1,0 +1,89 @@
+"""The fields of a chat completion's request, some of which `/tokenize` shares."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field, SkipValidation
+
+from bedplate_server.api.bodies import Body, read_body
+from bedplate_server.api.conversation import MOST_TOOLS, Conversation
+from bedplate_server.api.errors import ApiError
+from bedplate_server.api.fields import GenerationBody, NumAlternatives
+
+
+class Function(Body):
+    name: Annotated[str, Field(min_length=1, max_length=256)]
+    description: str = ""
+    parameters: dict[str, Any] = Field(default_factory=dict)
+    strict: bool = False
+
+
+class Tool(Body):
+    IGNORED = frozenset({"cache_control"})
+
+    type: Literal["function"]
+    function: Function
+
+
+class _Toolbox(Body):
+    tools: list[Tool]
+
+
+class ConversationFields(Body):
+    """Messages and tools reach the engine as they were sent, since a template may print them."""
+
+    messages: SkipValidation[list[dict[str, Any]] | None] = None
+    tools: Annotated[list[dict[str, Any]], Field(max_length=MOST_TOOLS)] = Field(
+        default_factory=list
+    )
+    tool_choice: SkipValidation[str | dict[str, Any]] = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+
+    def conversation(self, structure: dict[str, Any] | None = None) -> Conversation:
+        for at, tool in enumerate(self.tools):
+            if isinstance(kind := tool.get("type"), str) and kind != "function":
+                raise ApiError(
+                    f"Tools of type {kind[:40]!r} are not supported. Send a function.",
+                    f"tools[{at}].type",
+                    code="unsupported_value",
+                )
+        read_body(_Toolbox, {"tools": self.tools})
+        args = dict(self.chat_template_kwargs)
+        if self.add_generation_prompt is not None:
+            args.setdefault("add_generation_prompt", self.add_generation_prompt)
+        return Conversation(
+            messages=self.messages or [],
+            tools=self.tools,
+            tool_choice=self.tool_choice,
+            parallel_tool_calls=self.parallel_tool_calls,
+            reasoning_effort=self.reasoning_effort,
+            continue_final_message=self.continue_final_message,
+            template_args=args,
+            structure=structure,
+        )
+
+
+class ChatBody(GenerationBody, ConversationFields):
+    UNSUPPORTED: ClassVar[dict[str, tuple[Any, ...]]] = {
+        **GenerationBody.UNSUPPORTED,
+        "add_special_tokens": (False,),
+        "audio": (),
+        "chat_template": (),
+        "documents": ([],),
+        "echo": (False,),
+        "function_call": ("none",),
+        "functions": ([],),
+        "modalities": (["text"],),
+        "verbosity": ("medium",),
+        "web_search_options": (),
+    }
+
+    messages: SkipValidation[list[dict[str, Any]]]
+    logprobs: bool = False
+    top_logprobs: NumAlternatives = 0
+    thinking_token_budget: SkipValidation[int | None] = None
