@@ -14,10 +14,22 @@ from bedplate_server.api.chat_fields import ChatBody
 from bedplate_server.api.completions import CompletionAnswer, CompletionBody
 from bedplate_server.api.embeddings import EmbeddingAnswer, EmbeddingBody
 from bedplate_server.api.errors import ApiError
+from bedplate_server.api.messages.answers import CountAnswer, MessageAnswer
+from bedplate_server.api.messages.errors import write_error as write_messages_error
+from bedplate_server.api.messages.fields import MessagesBody
+from bedplate_server.api.responses.answer import (
+    InputTokensAnswer,
+    ResponseAnswer,
+    delete_response,
+    get_response,
+)
+from bedplate_server.api.responses.request import ResponseBody
 
 COMPLETIONS = "/v1/completions"
 CHAT = "/v1/chat/completions"
 EMBEDDINGS = "/v1/embeddings"
+MESSAGES = "/v1/messages"
+RESPONSES = "/v1/responses"
 
 
 @dataclass(frozen=True)
@@ -47,6 +59,32 @@ class Endpoint:
 ENDPOINTS = {
     COMPLETIONS: Endpoint("Continue a text", CompletionBody, CompletionAnswer),
     CHAT: Endpoint("Answer a conversation", ChatBody, ChatAnswer),
+    RESPONSES: Endpoint(
+        "Answer a conversation of items",
+        ResponseBody,
+        ResponseAnswer,
+        routes=[
+            Route("GET", RESPONSES + "/{response_id}", "Read a stored response", get_response),
+            Route("DELETE", RESPONSES + "/{response_id}", "Delete a response", delete_response),
+        ],
+    ),
+    f"{RESPONSES}/input_tokens": Endpoint(
+        "Count the tokens of a conversation of items",
+        ResponseBody,
+        lambda backend, body, _: InputTokensAnswer(backend, body),
+    ),
+    MESSAGES: Endpoint(
+        "Answer a conversation in Anthropic's format",
+        MessagesBody,
+        MessageAnswer,
+        write_messages_error,
+    ),
+    f"{MESSAGES}/count_tokens": Endpoint(
+        "Count a conversation's tokens in Anthropic's format",
+        MessagesBody,
+        lambda backend, body, _: CountAnswer(backend, body),
+        write_messages_error,
+    ),
     EMBEDDINGS: Endpoint(
         "Turn texts into vectors",
         EmbeddingBody,
