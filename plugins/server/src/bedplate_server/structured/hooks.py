@@ -5,6 +5,7 @@ from __future__ import annotations
 from bedplate.plugin import (
     LogitsProcessor,
     Manifest,
+    ReplySpec,
     RequestError,
     SamplingParams,
     SequenceStart,
@@ -13,34 +14,50 @@ from bedplate.plugin import (
 
 NAME = "structured"
 
-manifest = Manifest(contract=1)
+manifest = Manifest(contract=1, enforces_tools=True)
 
 
 @hookimpl
 def bedplate_logits_processor(
     params: SamplingParams, sequence: SequenceStart
 ) -> LogitsProcessor | None:
-    wanted = params.extra.get(NAME)
-    if wanted is None:
+    wanted, reply = params.extra.get(NAME), sequence.reply
+    if wanted is None and not (reply and reply.needs_grammar):
         return None
     if sequence.tokenizer is None:
         raise RequestError("Structured output needs a model that has a tokenizer.", "extra")
-    if params.min_tokens:
-        raise RequestError(
-            "min_tokens cannot go with structured output, whose grammar decides where the answer "
-            "ends. Leave it out.",
-            "min_tokens",
-        )
-    if not sequence.end_token_ids:
-        raise RequestError(
-            "Structured output needs a token that ends the answer. Leave out ignore_eos, or give "
-            "stop_token_ids.",
-            "ignore_eos" if params.ignore_eos else "stop_token_ids",
-        )
+    if wanted is not None or (reply and reply.is_call_forced):
+        _check_can_end(params, sequence, "a forced call" if wanted is None else "structured output")
 
     from bedplate_server.structured.grammar import write_grammar
     from bedplate_server.structured.matchers import new_matcher
     from bedplate_server.structured.processor import GrammarProcessor
+    from bedplate_server.structured.vocabulary import index_vocabulary
 
-    matcher = new_matcher(write_grammar(wanted), sequence.tokenizer, params.cache_salt)
+    if reply and not _has_parts(reply):
+        reply = None
+    vocabulary = index_vocabulary(sequence.tokenizer, reply)
+    grammar = write_grammar(
+        wanted, reply, may_reason_later=vocabulary.may_reason_later, cache_salt=params.cache_salt
+    )
+    matcher = new_matcher(grammar, vocabulary.tokens, params.cache_salt)
     return GrammarProcessor(matcher, sequence, params.stop_token_ids)
+
+
+def _has_parts(reply: ReplySpec) -> bool:
+    return bool(reply.tools or reply.format.reasoning) or reply.format.content != ("$content",)
+
+
+def _check_can_end(params: SamplingParams, sequence: SequenceStart, noun: str) -> None:
+    if params.min_tokens:
+        raise RequestError(
+            f"min_tokens cannot go with {noun}, whose grammar decides where the answer ends. "
+            "Leave it out.",
+            "min_tokens",
+        )
+    if not sequence.end_token_ids:
+        raise RequestError(
+            f"{noun.capitalize()} needs a token that ends the answer. Leave out ignore_eos, or "
+            "give stop_token_ids.",
+            "ignore_eos" if params.ignore_eos else "stop_token_ids",
+        )

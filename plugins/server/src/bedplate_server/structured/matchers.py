@@ -4,24 +4,20 @@ from __future__ import annotations
 
 import os
 import re
-import secrets
 import subprocess
 import sys
 import textwrap
-import threading
 from dataclasses import dataclass
 from functools import lru_cache
 
 from llguidance import LLMatcher, LLTokenizer
-from tokenizers import Tokenizer
 
 from bedplate.plugin import RequestError
 from bedplate_server.structured import trial
+from bedplate_server.structured.shapes import TOO_COMPLEX
 
 # llguidance quotes the grammar that we wrote, and its positions mean nothing in the caller's text.
 _OUR_GRAMMAR = re.compile(r"^at \d+\(\d+\): |^ *\d* \|.*$|^ *\^+$", re.MULTILINE)
-
-_lock = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -33,10 +29,8 @@ class Matcher:
     """The token that `state` allows where the text may end. The model knows nothing of it."""
 
 
-def new_matcher(grammar: str, tokenizer: Tokenizer, cache_salt: str | None) -> Matcher:
+def new_matcher(grammar: str, vocabulary: LLTokenizer, cache_salt: str | None) -> Matcher:
     """The salt is part of each cache's key, or a quick start would give away another's schema."""
-    with _lock:  # Indexing is slow, and the first requests come together.
-        vocabulary = _index(tokenizer)
     return Matcher(_compile(grammar, vocabulary, cache_salt).deep_copy(), vocabulary.eos_token)
 
 
@@ -47,35 +41,22 @@ def explain_fault(fault: str) -> str:
     return textwrap.shorten(_OUR_GRAMMAR.sub("", fault)[:1000], 400).rstrip(".")
 
 
-@lru_cache(maxsize=2)
-def _index(tokenizer: Tokenizer) -> LLTokenizer:
-    """llguidance ties its end token to the vocabulary, while ours depend on the request."""
-    twin = Tokenizer.from_str(tokenizer.to_str())
-    phantom = f"<|{secrets.token_hex(8)}|>"
-    twin.add_special_tokens([phantom])
-    try:
-        return LLTokenizer(twin.to_str(), eos_token=twin.token_to_id(phantom))
-    except ValueError as error:
-        raise RequestError(
-            f"Structured output does not work with this model's tokenizer: {error}.", "extra"
-        ) from None
-
-
 @lru_cache(maxsize=32)
 def _compile(grammar: str, vocabulary: LLTokenizer, cache_salt: str | None) -> LLMatcher:
-    if not (fault := _try_elsewhere(grammar, cache_salt)):
+    if not (fault := find_fault(grammar, cache_salt)):
         matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=trial.LIMITS)
-        if not (fault := matcher.get_error()):
+        if not (fault := explain_fault(matcher.get_error())):
             return matcher
     raise RequestError(
-        f"The structured output's schema or pattern cannot be used: {explain_fault(fault)}. "
+        f"The structured output's schema or pattern cannot be used: {fault}. "
         "Correct or simplify it.",
         "extra",
     )
 
 
 @lru_cache(maxsize=128)
-def _try_elsewhere(grammar: str, cache_salt: str | None) -> str:
+def find_fault(grammar: str, cache_salt: str | None) -> str:
+    """Return what is wrong with a grammar, if anything, from its trial in a child process."""
     done = subprocess.run(
         [sys.executable, "-P", trial.__file__],
         input=grammar.encode(),
@@ -87,7 +68,7 @@ def _try_elsewhere(grammar: str, cache_salt: str | None) -> str:
         raise RuntimeError(f"Trying the grammar failed: {done.stderr.decode(errors='replace')}")
     if done.returncode:
         return (
-            f"it is too complex to compile in {trial.MOST_SECONDS} s and "
+            f"{TOO_COMPLEX} to compile in {trial.MOST_SECONDS} s and "
             f"{trial.MOST_BYTES >> 20} MiB, or its references nest too deep"
         )
-    return done.stdout.decode()
+    return explain_fault(done.stdout.decode())

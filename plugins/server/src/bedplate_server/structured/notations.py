@@ -1,0 +1,306 @@
+"""Rules for a call's arguments in the notations where strings are raw: tagged, and quoted."""
+
+from __future__ import annotations
+
+import json
+import re
+import reprlib
+from collections.abc import Callable, Collection, Iterator
+
+from bedplate.plugin import Tool, split_pattern
+from bedplate_server.structured import patterns
+from bedplate_server.structured.lark import (
+    ANY_SPACE,
+    NOTHING,
+    SPACE,
+    TEXT,
+    Lark,
+    all_of,
+    any_of,
+    json_rule,
+    quote,
+    without,
+)
+from bedplate_server.structured.schemas import CleanSchema, refuse_keyword
+from bedplate_server.structured.shapes import Schema, SchemaError, Shape
+
+_MOST_TRACKED_KEYS = 64  # the bits of a rule's parameter
+_MOST_KEY_LENGTH = 64
+_BARE_KEY = r"[\w$@./-]+"
+_INTEGER = "-?(0|[1-9][0-9]{0,14})"
+_LARGEST_INTEGER = 10**15
+_BOUNDS = ("minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum")
+_BEYOND_KEYS = ("patternProperties", "minProperties", "maxProperties", "enum", "const")
+
+# The raw text that the parser may read as each type.
+_READ_AS = {
+    "null": '("null" | "None")',
+    "boolean": '("true" | "false" | "True" | "False")',
+    "integer": "/-?(0|[1-9][0-9]*)/",
+    "number": r"/-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?/",
+    "array": f'"[" {TEXT}',
+    "object": f'"{{" {TEXT}',
+}
+
+
+class _Notation:
+    def __init__(self, lark: Lark, schema: CleanSchema) -> None:
+        self._lark = lark
+        self._schema = schema
+        self._shapes = schema.shapes
+
+    def _json(self, shapes: list[Shape]) -> str:
+        schema = {"anyOf": [shape.schema for shape in shapes]}
+        return self._lark.rule(json_rule(self._shapes.standalone(schema)))
+
+    def _ended_by(self, expression: str, end: str) -> str:
+        """Return `expression`, which ends with `end`, where that does not come earlier too."""
+        if self._lark.has_marker(end):
+            return expression
+        return without(expression, [f"{TEXT} {quote(end)} /(?su:.+)/"])
+
+    def _members(
+        self, shape: Shape, write: Callable[[str | None], str | None], separator: str = ""
+    ) -> str | None:
+        """Return a rule for an object's members, in any order, or None if there can be none.
+
+        `write` returns the rule of one member, or with None that of any whose key is not listed.
+        """
+        required = shape.required
+        self._shapes.spend(len(keys := list(dict.fromkeys(required + shape.keys))))
+        rules = {key: rule for key in keys if (rule := write(key))}
+        if not rules.keys() >= set(required):
+            return None
+        if len(required) > _MOST_TRACKED_KEYS:
+            return self._lark.rule(f" {separator} ".join(rules[key] for key in required))
+        # Each key has a bit, which is set once it is written. The required ones have the lowest.
+        tracked = list(rules.values())[:_MOST_TRACKED_KEYS]
+        untracked = [*list(rules.values())[_MOST_TRACKED_KEYS:], *filter(None, [write(None)])]
+        if not tracked:
+            some = any_of(untracked)
+            return self._lark.rule(f"({some} ({separator} {some})*)?" if untracked else '""')
+        member, rest = self._lark.reserve(), self._lark.reserve()
+        ways = [
+            f"{rule} {rest}::set_bit({bit}) %if bit_clear({bit})"
+            for bit, rule in enumerate(tracked)
+        ]
+        self._lark.define(
+            f"{member}::_", "\n | ".join(ways + [f"{r} {rest}::_" for r in untracked])
+        )
+        may_end = f"%if is_ones([0:{len(required)}])" if required else ""
+        may_go_on = "" if untracked else f"%if not(is_ones([0:{len(tracked)}]))"
+        self._lark.define(f"{rest}::_", f'"" {may_end}\n | {separator} {member}::_ {may_go_on}')
+        return self._lark.rule(f"{member}::0", "" if required else '| ""')
+
+
+class Tagged(_Notation):
+    """Each argument stands in a tag of its own: a string bare, and any other value as JSON."""
+
+    def __init__(self, lark: Lark, schema: CleanSchema, tool: Tool, pattern: str) -> None:
+        super().__init__(lark, schema)
+        self._tool = tool
+        self._opening, *self._middles, closing = split_pattern(pattern)[::2]
+        self._tag = closing.strip()
+        self._closing = closing.rstrip()
+
+    def write(self) -> str:
+        shapes = [shape for shape in self._shapes.of(self._schema.root) if shape.type == "object"]
+        if not (rules := [rule for shape in shapes if (rule := self._object(shape))]):
+            raise SchemaError("no arguments that fit it can be written in this model's tags")
+        return self._lark.rule(any_of(rules))
+
+    def _object(self, shape: Shape) -> str | None:
+        for keyword in _BEYOND_KEYS:
+            if shape.each(keyword) and self._schema.is_strict:
+                raise refuse_keyword(keyword, " on arguments that stand in this model's tags")
+        has_patterns = bool(shape.each("patternProperties"))
+
+        def write(key: str | None) -> str | None:
+            if key is None:
+                schema = has_patterns or shape.member(None)
+                return self._parameter(_other_key(shape), self._tool.types_of(""), schema)
+            if key != key.strip() or self._middles[0].strip()[0] in key:
+                raise SchemaError(f"this model's tags cannot hold the key {reprlib.repr(key)}")
+            return self._parameter(quote(key), self._tool.types_of(key), shape.member(key))
+
+        return self._members(shape, write)
+
+    def _parameter(self, key: str, types: Collection[str], schema: Schema) -> str | None:
+        """`types` are those by which the parser reads the value."""
+        lark, shapes = self._lark, self._shapes.of(schema)
+        strings = [shape for shape in shapes if shape.type == "string"]
+        others = [shape for shape in shapes if shape.type != "string"]
+        last = self._middles[-1]
+        before_value = f"{lark.spaced(last.rstrip())} {lark.exact(last[len(last.rstrip()) :])}"
+        head = f"{SPACE} {lark.spaced(self._opening.lstrip())} {key}"
+        ways = []
+        if len(self._middles) > 1:  # The model says which it writes.
+            head += f" {lark.spaced(self._middles[0])}"
+            if strings:
+                ways.append(
+                    f"""{lark.terminal(head, '"true"', before_value)} {self._raw(strings)}"""
+                )
+            if others:
+                opening = lark.terminal(head, '"false"', before_value)
+                ways.append(f"{opening} {self._json_value(others)}")
+        elif shapes:
+            values = any_of(self._bare_values(strings, others, types, is_free=schema is True))
+            ways.append(f"{lark.terminal(head, before_value)} {values}")
+        return lark.rule(any_of(ways)) if ways else None
+
+    def _bare_values(
+        self, strings: list[Shape], others: list[Shape], types: Collection[str], *, is_free: bool
+    ) -> Iterator[str]:
+        if not strings:
+            yield self._json_value(others)
+            return
+        if is_free or set(types) == {"string"}:
+            yield self._raw(strings)
+            return
+        misread = [_READ_AS[name] for name in _READ_AS if name in types or "string" not in types]
+        readable = [shape for shape in others if _is_read(shape, types)]
+        # A raw string would swallow the end of a JSON word, so words go in terminals like it.
+        words = [_word(shape) for shape in readable]
+        if spelt := list(filter(None, words)):
+            yield self._lark.terminal(any_of(spelt), self._lark.exact(self._closing))
+        if rest := [shape for shape, word in zip(readable, words, strict=True) if not word]:
+            yield self._json_value(rest)
+            if any(shape.type in ("integer", "number") for shape in rest):
+                misread.append(f"/[-0-9]/ {TEXT}")
+        yield self._raw(strings, f"{ANY_SPACE} {any_of(misread)} {ANY_SPACE}")
+
+    def _json_value(self, shapes: list[Shape]) -> str:
+        return f"{self._json(shapes)} {self._lark.terminal(self._lark.exact(self._closing))}"
+
+    def _raw(self, strings: list[Shape], misread: str = "") -> str:
+        lark, text = self._lark, any_of(map(_raw_string, strings))
+        # The parser does without the padding before the tag, and so may text that is free.
+        closing = self._closing if all(shape.parts for shape in strings) else self._tag
+        value = self._ended_by(f"{text} {lark.exact(closing)}", self._tag)
+        return lark.terminal(without(value, [f"{misread} {lark.exact(self._tag)}"] * bool(misread)))
+
+
+class Quoted(_Notation):
+    """Like JSON, with bare keys and a marker around raw strings. JSON itself may stand in it."""
+
+    def __init__(self, lark: Lark, schema: CleanSchema, quote: str) -> None:
+        super().__init__(lark, schema)
+        self._quote = quote
+        self._rules: dict[str, str | None] = {}
+
+    def write(self) -> str:
+        if not (rule := self._value(self._schema.root)):
+            raise SchemaError("nothing fits it")
+        return rule
+
+    def _value(self, schema: Schema) -> str | None:
+        """Return the rule of a schema's values, or None if it has none."""
+        if (key := json.dumps(schema)) not in self._rules:
+            self._shapes.spend(len(key) // 64)
+            name = self._rules[key] = self._lark.reserve()
+            ways = list(filter(None, map(self._shape, self._shapes.of(schema))))
+            self._lark.define(name, any_of(ways) if ways else self._lark.terminal(NOTHING))
+            self._rules[key] = name if ways else None
+        return self._rules[key]
+
+    def _shape(self, shape: Shape) -> str | None:
+        if shape.type == "string":
+            return self._lark.terminal(self._string(_raw_string(shape)))
+        if shape.type == "array":
+            if (values := shape.values) is not None and all(
+                isinstance(item, str) for value in values for item in value
+            ):
+                return self._listed_arrays(shape, values)
+            if values is None:
+                return self._array(shape)
+        if shape.type == "object" and not any(map(shape.each, _BEYOND_KEYS)):
+            members = self._members(shape, lambda key: self._member(shape, key), '","')
+            return members and f'"{{" {members} "}}"'
+        return self._json([shape])
+
+    def _string(self, text: str) -> str:
+        mark = self._lark.exact(self._quote)
+        return f"{mark} {self._ended_by(f'{text} {mark}', self._quote)}"
+
+    def _member(self, shape: Shape, key: str | None) -> str | None:
+        if not (value := self._value(shape.member(key))):
+            return None
+        if key is None:
+            name = any_of([_other_key(shape), self._string(_other_key(shape, "(?s:.)"))])
+        else:
+            name = quote(key) if re.fullmatch(_BARE_KEY, key) else self._string(quote(key))
+        return self._lark.rule(self._lark.terminal(name, '":"'), value)
+
+    def _array(self, shape: Shape) -> str | None:
+        least, most = shape.bounds("minItems", "maxItems")
+        num_fixed = max([1, *map(len, shape.each("prefixItems"))])
+        items: list[str] = []
+        while len(items) <= num_fixed and len(items) != most:
+            if not (item := self._value(shape.item(len(items)))):
+                most = len(items)
+                break
+            items.append(item)
+        if most is not None and least > most:
+            return None
+        rest = ""
+        if len(items) > num_fixed:
+            limit = "" if most is None else most - num_fixed
+            rest = f'("," {items.pop()}){{{max(least - num_fixed, 0)},{limit}}}'
+        for index in reversed(range(len(items))):
+            rest = self._lark.rule('","' * bool(index), items[index], rest) + "?" * (index >= least)
+        return f'"[" {rest} "]"'
+
+    def _listed_arrays(self, shape: Shape, values: list[list[str]]) -> str | None:
+        rest = [{k: part[k] for k in part if k not in ("enum", "const")} for part in shape.parts]
+        ways = []
+        for value in values:
+            items = [{"const": item} for item in value]
+            exactly = {"prefixItems": items, "items": False, "minItems": len(items)}
+            ways.append(self._array(Shape("array", (*rest, exactly))))
+        return any_of(filter(None, ways)) if any(ways) else None
+
+
+def _raw_string(shape: Shape) -> str:
+    conditions = [patterns.containing(pattern) for pattern in shape.each("pattern")]
+    conditions += [patterns.matching(patterns.FORMATS[name]) for name in shape.each("format")]
+    if (values := shape.values) is not None:
+        conditions.append(any_of(map(quote, values)))
+    least, most = shape.bounds("minLength", "maxLength")
+    if most is not None and least > most:
+        return NOTHING
+    if (least, most) != (0, None):
+        conditions.append(f"/(?su:.{{{least},{'' if most is None else most}}})/")
+    return all_of(conditions) if conditions else TEXT
+
+
+def _other_key(shape: Shape, character: str = _BARE_KEY[:-1]) -> str:
+    any_key = patterns.matching(f"{character}{{1,{_MOST_KEY_LENGTH}}}", use_ascii="w")
+    return without(any_key, map(quote, shape.keys))
+
+
+def _is_read(shape: Shape, types: Collection[str]) -> bool:
+    """Whether the parser takes this shape's JSON for more than a string."""
+    kinds = {shape.type, "number"} if shape.type == "integer" else {shape.type}
+    is_whole = shape.values is not None and all(type(value) is int for value in shape.values)
+    return "string" not in types or not kinds.union(["integer"] * is_whole).isdisjoint(types)
+
+
+def _word(shape: Shape) -> str | None:
+    """Return an expression for a shape's JSON, if it is a word that needs no range worked out."""
+    if shape.type in ("array", "object") or shape.each("multipleOf"):
+        return None
+    is_bounded = any(
+        bound > -_LARGEST_INTEGER if keyword.endswith("inimum") else bound < _LARGEST_INTEGER
+        for keyword in _BOUNDS
+        for bound in shape.each(keyword)
+    )
+    if is_bounded and shape.type in ("integer", "number"):
+        return None
+    if (values := shape.values) is not None:
+        return any_of(quote(json.dumps(value)) for value in values)
+    return {
+        "null": '"null"',
+        "boolean": '("true" | "false")',
+        "integer": f"/{_INTEGER}/",
+        "number": rf"/{_INTEGER}(\.[0-9]+)?/",
+    }[shape.type]

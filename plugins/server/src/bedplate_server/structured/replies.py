@@ -1,0 +1,183 @@
+"""The grammar of a chat's whole reply: free reasoning, and then text, a structure or calls.
+
+It must agree with the engine's parser on where each part starts and ends.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Sequence
+
+from bedplate.plugin import ReplySpec, split_pattern
+from bedplate_server.structured.calls import Calls, HeldTool, write_text
+from bedplate_server.structured.lark import (
+    ANY_SPACE,
+    ANYTHING,
+    SPACE,
+    TEXT,
+    Lark,
+    all_of,
+    any_of,
+    json_rule,
+    quote,
+    without,
+)
+from bedplate_server.structured.shapes import Node
+
+_VISIBLE = r"/(?u:[^\s\x1c-\x1f])/"
+_ONE_MORE = r"/(?s:.)+/"
+
+
+class ReplyGrammar:
+    def __init__(self, reply: ReplySpec, tools: Sequence[HeldTool]) -> None:
+        self._reply = reply
+        self._lark = lark = Lark(reply.markers)
+        self._names = [held.tool.name for held in tools]
+        self._strict_names = [held.tool.name for held in tools if held.tool.is_strict]
+        self._syntaxes = reply.format.calls if tools else ()
+        self._calls = [
+            Calls(lark, syntax, tools, is_parallel=reply.is_parallel) for syntax in self._syntaxes
+        ]
+        opening, closing = (reply.format.reasoning or "$reasoning").split("$reasoning")
+        self._opens_reasoning = self._lark.as_read(opening)
+        closes = f"{ANYTHING} {self._lark.as_read(closing)}"
+        self._thought = without(closes, [f"{closes} {_ONE_MORE}"])
+        """Reasoning, up to the first text that closes it."""
+        self._unfinished_thought = without(ANYTHING, [f"{closes} {ANYTHING}"])
+
+    def write_forced(self) -> str:
+        """Return a grammar for one or more calls."""
+        return self._lark.write(f"{self._reasoning()} {any_of(self._all_calls(SPACE))}")
+
+    def write_free(self, *, may_reason_later: bool) -> str:
+        """Return a grammar for any text, in which each call is held from its sign on."""
+        lark, opens = self._lark, self._opens_reasoning
+        excluded = self._structure_in_text()
+        if opens and may_reason_later:
+            excluded.append(f"{ANYTHING} {opens} {ANYTHING}")
+        text = lark.terminal(without(ANYTHING, excluded))
+        signed = [calls for calls in self._calls if calls.sign]
+        parts = [f"{lark.terminal(text, each.opening)} {each.rest_in_text}" for each in signed]
+        ends = [text, *(each.write_bare() for each in self._calls if not each.sign)]
+        if opens and may_reason_later:
+            parts.append(lark.terminal(text, opens, self._thought))
+            ends.append(lark.terminal(text, opens, self._unfinished_thought))
+        repeated = f"{any_of(parts)}*" if parts else ""
+        ways = [f"{self._reasoning()} {repeated} {any_of(ends)}"]
+        if self._reasoning():
+            ways.append(lark.terminal(self._into_reasoning(), self._unfinished_thought))
+        return lark.write(any_of(ways))
+
+    def write_structured(self, structure: Node | str) -> str:
+        """Return a grammar for calls, or content that fits a schema or a terminal's expression."""
+        is_json = isinstance(structure, dict)
+        ways = []
+        if self._reply.start != "reasoning":
+            # Whitespace here would rule out the content, and so push the model into a call.
+            ways += self._all_calls("") + self._contents(structure, is_set_off=False)
+        if self._opens_reasoning and self._reply.start != "content":
+            lead = "" if self._reply.start == "reasoning" else self._opens_reasoning
+            thought = self._lark.terminal(lead, self._thought, SPACE if is_json else "")
+            after = self._all_calls(SPACE) + self._contents(structure, is_set_off=True)
+            ways.append(f"{thought} {any_of(after)}")
+        return self._lark.write(any_of(ways))
+
+    def _into_reasoning(self) -> str:
+        return "" if self._reply.start == "reasoning" else f"{SPACE} {self._opens_reasoning}"
+
+    def _reasoning(self) -> str:
+        """Return the reasoning that may or must come first, as part of a rule."""
+        if not self._opens_reasoning or self._reply.start == "content":
+            return ""
+        thought = self._lark.terminal(self._into_reasoning(), self._thought)
+        return thought if self._reply.start == "reasoning" else f"{thought}?"
+
+    def _all_calls(self, space: str) -> list[str]:
+        return [
+            f"{self._lark.terminal(space * bool(each.sign), each.opening)} {each.rest}"
+            for each in self._calls
+        ]
+
+    def _structure_in_text(self) -> list[str]:
+        """Return expressions for the text in which the parser would find calls or reasoning."""
+        found = []
+        if self._opens_reasoning and self._reply.start == "start":
+            found.append(f"{ANY_SPACE} {self._opens_reasoning} {ANYTHING}")
+        for syntax, calls in zip(self._syntaxes, self._calls, strict=True):
+            if calls.sign:
+                found.append(f"{ANYTHING} {self._lark.as_read(calls.sign)} {ANYTHING}")
+                continue
+            keys = (syntax.name_key, syntax.arguments_key, "arguments", "parameters", "type")
+            first, name = any_of(map(_json_string, keys)), _json_string(syntax.name_key)
+            names = any_of(map(_json_string, self._names))
+            found.append(
+                f'{ANY_SPACE} "{{" {ANY_SPACE} ({first} {ANYTHING})? {name} {ANY_SPACE} ":" '
+                f"{ANY_SPACE} {names} {ANYTHING}"
+            )
+        return found
+
+    def _contents(self, structure: Node | str, *, is_set_off: bool) -> list[str]:
+        """Return the structure in each wrapper that a final answer may have."""
+        wrappers = [pattern.split("$content") for pattern in self._reply.format.content]
+        wrappers = [each for each in wrappers if each[1] == wrappers[0][1]]
+        if self._reply.start == "content":  # The prompt may have opened one.
+            wrappers.append(["", wrappers[0][1]])
+        lark, ways = self._lark, []
+        for head, closing in wrappers:
+            opening = f"{SPACE * is_set_off} {write_text(lark, head)}" if head else ""
+            end = lark.spaced(closing.rstrip())
+            if isinstance(structure, dict):
+                body = lark.rule(json_rule(self._unlike_calls(structure)))
+                opening = lark.terminal(opening, SPACE * bool(head))
+                ways.append(f"{opening} {body} {lark.terminal(end)}")
+            else:
+                text = self._kept_whole(structure, is_set_off or bool(head), closing)
+                ways.append(lark.terminal(opening, text, end))
+        return ways
+
+    def _kept_whole(self, text: str, is_set_off: bool, closing: str) -> str:
+        """Return an expression for those of `text` that the parser gives back as they are."""
+        excluded = self._structure_in_text()
+        heads = [split_pattern(pattern)[0] for pattern in self._reply.format.content]
+        excluded += [f"{ANY_SPACE} {self._lark.as_read(head)} {ANYTHING}" for head in heads if head]
+        if closing.strip():
+            excluded += [f"{TEXT} {self._lark.as_read(closing)} {TEXT}", rf"{TEXT} /(?u:\s)/"]
+        text = self._lark.terminal(without(text, excluded))
+        if not is_set_off:
+            return text
+        # The parser trims whitespace here, except for an indentation on a line of its own.
+        flush = all_of([text, f"({_VISIBLE} {TEXT})?"])
+        indented = all_of([text, rf"/[ \t]+/ {_VISIBLE} {TEXT}"])
+        return any_of([rf"/\n{{0,8}}| / {flush}", rf"/\n{{1,8}}/ {indented}"])
+
+    def _unlike_calls(self, schema: Node) -> Node:
+        """Return a schema for the content that cannot be taken for a strict tool's bare call."""
+        pairs = zip(self._syntaxes, self._calls, strict=True)
+        keys = [syntax.name_key for syntax, calls in pairs if not calls.sign]
+        if not (keys and self._strict_names):
+            return schema
+        other_name = {"pattern": f"^({_other_than(self._strict_names)})$"}
+        unlike = {"patternProperties": {f"^{re.escape(key)}$": other_name for key in keys}}
+        return {**schema, "allOf": [*schema.get("allOf", []), unlike]}
+
+
+def _json_string(text: str) -> str:
+    return quote(json.dumps(text, ensure_ascii=False))
+
+
+def _other_than(words: list[str]) -> str:
+    """Return a regex for any text but these words."""
+    following: dict[str, set[str]] = {word: set() for word in words}
+    for word in words:
+        for length, character in enumerate(word):
+            following.setdefault(word[:length], set()).add(character)
+
+    def spell(characters: Sequence[str]) -> str:
+        return "".join(f"\\x{{{ord(character):x}}}" for character in characters)
+
+    ways = []
+    for start, characters in following.items():
+        other = f"[^{spell(sorted(characters))}]" if characters else "(?s:.)"
+        ways.append(f"{spell(start)}({other}(?s:.*)){'' if start in words else '?'}")
+    return "|".join(ways)
