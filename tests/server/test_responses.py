@@ -170,6 +170,7 @@ def test_the_prompt_is_that_of_the_same_chat(request, name):
         result_of(tide, "Noon"),
         result_of(wind, _parts("input_text", "West", "Fresh")),
         {"type": "reasoning", "summary": _parts("summary_text", "And Skye.")},
+        {"role": "assistant", "content": "Wait. "},
         again,
         {"role": "assistant", "content": "Nearly."},
         result_of(again, ""),
@@ -191,7 +192,7 @@ def test_the_prompt_is_that_of_the_same_chat(request, name):
         {
             "role": "assistant",
             "reasoning_content": "And Skye.",
-            "content": "Nearly.",
+            "content": "Wait. Nearly.",
             "tool_calls": [chat_again],
         },
         {"role": "tool", "tool_call_id": "c", "content": ""},
