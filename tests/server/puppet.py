@@ -33,7 +33,8 @@ def bedplate_wrap_graph(runner):
 
 @hookimpl
 def bedplate_logits_processor(params, sequence):
-    if "slow" in (wanted := str(params.extra)):  # It stands for a grammar that takes its time.
+    wanted = f"{params.extra} {sequence.reply.tools if sequence.reply else ''}"
+    if "slow" in wanted:  # It stands for a grammar that takes its time.
         _file(f"compiling-{hash(wanted)}").touch()
         while _file("slow").exists():
             time.sleep(0.005)

@@ -10,10 +10,12 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import httpx2
 import openai
 import pytest
+from openai.lib.streaming.chat import ChatCompletionStreamState
 from prometheus_client.parser import text_string_to_metric_families
 
 from support import kernels
@@ -82,6 +84,41 @@ def xml_call(name, /, **arguments):
         for key, it in arguments.items()
     )
     return f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"
+
+
+def tool(name, parameters, **fields):
+    return {"type": "function", "function": {"name": name, "parameters": parameters, **fields}}
+
+
+def closed_object(**properties):
+    """Return the schema of an object that has exactly these properties."""
+    schema = {"type": "object", "properties": properties, "required": list(properties)}
+    return {**schema, "additionalProperties": False}
+
+
+class Turn(NamedTuple):
+    """What a chat's choice says. `calls` has each one's name and parsed arguments."""
+
+    reasoning: str
+    content: str
+    calls: list
+    finish_reason: str
+
+    @classmethod
+    def of(cls, choice):
+        message, calls = choice.message, choice.message.tool_calls or []
+        assert len({call.id for call in calls}) == len(calls)
+        reasoning = getattr(message, "reasoning", "")
+        assert getattr(message, "reasoning_content", "") == reasoning
+        found = [(call.function.name, _parsed(call.function.arguments)) for call in calls]
+        return cls(reasoning, message.content or "", found, choice.finish_reason)
+
+
+def _parsed(arguments):
+    try:
+        return json.loads(arguments)
+    except ValueError:
+        return arguments
 
 
 class Puppeteer:
@@ -234,6 +271,26 @@ class Server(Puppeteer):
             model=NAME, messages=messages, stream=True, extra_body={"temperature": 0, **fields}
         )
         return [_validated(chunk) for chunk in chunks]
+
+    def turns(self, messages=HI, **fields):
+        """Return the `Turn` of each choice, which streaming must not change."""
+        plain = [Turn.of(choice) for choice in self.chat(messages, **fields).choices]
+        state = ChatCompletionStreamState()
+        for chunk in self.streamed_chat(messages, **fields):
+            state.handle_chunk(chunk)
+        assert [Turn.of(choice) for choice in state.current_completion_snapshot.choices] == plain
+        return plain
+
+    def turn(self, script, messages=HI, **fields):
+        """Return the one `Turn` of a model that says `script`, as far as any grammar lets it."""
+        (turn,) = self.turns(messages, seed=self.script(script), **fields)
+        return turn
+
+    def prompt(self, messages=HI, **fields):
+        """Return the text of a chat's prompt."""
+        tokenized = self.post("/tokenize", messages=messages, **fields)
+        assert tokenized.is_success, tokenized.text
+        return self.post("/detokenize", tokens=tokenized.json()["tokens"]).json()["prompt"]
 
     def refuse(self, path, status=400, **body):
         """Return the error, which must be the same streamed or not."""

@@ -189,12 +189,16 @@ def test_resuming_refuses_another_input_model_or_version(batch, llama):
     assert (batch.run(prompts(3), "--resume"), "newer Bedplate" in batch.stderr) == (1, True)
 
 
-def test_an_output_of_version_1_resumes(batch):
+def test_an_output_of_version_1_resumes(batch, tiny_model):
     batch.model = "HuggingFaceTB/SmolLM2-135M-Instruct"
     shutil.copy(VERSION_1 / "output.jsonl", batch.output)
     stored = batch.records()
     content = (VERSION_1 / "input.jsonl").read_bytes() + prompts(1)
-    assert batch.run(content, "--resume", "--kv-cache-memory-bytes", "16MiB") == 1
+    flags = ("--resume", "--kv-cache-memory-bytes", "16MiB")
+    template = str(tiny_model / "chat_template.jinja")
+    assert batch.run(content, *flags, "--chat-template", template) == 1
+    assert ("drop --chat-template" in batch.stderr, batch.records()) == (True, stored)
+    assert batch.run(content, *flags) == 1
     *kept, added = batch.records()
     assert (kept, added["error"]) == (stored, None)
     assert "version 1" in batch.stderr
@@ -262,6 +266,38 @@ def test_resuming_refuses_settings_that_change_answers(batch):
         assert reason in batch.stderr
     harmless = ["--top-k", "5", "--max-num-seqs", "3", "--max-model-len", "64", "--seed", "2"]
     assert (batch.run(prompts(2), "--resume", *harmless), len(batch.records())) == (0, 2)
+
+
+def test_resuming_goes_by_the_text_of_a_given_chat_template(batch, tmp_path):
+    first, moved = tmp_path / "first.jinja", tmp_path / "moved.jinja"
+    first.write_text("{{ messages[0].content }}\n!")
+    moved.write_bytes(codecs.BOM_UTF8 + b"{{ messages[0].content }}\r\n!")
+    assert batch.run(prompts(1), "--chat-template", str(first)) == 0
+    first.write_text("{{ messages[0].content }}\n?")
+    for flags in ([], ["--chat-template", str(first)]):
+        assert batch.run(prompts(2), "--resume", *flags) == 1
+        assert "was made with --chat-template" in batch.stderr
+    assert batch.run(prompts(2), "--resume", "--chat-template", str(moved)) == 0
+    assert len(batch.records()) == 2
+
+
+def test_it_takes_all_three_chat_apis(batch):
+    question = {"messages": HI, "max_tokens": 4}
+    bodies = {
+        CHAT: question,
+        "/v1/responses": {"input": "Hi", "max_output_tokens": 4},
+        "/v1/messages": {**question, "model": "mine"},
+    }
+    good = [{"url": url, "body": body} for url, body in bodies.items()]
+    bad = [{"url": url, "body": {**body, "colour": 1}} for url, body in bodies.items()]
+    flags = ("--temperature", "0", "--served-model-name", "mine", "--thinking-token-budget", "9")
+    assert batch.run(as_lines(*good, {"prompt": "Hi", "max_tokens": 1}, *bad), *flags) == 1
+    chat, response, message, _ = (each["response"]["body"] for each in batch.records()[:4])
+    text = chat["choices"][0]["message"]["content"]
+    assert response["output"][0]["content"][0]["text"] == message["content"][0]["text"] == text
+    errors = [record["error"]["body"] for record in batch.records()[4:]]
+    assert all("colour" in error["error"]["message"] for error in errors)
+    assert [error.get("type") for error in errors] == [None, None, "error"]
 
 
 def test_resuming_after_a_power_cut_loses_and_repeats_nothing(batch):

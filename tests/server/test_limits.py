@@ -8,15 +8,11 @@ import httpx2
 import openai
 import pytest
 
-from server.serving import CHAT, COMPLETIONS, HI, NAME, Server, refusal, wait_for
+from server.serving import CHAT, COMPLETIONS, HI, NAME, Server, refusal, tool, wait_for
 
 KEY = "s3cret-key"
 PAGE = "http://localhost:3000"
 HUGE = {"properties": {f"property_{n}": {"type": "string"} for n in range(20_000)}}
-
-
-def tool(parameters):
-    return {"type": "function", "function": {"name": "f", "parameters": parameters}}
 
 
 def called_with(arguments):
@@ -42,6 +38,41 @@ def test_the_key_guards_all_but_health(guarded, header):
             expected = 200 if path == "/health" else 401
             assert stranger.request(method, path).status_code == expected, path
     assert KEY not in guarded.log
+
+
+def test_the_key_may_come_as_x_api_key(guarded):
+    with httpx2.Client(base_url=guarded.url, trust_env=False) as client:
+        for headers, status in [
+            ({"x-api-key": KEY}, 200),
+            ({"x-api-key": KEY, "Authorization": "Bearer unused"}, 200),
+            ({"x-api-key": f"{KEY}x"}, 401),
+            ({"x-api-key": ""}, 401),
+        ]:
+            assert client.get("/v1/models", headers=headers).status_code == status
+
+
+def test_a_load_cannot_read_a_file_as_a_chat_template(guarded, tiny_model, tmp_path):
+    (secret := tmp_path / "secret").write_text("hunter2")
+    reply = guarded.post("/load", model=str(tiny_model), settings={"chat_template": str(secret)})
+    assert "--chat-template" in refusal(reply)["message"]
+    assert "hunter2" not in guarded.prompt()
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        json.dumps([0] * 300_001),
+        json.dumps({"a": [[]] * 400_000}),
+        '{"a": [NaN' + ",0" * 300_001 + "]}",
+        '{"a": [NaN' + f",{10**4000}" * 300 + "]}",
+    ],
+    ids=["not an object", "too many lists", "values beside NaN", "digits beside NaN"],
+)
+def test_arguments_count_even_if_the_server_cannot_parse_them(server, arguments):
+    function = {"name": "f", "arguments": arguments}
+    for call in ({"tool_calls": [{"function": function}]}, {"function_call": function}):
+        reply = server.post(CHAT, messages=[*HI, {"role": "assistant", **call}])
+        assert "keys and values" in refusal(reply)["message"]
 
 
 def test_the_client_knows_a_wrong_key(guarded):
@@ -159,8 +190,8 @@ def test_bodies_that_are_not_what_they_should_be(server, content, reason):
         (COMPLETIONS, "logit_bias", dict.fromkeys(map(str, range(5000)), "x")),
         (CHAT, "tools", [{}] * 513),
         (CHAT, "chat_template_kwargs", {"unused": "<" * 2_000_001}),
-        (CHAT, "tools", [tool({"enum": [0] * 300_000})]),
-        (CHAT, "tools", [tool({"enum": [10**4000] * 300})]),
+        (CHAT, "tools", [tool("f", {"enum": [0] * 300_000})]),
+        (CHAT, "tools", [tool("f", {"enum": [10**4000] * 300})]),
         (CHAT, "chat_template_kwargs", {"unused": [0] * 300_000}),
         (CHAT, "messages", [{**HI[0], "unused": [0] * 300_000}]),
         (CHAT, "messages", [called_with({"ids": [0] * 100_000})] * 3),
@@ -192,7 +223,8 @@ def test_punctuation_in_a_text_is_not_structure(server):
         ("guided_regex", {"guided_regex": "a" * 300_000}),
         ("guided_choice", {"guided_choice": [""] * 300_000}),
         ("structured_outputs", {"structured_outputs": {"json": HUGE}}),
-        ("tools", {"tools": [tool(HUGE)], "tool_choice": "required"}),
+        ("tools", {"tools": [tool("f", HUGE)], "tool_choice": "required"}),
+        ("tools", {"tools": [tool("f", HUGE, strict=True)]}),
         (
             "response_format",
             {"response_format": {"type": "json_schema", "json_schema": {"schema": HUGE}}},

@@ -58,7 +58,8 @@ class Blocks:
         self._held_logprobs: list[Logprob] = []
 
     def add(self, delta: Delta) -> Iterator[BlockEvent]:
-        self._held_logprobs += delta.logprobs or ()
+        if delta.finish_reason != "stop" or isinstance(delta.stop_reason, str):  # not an end token
+            self._held_logprobs += delta.logprobs or ()
         for call in delta.tool_calls:
             if call.name is None:
                 yield from self._grow("call", call.arguments)

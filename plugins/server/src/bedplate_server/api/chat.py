@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from bedplate import Completion, Delta, Output, ToolCall, ToolCallDelta
@@ -29,11 +30,11 @@ class ChatAnswer(ChoicesAnswer[ChatBody]):
         self.field_names |= {"prompt": "messages", "template_args": "chat_template_kwargs"}
         self._conversation = body.conversation(self.structure)
         self.params = self._make_params(
-            defaults,
-            logprobs=body.top_logprobs if body.logprobs else None,
-            thinking_token_budget=body.thinking_token_budget,
+            defaults, logprobs=body.top_logprobs if body.logprobs else None
         )
         self.num_sequences = self.params.n
+        self._shows_reasoning = body.include_reasoning and not body.reasoning.exclude
+        self._is_parallel = True
         self._last_arguments: dict[int, list[str] | None] = {}
         """For each choice that a stream has opened, the pieces of its last call's arguments."""
 
@@ -41,8 +42,11 @@ class ChatAnswer(ChoicesAnswer[ChatBody]):
         truncation = self._plan_truncation()
         max_len = MOST_TOKENS if truncation else None
         prompt = await self._conversation.encode(self.backend.engine, max_len)
-        if truncation:
+        if truncation and len(prompt) > truncation.most_tokens:
             prompt[:] = truncation.cut(prompt)  # in place, so that its reply is still parsed
+            if truncation.side == "right":  # Any reasoning that the template opened is cut off.
+                prompt.reply = replace(prompt.reply, start="start")
+        self._is_parallel = prompt.reply.is_parallel
         return [prompt]
 
     def _whole_choices(self, outputs: Sequence[Output]) -> list[Json]:
@@ -51,7 +55,7 @@ class ChatAnswer(ChoicesAnswer[ChatBody]):
             calls = completion.tool_calls
             message = {"role": "assistant", "content": None if calls else "", "refusal": None}
             choice = self._describe(completion, calls[-1].arguments if calls else None)
-            choices.append({"message": message | _write_parts(completion), **choice})
+            choices.append({"message": message | self._write_parts(completion), **choice})
         return choices
 
     def _chunk_choices(self, index: int, delta: Delta) -> Iterator[Json]:
@@ -64,7 +68,7 @@ class ChatAnswer(ChoicesAnswer[ChatBody]):
                 pieces = []
             pieces.append(call.arguments)
         self._last_arguments[index] = pieces
-        added = _write_parts(delta)
+        added = self._write_parts(delta)
         if added or delta.logprobs or delta.finish_reason:
             arguments = "".join(pieces) if pieces and delta.finish_reason else None
             yield {"delta": added, **self._describe(delta, arguments)}
@@ -72,8 +76,12 @@ class ChatAnswer(ChoicesAnswer[ChatBody]):
     def _describe(self, part: Completion | Delta, last_arguments: str | None) -> Json:
         logprobs = None
         if part.logprobs is not None:
-            # The token that ends a turn is no part of its content.
-            has_end_token = part.finish_reason == "stop" and not isinstance(part.stop_reason, str)
+            # The token that ends a turn is no part of its content. A reply that may have only one
+            # call ends with that call's own last token.
+            ends_with_call = last_arguments is not None and not self._is_parallel
+            has_end_token = isinstance(part.stop_reason, int) or (
+                part.finish_reason == "stop" and part.stop_reason is None and not ends_with_call
+            )
             entries = part.logprobs[:-1] if has_end_token else part.logprobs
             logprobs = chat_logprobs(entries, self.vocabulary)
         return {
@@ -87,17 +95,17 @@ class ChatAnswer(ChoicesAnswer[ChatBody]):
         details = {"reasoning_tokens": usage.reasoning_tokens}
         return {**super()._write_usage(usage), "completion_tokens_details": details}
 
-
-def _write_parts(part: Completion | Delta) -> Json:
-    """Return the fields of a message, or of a chunk's delta, that are not empty."""
-    fields: Json = {}
-    if part.reasoning:  # Clients differ in which of the two they read.
-        fields["reasoning_content"] = fields["reasoning"] = part.reasoning
-    if part.content:
-        fields["content"] = part.content
-    if part.tool_calls:
-        fields["tool_calls"] = [_write_call(call) for call in part.tool_calls]
-    return fields
+    def _write_parts(self, part: Completion | Delta) -> Json:
+        """Return the fields of a message, or of a chunk's delta, that are not empty."""
+        fields: Json = {}
+        if part.reasoning and self._shows_reasoning:
+            # DeepSeek's clients read the first name, and those of vLLM and OpenRouter the second.
+            fields["reasoning_content"] = fields["reasoning"] = part.reasoning
+        if part.content:
+            fields["content"] = part.content
+        if part.tool_calls:
+            fields["tool_calls"] = [_write_call(call) for call in part.tool_calls]
+        return fields
 
 
 def _write_call(call: ToolCall | ToolCallDelta) -> Json:

@@ -30,6 +30,15 @@ class _Toolbox(Body):
     tools: list[Tool]
 
 
+class Reasoning(Body):
+    """OpenRouter's object for what OpenAI and vLLM have as fields of their own."""
+
+    effort: str | None = None
+    enabled: bool | None = None
+    max_tokens: Annotated[int, Field(ge=0, lt=2**63)] | None = None
+    exclude: bool = False
+
+
 class ConversationFields(Body):
     """Messages and tools reach the engine as they were sent, since a template may print them."""
 
@@ -40,6 +49,7 @@ class ConversationFields(Body):
     tool_choice: SkipValidation[str | dict[str, Any]] = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
+    reasoning: Reasoning = Reasoning()
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
@@ -53,7 +63,9 @@ class ConversationFields(Body):
                     code="unsupported_value",
                 )
         read_body(_Toolbox, {"tools": self.tools})
-        args = dict(self.chat_template_kwargs)
+        args, effort = dict(self.chat_template_kwargs), self._effort()
+        if effort is None and args.get("reasoning_effort") == "none":
+            effort = args.pop("reasoning_effort")  # Few templates would act on it themselves.
         if self.add_generation_prompt is not None:
             args.setdefault("add_generation_prompt", self.add_generation_prompt)
         return Conversation(
@@ -61,11 +73,22 @@ class ConversationFields(Body):
             tools=self.tools,
             tool_choice=self.tool_choice,
             parallel_tool_calls=self.parallel_tool_calls,
-            reasoning_effort=self.reasoning_effort,
+            reasoning_effort=effort,
             continue_final_message=self.continue_final_message,
             template_args=args,
             structure=structure,
         )
+
+    def _effort(self) -> str | None:
+        reasoning = self.reasoning
+        off = "none" if reasoning.enabled is False else None
+        efforts = {self.reasoning_effort, reasoning.effort, off} - {None}
+        if len(efforts) > 1:
+            raise ApiError(
+                "reasoning_effort, reasoning.effort and reasoning.enabled disagree. Send only one.",
+                "reasoning",
+            )
+        return efforts.pop() if efforts else "medium" if reasoning.enabled else None
 
 
 class ChatBody(GenerationBody, ConversationFields):
@@ -79,6 +102,7 @@ class ChatBody(GenerationBody, ConversationFields):
         "function_call": ("none",),
         "functions": ([],),
         "modalities": (["text"],),
+        "moderation": (),
         "verbosity": ("medium",),
         "web_search_options": (),
     }
@@ -87,3 +111,9 @@ class ChatBody(GenerationBody, ConversationFields):
     logprobs: bool = False
     top_logprobs: NumAlternatives = 0
     thinking_token_budget: SkipValidation[int | None] = None
+    include_reasoning: bool = True
+
+    def sampling(self) -> dict[str, Any]:
+        budget = self.thinking_token_budget
+        budget = self.reasoning.max_tokens if budget is None else budget
+        return {**super().sampling(), "thinking_token_budget": budget}

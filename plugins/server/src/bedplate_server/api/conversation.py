@@ -11,6 +11,7 @@ from typing import Any
 from bedplate import AsyncEngine, ChatPrompt, ContextLengthError, RequestError
 from bedplate_server.api.bodies import parse_object
 from bedplate_server.api.errors import ApiError
+from bedplate_server.api.sampling import check_grammar_size
 from bedplate_server.api.sizes import count_digits, count_punctuation, walk
 from bedplate_server.api.truncation import MOST_CHARACTERS
 
@@ -38,6 +39,17 @@ class Conversation:
     template_args: dict[str, Any] = field(default_factory=dict)
     structure: dict[str, Any] | None = None
     """What the reply's text must match, as the `structured` plugin takes it."""
+
+    def __post_init__(self) -> None:
+        """Refuse a tool that is too large for its grammar now, before the request is queued."""
+        for tool in self.tools:
+            match tool, self.tool_choice:
+                case _, "none":
+                    return
+                case {"function": {"parameters": schema, "name": name} as function}, choice:
+                    named = {"type": "function", "function": {"name": name}}
+                    if function.get("strict") or choice in ("required", named):
+                        check_grammar_size([schema], "tools")
 
     async def encode(self, engine: AsyncEngine, max_len: int | None = None) -> ChatPrompt:
         """Check the limits, and return the prompt. `max_len` defaults to the context."""
@@ -95,8 +107,8 @@ class _Budget:
             self.spend(parse_object(data, "text"), "messages")
         except ApiError:
             # It may only be cut short, which is allowed. Count the most that a parser could find.
-            marks = sum(count_punctuation(data)) if len(data) > 100 else len(data)
-            self._take(marks, len(data) - len(data.translate(None, b"0123456789")), "messages")
+            num_digits = len(data) - len(data.translate(None, b"0123456789"))
+            self._take(sum(count_punctuation(data)), num_digits, "messages")
 
     def _take(self, num_values: int, num_digits: int, param: str) -> None:
         self._values_left -= num_values

@@ -43,9 +43,10 @@ class StreamOptions(Body):
 
 
 class NamedSchema(Body):
-    IGNORED = frozenset({"name", "description", "strict"})
+    IGNORED = frozenset({"name", "description"})
 
-    json_schema: dict[str, Any] = Field(alias="schema")
+    json_schema: dict[str, Any] = Field(alias="schema", default_factory=lambda: {"type": "object"})
+    strict: bool = False
 
 
 class ResponseFormat(Body):
@@ -59,7 +60,7 @@ class ResponseFormat(Body):
                 "response_format",
             )
         if self.json_schema:
-            return {"json": self.json_schema.json_schema}
+            return {"json": self.json_schema.json_schema, "strict": self.json_schema.strict}
         return {"json_object": True} if self.type == "json_object" else None
 
 
@@ -69,6 +70,7 @@ class GenerationBody(SamplingFields):
             "metadata",
             "prediction",
             "prompt_cache_key",
+            "prompt_cache_options",
             "prompt_cache_retention",
             "request_id",
             "safety_identifier",

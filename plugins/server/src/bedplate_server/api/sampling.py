@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from bedplate import RequestError, SamplingParams
@@ -24,7 +24,7 @@ def make_sampling_params(
     What neither gives is left unset, for the engine to take from the checkpoint.
     """
     if structure:
-        _check_grammar_size(structure)
+        check_grammar_size(structure.values(), "extra")
     values = dict(defaults)
     for name, value in fields.items():
         if isinstance(value, list | dict):
@@ -46,12 +46,12 @@ def _check_entries(name: str, entries: list[Any] | dict[str, Any]) -> None:
             SamplingParams(**{name: part})
 
 
-def _check_grammar_size(structure: Mapping[str, Any]) -> None:
+def check_grammar_size(sources: Iterable[Any], param: str) -> None:
     """Refuse early what is surely too large. The plugin has to write it out to know its size."""
-    parts = itertools.chain.from_iterable(map(walk, structure.values()))
+    parts = itertools.chain.from_iterable(map(walk, sources))
     sizes = (max(len(part) if isinstance(part, str) else count_digits(part), 1) for part in parts)
     if any(total > MOST_GRAMMAR_BYTES for total in itertools.accumulate(sizes)):
         raise RequestError(
             f"The grammar has too many bytes: the limit is {MOST_GRAMMAR_BYTES}. Shorten it.",
-            "extra",
+            param,
         )

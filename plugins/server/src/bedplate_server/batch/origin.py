@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from bedplate import SamplingParams
+from bedplate import SamplingParams, SettingsError
 from bedplate.plugin import Config
 
 
@@ -50,6 +51,16 @@ def decisive_settings(config: Config, defaults: SamplingParams) -> dict[str, Any
         "dtype": config.dtype,
         "quantization": config.settings.quantization,
         "kv_cache_dtype": "fp8" if config.kv_cache_dtype == "fp8" else None,
+        "chat_template": _digest_template(config.settings.chat_template),
         **defaults.model_dump(mode="json", exclude_unset=True, exclude={"seed", "cache_salt"}),
     }
     return {name: value for name, value in settings.items() if value is not None}
+
+
+def _digest_template(path: Path | None) -> str | None:
+    """Return a digest of the file's text, since its path says nothing of what it holds."""
+    if path is None:
+        return None
+    if not path.is_file():  # The engine has read it, and a pipe would now seem empty.
+        raise SettingsError(f"The chat template {path} is not a regular file. Save it as one.")
+    return f"sha256:{hashlib.sha256(path.read_text(encoding='utf-8-sig').encode()).hexdigest()}"

@@ -13,6 +13,7 @@ from typing import Any, BinaryIO, Self
 
 from bedplate import SettingsError
 from bedplate_server.api.bodies import to_json
+from bedplate_server.api.endpoints import write_error
 from bedplate_server.api.errors import ApiError
 from bedplate_server.batch.lines import Line
 from bedplate_server.batch.origin import Origin
@@ -36,6 +37,7 @@ class OutputFile:
         self.origin: Origin | None = None
         """That of the records, once any is known. Those of version 1 name none."""
         self._origin_place = 0
+        self._version_1_place = 0
         self._kept_bytes = 0
         self._warnings: list[str] = []
         self._is_new = not path.exists()
@@ -79,6 +81,9 @@ class OutputFile:
         """Drop all but the kept records, unless they have another origin. None: no model ran."""
         if origin and self.origin and (problem := self.origin.difference_from(origin)):
             raise self._cannot_resume(self._origin_place, problem)
+        if origin and self._version_1_place and "chat_template" in origin.settings:
+            problem = "was made with the model's own chat template. To go on, drop --chat-template"
+            raise self._cannot_resume(self._version_1_place, problem)
         for warning in self._warnings:
             log.warning(warning)
         self.origin = origin
@@ -141,6 +146,7 @@ class OutputFile:
                     f"is in format version {version}, which needs a newer Bedplate"
                 )
             case {"version": 1, "model": model}:
+                self._version_1_place = self._version_1_place or place
                 problem = self._name_problem(model) or _line_problem(record, line)
             case {"version": 2, "model_sha256": str(checksum), "settings": dict(settings)}:
                 origin = Origin(checksum, settings)
@@ -186,7 +192,12 @@ def _make_record(outcome: Outcome, model: str, origin: Origin) -> dict[str, Any]
     response = error = None
     if isinstance(reply, ApiError):
         code = reply.code or ("invalid_request" if reply.status < 500 else "server_error")
-        error = {"code": code, "message": f"Line {line.number}: {reply}", "param": reply.param}
+        error = {
+            "code": code,
+            "message": f"Line {line.number}: {reply}",
+            "param": reply.param,
+            "body": write_error(outcome.url, reply),
+        }
     else:
         response = {
             "status_code": 200,

@@ -35,11 +35,13 @@ class Outcome:
     line: Line
     custom_id: str | int | None
     reply: dict[str, Any] | ApiError
+    url: str = ""
+    """With an error, the endpoint that the line asked for, if it got so far."""
 
 
 async def answer_line(backend: Backend, line: Line, defaults: Mapping[str, Any]) -> Outcome:
     """A fault of the line is its outcome. A fault of the engine is raised, and ends the batch."""
-    custom_id = None
+    custom_id, url = None, ""
     try:
         fields = _parse(line)
         custom_id = _take_id(fields)
@@ -65,7 +67,7 @@ async def answer_line(backend: Backend, line: Line, defaults: Mapping[str, Any])
         if backend.engine.closed:
             raise
         log.debug(f"Line {line.number}: {''.join(traceback.format_exception(error))}")
-        return Outcome(line, custom_id, as_api_error(error))
+        return Outcome(line, custom_id, as_api_error(error), url)
 
 
 def _parse(line: Line) -> dict[str, Any]:

@@ -62,6 +62,13 @@ def add_admin_routes(
     async def load(body: LoadBody) -> dict[str, str]:
         for name in body.settings.keys() & {"self", "model", "progress"}:
             raise ApiError(f"Unknown setting {name!r}. Leave it out.", "settings")
+        if body.settings.get("chat_template") is not None:
+            # Any file is a valid template, and /tokenize would then give its text away.
+            raise ApiError(
+                "A request cannot name a file as chat_template. Start the server with "
+                "--chat-template, or put a chat_template.jinja in the model's folder.",
+                "settings",
+            )
         names = [body.served_model_name] if body.served_model_name else fixed_names or [body.model]
         async with swapping:
             with refusing_bad_timing():
