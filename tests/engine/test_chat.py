@@ -20,7 +20,7 @@ TOOLS = [{"type": "function", "function": {"name": "wéather", "description": "a
 HELPERS = """{{ bos_token }}{{ strftime_now('%%') }}{{ mood }}{{ documents is none }}
 {% set seen = namespace(count=0) %}
 {% for message in messages %}
-    {% if message.role == 'system' %}{% continue %}{% endif %}
+    {% if message.role == 'system' %}{{ message.content }}{% continue %}{% endif %}
     {% set seen.count = seen.count + 1 %}
     {% generation %}{{ message.content | trim }}{{ 'tool_calls' in message }}{% endgeneration %}
     {% if seen.count == 2 %}{% break %}{% endif %}

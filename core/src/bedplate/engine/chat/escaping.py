@@ -16,6 +16,7 @@ from typing import Any
 import tokenizers
 
 from bedplate.engine.chat.markers import Markers
+from bedplate.engine.chat.messages import Call, Message
 from bedplate.engine.tokenizer import Tokenizer, encode_with, encode_within
 from bedplate.plugin import ContextLengthError, RequestError
 
@@ -61,9 +62,28 @@ class Escaper:
             param,
         )
 
-    def escape_role(self, role: str) -> str:
-        """A template may make a role's marker by bracketing its name."""
-        return self._pattern.sub(lambda found: self._placeholder(found[0]), str.__str__(role))
+    def escape_message(self, message: Message) -> Message:
+        escape = partial(self.escape, param="messages")
+        content = escape(message.content, is_generated=message.role == "assistant")
+        calls = (
+            Call(
+                escape(call.id),
+                escape(call.name),
+                escape(call.arguments),
+                call.result and self.escape_message(call.result),
+            )
+            for call in message.calls
+        )
+        # A template may make a role's marker by bracketing its name.
+        role = self._pattern.sub(lambda it: self._placeholder(it[0]), str.__str__(message.role))
+        return Message(
+            role=role,
+            content=tuple(content) if isinstance(content, list) else content,
+            reasoning=escape(message.reasoning, is_generated=True),
+            calls=tuple(calls),
+            call_id=escape(message.call_id),
+            extra=escape(message.extra),
+        )
 
     def restore(self, text: str) -> str:
         originals = {index: original for original, index in self._indices.items()}

@@ -8,12 +8,15 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Iterable, Mapping
-from itertools import groupby
+from itertools import groupby, product
 from os.path import commonprefix
 
-from bedplate.engine.chat.probes import ASSISTANT_TEXT, OTHER_TEXT, TemplateProbe
+from bedplate.engine.chat.messages import Message
+from bedplate.engine.chat.probes import TemplateProbe
+from bedplate.engine.chat.samples import STEM, TOOL_NAME, sample
 from bedplate.engine.tokenizer import Tokenizer
 
+_ASSISTANT_TEXT, _OTHER_TEXT = "\0assistant\0", "\0other\0"
 _PUNCTUATION = re.compile(r"[^\w\s▁'-]")  # No plain word has any.
 _LETTER = re.compile(r"[^\W\d_]")
 _TAG = re.compile(r"</?(.*?)\s*/?>")
@@ -54,10 +57,16 @@ class Markers:
         return [self.ids[spelling] for spelling in self.pattern.findall(text)]
 
 
-def find_markers(tokenizer: Tokenizer, words: Collection[str], probe: TemplateProbe) -> Markers:
-    """`words` are the template's own strings."""
+def find_markers(tokenizer: Tokenizer, probe: TemplateProbe, offering: TemplateProbe) -> Markers:
+    """`offering` renders with tools, and `probe` without."""
     added = tokenizer.backend.get_added_tokens_decoder()
-    prompts = list(probe.prompts())
+    words = probe.template.words
+    # Between them, these have a turn of every role.
+    starts = ["user", "system user", "developer user", "user call", "user call+text"]
+    prompts = [
+        _mark_speakers(each, sample(*start.split(), *end))
+        for start, end, each in product(starts, ((), ("assistant", "user")), (probe, offering))
+    ]
     written = "\n".join([*words, *prompts])
     special = {token.content for token in added.values() if token.special}
     special.update(tokenizer.named_tokens.values())
@@ -68,7 +77,19 @@ def find_markers(tokenizer: Tokenizer, words: Collection[str], probe: TemplatePr
         for token_id, token in added.items()
         if token.content in special or _is_structure(token.content, written)
     }
-    return Markers(ids, _generated(ids, prompts, probe) - special, words)
+    return Markers(ids, _generated(ids, prompts, probe, offering) - special, words)
+
+
+def _mark_speakers(probe: TemplateProbe, messages: list[Message]) -> str:
+    """Return a sample's prompt, with one text for the assistant's words and one for the rest."""
+    prompt = probe.prompt(messages).replace(TOOL_NAME, "f")
+    for message in messages:
+        if message.role == "assistant" and message.text:
+            prompt = prompt.replace(message.text, _ASSISTANT_TEXT)
+        for call in message.calls:
+            assert not isinstance(call.arguments, str)
+            prompt = prompt.replace(call.arguments["key"], "")
+    return re.sub(rf"{STEM}\d\d", _OTHER_TEXT, prompt)
 
 
 def _any_of(spellings: Iterable[str]) -> re.Pattern[str]:
@@ -104,15 +125,21 @@ def _partner(spelling: str) -> str:
     return spelling[0] + (spelling[2:] if _closes(spelling) else "/" + spelling[1:])
 
 
-def _generated(ids: Collection[str], prompts: list[str], probe: TemplateProbe) -> set[str]:
+def _generated(
+    ids: Collection[str], prompts: list[str], probe: TemplateProbe, offering: TemplateProbe
+) -> set[str]:
     """Return the markers of tool calls, and the pairs that frame nobody's turn."""
     find = _any_of(ids).findall
-    plain = set(find("".join(probe.plain_prompts())))
-    calls = set(find("".join(probe.calling_prompts()))) - plain
-    framing = set(find(probe.offering_prompt())) - plain - set(map(_partner, plain))
+    talk = sample("user", "assistant", "user")
+    plain = set(find(probe.prompt(talk[:2]) + probe.prompt(talk)))
+    calls: set[str] = set()
+    for kind in ("call", "call+text", "calls", "calls+text"):  # Some markers only follow a second.
+        user, turn = sample("user", kind)
+        calls |= set(find(probe.prompt([user, turn.without_results()]))) - plain
+    framing = set(find(offering.prompt(talk[:1]))) - plain - set(map(_partner, plain))
     for prompt in prompts:
-        for gap in prompt.split(OTHER_TEXT)[:-1]:
-            _, is_after_assistant, end = gap.rpartition(ASSISTANT_TEXT)
+        for gap in prompt.split(_OTHER_TEXT)[:-1]:
+            _, is_after_assistant, end = gap.rpartition(_ASSISTANT_TEXT)
             found = find(end)
             if not is_after_assistant:
                 # The template's own instructions may mention any marker. Only the last can open

@@ -12,7 +12,8 @@ from bedplate.plugin import ReplySpec, RequestError, Tool
 Conversation: TypeAlias = Sequence[Mapping[str, Any]]
 Tools: TypeAlias = Sequence[Mapping[str, Any]]
 
-_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+_CONTINUE = "continue_final_message"
 
 
 class ChatPrompt(list[int]):
@@ -49,15 +50,26 @@ class ChatOptions:
         tools = () if self.tools is None else self.tools
         if not isinstance(tools, list | tuple) or not all(isinstance(t, Mapping) for t in tools):
             raise RequestError("tools must be a list of dicts, each a tool's JSON schema.", "tools")
-        for name in ("parallel_tool_calls", "continue_final_message"):
+        for name in ("parallel_tool_calls", _CONTINUE):
             if not isinstance(value := getattr(self, name), bool):
                 raise RequestError(f"{name} is {reprlib.repr(value)}. Pass True or False.", name)
-        if self.reasoning_effort not in (None, *_EFFORTS):
+        if self.reasoning_effort not in (None, *EFFORTS):
             raise RequestError(
                 f"reasoning_effort is {reprlib.repr(self.reasoning_effort)}. Give one of "
-                f"{', '.join(_EFFORTS)}.",
+                f"{', '.join(EFFORTS)}.",
                 "reasoning_effort",
             )
+        _check_template_args(self.variables)
+
+    @property
+    def variables(self) -> Mapping[str, Any]:
+        """What the caller gives the template."""
+        return {} if self.template_args is None else self.template_args
+
+    @property
+    def is_continued(self) -> bool:
+        """Whether the reply carries on the last message."""
+        return self.continue_final_message or self.variables.get(_CONTINUE) is True
 
     def choose_tools(self) -> tuple[tuple[Tool, ...], bool]:
         """Return the tools that the reply may call, and whether it must call one."""
@@ -75,7 +87,7 @@ class ChatOptions:
                 "type": "allowed_tools",
                 "allowed_tools": {"mode": "auto" | "required" as mode, "tools": [*allowed]},
             }:
-                names = [_function_of(tool).get("name", "") for tool in allowed]
+                names = [function_of(tool).get("name", "") for tool in allowed]
             case _:
                 raise RequestError(
                     f"Invalid tool_choice={reprlib.repr(self.tool_choice)}. Send 'none', 'auto', "
@@ -102,7 +114,20 @@ class ChatOptions:
         return self.parallel_tool_calls and not is_named
 
 
-def _function_of(tool: Any) -> Mapping[str, Any]:
+def _check_template_args(args: Any) -> None:
+    if not isinstance(args, Mapping) or not all(isinstance(name, str) for name in args):
+        raise RequestError("template_args must be a dict, by variable name.", "template_args")
+    for name in ("messages", "tools"):
+        if name in args:
+            raise RequestError(
+                f"template_args cannot set {name!r}. Pass it as its own argument.", "template_args"
+            )
+    if not isinstance(args.get(_CONTINUE), bool | None):
+        raise RequestError(f"{_CONTINUE} in template_args must be True or False.", "template_args")
+
+
+def function_of(tool: Any) -> Mapping[str, Any]:
+    """Return a tool's name, description and parameters, whether or not it wraps them."""
     function = tool.get("function", tool) if isinstance(tool, Mapping) else None
     return function if isinstance(function, Mapping) else {}
 
@@ -110,7 +135,7 @@ def _function_of(tool: Any) -> Mapping[str, Any]:
 def _read_tools(tools: Tools) -> dict[str, Tool]:
     """A tool without a name means something only to the template."""
     found: dict[str, Tool] = {}
-    for function in map(_function_of, tools):
+    for function in map(function_of, tools):
         name, parameters = function.get("name"), function.get("parameters")
         if not (name and isinstance(name, str)):
             continue

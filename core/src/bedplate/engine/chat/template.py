@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from datetime import datetime
 from functools import cached_property
@@ -17,14 +17,15 @@ import jinja2.parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from bedplate.models.tokenizer.config import read_optional_json
-from bedplate.plugin import ModelError, RequestError
+from bedplate.plugin import ModelError, RequestError, SettingsError
 
 
 class ChatTemplate:
     """Reads its files at once, and compiles on first use: a broken template spoils only chat."""
 
     def __init__(self, folder: Path, replacement: Path | None = None) -> None:
-        sources = {"default": _read_text(replacement)} if replacement else _read_sources(folder)
+        """`replacement` is a file to use in place of the checkpoint's. It is checked at once."""
+        sources = {"default": _read_given(replacement)} if replacement else _read_sources(folder)
         self._sources = {name: text for name, text in sources.items() if text.strip()}
         self._compiled: dict[str, jinja2.Template] = {}
 
@@ -38,7 +39,7 @@ class ChatTemplate:
         return "\n".join(self._sources.values())
 
     def render(self, variables: Mapping[str, Any]) -> str:
-        has_tools = variables["tools"] is not None
+        has_tools = bool(variables["tools"])
         template = self._get("tool_use" if has_tools and "tool_use" in self._sources else "default")
         try:
             return template.render(variables)
@@ -50,20 +51,29 @@ class ChatTemplate:
     @cached_property
     def words(self) -> frozenset[str]:
         """Every literal string in the templates, and every attribute that they read."""
-        found: set[Any] = set()
+        found = [node.value for node in self._nodes if isinstance(node, jinja2.nodes.Const)]
+        found += [node.data for node in self._nodes if isinstance(node, jinja2.nodes.TemplateData)]
+        found += [node.attr for node in self._nodes if isinstance(node, jinja2.nodes.Getattr)]
+        return frozenset(word for word in found if isinstance(word, str))
+
+    @cached_property
+    def variables(self) -> frozenset[str]:
+        """The name of every variable in the templates."""
+        return frozenset(node.name for node in self._nodes if isinstance(node, jinja2.nodes.Name))
+
+    @cached_property
+    def _nodes(self) -> list[jinja2.nodes.Node]:
+        nodes: list[jinja2.nodes.Node] = []
         for source in self._sources.values():
             with suppress(jinja2.TemplateSyntaxError):  # `render` reports it.
-                tree = _make_environment().parse(source)
-                found.update(node.value for node in tree.find_all(jinja2.nodes.Const))
-                found.update(node.data for node in tree.find_all(jinja2.nodes.TemplateData))
-                found.update(node.attr for node in tree.find_all(jinja2.nodes.Getattr))
-        return frozenset(word for word in found if isinstance(word, str))
+                nodes += _make_environment().parse(source).find_all(jinja2.nodes.Node)
+        return nodes
 
     def _get(self, name: str) -> jinja2.Template:
         if name not in self._sources:
             raise RequestError(
                 "This model has no default chat template. Give it a plain prompt, use an "
-                "instruction-tuned model, or put a chat_template.jinja in its folder.",
+                "instruction-tuned model, or give a template with --chat-template.",
                 "messages",
             )
         if name not in self._compiled:
@@ -75,6 +85,28 @@ class ChatTemplate:
                     "Put a correct chat_template.jinja in its folder."
                 ) from error
         return self._compiled[name]
+
+
+def _read_given(path: Path) -> str:
+    if path.suffix == ".json":
+        raise SettingsError(f"{path} is a JSON file. Give a file with only the Jinja template.")
+    try:
+        source = path.expanduser().read_text(encoding="utf-8-sig")
+        _make_environment().from_string(source)
+    except OSError as error:
+        problem = f"cannot be read: {error.strerror}. Give the path of a Jinja file"
+    except UnicodeDecodeError:
+        problem = "is not UTF-8 text. Save it as UTF-8"
+    except jinja2.TemplateSyntaxError as error:
+        problem = f"is broken at line {error.lineno}: {str(error.message).rstrip('.')}. Correct it"
+    else:
+        if not source.strip():
+            problem = "is empty. Put a Jinja template in it"
+        elif "messages" not in source:
+            problem = "never reads `messages`. Give a Jinja template that writes them out"
+        else:
+            return source
+    raise SettingsError(f"The chat template {path} {problem}.")
 
 
 def _read_sources(folder: Path) -> dict[str, str]:
@@ -141,6 +173,7 @@ def _to_json(
     sort_keys: bool = False,
 ) -> str:
     """jinja2's own filter sorts keys and escapes HTML, which no model was trained on."""
+    value = list(value) if isinstance(value, Iterator) else value  # as the filter `map` gives
     return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )

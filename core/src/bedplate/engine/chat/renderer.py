@@ -1,0 +1,122 @@
+"""Renders one request with a chat template: its history, its tools and its options."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from bedplate.engine.chat.escaping import Escaper
+from bedplate.engine.chat.history import HistoryAdapter
+from bedplate.engine.chat.messages import Message
+from bedplate.engine.chat.options import ChatOptions, Tools, function_of
+from bedplate.engine.chat.probes import TemplateProbe
+from bedplate.engine.chat.reasoning import EffortVariables
+from bedplate.engine.chat.tools import (
+    describe_tools,
+    find_tools_place,
+    offer_tools,
+    read_tools,
+    simplify_tools,
+)
+from bedplate.plugin import ReplyFormat, RequestError
+
+
+class ChatRenderer:
+    """Renders the requests that have tools, or those that have none, as its probe does."""
+
+    def __init__(self, probe: TemplateProbe, format: ReplyFormat) -> None:
+        self.effort = EffortVariables(probe)
+        self._probe = probe
+        self._format = format
+        self._history = HistoryAdapter(probe, format)
+
+    def render(self, messages: list[Message], options: ChatOptions, escaper: Escaper) -> str:
+        """Return the prompt, with the caller's text still escaped."""
+        messages = [escaper.escape_message(message) for message in messages]
+        given = read_tools(options.tools or ())
+        tools = escaper.escape(given, "tools")
+        if tools and self._probe.is_chat and not self._tools_place:
+            messages = self._describe_tools(given, options, escaper, messages)
+        variables = self.effort.choose(options.reasoning_effort, options.variables)
+        for name, value in options.variables.items():
+            variables[name] = escaper.escape(value, "template_args")
+        try:
+            if options.is_continued:
+                return self._render_open(messages, tools, variables)
+            return self._render(messages, tools, variables)
+        except RequestError as error:  # The template's complaint may quote the caller's text.
+            error.args = (escaper.restore(str(error)),)
+            raise
+
+    @cached_property
+    def _tools_place(self) -> str | None:
+        return find_tools_place(self._probe)
+
+    def _describe_tools(
+        self, tools: Tools, options: ChatOptions, escaper: Escaper, messages: list[Message]
+    ) -> list[Message]:
+        """A model whose template ignores tools would not call one unless it is made to."""
+        callable_tools, is_call_forced = options.choose_tools()
+        if not callable_tools:
+            return messages
+        if not is_call_forced:
+            raise RequestError(
+                "This model's chat template ignores tools, so the model would never see them. "
+                "Force a call with tool_choice 'required' or a function's name, or give a template "
+                "that reads tools with --chat-template.",
+                "tools",
+            )
+        names = [tool.name for tool in callable_tools]
+        functions = [each for each in map(function_of, tools) if each.get("name") in names]
+        return describe_tools(self._format, escaper.escape(functions, "tools"), messages)
+
+    def _render_open(
+        self, messages: list[Message], tools: Tools, variables: Mapping[str, Any]
+    ) -> str:
+        """Return the prompt up to the end of the last message's text, as transformers cuts it."""
+        last = messages[-1]
+        if last.role != "assistant" or last.calls:
+            raise RequestError(
+                "continue_final_message needs a last message that is the assistant's and has no "
+                "tool calls. Add one, or leave the option out.",
+                "continue_final_message",
+            )
+        # The space after the tag shows whether the template trims the text.
+        tag = f"{secrets.randbits(96):029d}"
+        content: str | tuple[str, ...] = f"{last.text}{tag} "
+        if isinstance(last.content, tuple):
+            content = (*last.content[:-1], f"{last.content[-1]}{tag} ")
+        messages = [*messages[:-1], replace(last, content=content)]
+        text = self._render(messages, tools, {**variables, "add_generation_prompt": False})
+        prompt, is_shown, rest = text.rpartition(tag)
+        if not is_shown:
+            raise RequestError(
+                "The model's chat template leaves out the last message, so it cannot be continued.",
+                "continue_final_message",
+            )
+        return prompt if rest.startswith(" ") else prompt.rstrip()
+
+    def _render(self, messages: list[Message], tools: Tools, variables: Mapping[str, Any]) -> str:
+        try:
+            return self._render_once(messages, tools, variables)
+        except RequestError:
+            # No probe could try every schema, so a tool is changed only once the template fails.
+            simpler = simplify_tools(self._probe, tools)
+            if simpler == tools:
+                raise
+            return self._render_once(messages, simpler, variables)
+
+    def _render_once(
+        self, messages: list[Message], tools: Tools, variables: Mapping[str, Any]
+    ) -> str:
+        probe = self._probe
+        offered: dict[str, Any] = {}
+        if tools:
+            messages, offered = offer_tools(self._tools_place, tools, messages)
+        written = probe.form.write(self._history.adapt(messages))
+        return probe.template.render(
+            {**probe.variables(), **offered, **variables, "messages": written}
+        )
