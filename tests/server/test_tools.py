@@ -1,5 +1,6 @@
 """Tool calls on /v1/chat/completions. `turn` also checks that a stream adds up to the same."""
 
+import contextlib
 import json
 from enum import Enum
 from pathlib import Path
@@ -198,11 +199,12 @@ def test_slow_grammars_for_tools_hold_up_nobody(qwen3_server):
 
     (qwen3_server.folder / "slow").touch()
     try:
-        for number in range(12):
-            fields = {"tools": [tool(f"slow{number}", {})], "tool_choice": "required"}
-            with qwen3_server.send_and_wait(CHAT, messages=HI, **fields):
-                wait_for(lambda number=number: num_compiling() > min(number, 7))
-                assert qwen3_server.turn("Hello").content == "Hello"
+        with contextlib.ExitStack() as connections:
+            for number in range(40):  # more than the server has threads
+                fields = {"tools": [tool(f"slow{number}", {})], "tool_choice": "required"}
+                connections.enter_context(qwen3_server.send_and_wait(CHAT, messages=HI, **fields))
+            wait_for(lambda: num_compiling() >= 8)
+            assert qwen3_server.turn("Hello").content == "Hello"
         assert num_compiling() == 8
     finally:
         (qwen3_server.folder / "slow").unlink()
