@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from bedplate.plugin import CallSyntax, Tool, split_pattern
-from bedplate_server.structured.lark import SOME_SPACE, SPACE, Lark, any_of, json_rule, quote
+from bedplate_server.structured.lark import (
+    SOME_SPACE,
+    SPACE,
+    Lark,
+    any_of,
+    json_rule,
+    quote,
+    quote_json,
+)
 from bedplate_server.structured.notations import Quoted, Tagged
 from bedplate_server.structured.schemas import CleanSchema
+from bedplate_server.structured.shapes import SchemaError
 
 _WORD = "/[A-Za-z0-9]{0,32}/"
 
@@ -49,37 +57,41 @@ class Calls:
         self.sign = (before + first).strip()
         """The text by which the parser knows them. If there is none, they must open the reply."""
         self.opening = lark.spaced(before + first).strip()
-        one = lark.rule(any_of(map(self._call, tools)), self._closing(self._tail))
-        more = ""
+        self._between = ""
         if is_parallel and syntax.separator is not None:
-            between = self._tail[len(self._tail.rstrip()) :] + syntax.separator + first
-            more = f"({lark.terminal(SPACE, lark.spaced(between.lstrip()))} {one})*"
-        self.rest = lark.rule(one, more, self._closing(self._after))
-        is_repeat = syntax.around == "$calls" and not (syntax.separator or "").strip()
-        self.rest_in_text = one if is_repeat and self.sign else self.rest
+            self._between = lark.terminal(SPACE, lark.spaced((syntax.separator + first).lstrip()))
+        one = lark.rule(any_of(map(self._call, tools)), self._closing(self._tail))
+        self.rest = self._repeat(one)
+        is_loose = syntax.around == "$calls" and not (syntax.separator or "").strip()
+        self.rest_in_text = one if is_loose else self.rest
         """As `rest`, where text and more calls may follow."""
 
-    def write_bare(self) -> str:
-        """Return a rule for a call with no sign, which parts from free text only after its name."""
-        lark, syntax, ways = self._lark, self._syntax, []
-        kind = lark.spaced('"type" : "function" , ')
-        for each in self._tools:
-            name = [quote(json.dumps(text, ensure_ascii=False)) for text in self._keys(each)]
+    def write_bare(self, space: str) -> str:
+        """Return a rule for calls with no sign, which part from text only after the tool's name."""
+        if self._body != "$json":
+            raise SchemaError("this model's calls have no marker to tell them from text")
+        lark, ways = self._lark, []
+        for held in self._tools:
+            name_key, name, arguments_key = map(quote_json, self._keys(held))
             head = lark.terminal(
-                f'{SPACE} "{{" {SPACE} ({kind})? {name[0]} {lark.spaced(" : ")} {name[1]}',
-                f"{lark.spaced(' , ')} {name[2]} {lark.spaced(' : ')}",
+                f"""{space} "{{" {SPACE} ({lark.spaced('"type" : "function" , ')})?""",
+                f"{name_key} {lark.spaced(' : ')} {name} {lark.spaced(' , ')}",
+                f"{arguments_key} {lark.spaced(' : ')}",
             )
-            ways.append(f"{head} {lark.rule(json_rule(each.schema.whole))}")
-        closing = self._closing(f" }}{self._tail}{syntax.around.split('$calls')[1]}")
-        return lark.rule(any_of(ways), closing)
+            ways.append(f"{head} {lark.rule(json_rule(held.schema.whole))}")
+        return self._repeat(lark.rule(any_of(ways), self._closing(f"}} {self._tail}")))
+
+    def _repeat(self, one: str) -> str:
+        more = f"({self._between} {one})*" if self._between else ""
+        return self._lark.rule(one, more, self._closing(self._after))
 
     def _keys(self, held: HeldTool) -> tuple[str, str, str]:
         return self._syntax.name_key, held.tool.name, self._syntax.arguments_key
 
     def _closing(self, text: str) -> str:
         """Whitespace at its end is left to what follows."""
-        space = SPACE if self._syntax.parameter and text.strip() else ""
-        return self._lark.terminal(space, self._lark.spaced(text.rstrip()))
+        words = self._lark.spaced(text.strip())
+        return words and self._lark.terminal(SPACE, words)
 
     def _call(self, held: HeldTool) -> str:
         lark, syntax, schema = self._lark, self._syntax, held.schema

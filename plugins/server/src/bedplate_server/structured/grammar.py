@@ -94,11 +94,18 @@ def _write_once(order: _Order) -> str:
         )
         if not fault:
             return grammar
+        if not _may_pass_with_less(fault):
+            break
     raise RequestError(
         f"The structured output's schema or pattern cannot be used: {fault}. "
         "Correct or simplify it.",
         "extra",
     )
+
+
+def _may_pass_with_less(fault: str) -> bool:
+    """Whether to try again without the doubtful keywords. A schema that nothing fits stays bad."""
+    return not (fault.startswith(TOO_COMPLEX) or "Unsatisfiable" in fault)
 
 
 def _attempt(write: Callable[[], str], cache_salt: str | None) -> tuple[str, str]:
@@ -163,7 +170,7 @@ class _ToolTrial:
             )
         if half := len(tools) // 2:
             return self.hold(tools[:half]) + self.hold(tools[half:])
-        if not (tools[0].is_strict or is_cautious or fault.startswith(TOO_COMPLEX)):
+        if not (tools[0].is_strict or is_cautious) and _may_pass_with_less(fault):
             return self.hold(tools, is_cautious=True)
         raise RequestError(
             f"The schema of the tool {reprlib.repr(tools[0].name)} cannot be used: {fault}. "

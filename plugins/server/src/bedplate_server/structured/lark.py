@@ -42,6 +42,11 @@ def quote(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")  # Lark needs the escape.
 
 
+def quote_json(text: str) -> str:
+    """Return a literal for the JSON string of a text."""
+    return quote(json.dumps(text, ensure_ascii=False))
+
+
 def any_of(options: Iterable[str]) -> str:
     return f"({' | '.join(dict.fromkeys(options)) or NOTHING})"
 

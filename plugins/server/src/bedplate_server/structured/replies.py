@@ -5,7 +5,6 @@ It must agree with the engine's parser on where each part starts and ends.
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Sequence
 
@@ -20,12 +19,13 @@ from bedplate_server.structured.lark import (
     all_of,
     any_of,
     json_rule,
-    quote,
+    quote_json,
     without,
 )
 from bedplate_server.structured.shapes import Node
 
 _VISIBLE = r"/(?u:[^\s\x1c-\x1f])/"
+_LINE_BREAKS = r"/\n{0,4}/"
 _ONE_MORE = r"/(?s:.)+/"
 
 
@@ -59,7 +59,7 @@ class ReplyGrammar:
         text = lark.terminal(without(ANYTHING, excluded))
         signed = [calls for calls in self._calls if calls.sign]
         parts = [f"{lark.terminal(text, each.opening)} {each.rest_in_text}" for each in signed]
-        ends = [text, *(each.write_bare() for each in self._calls if not each.sign)]
+        ends = [text, *(each.write_bare(SPACE) for each in self._calls if not each.sign)]
         if opens and may_reason_later:
             parts.append(lark.terminal(text, opens, self._thought))
             ends.append(lark.terminal(text, opens, self._unfinished_thought))
@@ -75,11 +75,13 @@ class ReplyGrammar:
         ways = []
         if self._reply.start != "reasoning":
             # Whitespace here would rule out the content, and so push the model into a call.
-            ways += self._all_calls("") + self._contents(structure, is_set_off=False)
+            ways += self._all_calls("", is_beside_text=not is_json)
+            ways += self._contents(structure, is_set_off=False)
         if self._opens_reasoning and self._reply.start != "content":
             lead = "" if self._reply.start == "reasoning" else self._opens_reasoning
             thought = self._lark.terminal(lead, self._thought, SPACE if is_json else "")
-            after = self._all_calls(SPACE) + self._contents(structure, is_set_off=True)
+            after = self._all_calls(SPACE, is_beside_text=not is_json)
+            after += self._contents(structure, is_set_off=True)
             ways.append(f"{thought} {any_of(after)}")
         return self._lark.write(any_of(ways))
 
@@ -93,9 +95,13 @@ class ReplyGrammar:
         thought = self._lark.terminal(self._into_reasoning(), self._thought)
         return thought if self._reply.start == "reasoning" else f"{thought}?"
 
-    def _all_calls(self, space: str) -> list[str]:
+    def _all_calls(self, space: str, *, is_beside_text: bool = False) -> list[str]:
+        # Unless whitespace may come last, a line break after a call would force another.
+        end = self._lark.terminal(SPACE)
         return [
-            f"{self._lark.terminal(space * bool(each.sign), each.opening)} {each.rest}"
+            f"{each.write_bare(space)} {end}"
+            if is_beside_text and not each.sign
+            else f"{self._lark.terminal(space, each.opening)} {each.rest} {end}"
             for each in self._calls
         ]
 
@@ -109,8 +115,8 @@ class ReplyGrammar:
                 found.append(f"{ANYTHING} {self._lark.as_read(calls.sign)} {ANYTHING}")
                 continue
             keys = (syntax.name_key, syntax.arguments_key, "arguments", "parameters", "type")
-            first, name = any_of(map(_json_string, keys)), _json_string(syntax.name_key)
-            names = any_of(map(_json_string, self._names))
+            first, name = any_of(map(quote_json, keys)), quote_json(syntax.name_key)
+            names = any_of(map(quote_json, self._names))
             found.append(
                 f'{ANY_SPACE} "{{" {ANY_SPACE} ({first} {ANYTHING})? {name} {ANY_SPACE} ":" '
                 f"{ANY_SPACE} {names} {ANYTHING}"
@@ -122,10 +128,10 @@ class ReplyGrammar:
         wrappers = [pattern.split("$content") for pattern in self._reply.format.content]
         wrappers = [each for each in wrappers if each[1] == wrappers[0][1]]
         if self._reply.start == "content":  # The prompt may have opened one.
-            wrappers.append(["", wrappers[0][1]])
+            wrappers.append(["", ""])
         lark, ways = self._lark, []
         for head, closing in wrappers:
-            opening = f"{SPACE * is_set_off} {write_text(lark, head)}" if head else ""
+            opening = f"{_LINE_BREAKS * is_set_off} {write_text(lark, head)}" if head else ""
             end = lark.spaced(closing.rstrip())
             if isinstance(structure, dict):
                 body = lark.rule(json_rule(self._unlike_calls(structure)))
@@ -149,7 +155,7 @@ class ReplyGrammar:
         # The parser trims whitespace here, except for an indentation on a line of its own.
         flush = all_of([text, f"({_VISIBLE} {TEXT})?"])
         indented = all_of([text, rf"/[ \t]+/ {_VISIBLE} {TEXT}"])
-        return any_of([rf"/\n{{0,8}}| / {flush}", rf"/\n{{1,8}}/ {indented}"])
+        return any_of([f"{_LINE_BREAKS} {flush}", rf'{_LINE_BREAKS} "\n" {indented}'])
 
     def _unlike_calls(self, schema: Node) -> Node:
         """Return a schema for the content that cannot be taken for a strict tool's bare call."""
@@ -160,10 +166,6 @@ class ReplyGrammar:
         other_name = {"pattern": f"^({_other_than(self._strict_names)})$"}
         unlike = {"patternProperties": {f"^{re.escape(key)}$": other_name for key in keys}}
         return {**schema, "allOf": [*schema.get("allOf", []), unlike]}
-
-
-def _json_string(text: str) -> str:
-    return quote(json.dumps(text, ensure_ascii=False))
 
 
 def _other_than(words: list[str]) -> str:
