@@ -2,7 +2,7 @@
 
 import json
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import jsonschema
 import pytest
@@ -79,17 +79,35 @@ class Model:
         tokenizer.save(str(folder / "tokenizer.json"))
         return cls(Engine(folder, plugins=[Script()], kv_cache_memory_bytes="32MiB"), tokenizer)
 
-    def reply(self, format, tools=(), script="", *, structure=None, params=None, **spec):
+    def reply(self, format, tools=(), script="", *, params=None, **options):
         """Return the completions of a model that says `script`, and then ends as soon as it may."""
+        return self.replies(format, tools, [(script, params or {})], **options)
+
+    def replies(self, format, tools, scripts, *, structure=None, **spec):
+        """As `reply`, for several scripts at once, each with its sampling parameters."""
         format = BY_NAME[format]
         ids = {text: self.tokenizer.token_to_id(text) for text in _markers_of(format)}
         markers = {text: token for text, token in ids.items() if token is not None}
-        reply = ReplySpec(format=format, markers=markers, tools=tuple(tools))
-        prompt = ChatPrompt([40, 41], replace(reply, **spec), may_reason=True)
+        reply = ReplySpec(format=format, markers=markers, tools=tuple(tools), **spec)
         extra = {} if structure is None else {"structured": structure}
-        fields = {"temperature": 1, "seed": 0, "max_tokens": 1500, "logit_bias": self._haste()}
-        fields |= params or {}
-        return self.engine.generate(prompt, saying(script, extra=extra, **fields))
+        usual = {"temperature": 1, "seed": 0, "max_tokens": 1500, "logit_bias": self._haste()}
+        params = [saying(script, extra=extra, **usual | own) for script, own in scripts]
+        return self.engine.generate(
+            [ChatPrompt([40], reply, may_reason=True)] * len(params), params
+        )
+
+    def says(self, format, tools, script, **options):
+        """Return the completion if the grammar allows all of `script`, and otherwise None."""
+        return self.says_each(format, tools, [script], **options)[0]
+
+    def says_each(self, format, tools, scripts, *, params=None, **options):
+        wanted = [self.tokenizer.encode(script).ids for script in scripts]
+        runs = [(ids, {"max_tokens": len(ids) + 1, **(params or {})}) for ids in wanted]
+        replies = self.replies(format, tools, runs, **options)
+        return [
+            each if each.token_ids[: len(ids)] == ids and each.finish_reason == "stop" else None
+            for each, ids in zip(replies, wanted, strict=True)
+        ]
 
     def _haste(self):
         """Return biases with which a random model soon closes its strings and containers."""
@@ -97,14 +115,6 @@ class Model:
         biases |= dict.fromkeys(" \t\r", -5) | dict.fromkeys(['<|"|>', "</arg_value>"], 5)
         encoded = ((self.tokenizer.encode(text).ids, bias) for text, bias in biases.items())
         return {ids[0]: bias for ids, bias in encoded if len(ids) == 1}
-
-    def says(self, format, tools, script, **options):
-        """Return the completion if the grammar allows all of `script`, and otherwise None."""
-        ids = self.tokenizer.encode(script, add_special_tokens=False).ids
-        params = {"max_tokens": len(ids) + 1, **options.pop("params", {})}
-        [completion] = self.reply(format, tools, script, params=params, **options)
-        is_said = completion.token_ids[: len(ids)] == ids and completion.finish_reason == "stop"
-        return completion if is_said else None
 
 
 @pytest.fixture(scope="module")

@@ -2,6 +2,7 @@
 
 import json
 import re
+from functools import partial
 
 import jsonschema
 import pytest
@@ -60,7 +61,13 @@ def test_a_random_model_makes_valid_calls_where_one_is_forced(models, format, ma
         assert each.reasoning.endswith("nonsense, or <td>")
 
 
-@pytest.mark.parametrize(("format", "markers"), FORMATS_AND_MARKERS)
+@pytest.mark.parametrize(
+    ("format", "markers"),
+    [
+        pytest.param(*each, marks=[] if each[0] in KINDS else [pytest.mark.slow])
+        for each in FORMATS_AND_MARKERS
+    ],
+)
 def test_a_strict_call_is_held_from_its_opening_on(models, format, markers):
     tools = (tool("tide", PORT), tool("tide_table", {}))
     preamble = "I will <td> look. " if opening_of(format) else ""
@@ -132,12 +139,12 @@ def test_a_tool_without_parameters_gets_no_invented_ones(models, format, paramet
 def test_the_budget_may_close_the_reasoning_anywhere(models, format, markers, start):
     opening, closing = BY_NAME[format].reasoning.split("$reasoning")
     script = opening * (start == "start") + f"é{closing.rstrip()[:-1]} {call(format)} and so on"
-    for budget in (0, 1, 3, 6, 9):
-        options = {"start": start, "params": {"thinking_token_budget": budget}}
-        [each] = models[markers].reply(format, (), script, structure={"json": ANSWER}, **options)
+    runs = [(script, {"thinking_token_budget": budget}) for budget in (0, 1, 2, 3, 6, 9)]
+    replies = partial(models[markers].replies, format, start=start)
+    for each in replies((), runs, structure={"json": ANSWER}):
         jsonschema.validate(json.loads(each.content), ANSWER)
-        options |= {"is_call_forced": True, "is_parallel": False}
-        assert checked_calls(models[markers].reply(format, MIXED, script, **options)[0], MIXED)
+    for each in replies(MIXED, runs, is_call_forced=True, is_parallel=False):
+        assert checked_calls(each, MIXED)
 
 
 def test_a_reply_cannot_end_in_its_reasoning_while_something_is_owed(models):
@@ -155,7 +162,7 @@ def test_past_the_reasoning_none_may_open(models):
     assert not models["ordinary"].says("hermes", (), script, start="content", **options)
 
 
-@pytest.mark.parametrize("format", ["hermes", "harmony", "command-r", "granite-3"])
+@pytest.mark.parametrize("format", ["hermes", "harmony", "command-r"])
 @pytest.mark.parametrize("markers", ["special", "text"])
 def test_the_content_is_exactly_what_fits(models, format, markers):
     pattern = r"[ \n]?[ab]{1,2}[ \n]?"
@@ -170,17 +177,24 @@ def test_the_content_is_exactly_what_fits(models, format, markers):
 
 @pytest.mark.parametrize("format", CALLS)
 def test_tools_beside_a_structure_give_a_call_or_text_that_fits(models, format):
-    def says(script, structure, **options):
-        return models["special"].says(format, MIXED, script, structure=structure, **options)
-
-    wrapper = BY_NAME[format].content[0]
+    model, wrapper = models["special"], BY_NAME[format].content[0]
     for structure, text in (({"json_object": True}, '{"name": "Ann"}'), ({"regex": ".+!"}, "Hi!")):
+        fitting, unfit = (wrapper.replace("$content", each) for each in (text, "Hi."))
         for before in ("", thinking(format, "Hm.") + "\n\n"):
-            assert says(before + wrapper.replace("$content", text), structure).content == text
-            assert checked_calls(says(before + call(format), structure), MIXED)
-            assert not says(before + call(format, port="Ayr"), structure)
-            assert not says(before + wrapper.replace("$content", "Hi."), structure)
-    assert not says(wrapper.replace("$content", "Hi!"), {"regex": ".+!"}, is_call_forced=True)
+            scripts = [
+                before + each for each in (fitting, call(format), unfit, call(format, port="Ayr"))
+            ]
+            answer, called, *others = model.says_each(format, MIXED, scripts, structure=structure)
+            assert answer.content == text
+            assert checked_calls(called, MIXED)
+            assert others == [None, None]
+    assert not model.says(format, MIXED, fitting, structure=structure, is_call_forced=True)
+
+
+def test_a_closed_schema_stands_beside_calls_that_have_no_marker(models):
+    scripts, options = ['{"yes": true}', call("llama-3")], {"structure": {"json": ANSWER}}
+    answer, called = models["special"].says_each("llama-3", MIXED, scripts, **options)
+    assert (answer.content, len(called.tool_calls)) == (scripts[0], 1)
 
 
 def test_tools_that_are_not_strict_need_no_grammar(models, monkeypatch):

@@ -63,21 +63,21 @@ EMITTED = {
 }
 HEADS = {
     "hermes": '{"name": "NAME",',
-    "qwen-xml": "<function=NAME>",
+    "glm": "NAME\n",
     "gemma-4": "NAME{",
 }
 
 
-@pytest.mark.parametrize("format", ["hermes", "glm", "gemma-4"])
+@pytest.mark.parametrize("format", HEADS)
 def test_pydantics_and_zods_schemas_are_enforced_under_strict(models, format):
     model, tools = models["special"], [tool(name, schema) for name, schema in EMITTED.items()]
     # Where any key will do, a random model never comes upon the required one.
-    for seed, each in enumerate(each for each in tools if "loose" not in each.name):
-        head = HEADS.get(format, "NAME\n").replace("NAME", each.name)
-        params = {"seed": seed}
-        [reply] = model.reply(format, tools, opening_of(format) + head, params=params, **FORCED)
+    names = [name for name in EMITTED if "loose" not in name]
+    head = opening_of(format) + HEADS[format]
+    scripts = [(head.replace("NAME", name), {"seed": seed}) for seed, name in enumerate(names)]
+    for wanted, reply in zip(names, model.replies(format, tools, scripts, **FORCED), strict=True):
         [(name, _)] = checked_calls(reply, tools)
-        assert name == each.name
+        assert name == wanted
         if name in MODELS:
             MODELS[name].model_validate_json(reply.tool_calls[0].arguments)
 
@@ -123,6 +123,7 @@ VALUES = [
     ({"enum": ["auto", 1, None]}, ["auto", 1, None], [2, True]),
     ({**TEXT, "minLength": 2, "maxLength": 3}, ["🦉🦉", "a\nb"], ["a", "abcd"]),
     ({**TEXT, "pattern": r"^a\d|z$"}, ["a1 x", "x z"], ["xa1", "zx"]),
+    ({"type": ["string", "null"], "minLength": 2, "maxLength": 100_000}, ["a<", None], ["a"]),
     ({**TEXT, "pattern": "b+"}, ["abc"], ["ac"]),
     ({**TEXT, "pattern": r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"}, ["-1.5", ".5"], ["-", ".", "x"]),
     ({**TEXT, "pattern": r"^(?!\.)(?!.*\.\.)[a-z.]+@x$"}, ["a.b@x"], [".a@x", "a..b@x"]),
@@ -144,6 +145,7 @@ VALUES = [
      [{"a": "", "b": ""}], [{"a": ""}, {"a": "", "b": "", "c": ""}]),
     ({"type": "object", "properties": {}}, [{"any": [1, {"thing": "x"}]}], [[]]),
     ({"type": "object", "additionalProperties": {"type": "integer"}}, [{"a": 1}], [{"a": "b"}]),
+    ({"type": "boolean", "required": True, "enum": None}, [True], ["a"]),
     ({}, ["text", 1.5, [{"a": None}]], []),
 ]  # fmt: skip
 
@@ -154,13 +156,17 @@ VALUES = [
 )
 def test_valid_values_come_back_as_they_were_and_others_cannot_be_written(models, format, markers):
     tools = [tool(f"t{at}", arguments(x=schema)) for at, (schema, _, _) in enumerate(VALUES)]
-    for each, (schema, good, bad) in zip(tools, VALUES, strict=True):
-        for value in good + bad:
-            script = written(format, each.name, x=value)
-            reply = models[markers].says(format, tools, script, is_call_forced=True)
-            calls = reply and checked_calls(reply, tools)
-            is_good = any(value is each for each in good)
-            assert calls == ([(each.name, {"x": value})] if is_good else None), (schema, value)
+    cases = [
+        (f"t{at}", value, values is good)
+        for at, (_, good, bad) in enumerate(VALUES)
+        for values in (good, bad)
+        for value in values
+    ]
+    scripts = [written(format, name, x=value) for name, value, _ in cases]
+    replies = models[markers].says_each(format, tools, scripts, is_call_forced=True)
+    for (name, value, is_good), reply in zip(cases, replies, strict=True):
+        calls = reply and [(each.name, json.loads(each.arguments)) for each in reply.tool_calls]
+        assert calls == ([(name, {"x": value})] if is_good else None), (name, value)
 
 
 @pytest.mark.parametrize("format", ["qwen-xml", "gemma-4"])
@@ -184,6 +190,12 @@ def test_text_that_would_be_read_as_another_type_is_no_string(models):
     tools = [tool("t", arguments(x={"anyOf": [TEXT, {"type": "integer", "maximum": 5}]}))]
     for text in ("7", " 7 "):
         assert not models["special"].says("qwen-xml", tools, written("qwen-xml", "t", x=text))
+
+
+def test_a_tagged_value_may_be_spelt_as_python_does(models):
+    tools = [tool("t", arguments(x={"type": "boolean"}, y={"type": ["string", "null"]}))]
+    reply = models["special"].says("qwen-xml", tools, written("qwen-xml", "t", x="True", y="None"))
+    assert checked_calls(reply, tools) == [("t", {"x": True, "y": None})]
 
 
 UNENFORCEABLE = [

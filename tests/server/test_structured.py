@@ -48,6 +48,15 @@ def test_a_random_model_keeps_to_the_schema(server, fields):
         jsonschema.validate(json.loads(text), SCHEMA)
 
 
+def test_a_keyword_that_cannot_be_enforced_is_refused_only_under_strict(server):
+    schema = {"type": "array", "items": {"type": "null"}, "maxItems": 2, "uniqueItems": True}
+    wanted = as_format(schema)
+    assert "uniqueItems" in server.refuse(CHAT, messages=HI, response_format=wanted)["message"]
+    del wanted["json_schema"]["strict"]
+    for text in finished_texts(server, response_format=wanted):
+        assert json.loads(text) in ([], [None], [None, None])
+
+
 def test_a_json_object(server):
     closers = server.post("/tokenize", prompt='"}').json()["tokens"]
     fields = {"response_format": {"type": "json_object"}, "logit_bias": dict.fromkeys(closers, 4)}

@@ -26,8 +26,9 @@ def bedplate_logits_processor(
         return None
     if sequence.tokenizer is None:
         raise RequestError("Structured output needs a model that has a tokenizer.", "extra")
-    if wanted is not None or (reply and reply.is_call_forced):
-        _check_can_end(params, sequence, "a forced call" if wanted is None else "structured output")
+    is_forced = reply is not None and reply.is_call_forced
+    if is_forced or wanted is not None:
+        _check_can_end(params, sequence, "a forced call" if is_forced else "structured output")
 
     from bedplate_server.structured.grammar import write_grammar
     from bedplate_server.structured.matchers import new_matcher
@@ -41,7 +42,8 @@ def bedplate_logits_processor(
         wanted, reply, may_reason_later=vocabulary.may_reason_later, cache_salt=params.cache_salt
     )
     matcher = new_matcher(grammar, vocabulary.tokens, params.cache_salt)
-    return GrammarProcessor(matcher, sequence, params.stop_token_ids)
+    param = "tools" if wanted is None or is_forced else "extra"
+    return GrammarProcessor(matcher, sequence, params.stop_token_ids, param)
 
 
 def _has_parts(reply: ReplySpec) -> bool:

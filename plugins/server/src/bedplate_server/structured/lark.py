@@ -30,6 +30,8 @@ ANY_SPACE = r"/(?u:[\s\x1c-\x1f]*)/"
 TEXT = "/(?su:.*)/"
 ANYTHING = rf"/((?su:.)|\x{MARKER_BYTE:X}...)*/"
 """Text and markers."""
+BYTES = "/(?s:.*)/"
+"""For what is excluded: llguidance sees at once, and with no search, that nothing gets past it."""
 NOTHING = '("a" & "b")'
 
 

@@ -12,12 +12,15 @@ from functools import lru_cache
 
 from llguidance import LLMatcher, LLTokenizer
 
-from bedplate.plugin import RequestError
 from bedplate_server.structured import trial
-from bedplate_server.structured.shapes import TOO_COMPLEX
+from bedplate_server.structured.shapes import TOO_COMPLEX, SchemaError
 
 # llguidance quotes the grammar that we wrote, and its positions mean nothing in the caller's text.
 _OUR_GRAMMAR = re.compile(r"^at \d+\(\d+\): |^ *\d* \|.*$|^ *\^+$", re.MULTILINE)
+
+_MOST_WRITTEN_CHARACTERS = 8 << 20
+
+SUBJECTS = {"extra": "The structured output's schema or pattern", "tools": "A tool's schema"}
 
 
 @dataclass(frozen=True)
@@ -30,8 +33,20 @@ class Matcher:
 
 
 def new_matcher(grammar: str, vocabulary: LLTokenizer, cache_salt: str | None) -> Matcher:
-    """The salt is part of each cache's key, or a quick start would give away another's schema."""
+    """The grammar must have been `checked`. Any other fault shows in the matcher's state.
+
+    The salt is part of each cache's key, or a quick start would give away another's schema.
+    """
     return Matcher(_compile(grammar, vocabulary, cache_salt).deep_copy(), vocabulary.eos_token)
+
+
+def checked(grammar: str, cache_salt: str | None) -> str:
+    """Return a grammar once it has passed its trial."""
+    if len(grammar) > _MOST_WRITTEN_CHARACTERS:
+        raise SchemaError(TOO_COMPLEX)
+    if fault := _find_fault(grammar, cache_salt):
+        raise SchemaError(fault)
+    return grammar
 
 
 def explain_fault(fault: str) -> str:
@@ -43,19 +58,11 @@ def explain_fault(fault: str) -> str:
 
 @lru_cache(maxsize=32)
 def _compile(grammar: str, vocabulary: LLTokenizer, cache_salt: str | None) -> LLMatcher:
-    if not (fault := find_fault(grammar, cache_salt)):
-        matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=trial.LIMITS)
-        if not (fault := explain_fault(matcher.get_error())):
-            return matcher
-    raise RequestError(
-        f"The structured output's schema or pattern cannot be used: {fault}. "
-        "Correct or simplify it.",
-        "extra",
-    )
+    return LLMatcher(vocabulary, grammar, log_level=0, limits=trial.LIMITS)
 
 
 @lru_cache(maxsize=128)
-def find_fault(grammar: str, cache_salt: str | None) -> str:
+def _find_fault(grammar: str, cache_salt: str | None) -> str:
     """Return what is wrong with a grammar, if anything, from its trial in a child process."""
     done = subprocess.run(
         [sys.executable, "-P", trial.__file__],

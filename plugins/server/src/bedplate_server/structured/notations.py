@@ -11,6 +11,7 @@ from bedplate.plugin import Tool, split_pattern
 from bedplate_server.structured import patterns
 from bedplate_server.structured.lark import (
     ANY_SPACE,
+    BYTES,
     NOTHING,
     SPACE,
     TEXT,
@@ -29,17 +30,18 @@ _MOST_KEY_LENGTH = 64
 _BARE_KEY = r"[\w$@./-]+"
 _INTEGER = "-?(0|[1-9][0-9]{0,14})"
 _LARGEST_INTEGER = 10**15
+_NUMBERS = ("integer", "number")
 _BOUNDS = ("minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum")
 _BEYOND_KEYS = ("patternProperties", "minProperties", "maxProperties", "enum", "const")
 
 # The raw text that the parser may read as each type.
 _READ_AS = {
-    "null": '("null" | "None")',
-    "boolean": '("true" | "false" | "True" | "False")',
-    "integer": "/-?(0|[1-9][0-9]*)/",
-    "number": r"/-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?/",
-    "array": f'"[" {TEXT}',
-    "object": f'"{{" {TEXT}',
+    "null": f'("null" | "None") {ANY_SPACE}',
+    "boolean": f'("true" | "false" | "True" | "False") {ANY_SPACE}',
+    "integer": f"/-?(0|[1-9][0-9]*)/ {ANY_SPACE}",
+    "number": rf"/-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?/ {ANY_SPACE}",
+    "array": f'"[" {BYTES}',
+    "object": f'"{{" {BYTES}',
 }
 
 
@@ -53,11 +55,11 @@ class _Notation:
         schema = {"anyOf": [shape.schema for shape in shapes]}
         return self._lark.rule(json_rule(self._shapes.standalone(schema)))
 
-    def _ended_by(self, expression: str, end: str) -> str:
-        """Return `expression`, which ends with `end`, where that does not come earlier too."""
-        if self._lark.has_marker(end):
-            return expression
-        return without(expression, [f"{TEXT} {quote(end)} /(?su:.+)/"])
+    def _lacking(self, text: str, end: str) -> str:
+        """Return an expression for those of `text` that do not have their `end` inside them."""
+        return without(
+            text, [] if self._lark.has_marker(end) else [f"{BYTES} {quote(end)} {BYTES}"]
+        )
 
     def _members(
         self, shape: Shape, write: Callable[[str | None], str | None], separator: str = ""
@@ -67,18 +69,19 @@ class _Notation:
         `write` returns the rule of one member, or with None that of any whose key is not listed.
         """
         required = shape.required
-        self._shapes.spend(len(keys := list(dict.fromkeys(required + shape.keys))))
+        self._shapes.spend(len(keys := list(dict.fromkeys([*required, *shape.keys]))))
         rules = {key: rule for key in keys if (rule := write(key))}
         if not rules.keys() >= set(required):
             return None
-        if len(required) > _MOST_TRACKED_KEYS:
-            return self._lark.rule(f" {separator} ".join(rules[key] for key in required))
         # Each key has a bit, which is set once it is written. The required ones have the lowest.
-        tracked = list(rules.values())[:_MOST_TRACKED_KEYS]
-        untracked = [*list(rules.values())[_MOST_TRACKED_KEYS:], *filter(None, [write(None)])]
+        ordered, num_tracked = list(rules.values()), max(len(required), _MOST_TRACKED_KEYS)
+        tracked = ordered[:num_tracked]
+        untracked = [*ordered[num_tracked:], *filter(None, [write(None)])]
+        more = f"({separator} {any_of(untracked)})*" if untracked else ""
+        if len(required) > _MOST_TRACKED_KEYS:
+            return self._lark.rule(f" {separator} ".join(tracked), more)
         if not tracked:
-            some = any_of(untracked)
-            return self._lark.rule(f"({some} ({separator} {some})*)?" if untracked else '""')
+            return self._lark.rule(f"({any_of(untracked)} {more})?" if untracked else '""')
         member, rest = self._lark.reserve(), self._lark.reserve()
         ways = [
             f"{rule} {rest}::set_bit({bit}) %if bit_clear({bit})"
@@ -143,31 +146,32 @@ class Tagged(_Notation):
             if others:
                 opening = lark.terminal(head, '"false"', before_value)
                 ways.append(f"{opening} {self._json_value(others)}")
-        elif shapes:
-            values = any_of(self._bare_values(strings, others, types, is_free=schema is True))
-            ways.append(f"{lark.terminal(head, before_value)} {values}")
+        elif values := list(self._bare_values(strings, others, types, is_free=schema is True)):
+            ways.append(f"{lark.terminal(head, before_value)} {any_of(values)}")
         return lark.rule(any_of(ways)) if ways else None
 
     def _bare_values(
         self, strings: list[Shape], others: list[Shape], types: Collection[str], *, is_free: bool
     ) -> Iterator[str]:
-        if not strings:
-            yield self._json_value(others)
-            return
-        if is_free or set(types) == {"string"}:
+        if strings and (is_free or set(types) == {"string"}):
             yield self._raw(strings)
             return
         misread = [_READ_AS[name] for name in _READ_AS if name in types or "string" not in types]
-        readable = [shape for shape in others if _is_read(shape, types)]
-        # A raw string would swallow the end of a JSON word, so words go in terminals like it.
-        words = [_word(shape) for shape in readable]
-        if spelt := list(filter(None, words)):
-            yield self._lark.terminal(any_of(spelt), self._lark.exact(self._closing))
-        if rest := [shape for shape, word in zip(readable, words, strict=True) if not word]:
+        # A raw string would swallow the end of a number, unless that is in a terminal like its own.
+        words, rest = [], []
+        for shape in (shape for shape in others if _is_read(shape, types)):
+            if (word := _word(shape)) and (strings or shape.type not in _NUMBERS):
+                words.append(word)
+            else:
+                rest.append(shape)
+        if words:
+            yield self._lark.terminal(any_of(words), self._lark.exact(self._closing))
+        if rest:
             yield self._json_value(rest)
-            if any(shape.type in ("integer", "number") for shape in rest):
-                misread.append(f"/[-0-9]/ {TEXT}")
-        yield self._raw(strings, f"{ANY_SPACE} {any_of(misread)} {ANY_SPACE}")
+        if any(shape.type in _NUMBERS for shape in rest):
+            misread.append(f"/[-0-9]/ {BYTES}")
+        if strings:
+            yield self._raw(strings, f"{ANY_SPACE} {any_of(misread)}")
 
     def _json_value(self, shapes: list[Shape]) -> str:
         return f"{self._json(shapes)} {self._lark.terminal(self._lark.exact(self._closing))}"
@@ -176,8 +180,8 @@ class Tagged(_Notation):
         lark, text = self._lark, any_of(map(_raw_string, strings))
         # The parser does without the padding before the tag, and so may text that is free.
         closing = self._closing if all(shape.parts for shape in strings) else self._tag
-        value = self._ended_by(f"{text} {lark.exact(closing)}", self._tag)
-        return lark.terminal(without(value, [f"{misread} {lark.exact(self._tag)}"] * bool(misread)))
+        value = without(self._lacking(text, self._tag), [misread] if misread else [])
+        return lark.terminal(value, lark.exact(closing))
 
 
 class Quoted(_Notation):
@@ -220,7 +224,7 @@ class Quoted(_Notation):
 
     def _string(self, text: str) -> str:
         mark = self._lark.exact(self._quote)
-        return f"{mark} {self._ended_by(f'{text} {mark}', self._quote)}"
+        return f"{mark} {self._lacking(text, self._quote)} {mark}"
 
     def _member(self, shape: Shape, key: str | None) -> str | None:
         if not (value := self._value(shape.member(key))):
@@ -294,13 +298,12 @@ def _word(shape: Shape) -> str | None:
         for keyword in _BOUNDS
         for bound in shape.each(keyword)
     )
-    if is_bounded and shape.type in ("integer", "number"):
+    if is_bounded and shape.type in _NUMBERS:
         return None
-    if (values := shape.values) is not None:
-        return any_of(quote(json.dumps(value)) for value in values)
-    return {
-        "null": '"null"',
-        "boolean": '("true" | "false")',
-        "integer": f"/{_INTEGER}/",
-        "number": rf"/{_INTEGER}(\.[0-9]+)?/",
-    }[shape.type]
+    values = shape.values
+    if values is None and shape.type in _NUMBERS:
+        return f"/{_INTEGER}/" if shape.type == "integer" else rf"/{_INTEGER}(\.[0-9]+)?/"
+    if values is None:
+        values = [None] if shape.type == "null" else [True, False]
+    # Some templates print `True` and `None` as Python does, and so do their models.
+    return any_of(quote(spell(value)) for value in values for spell in (json.dumps, repr))

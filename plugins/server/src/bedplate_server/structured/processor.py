@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bedplate.plugin import BackgroundProcessor, RequestError, SequenceStart
-from bedplate_server.structured.matchers import Matcher, explain_fault
+from bedplate_server.structured.matchers import SUBJECTS, Matcher, explain_fault
 
 # More threads than cores, so that quick masks do not queue behind slow ones.
 _threads = ThreadPoolExecutor(32, thread_name_prefix="bedplate-grammar")
@@ -24,8 +24,10 @@ def _end_tokens(ends: frozenset[int], stops: tuple[int, ...]) -> tuple[list[int]
 
 class GrammarProcessor(BackgroundProcessor):
     def __init__(
-        self, matcher: Matcher, sequence: SequenceStart, stop_token_ids: tuple[int, ...]
+        self, matcher: Matcher, sequence: SequenceStart, stop_token_ids: tuple[int, ...], param: str
     ) -> None:
+        """`param` is the field to blame if the grammar cannot be followed."""
+        self._param = param
         self._state, self._phantom_end = matcher.state, matcher.phantom_end
         self._vocab_size = sequence.vocab_size
         self._ends, self._model_ends = _end_tokens(sequence.end_token_ids, stop_token_ids)
@@ -47,9 +49,8 @@ class GrammarProcessor(BackgroundProcessor):
         packed = np.frombuffer(self._state.compute_bitmask(), np.uint8)
         if fault := self._state.get_error():
             raise RequestError(
-                f"The structured output's schema or pattern cannot be followed: "
-                f"{explain_fault(fault)}. Simplify it.",
-                "extra",
+                f"{SUBJECTS[self._param]} cannot be followed: {explain_fault(fault)}. Simplify it.",
+                self._param,
             )
         size = max(self._vocab_size, self._phantom_end + 1)
         allowed = np.unpackbits(packed, count=size, bitorder="little").view(np.bool_)

@@ -13,6 +13,7 @@ from bedplate_server.structured.calls import Calls, HeldTool, write_text
 from bedplate_server.structured.lark import (
     ANY_SPACE,
     ANYTHING,
+    BYTES,
     SPACE,
     TEXT,
     Lark,
@@ -22,9 +23,10 @@ from bedplate_server.structured.lark import (
     quote_json,
     without,
 )
-from bedplate_server.structured.shapes import Node
+from bedplate_server.structured.shapes import TOO_COMPLEX, Node, SchemaError
 
 _VISIBLE = r"/(?u:[^\s\x1c-\x1f])/"
+_MOST_SPELT_CHARACTERS = 1 << 20
 _LINE_BREAKS = r"/\n{0,4}/"
 _ONE_MORE = r"/(?s:.)+/"
 
@@ -44,7 +46,7 @@ class ReplyGrammar:
         closes = f"{ANYTHING} {self._lark.as_read(closing)}"
         self._thought = without(closes, [f"{closes} {_ONE_MORE}"])
         """Reasoning, up to the first text that closes it."""
-        self._unfinished_thought = without(ANYTHING, [f"{closes} {ANYTHING}"])
+        self._unfinished_thought = without(ANYTHING, [f"{closes} {BYTES}"])
 
     def write_forced(self) -> str:
         """Return a grammar for one or more calls."""
@@ -55,7 +57,7 @@ class ReplyGrammar:
         lark, opens = self._lark, self._opens_reasoning
         excluded = self._structure_in_text()
         if opens and may_reason_later:
-            excluded.append(f"{ANYTHING} {opens} {ANYTHING}")
+            excluded.append(f"{BYTES} {opens} {BYTES}")
         text = lark.terminal(without(ANYTHING, excluded))
         signed = [calls for calls in self._calls if calls.sign]
         parts = [f"{lark.terminal(text, each.opening)} {each.rest_in_text}" for each in signed]
@@ -109,17 +111,17 @@ class ReplyGrammar:
         """Return expressions for the text in which the parser would find calls or reasoning."""
         found = []
         if self._opens_reasoning and self._reply.start == "start":
-            found.append(f"{ANY_SPACE} {self._opens_reasoning} {ANYTHING}")
+            found.append(f"{ANY_SPACE} {self._opens_reasoning} {BYTES}")
         for syntax, calls in zip(self._syntaxes, self._calls, strict=True):
             if calls.sign:
-                found.append(f"{ANYTHING} {self._lark.as_read(calls.sign)} {ANYTHING}")
+                found.append(f"{BYTES} {self._lark.as_read(calls.sign)} {BYTES}")
                 continue
             keys = (syntax.name_key, syntax.arguments_key, "arguments", "parameters", "type")
             first, name = any_of(map(quote_json, keys)), quote_json(syntax.name_key)
             names = any_of(map(quote_json, self._names))
             found.append(
-                f'{ANY_SPACE} "{{" {ANY_SPACE} ({first} {ANYTHING})? {name} {ANY_SPACE} ":" '
-                f"{ANY_SPACE} {names} {ANYTHING}"
+                f'{ANY_SPACE} "{{" {ANY_SPACE} ({first} {BYTES})? {name} {ANY_SPACE} ":" '
+                f"{ANY_SPACE} {names} {BYTES}"
             )
         return found
 
@@ -146,9 +148,9 @@ class ReplyGrammar:
         """Return an expression for those of `text` that the parser gives back as they are."""
         excluded = self._structure_in_text()
         heads = [split_pattern(pattern)[0] for pattern in self._reply.format.content]
-        excluded += [f"{ANY_SPACE} {self._lark.as_read(head)} {ANYTHING}" for head in heads if head]
+        excluded += [f"{ANY_SPACE} {self._lark.as_read(head)} {BYTES}" for head in heads if head]
         if closing.strip():
-            excluded += [f"{TEXT} {self._lark.as_read(closing)} {TEXT}", rf"{TEXT} /(?u:\s)/"]
+            excluded += [f"{BYTES} {self._lark.as_read(closing)} {BYTES}", rf"{BYTES} /(?u:\s)/"]
         text = self._lark.terminal(without(text, excluded))
         if not is_set_off:
             return text
@@ -170,6 +172,8 @@ class ReplyGrammar:
 
 def _other_than(words: list[str]) -> str:
     """Return a regex for any text but these words."""
+    if sum(len(word) ** 2 for word in words) > _MOST_SPELT_CHARACTERS:
+        raise SchemaError(f"{TOO_COMPLEX} beside tools with such long names")
     following: dict[str, set[str]] = {word: set() for word in words}
     for word in words:
         for length, character in enumerate(word):

@@ -154,7 +154,7 @@ class CleanSchema:
                 if (keyword, value) == ("not", {}):  # zod's way to write `false`
                     return {"enum": []}
                 self._leave_out(keyword)
-            elif keyword not in _CHECKS or (self._is_cautious and keyword in _DOUBTFUL):
+            elif _asks_nothing(keyword, value) or (self._is_cautious and keyword in _DOUBTFUL):
                 continue
             elif not _CHECKS[keyword](value):
                 raise SchemaError(f"its {keyword} cannot be {reprlib.repr(value)}")
@@ -248,6 +248,7 @@ class CleanSchema:
         for first, second in itertools.chain.from_iterable(pairs):
             if self.shapes.are_disjoint(first, second):
                 continue
+            self.shapes.spend(len(first.keys))
             # A tag that has a default is not required, but an object without it fits any branch.
             shared = (key for key in first.keys if first.type == "object" and key in second.keys)
             tag = next((key for key in shared if self.shapes.differ_at(key, first, second)), None)
@@ -258,6 +259,13 @@ class CleanSchema:
             if missing := sorted(tags & part.get("properties", {}).keys()):
                 part["required"] = list(dict.fromkeys(part.get("required", []) + missing))
         return True
+
+
+def _asks_nothing(keyword: str, value: Any) -> bool:
+    """Some clients send null for what is unset, and people write `"required": true` on a string."""
+    if keyword not in _CHECKS:
+        return True
+    return (value is None and keyword != "const") or (keyword == "required" and type(value) is bool)
 
 
 def _with_prefix_items(schema: Node) -> Node:

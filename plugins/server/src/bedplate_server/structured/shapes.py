@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, KeysView
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeAlias
 
 Node: TypeAlias = dict[str, Any]
@@ -20,6 +22,23 @@ _MOST_PROOF_DEPTH = 4
 
 class SchemaError(ValueError):
     """A schema cannot be used. The message says why, as a clause."""
+
+    @property
+    def is_too_complex(self) -> bool:
+        return str(self).startswith(TOO_COMPLEX)
+
+    @property
+    def may_pass_with_less(self) -> bool:
+        """Whether to try again without the doubtful keywords. What nothing fits stays refused."""
+        return not (self.is_too_complex or "Unsatisfiable" in str(self))
+
+
+@contextmanager
+def limit_nesting() -> Iterator[None]:
+    try:
+        yield
+    except RecursionError:
+        raise SchemaError("it nests too deep, or refers to nothing but itself") from None
 
 
 def type_of(value: Any) -> str:
@@ -51,7 +70,7 @@ class Shape:
     def schema(self) -> Node:
         return {"type": self.type, "allOf": list(self.parts)} if self.parts else {"type": self.type}
 
-    @property
+    @cached_property
     def values(self) -> list[Any] | None:
         """The only values that it may have, or None if it does not list them."""
         lists = [[value] for value in self.each("const")] + self.each("enum")
@@ -64,14 +83,14 @@ class Shape:
             found = [value for value in found if _identity(value) in known]
         return found
 
-    @property
+    @cached_property
     def required(self) -> list[str]:
         return list(dict.fromkeys(key for keys in self.each("required") for key in keys))
 
-    @property
-    def keys(self) -> list[str]:
+    @cached_property
+    def keys(self) -> KeysView[str]:
         listed = [key for properties in self.each("properties") for key in properties]
-        return list(dict.fromkeys(listed + self.required))
+        return dict.fromkeys(listed + self.required).keys()
 
     def member(self, key: str | None) -> Schema:
         """Return the schema of a property, or with None that of any which is not listed."""
@@ -113,7 +132,7 @@ class Shapes:
         """Return a schema's alternatives. `oneOf` is read as `anyOf`."""
         found = []
         for parts in self._expand(schema):
-            self.spend(len(parts))
+            self.spend(len(parts) + len(repr(parts)) // 32)
             types = dict.fromkeys([*TYPES, "integer"])
             for part in parts:
                 named = part.get("type", TYPES)
@@ -171,6 +190,7 @@ class Shapes:
         if first.type != "object" or depth == _MOST_PROOF_DEPTH:
             return False
         keys = first.required + second.required
+        self.spend(len(keys) // 16)
         return any(self.differ_at(key, first, second, depth) for key in dict.fromkeys(keys))
 
     def differ_at(self, key: str, first: Shape, second: Shape, depth: int = 0) -> bool:
