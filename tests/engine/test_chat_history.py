@@ -302,7 +302,9 @@ def test_a_template_that_knows_no_tools_gets_calls_and_results_as_text():
 
 def test_tools_that_the_template_ignores_are_described_or_refused():
     chat, messages = Chat(CHATML), [system(A), QUESTION]
-    with pytest.raises(RequestError, match=r"ignores tools.*'required'.*--chat-template") as caught:
+    with pytest.raises(
+        RequestError, match=r"ignores tools.*Force a call.*--chat-template"
+    ) as caught:
         chat.ids(messages, tools=TOOLS)
     assert caught.value.param == "tools"
     assert chat.ids(messages, tools=TOOLS, tool_choice="none") == chat.ids(messages)
@@ -363,3 +365,9 @@ def test_a_malformed_message_is_named(message, complaint):
     with pytest.raises(RequestError, match=pattern) as caught:
         published(QWEN).ids([QUESTION, message])
     assert caught.value.param == "messages"
+
+
+def test_a_model_with_a_format_for_calls_is_told_of_tools_that_its_template_ignores():
+    prompt = published("deepseek-ai-DeepSeek-V3.1").text([user("Hi")], tools=TOOLS)
+    assert json.dumps(TOOLS[0]["function"]) in prompt
+    assert "If you need a tool, call it in this form:\n<\uff5ctool\u2581calls\u2581begin" in prompt

@@ -31,8 +31,10 @@ TEMPLATES = {
     "CohereForAI-c4ai-command-r7b-12-2024-tool_use": ("command-r", C, S),
     "GLM-4.6": ("glm", R, T, S),
     "GLM-4.7-Flash": ("glm", R, T, S),
+    "GigaChat3.1-10B-A1.8B": ("gigachat", T),
     "LFM3": ("qwen-xml", R, T, S),
     "MiMo-VL": ("hermes", T, S),
+    "MiniMax-M1": ("minimax-m1", S),
     "MiniMax-M2": ("minimax-m2", R, T, S),
     "Mistral-Small-3.2-24B-Instruct-2506": ("mistral-v11", S),
     "NVIDIA-Nemotron-3-Nano-30B-A3B-BF16": ("qwen-xml", R, T, S),
@@ -65,10 +67,11 @@ TEMPLATES = {
     "moonshotai-Kimi-K2": ("kimi-k2", T, S),
     "openai-gpt-oss-120b": ("harmony", R),
     "poolside-Laguna-S-2.1": ("glm", R, T, S),
+    "unsloth-Apriel-1.5": ("apriel", T, S),
     "unsloth-mistral-Devstral-Small-2507": ("mistral-v13", T, S),
 }
 # What ends a turn where the vocabulary of these tests has no special token for it.
-ENDS = ("[e~[", "<SPECIAL_12>", "</assistant>", "<|START_OF_TURN_TOKEN|>")
+ENDS = ("[e~[", "<SPECIAL_12>", "</assistant>", "<end_of_sentence>", "<|START_OF_TURN_TOKEN|>")
 
 
 def render(source, messages, *, add_generation_prompt=False):

@@ -197,6 +197,21 @@ FORMATS = (
             "$content",
         ),
     ),
+    ReplyFormat(
+        name="apriel",
+        signs=("<tool_calls>[", "[BEGIN FINAL RESPONSE]"),
+        calls=(_json_list("<tool_calls>", "</tool_calls>"),),
+    ),
+    ReplyFormat(
+        name="minimax-m1",
+        signs=("<tool_calls>", "<beginning_of_sentence>"),
+        calls=(CallSyntax(around="<tool_calls>\n$calls\n</tool_calls>", call="$json"),),
+    ),
+    ReplyFormat(
+        name="gigachat",
+        signs=("<|function_call|>",),
+        calls=(CallSyntax(call="<|function_call|>$json", separator=None),),
+    ),
     ReplyFormat(name="firefunction", signs=("functools[",), calls=(_json_list(" functools"),)),
     ReplyFormat(name="hermes", signs=("<tool_call>", '"arguments"'), calls=_HERMES),
     ReplyFormat(name="functionary", signs=("<function=", "<|eom_id|>"), calls=(_FUNCTION_TAG,)),

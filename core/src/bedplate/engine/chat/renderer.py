@@ -21,6 +21,7 @@ from bedplate.engine.chat.tools import (
     read_tools,
     simplify_tools,
 )
+from bedplate.engine.reply.formats import GENERIC
 from bedplate.plugin import ReplyFormat, RequestError
 
 
@@ -58,20 +59,21 @@ class ChatRenderer:
     def _describe_tools(
         self, tools: Tools, options: ChatOptions, escaper: Escaper, messages: list[Message]
     ) -> list[Message]:
-        """A model whose template ignores tools would not call one unless it is made to."""
+        """A model that has no format for calls would not make one unless it is made to."""
         callable_tools, is_call_forced = options.choose_tools()
         if not callable_tools:
             return messages
-        if not is_call_forced:
+        if not is_call_forced and self._format.name == GENERIC.name:
             raise RequestError(
                 "This model's chat template ignores tools, so the model would never see them. "
-                "Force a call with tool_choice 'required' or a function's name, or give a template "
-                "that reads tools with --chat-template.",
+                "Force a call with tool_choice, or give a template that reads tools with "
+                "--chat-template.",
                 "tools",
             )
         names = [tool.name for tool in callable_tools]
         functions = [each for each in map(function_of, tools) if each.get("name") in names]
-        return describe_tools(self._format, escaper.escape(functions, "tools"), messages)
+        escaped = escaper.escape(functions, "tools")
+        return describe_tools(self._format, escaped, messages, is_call_forced=is_call_forced)
 
     def _render_open(
         self, messages: list[Message], tools: Tools, variables: Mapping[str, Any]

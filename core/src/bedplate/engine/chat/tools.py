@@ -65,14 +65,19 @@ def offer_tools(
 
 
 def describe_tools(
-    format: ReplyFormat, functions: Sequence[Mapping[str, Any]], messages: list[Message]
+    format: ReplyFormat,
+    functions: Sequence[Mapping[str, Any]],
+    messages: list[Message],
+    *,
+    is_call_forced: bool,
 ) -> list[Message]:
     """Return messages whose system text says which tools there are, and how to call them."""
     listed = "\n".join(map(to_json, functions))
     example = write_calls(format, [Call("", "tool_name", {"argument_name": "value"})])
+    advice = "Reply by calling a tool," if is_call_forced else "If you need a tool, call it"
     text = (
         f"You have these tools, each with a JSON schema of its arguments:\n{listed}\n\n"
-        f"Reply by calling a tool, in this form:\n{example}"
+        f"{advice} in this form:\n{example}"
     )
     system, *rest = _with_system(messages)
     return [replace(system, content=join_texts(system.text, text)), *rest]

@@ -64,6 +64,8 @@ def renaming(names: Mapping[str, str]) -> Iterator[None]:
     try:
         yield
     except RequestError as error:
+        if error.param in ("max_tokens", "reasoning_effort") and error.param in names:
+            error.args = (str(error).replace(error.param, names[error.param]),)
         error.param = names.get(error.param or "", error.param)
         raise
 
