@@ -106,7 +106,7 @@ class FakeEngine:
             sampler = Sampler(
                 params, rules, prompt_ids=prompt_ids, processors=[process], seed=1, index=index
             )
-            request.members.append(Choice(request, index, sampler, None))
+            request.members.append(Choice(request, index, sampler, None, None))
         self.batcher.add(request)
         return request, log
 
