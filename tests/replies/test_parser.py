@@ -72,6 +72,8 @@ def test_each_spelling_of_a_call(name, text):
         ("hermes", '<tool_call>{"name": "rm", "arguments": {}}</tool_call>'),
         ("hermes", '<tool_call>{"name": "tide", "arguments": 5}</tool_call>'),
         ("hermes", "<tool_call>tide(port)</tool_call>"),
+        ("hermes", '<tool_call>{"name": "tide", "port": "Oban"}</tool_call>'),
+        ("hermes", f'<tool_call>{{"args": {ARGUMENTS}, "name": "tide"}}</tool_call>'),
         ("hermes", '<tool_call>{"name": "tide", "argu'),
         ("glm", "<tool_call>tides</tool_call>"),
         ("glm", "<tool_call>tide.now</tool_call>"),
@@ -83,6 +85,14 @@ def test_each_spelling_of_a_call(name, text):
 )
 def test_what_is_no_call_is_content_to_the_letter(name, text):
     assert read(name, text) == Reply("", text, [])
+
+
+@pytest.mark.parametrize(
+    "label", ["", '"type": "function", ', '"id": "a1", ', '"tool_call_id": 0, ']
+)
+def test_a_call_may_leave_out_its_arguments(label):
+    reply = read("hermes", f'<tool_call>{{{label}"name": "tide"}}</tool_call>')
+    assert reply == Reply("", "", [("tide", "{}")])
 
 
 def test_a_call_drafted_in_reasoning_is_not_made():

@@ -11,6 +11,7 @@ from bedplate.engine.reply.cursor import Cursor, Reading, Sink
 from bedplate.plugin import CallSyntax, Tool, split_pattern
 
 _NOT_WORD = re.compile(r"[^\w-]")
+_LABEL_KEYS = ("type", "id", "tool_call_id")
 
 
 class CallReader:
@@ -100,7 +101,7 @@ class CallReader:
             return False
         name: str | None = None
         early: list[str] = []
-        is_open = False
+        is_open = has_unread = False
         while (key := (yield from read_string(cursor))) and (yield from cursor.match(":")):
             is_arguments = key in (syntax.arguments_key, "arguments", "parameters")
             if key == syntax.name_key and name is None:
@@ -115,11 +116,14 @@ class CallReader:
                     return False
                 is_open = name is not None
             elif self.opening or is_open or key == "type":
+                has_unread |= key not in _LABEL_KEYS
                 yield from pass_json(cursor, lambda text: None)
             else:
                 return False  # With no marker before it, this is an answer in JSON.
             yield from cursor.match(",")
-        if (yield from cursor.match("}")) and name and self.opening and not is_open:
+        # Another key may hold what the model meant as arguments, and then they are not `{}`.
+        is_bare = self.opening and not (is_open or has_unread)
+        if (yield from cursor.match("}")) and name and is_bare:
             self._open_call(name)("{}")
             return True
         return is_open
