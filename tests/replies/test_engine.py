@@ -144,6 +144,16 @@ def test_effort_none_closes_the_reasoning_of_a_model_that_cannot_turn_it_off(har
     assert (completion.reasoning, completion.text) == ("", opening + closing)
 
 
+@pytest.mark.parametrize("num_written", [1, 2, 3])
+def test_a_budget_lets_the_model_finish_a_closing_that_it_has_begun(harmony, num_written):
+    reply = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
+    reply += "<|channel|>final<|message|>Yes"
+    budget = len(harmony.tokenize("Hm.")) + num_written
+    params = saying(reply, thinking_token_budget=budget, skip_special_tokens=False)
+    completion = chat(harmony, params)
+    assert (completion.text, completion.reasoning, completion.content) == (reply, "Hm.", "Yes")
+
+
 def test_the_asynchronous_engine_gives_the_same(qwen):
     async def ask():
         folder, plugins = qwen.plan.folder, [Script()]

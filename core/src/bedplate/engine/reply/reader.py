@@ -22,7 +22,7 @@ class ReplyReader:
         if budget is not None and spec.format.reasoning:
             closing = spec.format.reasoning.split("$reasoning")[1].rstrip()
             self._closing_ids = tokenizer.encode(closing, add_special_tokens=False)
-        self._num_forced = 0
+        self._num_closed = 0  # How many of those were just generated, forced or not.
         # Text that may be the start of a stop string, in pieces, each with any marker that it is.
         self._held: deque[tuple[str, str | None]] = deque()
 
@@ -30,10 +30,9 @@ class ReplyReader:
         """Return the next token of the reasoning's end, if its budget is spent."""
         is_spent = self._budget is not None and self.num_reasoning_tokens >= self._budget
         if not self.parser.is_reasoning:
-            self._num_forced = 0
-        elif is_spent and self._num_forced < len(self._closing_ids):
-            self._num_forced += 1
-            return self._closing_ids[self._num_forced - 1]
+            self._num_closed = 0
+        elif is_spent and self._num_closed < len(self._closing_ids):
+            return self._closing_ids[self._num_closed]
         return None
 
     def push(self, token: int | None, text: str) -> None:
@@ -42,6 +41,9 @@ class ReplyReader:
         The token that ends the reply is given as None.
         """
         self.num_reasoning_tokens += self.parser.is_reasoning
+        if left := self._closing_ids[self._num_closed :]:
+            begins_anew = token == self._closing_ids[0]
+            self._num_closed = self._num_closed + 1 if token == left[0] else int(begins_anew)
         marker = None if token is None else self.parser.marker_characters.get(token)
         self._held.append((text, marker))
 
