@@ -5,6 +5,7 @@ import pytest
 from bedplate import Delta, Logprob, ToolCallDelta
 from bedplate_server.api.blocks import Blocks
 
+VOCABULARY = [b"", b"Hm", b"</think>", b"So", b" ", b"<end>"]
 OPENS = ToolCallDelta(index=0, id="abcdefghi", name="f", arguments='{"a":')
 CLOSES = ToolCallDelta(index=0, arguments="1}")
 
@@ -22,7 +23,7 @@ def delta(token_id=0, finish_reason=None, **parts):
 
 
 def collect(*deltas):
-    blocks = Blocks()
+    blocks = Blocks(VOCABULARY)
     events = [(e.step, e.block.index, e.text) for each in deltas for e in blocks.add(each)]
     return blocks, events
 

@@ -133,6 +133,15 @@ def test_sampling_and_logprobs_are_those_of_chat_completions(qwen3_server, ask):
     assert {len(each["top_logprobs"]) for each in part["logprobs"]} == {2}
 
 
+@both_ways
+@pytest.mark.parametrize("script", ["</think>\n\nHi", "Hm</think>\n\n潮 is up"])
+def test_logprobs_spell_the_text_and_no_marker(qwen35_server, ask, script):
+    response = ask(qwen35_server, input="Hi", seed=qwen35_server.script(script), top_logprobs=1)
+    (part,) = response["output"][-1]["content"]
+    spelt = b"".join(bytes(each["bytes"]) for each in part["logprobs"])
+    assert spelt == part["text"].encode() == script.partition("\n\n")[2].encode()
+
+
 def _call(name, call_id, **arguments):
     item = {"name": name, "arguments": json.dumps(arguments)}
     return (

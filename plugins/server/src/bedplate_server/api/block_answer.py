@@ -44,7 +44,7 @@ class BlockAnswer(GenerationAnswer):
             self.params = make_sampling_params(
                 {**sampling, "n": 1}, defaults, conversation.structure
             )
-        self.blocks = Blocks()
+        self.blocks = Blocks(self.model.vocabulary or ())
         self.usage = Usage()
         """It has the prompt's tokens once the request has started, and the rest at the end."""
 

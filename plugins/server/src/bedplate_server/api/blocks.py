@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -49,7 +50,8 @@ class Blocks:
     An event's block is as that event leaves it until the next event is taken.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, vocabulary: Sequence[bytes]) -> None:
+        self._vocabulary = vocabulary
         self.items: list[Block] = []
         self.ending: Ending | None = None
         """Set by the last delta."""
@@ -82,13 +84,22 @@ class Blocks:
         if not text:
             return
         if not self.items or self.items[-1].kind != kind:
-            # Tokens that were held before this one were the markers between the blocks.
-            del self._held_logprobs[: -1 if self.items else 0]
+            self._drop_markers(text)
             yield from self._start(kind)
         block, logprobs, self._held_logprobs = self.items[-1], self._held_logprobs, []
         block.pieces.append(text)
         block.logprobs += logprobs
         yield BlockEvent("grow", block, text, logprobs)
+
+    def _drop_markers(self, text: str) -> None:
+        """Forget the held tokens that come before `text`, which opens a block."""
+        pieces = [self._vocabulary[entry.token_id] for entry in self._held_logprobs]
+        start = b"".join(pieces).rfind(text.encode())
+        if start < 0:  # Broken UTF-8, or whitespace from before a call, is not spelt as it reads.
+            del self._held_logprobs[: -1 if self.items else 0]
+        elif start > 0:
+            ends = itertools.accumulate(map(len, pieces))
+            del self._held_logprobs[: sum(end <= start for end in ends)]
 
     def _finish(self, delta: Delta) -> Iterator[BlockEvent]:
         calls = [block for block in self.items if block.kind == "call"]
