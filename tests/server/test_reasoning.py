@@ -56,6 +56,17 @@ def test_reasoning_can_be_turned_off(qwen35_server, fields):
     assert qwen35_server.turn("Yes.", **fields) == ("", "Yes.", [], "stop")
 
 
+@pytest.mark.parametrize(
+    ("path", "field"), [("/v1/responses", "input"), ("/v1/messages", "messages")]
+)
+def test_every_api_takes_no_effort_as_a_template_argument(qwen35_server, path, field):
+    key = qwen35_server.dialogue("Yes.")
+    body = {field: [{"role": "user", "content": key}]}
+    reply = qwen35_server.post(path, **body, chat_template_kwargs={"reasoning_effort": "none"})
+    assert reply.is_success
+    assert qwen35_server.prompts(key)[0].endswith("<think>\n\n</think>\n\n")
+
+
 @pytest.mark.parametrize("fields", [{"thinking_token_budget": 3}, {"reasoning": {"max_tokens": 3}}])
 def test_a_budget_ends_the_reasoning(qwen35_server, fields):
     turn = qwen35_server.turn("zzzzzzzz", guided_choice=["Yes."], **fields)

@@ -63,9 +63,7 @@ class ConversationFields(Body):
                     code="unsupported_value",
                 )
         read_body(_Toolbox, {"tools": self.tools})
-        args, effort = dict(self.chat_template_kwargs), self._effort()
-        if effort is None and args.get("reasoning_effort") == "none":
-            effort = args.pop("reasoning_effort")  # Few templates would act on it themselves.
+        args = dict(self.chat_template_kwargs)
         if self.add_generation_prompt is not None:
             args.setdefault("add_generation_prompt", self.add_generation_prompt)
         return Conversation(
@@ -73,7 +71,7 @@ class ConversationFields(Body):
             tools=self.tools,
             tool_choice=self.tool_choice,
             parallel_tool_calls=self.parallel_tool_calls,
-            reasoning_effort=effort,
+            reasoning_effort=self._effort(),
             continue_final_message=self.continue_final_message,
             template_args=args,
             structure=structure,

@@ -54,14 +54,17 @@ class Conversation:
     async def encode(self, engine: AsyncEngine, max_len: int | None = None) -> ChatPrompt:
         """Check the limits, and return the prompt. `max_len` defaults to the context."""
         await asyncio.to_thread(self._check_limits, engine.plan.max_model_len)
+        args, effort = dict(self.template_args), self.reasoning_effort
+        if effort is None and args.get("reasoning_effort") == "none":
+            effort = args.pop("reasoning_effort")  # Few templates would act on it themselves.
         return await engine.chat_prompt(
             self.messages,
             tools=self.tools,
             tool_choice=self.tool_choice,
             parallel_tool_calls=self.parallel_tool_calls,
-            reasoning_effort=self.reasoning_effort,
+            reasoning_effort=effort,
             continue_final_message=self.continue_final_message,
-            template_args=self.template_args,
+            template_args=args,
             max_len=max_len,
         )
 
