@@ -24,7 +24,13 @@ from bedplate.plugin import Settings, hookspecs
 from bedplate_server.web.app import Access, make_app
 
 PINNED = Path(__file__).with_name("interface.txt")
-MODULES = ("bedplate", "bedplate.plugin", "bedplate.cli", "bedplate_testing.simulation")
+MODULES = (
+    "bedplate",
+    "bedplate.plugin",
+    "bedplate.modeling",
+    "bedplate.cli",
+    "bedplate_testing.simulation",
+)
 
 
 def parameters(name, function):

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 import bedplate
+from bedplate.builtin.models import BUILTIN_MODELS
 from bedplate.cli.stopwatch import time_requests
 from bedplate.cli.workloads import Timing
-from bedplate.models import BUILTIN_MODELS
 from benchmarks.contenders.serving import serve
 
 

@@ -8,7 +8,7 @@ import pytest
 from bedplate import Engine, SettingsError, UnsupportedError
 from bedplate.plugin import AttentionSpec, Settings, Step
 from bedplate.reference.cache import reference_cache_cost
-from bedplate.worker.launch import prepare_launch
+from bedplate.worker.config import configure_worker
 from bedplate_ascend import discovery
 from bedplate_ascend.budget import itemise_memory
 from bedplate_npu310p import hooks as npu310p
@@ -85,7 +85,7 @@ def test_splitting_a_table_keeps_the_slots():
 )
 def test_adjustments(llama, settings, expected):
     settings = {"device": "npu310p", "simulate": True, **settings}
-    launch = prepare_launch(llama, settings, options={}, plugins=[], progress=lambda *_: None)
+    launch = configure_worker(llama, settings, options={}, plugins=[], progress=lambda *_: None)
     assert {each.setting: each.value for each in launch.config.adjustments} == expected
 
 

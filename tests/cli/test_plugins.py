@@ -34,7 +34,7 @@ def test_json_lists_the_same(bedplate, monkeypatch):
 
 
 def test_without_a_device_plugin_it_says_how_to_get_one(bedplate, tiny, monkeypatch):
-    monkeypatch.setattr("bedplate.worker.discovery.GROUPS", {})
+    monkeypatch.setattr("bedplate.hooks.loader.GROUPS", {})
     assert "pip install" in bedplate("plugins").stderr
     assert bedplate("plugins", "--json").json() == []
     assert "pip install" in bedplate("run", tiny, "Hi").error()

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from bedplate import Engine
-from bedplate.models.llama import Llama
+from bedplate.builtin.models.llama import Llama
 from bedplate.plugin import Manifest, Ops, SequenceShape, hookimpl
 from bedplate_cpu import _native, graph
 from bedplate_cpu.fusion import fuse

@@ -15,8 +15,8 @@ from bedplate import (
     SettingsError,
     UnsupportedError,
 )
-from bedplate.engine import loop
-from bedplate.models.llama import Llama
+from bedplate.builtin.models.llama import Llama
+from bedplate.engine import core
 from bedplate.plugin import LayerSpec, MemoryBudget, MemoryReading, hookimpl
 from bedplate_cpu import _native, adjustments, device, host
 from bedplate_cpu import budget as budgets
@@ -144,7 +144,7 @@ def test_an_idle_engine_gives_back_a_bursts_blocks_and_keeps_the_newest_prefix(
 
     monkeypatch.setattr(CpuCache, "discard_blocks", discard_and_tell)
     monkeypatch.setattr(budgets, "_IDLE_SHARE", 1 / 1024)
-    monkeypatch.setattr(loop, "_IDLE_CHECK_S", 0.01)
+    monkeypatch.setattr(core, "_IDLE_CHECK_S", 0.01)
     prompts = [[token] * 200 for token in range(3, 123)]
     params = SamplingParams(max_tokens=20, temperature=0, ignore_eos=True, logprobs=0)
     with Engine(tiny, device="cpu") as engine:

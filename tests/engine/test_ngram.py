@@ -2,7 +2,7 @@ from random import Random
 
 import pytest
 
-from bedplate.ngram import NgramDrafter, NgramOptions
+from bedplate.builtin.ngram import NgramDrafter, NgramOptions
 
 ALONE = 0.25
 """The least chance that pays for a sequence that runs by itself."""

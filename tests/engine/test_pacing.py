@@ -5,9 +5,12 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
-from bedplate.engine import dispatcher
+from bedplate.engine import scheduler
+from bedplate.engine.core import EngineCore
 from bedplate.engine.pacing import Pacer
-from bedplate.engine.request import Member, Request
+from bedplate.engine.request import Request, Sequence
+from bedplate.engine.served_model import ServedModel
+from bedplate.engine.tracing import Tracer
 from bedplate.plugin import Config, ModelSpec, Settings
 
 SPEC = ModelSpec(
@@ -38,11 +41,11 @@ class Speed(NamedTuple):
 SMALL_ON_CPU, LARGE_ON_CPU, CARD = Speed(12, 800), Speed(2, 20_000), Speed(200, 20_000)
 
 
-class Counting(Member):
+class Counting(Sequence):
     def consume(self, position, rows):
         self.request.times.append(self.request.rig.now)
         self.is_finished = len(self.token_ids) == self.max_len
-        self.token_ids.append(0)
+        self.token_ids = [*self.token_ids, 0]
 
 
 class Call(Request):
@@ -51,23 +54,32 @@ class Call(Request):
         self.rig, self.times, self.send = rig, [], lambda message: None
         for _ in range(count):
             max_len = prompt_len + num_new - 1
-            member = Counting(self.prompt, max_len=max_len, wants_every_row=False, group=self)
-            member.request = self
-            self.members.append(member)
+            sequence = Counting(self, max_len=max_len, wants_every_row=False, cache_salt=None)
+            sequence.group = self
+            self.sequences.append(sequence)
 
     def result(self):
         return None
 
 
 class Rig:
-    """A dispatcher, and its workers. They run every replica's and stage's steps one by one."""
+    """An engine core, and its executor, which runs every replica's and stage's steps one by one."""
 
     lost = {}  # noqa: RUF012
 
     def __init__(self, speed, *, in_step, **settings):
         self.now, self.steps, self._queue, self._speed = 0, [], [], speed
         config = Config(model=SPEC, settings=Settings(enable_prefix_caching=False, **settings))
-        self.dispatcher = dispatcher.Dispatcher(config, 10_000, self, in_step=in_step)
+        self.core = core = EngineCore()
+        core.executor, core.tracer = self, Tracer(self)
+        core.model = ServedModel(None, config, 10_000, self, core.outputs, in_lockstep=in_step)
+
+    @property
+    def is_idle(self):
+        return all(each.is_idle for each in self.core.model.schedulers.values())
+
+    def step(self):
+        self.core.step(self.core.model)
 
     def submit(self, replica, step):
         self._queue.append((replica, step))
@@ -81,21 +93,21 @@ class Rig:
         return [(replica, np.zeros((len(step.rows), 1), np.float32))]
 
     def call(self, prompt_len, num_new, count=1):
-        self.dispatcher.add(call := Call(self, prompt_len, num_new, count))
+        self.core.model.add(call := Call(self, prompt_len, num_new, count))
         return call
 
     def run_until(self, condition):
         for _ in range(10_000):
             if condition():
                 return
-            self.dispatcher.step()
+            self.step()
         raise AssertionError("it never finished")
 
 
 @pytest.fixture
 def make_rig(monkeypatch):
     def make_rig(speed, *, in_step=False, **settings):
-        monkeypatch.setattr(dispatcher, "Pacer", lambda: Pacer(lambda: rig.now))
+        monkeypatch.setattr(scheduler, "Pacer", lambda: Pacer(lambda: rig.now))
         rig = Rig(speed, in_step=in_step, **settings)
         return rig
 
@@ -108,7 +120,8 @@ def interrupt(rig, prompt_len, after=10):
     rig.run_until(lambda: len(stream.times) >= after)
     started, long = rig.now, rig.call(prompt_len, 1)
     rig.run_until(lambda: long.times and stream.times[-1] > long.times[0])
-    rig.dispatcher.abort([stream])
+    for each in rig.core.model.schedulers.values():
+        each.abort(stream)
     return np.diff(stream.times).max(), long.times[0] - started
 
 
@@ -145,14 +158,14 @@ def test_a_card_that_is_quick_enough_reaches_full_steps(make_rig):
 def test_a_lone_caller_gets_full_steps_even_beside_its_own_decodes(make_rig):
     rig = make_rig(SMALL_ON_CPU)
     rig.call(1500, 5, count=4)
-    rig.run_until(lambda: rig.dispatcher.is_idle)
+    rig.run_until(lambda: rig.is_idle)
     assert [len(step.token_ids) for step in rig.steps[:2]] == [2048, 2048]
 
 
 def test_the_slow_steps_of_an_earlier_crowd_are_not_taken_for_a_streams_usual_gap(make_rig):
     rig = make_rig(SMALL_ON_CPU)
     rig.call(2, 12, count=200)
-    rig.run_until(lambda: rig.dispatcher.is_idle)
+    rig.run_until(lambda: rig.is_idle)
     assert interrupt(rig, 2000, after=1)[0] < 25
 
 
@@ -163,9 +176,9 @@ def test_clients_that_arrive_together_lose_little_throughput(make_rig, num_clien
     for number in range(num_clients):
         apart.call(128, 128)
         if number == 0:
-            apart.dispatcher.step()
+            apart.step()
     for rig in together, apart:
-        rig.run_until(lambda rig=rig: rig.dispatcher.is_idle)
+        rig.run_until(lambda rig=rig: rig.is_idle)
     assert apart.now < 1.04 * together.now
 
 

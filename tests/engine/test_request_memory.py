@@ -6,7 +6,7 @@ import tracemalloc
 import pytest
 
 from bedplate import SamplingParams
-from bedplate.engine import token_rules
+from bedplate.engine import stops as stops_module
 from support.checkpoints import make_checkpoint
 
 VOCAB_SIZE = 16384
@@ -61,11 +61,11 @@ def test_waiting_choices_share_their_prompt_and_its_penalties(stalled):
 def test_stops_are_indexed_once_and_dropped_with_their_requests(engine, monkeypatch):
     built = []
 
-    def count(stops, real=token_rules.StopMatcher):
+    def count(stops, real=stops_module.StopMatcher):
         built.append(stops)
         return real(stops)
 
-    monkeypatch.setattr(token_rules, "StopMatcher", count)
+    monkeypatch.setattr(stops_module, "StopMatcher", count)
     params = SamplingParams(stop=["one", "two"], n=2, max_tokens=1)
     streams = [engine.stream([5], params.model_copy(update={"seed": n})) for n in range(3)]
     engine.generate([[5], [6]], params)

@@ -8,7 +8,7 @@ import transformers
 
 from bedplate import EngineError, RequestError, SamplingParams
 from bedplate.engine.sampler import Sampler, penalised_in_prompt, pick, score, weigh
-from bedplate.engine.token_rules import TokenRules
+from bedplate.engine.stops import TokenRules
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 

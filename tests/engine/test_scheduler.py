@@ -3,12 +3,14 @@
 from array import array
 from collections import Counter
 from random import Random
+from unittest.mock import patch
 
+import numpy as np
 import pytest
 
 from bedplate.engine.pacing import Allowance, Price
+from bedplate.engine.request import Request, Sequence
 from bedplate.engine.scheduler import Scheduler
-from bedplate.engine.sequence import SequenceState
 from bedplate.plugin import Config, ModelSpec, Settings
 
 SPEC = ModelSpec(
@@ -33,24 +35,45 @@ def tokens(count):
     return Allowance(count, Price(seconds=1, depth=SPEC.max_positions), min_tokens=1)
 
 
-class Job(SequenceState):
+class Order(Request):
+    def result(self):
+        return None
+
+
+class Job(Sequence):
+    """The one sequence of its request. A row of its logits holds an index into `prefixes`."""
+
     def __init__(self, prompt, num_new, scores=False, salt=None, group=None):
         max_len = len(prompt) + num_new - 1
-        super().__init__(
-            prompt, max_len=max_len, wants_every_row=scores, cache_salt=salt, group=group
-        )
+        request = Order(list(prompt))
+        super().__init__(request, max_len=max_len, wants_every_row=scores, cache_salt=salt)
+        request.sequences.append(self)
+        self.group = self if group is None else group
         self.salt = salt
         self.expected = list(prompt)
         for _ in range(num_new):
             self.expected.append(next_token(self.expected))
         self.owed = range(0 if scores else len(prompt) - 1, len(self.expected) - 1)
         self.delivered = []
+        self.prefixes = []
+
+    def consume(self, position, rows):
+        for row in rows:
+            prefix = self.prefixes[int(row[0])]
+            assert list(prefix) == self.expected[: len(prefix)]
+            self.delivered.append(len(prefix) - 1)
+            if len(prefix) == len(self.token_ids):
+                self.token_ids.append(next_token(prefix))
+        self.is_finished = self.token_ids == self.expected
 
 
 class Simulation:
     def __init__(self, num_blocks=1000, max_idle_blocks=None, **settings):
         self.config = Config(model=SPEC, settings=Settings(**{"block_size": 4} | settings))
-        self.scheduler = Scheduler(self.config, num_blocks, max_idle_blocks=max_idle_blocks)
+        self.outputs = []
+        self.scheduler = Scheduler(
+            self.config, num_blocks, self.outputs, max_idle_blocks=max_idle_blocks
+        )
         self.cache = {}
         self.salts = {}
         self.num_computed = 0
@@ -62,27 +85,24 @@ class Simulation:
 
     def add(self, *args, **kwargs):
         job = Job(*args, **kwargs)
-        self.scheduler.add(job)
+        self.scheduler.add(job.request)
         return job
 
     def step(self, allowance=None):
-        chunks = self.scheduler.schedule(allowance)
-        step = self.scheduler.build_step(chunks)
+        pick = self.scheduler._pick_chunks
+        with patch.object(self.scheduler, "_pick_chunks", lambda paced: pick(allowance)):
+            step = self.scheduler.schedule()
+        chunks = self.scheduler.in_flight[0].chunks
         self.check_budgets(step)
         self.check_holders()
         self.check_salts(chunks)
         prefixes = self.forward(step)
-        rows = iter([prefixes[row] for row in step.rows])
-        self.scheduler.commit(chunks)
-        for job, _, _, num_rows in chunks:
-            for prefix in (next(rows) for _ in range(num_rows)):
-                assert list(prefix) == job.expected[: len(prefix)]
-                job.delivered.append(len(prefix) - 1)
-                if len(prefix) == len(job.token_ids):
-                    job.token_ids.append(next_token(prefix))
-            if job.token_ids == job.expected:
-                self.scheduler.remove(job)
-        assert next(rows, None) is None
+        for chunk in chunks:
+            chunk.sequence.prefixes = prefixes
+        assert len(step.rows) == sum(chunk.num_rows for chunk in chunks)
+        self.scheduler.update(np.array(step.rows, np.float32)[:, None])
+        assert all(result is None for _, result in self.outputs), "a job failed"
+        self.outputs.clear()
         self.num_computed += len(step.token_ids)
         return step
 
@@ -189,7 +209,7 @@ def test_every_row_is_delivered_once_from_the_right_context_and_no_block_leaks(s
                 jobs.append(simulation.add(prompt, num_new, random.random() < 0.2, **caller))
         if jobs and random.random() < 0.05:
             aborted.add(victim := random.choice(jobs))
-            scheduler.remove(victim)
+            scheduler.abort(victim.request)
         if scheduler.is_idle:
             simulation.shrink()
         else:

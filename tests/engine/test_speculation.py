@@ -10,12 +10,12 @@ import numpy as np
 import pytest
 
 from bedplate import Engine, EngineError, PluginError, SamplingParams, SettingsError
-from bedplate.engine.batcher import Batcher
-from bedplate.engine.outbox import Outbox
-from bedplate.engine.request import Choice, Generation
+from bedplate.engine.generation import CompletionSequence, Generation
+from bedplate.engine.request import deliver
 from bedplate.engine.sampler import Sampler, penalised_in_prompt
-from bedplate.engine.speculation import Speculator
-from bedplate.engine.token_rules import TokenRules
+from bedplate.engine.scheduler import Scheduler
+from bedplate.engine.speculative import Speculator
+from bedplate.engine.stops import TokenRules
 from bedplate.plugin import Config, Manifest, ModelSpec, Settings, hookimpl
 from bedplate.plugin.experimental import Drafter
 from support.checkpoints import VOCAB_SIZE
@@ -78,14 +78,14 @@ def sequences_of(outputs):
 
 
 class FakeEngine:
-    """A batcher, on a model whose logits depend on all that its cache holds of a sequence."""
+    """A scheduler, on a model whose logits depend on all that its cache holds of a sequence."""
 
     def __init__(self, num_blocks, guess=None, *, make_drafter=None, **settings):
         self.config = Config(model=SPEC, settings=Settings(**settings))
         make_drafter = partial(Guessing, guess) if guess else make_drafter
         speculator = make_drafter and Speculator(self.config, make_drafter)
-        self._outbox = Outbox()
-        self.batcher = Batcher(self.config, num_blocks, self._outbox, speculator)
+        self._outputs = []
+        self.scheduler = Scheduler(self.config, num_blocks, self._outputs, speculator=speculator)
         self._in_flight = []
         self.steps = []
         self._cache = {}
@@ -106,23 +106,23 @@ class FakeEngine:
             sampler = Sampler(
                 params, rules, prompt_ids=prompt_ids, processors=[process], seed=1, index=index
             )
-            request.members.append(Choice(request, index, sampler, None, None))
-        self.batcher.add(request)
+            request.sequences.append(CompletionSequence(request, index, sampler, None, None))
+        self.scheduler.add(request)
         return request, log
 
     def step(self):
-        stages = self.config.settings.pipeline_parallel_size
-        while len(self._in_flight) < stages and (step := self.batcher.begin()):
+        while step := self.scheduler.schedule():
             self._in_flight.append(self._run(step))
         if self._in_flight:
-            self.batcher.finish(self._in_flight.pop(0))
-        self._outbox.flush()
+            self.scheduler.update(self._in_flight.pop(0))
+        deliver(self._outputs)
+        self._outputs.clear()
 
     def drain(self):
         for _ in range(20_000):
             self.step()
-            if self.batcher.is_idle:
-                return self.batcher.count()
+            if self.scheduler.is_idle:
+                return self.scheduler.stats()
         raise AssertionError("it never finished")
 
     def _run(self, step):
@@ -139,7 +139,8 @@ class FakeEngine:
             seen = [self._cache[table[i // size] * size + i % size] for i in range(cached + count)]
             contexts += (tuple(seen[: end + 1]) for end in range(cached, cached + count))
         draws = (Random(hash(contexts[row])) for row in step.rows)
-        return np.array([[draw.gauss(0, 2) for _ in range(4)] for draw in draws], np.float32)
+        logits = [[draw.gauss(0, 2) for _ in range(4)] for draw in draws]
+        return np.array(logits, np.float32).reshape(-1, 4)
 
 
 def random_request(random, stems, max_len):
@@ -202,7 +203,7 @@ def test_callers_and_processors_see_just_what_plain_decoding_shows_them(seed):
         victim, _ = ours.add(*random_request(random, known, max_len))
         for _ in range(random.randrange(6)):
             ours.step()
-        ours.batcher.abort(victim)
+        ours.scheduler.abort(victim)
     stats = ours.drain()
 
     assert [comparable(log) for log in logs] == [comparable(log) for *_, log in cases]

@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from bedplate import Engine, SamplingParams, UnsupportedError
-from bedplate.models import BUILTIN_MODELS
+from bedplate.builtin.models import BUILTIN_MODELS
 from bedplate.plugin import Config, Settings
 from bedplate.reference.cache import reference_cache_cost
 from bedplate_hpu.cache import HpuCache, cache_cost

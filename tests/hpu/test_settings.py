@@ -7,7 +7,7 @@ import pytest
 
 from bedplate import Engine, SettingsError, UnsupportedError
 from bedplate.plugin import LatentAttentionSpec, Placement
-from bedplate.worker.launch import prepare_launch
+from bedplate.worker.config import configure_worker
 from bedplate_hpu import hooks
 from bedplate_hpu.options import HpuOptions
 from bedplate_hpu.probe import probe
@@ -56,7 +56,9 @@ def test_adjustments(llama, monkeypatch, variables, options, settings, expected)
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     settings = {"device": "hpu", "simulate": True, **settings}
-    launch = prepare_launch(llama, settings, options=options, plugins=[], progress=lambda *_: None)
+    launch = configure_worker(
+        llama, settings, options=options, plugins=[], progress=lambda *_: None
+    )
     assert {each.setting: each.value for each in launch.config.adjustments} == expected
 
 

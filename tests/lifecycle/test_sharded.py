@@ -19,8 +19,8 @@ from bedplate import (
     SettingsError,
     UnsupportedError,
 )
-from bedplate.models.sharded.manifest import MANIFEST
-from bedplate.models.sharded.parts import group_by_size
+from bedplate.checkpoint.manifest import MANIFEST
+from bedplate.checkpoint.saved import group_by_size
 from bedplate.plugin import hookimpl
 from bedplate_cpu import _native
 from lifecycle.helpers import PROMPT, SMALL, answer

@@ -160,7 +160,7 @@ def test_a_load_that_could_not_be_rolled_back_does_not_begin(first, other, monke
     with Engine(first, **SMALL) as engine:
         before = answer(engine)
         full_disk = partial(open, "/dev/full", "r+b")
-        monkeypatch.setattr("bedplate.worker.spill.TemporaryFile", full_disk)
+        monkeypatch.setattr("bedplate.worker.weights.TemporaryFile", full_disk)
         with pytest.raises(ModelError, match=r"rollback.*No space.*TMPDIR"):
             engine.load(other)
         assert answer(engine) == before

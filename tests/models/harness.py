@@ -6,9 +6,9 @@ import json
 import torch
 from safetensors.torch import load_file, save_file
 
-from bedplate.models import BUILTIN_MODELS
-from bedplate.models.description import describe_model
-from bedplate.models.loading import fill_weights, open_checkpoint
+from bedplate.builtin.models import BUILTIN_MODELS
+from bedplate.checkpoint.describe import describe_model
+from bedplate.checkpoint.loader import fill_weights, open_checkpoint
 from bedplate.plugin import Config, Settings, Step, Weight
 from bedplate.reference.cache import ReferenceCache
 from bedplate.reference.ops import ReferenceOps

@@ -7,8 +7,8 @@ import sys
 import pytest
 import transformers
 
-from bedplate.models import BUILTIN_MODELS
-from bedplate.models.description import describe_model
+from bedplate.builtin.models import BUILTIN_MODELS
+from bedplate.checkpoint.describe import describe_model
 from bedplate.plugin import ModelError, UnsupportedError
 from models.harness import edit_config
 from support.checkpoints import FAMILIES, make_checkpoint
@@ -115,10 +115,11 @@ def test_finding_and_describing_import_no_torch(tmp_path):
     edit_config(tmp_path, "dtype")
     program = """
 import sys
-from bedplate.models import BUILTIN_MODELS, description, source
+from bedplate.builtin.models import BUILTIN_MODELS
+from bedplate.checkpoint import describe, source
 from bedplate.plugin import Config, Settings
 folder = source.find_checkpoint(sys.argv[1], None, print, print)
-model_class, spec = description.describe_model(folder, BUILTIN_MODELS)
+model_class, spec = describe.describe_model(folder, BUILTIN_MODELS)
 model_class.weight_specs(Config(model=spec, settings=Settings()))
 print(spec.dtype, *{"torch", "transformers", "huggingface_hub.hf_api"} & set(sys.modules))
 """

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from bedplate.models.source import find_checkpoint
+from bedplate.checkpoint.source import find_checkpoint
 from bedplate.plugin import Batch, Cache, Ops
 from models.harness import TOKEN_IDS, TOLERANCE, distance, edit_config, ignore, load, run
 from support.checkpoints import FAMILIES, make_checkpoint

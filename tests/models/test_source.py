@@ -21,11 +21,11 @@ from huggingface_hub import (
 )
 from loguru import logger
 
-from bedplate.models import BUILTIN_MODELS
-from bedplate.models.checksum import ModelChecksum
-from bedplate.models.description import describe_model
-from bedplate.models.layout import list_text_files
-from bedplate.models.source import find_checkpoint
+from bedplate.builtin.models import BUILTIN_MODELS
+from bedplate.checkpoint.describe import describe_model
+from bedplate.checkpoint.fingerprint import ModelChecksum
+from bedplate.checkpoint.layout import list_text_files
+from bedplate.checkpoint.source import find_checkpoint
 from bedplate.plugin import ModelError, SettingsError, UnsupportedError
 from models.harness import ignore, load, run
 from models.stub_hub import COMMIT, REPOSITORY, StubHub

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from bedplate import Engine, SamplingParams, SettingsError
-from bedplate.kv_folder import folder as folders
+from bedplate.builtin.kv_folder import folder as folders
 from bedplate.plugin import Manifest, hookimpl
 from bedplate.plugin.experimental import KvConnector
 from models.harness import TOKEN_IDS

@@ -76,7 +76,7 @@ def test_a_rank_that_hangs_in_a_wake_times_out(llama, tmp_path, monkeypatch):
     settings = {**TENSOR, **SMALL, "distributed_timeout_seconds": 3}
     with Engine(llama, plugins=[saboteur(tmp_path)], **settings) as engine:
         engine.sleep()
-        monkeypatch.setattr("bedplate.worker.spawn.watch._SILENCE_S", 3)
+        monkeypatch.setattr("bedplate.executor.handle._SILENCE_S", 3)
         (tmp_path / "1.allocate.hang").touch()
         with pytest.raises(BedplateError, match=r"rank 1 .* timed out"):
             engine.wake()

@@ -8,13 +8,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bedplate import Engine, SettingsError, UnsupportedError
-from bedplate.models import BUILTIN_MODELS
-from bedplate.models.description import describe_model
-from bedplate.models.llama import Llama
-from bedplate.models.shares.division import config_of_rank, layer_range
-from bedplate.models.shares.weights import weights_of_rank
+from bedplate.builtin.models import BUILTIN_MODELS
+from bedplate.builtin.models.llama import Llama
+from bedplate.checkpoint.describe import describe_model
+from bedplate.modeling.sharding import config_of_rank, layer_range, weights_of_rank
 from bedplate.plugin import Config, Settings, hookimpl
-from bedplate.worker.placing import place_ranks, world_size
+from bedplate.worker.ranks import place_ranks, world_size
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

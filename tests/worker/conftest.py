@@ -4,8 +4,8 @@ import sys
 import pytest
 from importlib_metadata import EntryPoints, entry_points
 
-from bedplate.worker import discovery
-from bedplate.worker.launch import prepare_launch
+from bedplate.hooks import loader
+from bedplate.worker.config import configure_worker
 from bedplate.worker.worker import Worker
 from support.checkpoints import make_checkpoint
 from worker.distributions import DISTRIBUTIONS, install_all, module_of
@@ -26,9 +26,10 @@ def bare_machine(monkeypatch):
     """Hide the plugins and the `BEDPLATE_*` variables of whoever runs the tests."""
 
     def only_ours():
-        return EntryPoints(e for e in entry_points() if e.module in map(module_of, DISTRIBUTIONS))
+        ours = {"bedplate.builtin.models", *map(module_of, DISTRIBUTIONS)}
+        return EntryPoints(e for e in entry_points() if e.module in ours)
 
-    monkeypatch.setattr(discovery, "entry_points", only_ours)
+    monkeypatch.setattr(loader, "entry_points", only_ours)
     for name in [name for name in os.environ if name.startswith("BEDPLATE_")]:
         monkeypatch.delenv(name)
 
@@ -47,7 +48,7 @@ def install(sites, monkeypatch):
 @pytest.fixture
 def launch(checkpoint):
     def launch(*plugins, model=checkpoint, options=None, **settings):
-        return prepare_launch(
+        return configure_worker(
             model, settings, options=options or {}, plugins=plugins, progress=lambda *_: None
         )
 

@@ -12,10 +12,9 @@ from safetensors.torch import save_file
 from torch.nn import functional
 
 from bedplate import Engine, SamplingParams
-from bedplate.models import BUILTIN_MODELS
+from bedplate.builtin.models import BUILTIN_MODELS
+from bedplate.hooks.loader import GROUPS, HOOK_NAMES
 from bedplate.plugin import Ops, hookspecs
-from bedplate.worker.discovery import GROUPS
-from bedplate.worker.plugins import HOOK_NAMES
 from support.reference_device import ReferenceDevice
 
 DOCS = Path(__file__).parents[2] / "docs"

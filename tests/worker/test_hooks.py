@@ -6,6 +6,8 @@ from functools import cache
 
 import pytest
 
+from bedplate import Engine
+from bedplate.hooks.loader import HOOK_NAMES
 from bedplate.plugin import (
     Adjustment,
     BudgetItem,
@@ -18,12 +20,12 @@ from bedplate.plugin import (
     RequestError,
     Runner,
     SamplingParams,
+    SequenceStart,
     SettingsError,
     WarmUp,
     hookimpl,
 )
 from bedplate.reference.cache import ReferenceCache
-from bedplate.worker.plugins import HOOK_NAMES
 from worker.fakes import Card, plugin, raising
 
 OVERDRAWN = MemoryBudget(total_bytes=9, items=(BudgetItem(name="credit", size_bytes=-1),))
@@ -68,10 +70,10 @@ def test_a_bad_answer_names_the_plugin_the_hook_and_what_was_expected(
 
 
 @pytest.mark.parametrize("hook", [name.removeprefix("bedplate_") for name in HOOK_NAMES[:-2]])
-def test_a_crash_names_the_plugin_and_keeps_its_cause(start, hook):
+def test_a_crash_names_the_plugin_and_keeps_its_cause(checkpoint, hook):
     cause = KeyError("lane")
     with pytest.raises(PluginError, match=f"'fake' failed in bedplate_{hook}: KeyError") as caught:
-        start(Card().plugin(**{hook: raising(cause)}))
+        Engine(checkpoint, plugins=[Card().plugin(**{hook: raising(cause)})])
     assert caught.value.__cause__ is cause
 
 
@@ -167,10 +169,13 @@ def test_logits_processors_come_innermost_first_and_extra_needs_a_taker(launch):
         plugin("first", logits_processor=lambda: min),
         plugin("second", logits_processor=lambda params: max if params.extra else None),
     )
-    assert ready.logits_processors(SamplingParams(), None) == [min]
-    assert ready.logits_processors(SamplingParams(extra={"second": 1}), None) == [min, max]
+    start = SequenceStart(
+        prompt_token_ids=(1,), end_token_ids=frozenset(), vocab_size=2, tokenizer=None
+    )
+    assert ready.logits_processors(SamplingParams(), start) == [min]
+    assert ready.logits_processors(SamplingParams(extra={"second": 1}), start) == [min, max]
     with pytest.raises(RequestError, match="Did you mean 'second'"):
-        ready.logits_processors(SamplingParams(extra={"secnd": 1}), None)
+        ready.logits_processors(SamplingParams(extra={"secnd": 1}), start)
 
 
 class Cached:

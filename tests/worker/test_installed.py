@@ -8,6 +8,8 @@ import sys
 import pytest
 
 from bedplate import Engine, SamplingParams
+from bedplate.hooks.loader import HOOK_NAMES
+from bedplate.hooks.selection import survey_plugins
 from bedplate.plugin import (
     Cache,
     Device,
@@ -19,14 +21,12 @@ from bedplate.plugin import (
     SettingsError,
     UnsupportedError,
 )
-from bedplate.worker.plugins import HOOK_NAMES
-from bedplate.worker.selection import survey_plugins
 from worker.distributions import FAULTS
 from worker.fakes import Card, plugin
 
 
 def states(statuses):
-    return {status.distribution: status.state for status in statuses}
+    return {x.distribution: x.state for x in statuses if x.distribution != "bedplate-core"}
 
 
 def test_a_third_party_wrapper_sees_every_hook_once_and_in_order(install, checkpoint, tmp_path):
@@ -225,8 +225,9 @@ import os, sys
 import bedplate, bedplate.plugin
 assert "torch" not in sys.modules, "by the import"
 
-from bedplate.worker import discovery, launch, selection, worker
-others = {found.name for found in discovery.find_installed()} - {"host", "tracer"}
+from bedplate.hooks import loader, selection
+from bedplate.worker import config, worker
+others = {found.name for found in loader.find_installed()} - {"host", "tracer", "builtin-models"}
 settings = {"disabled_plugins": list(others)}
 assert selection.survey_plugins(bedplate.plugin.Settings(**settings))
 assert "torch" not in sys.modules, "by the survey"

@@ -2,8 +2,8 @@
 
 import pytest
 
+from bedplate.hooks.settings import read_settings
 from bedplate.plugin import Adjustment, Options, SettingsError, UnsupportedError
-from bedplate.worker.user_settings import read_settings
 from worker.fakes import Card, plugin, raising
 
 

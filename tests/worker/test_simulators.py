@@ -52,7 +52,8 @@ def test_the_devices_simulator_comes_first_and_takes_options(start, monkeypatch)
         simulate=True,
         options={"simulator.cards": 2},
     )
-    assert [each.name for each in plan.plugins] == ["card", "turbo", "turbo-simulator", "simulator"]
+    names = [each.name for each in plan.plugins if each.distribution != "bedplate-core"]
+    assert names == ["card", "turbo", "turbo-simulator", "simulator"]
     assert events == [("card", 2), ("turbo", 2)]
 
 

@@ -14,8 +14,8 @@ import pytest
 import torch
 
 from bedplate import DeviceError, Engine, EngineError, OutOfMemoryError, PluginError, SamplingParams
+from bedplate.executor import multiproc
 from bedplate.plugin import Logger, Manifest, Options, Runner, hookimpl
-from bedplate.worker.spawn import driver
 from support.reference_device import ReferenceDevice
 
 GREEDY = SamplingParams(max_tokens=6, temperature=0, ignore_eos=True)
@@ -125,7 +125,7 @@ def test_a_failed_step_brings_its_traceback_and_ends_the_child(spawn):
 
 
 def test_closing_ends_a_child_that_is_stuck(spawn, warnings, monkeypatch):
-    monkeypatch.setattr(driver, "_GRACE_S", 0.1)
+    monkeypatch.setattr(multiproc, "_GRACE_S", 0.1)
     with ThreadPoolExecutor() as threads, spawn(witness()) as engine:
         pid = engine.stats().counters["pid"]
         request = threads.submit(engine.generate, [[HANG]], GREEDY)
@@ -171,7 +171,10 @@ def test_installed_plugins_are_loaded_again_and_broken_ones_stay_out(checkpoint,
     install("bedplate-host", "acme-turbo", "add-on-import")
     with Engine(checkpoint, runner="turbo", executor="mp") as engine:
         assert [each.summary for each in engine.plan.warm_ups] == ["spun up"]
-        assert [each.state for each in engine.plan.plugins] == ["active", "active", "broken"]
+        states = [
+            each.state for each in engine.plan.plugins if each.distribution != "bedplate-core"
+        ]
+        assert states == ["active", "active", "broken"]
 
 
 SCRIPT = """

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
-from bedplate.models import BUILTIN_MODELS
+from bedplate.builtin.models import BUILTIN_MODELS
 from bedplate.plugin import (
     DeviceError,
     ModelError,

@@ -1,7 +1,7 @@
 """The `bedplate` command. Only the names exported here are public."""
 
+from bedplate.checkpoint.fingerprint import ModelChecksum
 from bedplate.cli.engine_flags import EngineFlags
 from bedplate.cli.process import main
-from bedplate.models.checksum import ModelChecksum
 
 __all__ = ["EngineFlags", "ModelChecksum", "main"]

@@ -9,8 +9,8 @@ from dataclasses import asdict
 
 from bedplate.cli.arguments import AsJson
 from bedplate.cli.terminal import note, write_json
-from bedplate.worker.selection import NO_DEVICE_PLUGIN, PluginStatus, survey_plugins
-from bedplate.worker.user_settings import read_settings
+from bedplate.hooks.selection import NO_DEVICE_PLUGIN, PluginStatus, survey_plugins
+from bedplate.hooks.settings import read_settings
 
 _STYLES = {"active": "green", "absent": "yellow", "broken": "red", "disabled": "dim"}
 

@@ -8,7 +8,7 @@ import sys
 from typing import NoReturn
 
 from bedplate.cli import interrupts
-from bedplate.worker.collector import collecting_seldom
+from bedplate.executor.collector import collecting_seldom
 
 
 @collecting_seldom()

@@ -15,7 +15,7 @@ from bedplate.cli.answer import Answer, Printer, explain_cut, opening_messages, 
 from bedplate.cli.arguments import AsJson, ModelName, SystemMessage
 from bedplate.cli.engine_flags import EngineFlags
 from bedplate.cli.terminal import note, read_lines, write, write_json
-from bedplate.engine.tracer import prepare_folder
+from bedplate.engine.tracing import prepare_folder
 from bedplate.engine.validation import as_path
 
 

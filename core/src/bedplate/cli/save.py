@@ -7,11 +7,11 @@ from typing import Annotated
 
 import typer
 
+from bedplate.checkpoint.saved import DEFAULT_PATTERN
 from bedplate.cli.arguments import ModelName
 from bedplate.cli.engine_flags import EngineFlags, terminal_progress
 from bedplate.cli.terminal import note
 from bedplate.engine.saving import check_save
-from bedplate.models.sharded.parts import DEFAULT_PATTERN
 
 
 def save(

@@ -1,4 +1,4 @@
-"""The API for asyncio."""
+"""`AsyncEngine` and `AsyncStream`: the API for asyncio."""
 
 from __future__ import annotations
 
@@ -10,38 +10,26 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
+from bedplate.engine import commands
+from bedplate.engine.base import BaseEngine, BaseStream
 from bedplate.engine.chat.options import ChatKeywords, ChatOptions, ChatPrompt, Conversation, Tools
 from bedplate.engine.embedding import as_matrix
-from bedplate.engine.engine import BaseStream
-from bedplate.engine.intake import Params, Prompt
-from bedplate.engine.outputs import Delta, Memory, Output, Stats
-from bedplate.engine.request import Generation, Request
-from bedplate.engine.service import Service
-from bedplate.plugin import EngineError, Progress, SamplingParams, Task
+from bedplate.engine.generation import Generation
+from bedplate.engine.inputs import Params, Prompt
+from bedplate.engine.outputs import Delta, Memory, Output
+from bedplate.engine.request import Request, RequestOutput
+from bedplate.plugin import Progress, SamplingParams
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from bedplate.worker.plan import Plan
 
-
-class AsyncEngine:
+class AsyncEngine(BaseEngine):
     """`Engine` for asyncio, with the same arguments and results. Cancelling a call aborts it.
 
     Text is tokenized in the event loop's executor; a request that waits or runs takes no thread.
+    The constructor blocks while the model loads, so inside an event loop await `start` instead.
     """
-
-    def __init__(
-        self,
-        model: str | os.PathLike[str],
-        *,
-        plugins: Sequence[object] = (),
-        options: Mapping[str, Any] | None = None,
-        progress: Progress | None = None,
-        **settings: Any,
-    ) -> None:
-        """Load the model, blocking meanwhile. Inside an event loop, await `start` instead."""
-        self._service = Service(model, settings, plugins, options, progress)
 
     @classmethod
     async def start(
@@ -55,7 +43,7 @@ class AsyncEngine:
     ) -> Self:
         """Load the model without blocking the event loop. Cancelling it cancels the loading."""
         cancelled = threading.Event()
-        report = _cancellable(progress, cancelled)
+        report = commands.cancellable(progress, cancelled.is_set)
         load = partial(cls, model, plugins=plugins, options=options, progress=report, **settings)
         loading = asyncio.get_running_loop().run_in_executor(None, load)
         try:
@@ -67,42 +55,12 @@ class AsyncEngine:
                 await loading.result().close()
             raise
 
-    @property
-    def plan(self) -> Plan:
-        """What was decided at start-up: the device, the settings, the memory."""
-        return self._service.intake.plan
-
-    @property
-    def tasks(self) -> frozenset[Task]:
-        """What the model can do: "generate", or "embed". Other requests are refused."""
-        return self._service.intake.tasks
-
-    @property
-    def has_chat_template(self) -> bool:
-        """Whether the checkpoint says how to lay out a conversation, as `chat` needs."""
-        return self._service.intake.has_chat_template
-
-    @property
-    def vocabulary(self) -> Sequence[bytes] | None:
-        """The UTF-8 that each token id adds to a text, or None without a tokenizer."""
-        return self._service.intake.vocabulary
-
-    @property
-    def closed(self) -> bool:
-        """Whether `close` or a failed step has ended the engine."""
-        return self._service.loop.is_closed
-
-    @property
-    def asleep(self) -> bool:
-        """Whether there is a model, but it lacks its weights or its cache."""
-        return self._service.is_asleep
-
     async def generate(
         self, prompts: Prompt | Sequence[Prompt], params: Params = None
     ) -> list[Output]:
         """Return an output for each prompt, in order."""
         return await self._run(
-            await asyncio.to_thread(self._service.accepting.generations, prompts, params)
+            await asyncio.to_thread(self._ready_inputs.generations, prompts, params)
         )
 
     async def chat(
@@ -117,7 +75,7 @@ class AsyncEngine:
         """Return the assistant's next turn in one conversation, or in each of a list of them."""
         options = ChatOptions(tools=tools, template_args=template_args, **keywords)
         return await self._run(
-            await asyncio.to_thread(self._service.accepting.chats, messages, params, options)
+            await asyncio.to_thread(self._ready_inputs.chats, messages, params, options)
         )
 
     async def chat_prompt(
@@ -131,7 +89,7 @@ class AsyncEngine:
     ) -> ChatPrompt:
         """Return the prompt that `chat` would run."""
         options = ChatOptions(tools=tools, template_args=template_args, **keywords)
-        return await asyncio.to_thread(self._service.intake.chat_prompt, messages, options, max_len)
+        return await asyncio.to_thread(self._inputs.chat_prompt, messages, options, max_len)
 
     def stream(
         self, prompt: Prompt, params: SamplingParams | None = None, *, group: object = None
@@ -140,15 +98,14 @@ class AsyncEngine:
 
         Streams that are given the same `group` object take their turns as one caller.
         """
-        service = self._service
-        return AsyncStream(service, lambda: service.accepting.streamed(prompt, params, group))
+        return AsyncStream(self, lambda: self._ready_inputs.streamed(prompt, params, group))
 
     async def logits(self, prompt: Prompt, *, cache_salt: str | None = None) -> Tensor:
         """Return the logits after each token: float32, `[tokens, vocab]`, on the host."""
         import torch
 
         (logits,) = await self._run(
-            [await asyncio.to_thread(self._service.accepting.logits, prompt, cache_salt)]
+            [await asyncio.to_thread(self._ready_inputs.logits, prompt, cache_salt)]
         )
         return torch.from_numpy(logits)
 
@@ -156,44 +113,38 @@ class AsyncEngine:
         self, inputs: Prompt | Sequence[Prompt], *, truncate: bool | int = False
     ) -> Tensor:
         """Return a vector for one input or each of a list: float32, `[inputs, size]`."""
-        requests = await asyncio.to_thread(self._service.accepting.embeddings, inputs, truncate)
+        requests = await asyncio.to_thread(self._ready_inputs.embeddings, inputs, truncate)
         return as_matrix(await self._run(requests))
 
     async def embedding_prompts(
         self, inputs: Prompt | Sequence[Prompt], *, truncate: bool | int = False
     ) -> list[list[int]]:
         """Return the token ids that `embed` would run."""
-        return await asyncio.to_thread(self._service.intake.embedding_prompts, inputs, truncate)
+        return await asyncio.to_thread(self._inputs.embedding_prompts, inputs, truncate)
 
     async def tokenize(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """Return the ids that `generate` would make of `text`."""
-        return await asyncio.to_thread(self._service.intake.tokenize, text, add_special_tokens)
+        return await asyncio.to_thread(self._inputs.tokenize, text, add_special_tokens)
 
     async def detokenize(
         self, token_ids: Sequence[int], *, skip_special_tokens: bool = False
     ) -> str:
         """Return the text of these ids."""
-        return await asyncio.to_thread(
-            self._service.intake.detokenize, token_ids, skip_special_tokens
-        )
-
-    def stats(self) -> Stats:
-        """Return the load and the totals. It never waits, so it may be a step behind."""
-        return self._service.loop.stats
+        return await asyncio.to_thread(self._inputs.detokenize, token_ids, skip_special_tokens)
 
     async def memory(self) -> Memory:
         """Return the device's used and free bytes, and the items of the model's budget."""
-        return await self._service.memory().awaited_result()
+        return await self._core.send(commands.memory()).awaited_result()
 
     async def sleep(self, level: int = 1) -> None:
         """Let open requests finish, then free the device."""
-        await self._service.sleep(level).awaited_result()
+        await self._core.send(commands.sleep(level)).awaited_result()
 
     async def wake(
         self, tags: str | Iterable[str] | None = None, *, progress: Progress | None = None
     ) -> None:
         """Bring back "weights", "kv_cache" or, by default, both."""
-        await self._service.wake(tags, progress).awaited_result()
+        await self._core.send(commands.wake(tags, progress)).awaited_result()
 
     async def load(
         self, model: str | os.PathLike[str], *, progress: Progress | None = None, **settings: Any
@@ -201,23 +152,23 @@ class AsyncEngine:
         """Let open requests finish, then serve `model`. After a failure, the present one serves."""
         cancelled = threading.Event()
         try:
-            report = _cancellable(progress, cancelled)
-            intake = await asyncio.to_thread(self._service.prepare, model, settings, report)
+            report = commands.cancellable(progress, cancelled.is_set)
+            inputs = await asyncio.to_thread(self._prepare_load, model, settings, report)
         finally:
             cancelled.set()
-        await self._service.load(intake, progress).awaited_result()
+        await self._core.send(commands.load(inputs, progress)).awaited_result()
 
     async def unload(self) -> None:
         """Let open requests finish, then drop the model."""
-        await self._service.unload().awaited_result()
+        await self._core.send(commands.unload()).awaited_result()
 
     async def start_profile(self, folder: str | os.PathLike[str] | None = None) -> None:
         """Start recording a trace."""
-        await self._service.start_profile(folder).awaited_result()
+        await self._core.send(commands.start_profile(folder)).awaited_result()
 
     async def stop_profile(self) -> Path:
         """Write the trace, and return its path."""
-        return await self._service.stop_profile().awaited_result()
+        return await self._core.send(commands.stop_profile()).awaited_result()
 
     async def save_sharded_state(
         self,
@@ -229,12 +180,14 @@ class AsyncEngine:
         progress: Progress | None = None,
     ) -> None:
         """Write the weights as the device holds them to a new folder."""
-        await self._service.save(path, pattern, max_size, overwrite, progress).awaited_result()
+        await self._core.send(
+            commands.save(path, pattern, max_size, overwrite, progress)
+        ).awaited_result()
 
     async def close(self) -> None:
         """Finish the present step and free the device. Open requests raise `EngineError`."""
-        self._service.loop.stop()
-        await asyncio.to_thread(self._service.loop.close)
+        self._core.stop()
+        await asyncio.to_thread(self._core.close)
 
     async def __aenter__(self) -> Self:
         return self
@@ -243,31 +196,21 @@ class AsyncEngine:
         await self.close()
 
     async def _run(self, requests: Sequence[Request]) -> list[Any]:
-        mailbox: asyncio.Queue[tuple[Request, Any]] = asyncio.Queue()
+        outputs: asyncio.Queue[RequestOutput] = asyncio.Queue()
         for request in requests:
-            request.send, request.event_loop = mailbox.put_nowait, asyncio.get_running_loop()
+            request.send, request.event_loop = outputs.put_nowait, asyncio.get_running_loop()
         results: dict[Request, Any] = {}
         try:
-            self._service.loop.submit(requests)
+            self._core.submit(requests)
             while len(results) < len(requests):
-                request, result = await mailbox.get()
+                request, result = await outputs.get()
                 if isinstance(result, Exception):
                     raise result
                 results[request] = result
         except BaseException:
-            self._service.loop.abort(requests)
+            self._core.abort(requests)
             raise
         return [results[request] for request in requests]
-
-
-def _cancellable(progress: Progress | None, cancelled: threading.Event) -> Progress:
-    def report(task: str, done: int, total: int) -> None:
-        if cancelled.is_set():
-            raise EngineError("The model's loading was cancelled.")
-        if progress:
-            progress(task, done, total)
-
-    return report
 
 
 class AsyncStream(BaseStream):
@@ -277,13 +220,13 @@ class AsyncStream(BaseStream):
     Closing it, leaving its block, cancelling a read or dropping it aborts the request.
     """
 
-    def __init__(self, service: Service, prepare: Callable[[], Generation]) -> None:
+    def __init__(self, engine: BaseEngine, prepare: Callable[[], Generation]) -> None:
         """Streams come from `AsyncEngine.stream`."""
-        super().__init__(service)
+        super().__init__(engine)
         self.prompt_token_ids: list[int] = []
         """Empty until the request is started."""
         self._prepare: Callable[[], Generation] | None = prepare
-        self._mailbox: asyncio.Queue[tuple[Request | None, Any]] = asyncio.Queue()
+        self._outputs: asyncio.Queue[tuple[Request | None, Any]] = asyncio.Queue()
 
     def __await__(self) -> Generator[Any, None, Self]:
         return self._start().__await__()
@@ -295,7 +238,7 @@ class AsyncStream(BaseStream):
         if self._prepare:
             await self._start()
         try:
-            delta = None if self._is_over else self._accept((await self._mailbox.get())[1])
+            delta = None if self._is_over else self._accept((await self._outputs.get())[1])
         except BaseException:
             self._abort()
             raise
@@ -306,7 +249,7 @@ class AsyncStream(BaseStream):
     async def aclose(self) -> None:
         """Abort the request if it is unfinished, and end the iteration."""
         self._abort()
-        self._mailbox.put_nowait((None, None))  # for a reader that is waiting
+        self._outputs.put_nowait((None, None))  # for a reader that is waiting
 
     async def __aenter__(self) -> Self:
         return await self._start()
@@ -321,10 +264,10 @@ class AsyncStream(BaseStream):
         try:
             request = await asyncio.to_thread(prepare)
             self.prompt_token_ids = list(request.prompt)
-            request.send, request.event_loop = self._mailbox.put_nowait, asyncio.get_running_loop()
+            request.send, request.event_loop = self._outputs.put_nowait, asyncio.get_running_loop()
             if not self._is_over:
                 self._request = request
-                self._service.loop.submit([request])
+                self._core.submit([request])
         except BaseException:
             await self.aclose()
             raise

@@ -6,49 +6,46 @@ from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
 from heapq import heapify, heappop, heappush
 from itertools import count, islice
-from typing import Generic, TypeVar
 
-from bedplate.engine.sequence import SequenceState
-
-SequenceT = TypeVar("SequenceT", bound=SequenceState)
+from bedplate.engine.request import Sequence
 
 
-class Caller(Generic[SequenceT]):
+class Caller:
     """The unfinished sequences of one call."""
 
     def __init__(self, turn: int) -> None:
         self.turn = turn
         """Its place in the line, among callers with as many sequences running. Lower is sooner."""
-        self.waiting: OrderedDict[SequenceT, None] = OrderedDict()
+        self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.num_running = 0
 
 
-class Callers(Generic[SequenceT]):
+class Callers:
     """Tracks which sequences wait and which run, and whose they are."""
 
     def __init__(self) -> None:
-        self.running: list[SequenceT] = []  # oldest first
+        self.running: list[Sequence] = []  # oldest first
         self.num_waiting = 0
         # By identity, so any object can name a group. Its sequences keep it alive.
-        self._by_group: dict[int, Caller[SequenceT]] = {}
+        self._by_group: dict[int, Caller] = {}
         self._turns = count(1)
 
     def __len__(self) -> int:
         return len(self._by_group)
 
-    def __iter__(self) -> Iterator[Caller[SequenceT]]:
+    def __iter__(self) -> Iterator[Caller]:
         return iter(self._by_group.values())
 
-    def of(self, sequence: SequenceT) -> Caller[SequenceT]:
+    def of(self, sequence: Sequence) -> Caller:
         return self._by_group[id(sequence.group)]
 
-    def add(self, sequence: SequenceT) -> None:
+    def add(self, sequence: Sequence) -> None:
         if id(sequence.group) not in self._by_group:
             self._by_group[id(sequence.group)] = Caller(next(self._turns))
         self.of(sequence).waiting[sequence] = None
         self.num_waiting += 1
 
-    def start(self, sequence: SequenceT) -> None:
+    def start(self, sequence: Sequence) -> None:
         """Move a sequence from waiting to running."""
         caller = self.of(sequence)
         del caller.waiting[sequence]
@@ -56,7 +53,7 @@ class Callers(Generic[SequenceT]):
         caller.num_running += 1
         self.running.append(sequence)
 
-    def requeue(self, sequence: SequenceT) -> None:
+    def requeue(self, sequence: Sequence) -> None:
         """Move a running sequence back, to the very front of the line."""
         caller = self.of(sequence)
         self.running.remove(sequence)
@@ -65,7 +62,7 @@ class Callers(Generic[SequenceT]):
         caller.waiting.move_to_end(sequence, last=False)
         caller.turn = -next(self._turns)
 
-    def remove(self, sequence: SequenceT) -> None:
+    def remove(self, sequence: Sequence) -> None:
         """Forget a sequence, if it is here. It counts as running for as long as it has blocks."""
         if (caller := self._by_group.get(id(sequence.group))) is None:
             return
@@ -78,10 +75,10 @@ class Callers(Generic[SequenceT]):
         if not (caller.waiting or caller.num_running):
             del self._by_group[id(sequence.group)]
 
-    def end_turn(self, caller: Caller[SequenceT]) -> None:
+    def end_turn(self, caller: Caller) -> None:
         caller.turn = next(self._turns)
 
-    def first_to_yield(self) -> SequenceT:
+    def first_to_yield(self) -> Sequence:
         """Return the youngest running sequence of the callers that have the most.
 
         It is never the oldest of several, so that one always finishes.
@@ -89,18 +86,18 @@ class Callers(Generic[SequenceT]):
         return max(reversed(self.running), key=lambda sequence: self.of(sequence).num_running)
 
 
-class Line(Generic[SequenceT]):
+class Line:
     """The order in which prompts are offered a place in one step.
 
     Each caller's `begun` prompts come before its waiting ones, of which `depth` are looked at.
     """
 
-    def __init__(self, callers: Callers[SequenceT], begun: Iterable[SequenceT], depth: int) -> None:
+    def __init__(self, callers: Callers, begun: Iterable[Sequence], depth: int) -> None:
         self._depth = depth
-        self._begun: dict[Caller[SequenceT], deque[SequenceT]] = {}
+        self._begun: dict[Caller, deque[Sequence]] = {}
         for sequence in begun:
             self._begun.setdefault(callers.of(sequence), deque()).append(sequence)
-        self._waiting: dict[Caller[SequenceT], deque[SequenceT]] = {}
+        self._waiting: dict[Caller, deque[Sequence]] = {}
         # Turns are unique, so two callers are never compared.
         self._heap = [
             (caller.num_running - len(self._begun.get(caller, ())), 0, caller.turn, caller)
@@ -122,7 +119,7 @@ class Line(Generic[SequenceT]):
         ]
         heapify(self._heap)
 
-    def pop(self, *, with_waiting: bool = True) -> SequenceT | None:
+    def pop(self, *, with_waiting: bool = True) -> Sequence | None:
         """Return the next prompt, which counts against its caller's place for the one after."""
         while self._heap and (with_waiting or any(self._begun.values())):
             share, length, turn, caller = heappop(self._heap)

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
+from bedplate.checkpoint.recipe import Recipe
 from bedplate.engine.request import LogitsRequest
 from bedplate.engine.sampler import Floats
 from bedplate.engine.tokenizer import Tokenizer
-from bedplate.models.recipe import Recipe
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -1,4 +1,4 @@
-"""The blocking API."""
+"""`Engine` and `Stream`: the blocking API."""
 
 from __future__ import annotations
 
@@ -8,79 +8,33 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
+from bedplate.engine import commands
+from bedplate.engine.base import BaseEngine, BaseStream
 from bedplate.engine.chat.options import ChatKeywords, ChatOptions, ChatPrompt, Conversation, Tools
 from bedplate.engine.embedding import as_matrix
-from bedplate.engine.intake import Params, Prompt
-from bedplate.engine.outputs import Delta, Memory, Output, Stats
-from bedplate.engine.request import Generation, Request
-from bedplate.engine.service import Service
-from bedplate.plugin import Progress, SamplingParams, Task
+from bedplate.engine.generation import Generation
+from bedplate.engine.inputs import Params, Prompt
+from bedplate.engine.outputs import Delta, Memory, Output
+from bedplate.engine.request import Request, RequestOutput
+from bedplate.plugin import Progress, SamplingParams
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from bedplate.worker.plan import Plan
 
-
-class Engine:
+class Engine(BaseEngine):
     """A model, loaded on a device. Any thread may call it, and their requests share batches.
 
     Invalid input raises `RequestError` before anything runs. A step that fails closes the engine:
     open and later requests raise `EngineError`, with the failure as its cause.
     """
 
-    def __init__(
-        self,
-        model: str | os.PathLike[str],
-        *,
-        plugins: Sequence[object] = (),
-        options: Mapping[str, Any] | None = None,
-        progress: Progress | None = None,
-        **settings: Any,
-    ) -> None:
-        """Load `model`, a hub name or a folder. `settings` are the fields of `Settings`.
-
-        `plugins` adds plugin objects to the installed ones, and `options` sets plugins' own
-        options. `progress` hears of downloading and loading, on any thread.
-        """
-        self._service = Service(model, settings, plugins, options, progress)
-
-    @property
-    def plan(self) -> Plan:
-        """What was decided at start-up: the device, the settings, the memory."""
-        return self._service.intake.plan
-
-    @property
-    def tasks(self) -> frozenset[Task]:
-        """What the model can do: "generate", or "embed". Other requests are refused."""
-        return self._service.intake.tasks
-
-    @property
-    def has_chat_template(self) -> bool:
-        """Whether the checkpoint says how to lay out a conversation, as `chat` needs."""
-        return self._service.intake.has_chat_template
-
-    @property
-    def vocabulary(self) -> Sequence[bytes] | None:
-        """The UTF-8 that each token id adds to a text, or None without a tokenizer."""
-        return self._service.intake.vocabulary
-
-    @property
-    def closed(self) -> bool:
-        """Whether `close` or a failed step has ended the engine."""
-        return self._service.loop.is_closed
-
-    @property
-    def asleep(self) -> bool:
-        """Whether there is a model, but it lacks its weights or its cache."""
-        return self._service.is_asleep
-
     def generate(self, prompts: Prompt | Sequence[Prompt], params: Params = None) -> list[Output]:
         """Return an output for each prompt, in order. A prompt is text or token ids.
 
         Give one prompt or a list, and one `params` for all or one for each.
         """
-        return self._run(self._service.accepting.generations(prompts, params))
+        return self._run(self._ready_inputs.generations(prompts, params))
 
     def chat(
         self,
@@ -93,7 +47,7 @@ class Engine:
     ) -> list[Output]:
         """Return the assistant's next turn in one conversation, or in each of a list of them."""
         options = ChatOptions(tools=tools, template_args=template_args, **keywords)
-        return self._run(self._service.accepting.chats(messages, params, options))
+        return self._run(self._ready_inputs.chats(messages, params, options))
 
     def chat_prompt(
         self,
@@ -109,7 +63,7 @@ class Engine:
         A prompt of more than `max_len` tokens, by default the context, is refused.
         """
         options = ChatOptions(tools=tools, template_args=template_args, **keywords)
-        return self._service.intake.chat_prompt(messages, options, max_len)
+        return self._inputs.chat_prompt(messages, options, max_len)
 
     def stream(
         self, prompt: Prompt, params: SamplingParams | None = None, *, group: object = None
@@ -118,13 +72,13 @@ class Engine:
 
         Streams that are given the same `group` object take their turns as one caller.
         """
-        return Stream(self._service, self._service.accepting.streamed(prompt, params, group))
+        return Stream(self, self._ready_inputs.streamed(prompt, params, group))
 
     def logits(self, prompt: Prompt, *, cache_salt: str | None = None) -> Tensor:
         """Return the logits after each token: float32, `[tokens, vocab]`, on the host."""
         import torch
 
-        return torch.from_numpy(self._run([self._service.accepting.logits(prompt, cache_salt)])[0])
+        return torch.from_numpy(self._run([self._ready_inputs.logits(prompt, cache_salt)])[0])
 
     def embed(self, inputs: Prompt | Sequence[Prompt], *, truncate: bool | int = False) -> Tensor:
         """Return a vector for one input or each of a list: float32, `[inputs, size]`, on the host.
@@ -132,42 +86,38 @@ class Engine:
         An input that is longer than the context is refused, unless `truncate` is set: True cuts
         it to the context, and a number cuts every input to that many tokens at most.
         """
-        return as_matrix(self._run(self._service.accepting.embeddings(inputs, truncate)))
+        return as_matrix(self._run(self._ready_inputs.embeddings(inputs, truncate)))
 
     def embedding_prompts(
         self, inputs: Prompt | Sequence[Prompt], *, truncate: bool | int = False
     ) -> list[list[int]]:
         """Return the token ids that `embed` would run."""
-        return self._service.intake.embedding_prompts(inputs, truncate)
+        return self._inputs.embedding_prompts(inputs, truncate)
 
     def tokenize(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """Return the ids that `generate` would make of `text`."""
-        return self._service.intake.tokenize(text, add_special_tokens)
+        return self._inputs.tokenize(text, add_special_tokens)
 
     def detokenize(self, token_ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
         """Return the text of these ids."""
-        return self._service.intake.detokenize(token_ids, skip_special_tokens)
-
-    def stats(self) -> Stats:
-        """Return the load and the totals. It never waits, so it may be a step behind."""
-        return self._service.loop.stats
+        return self._inputs.detokenize(token_ids, skip_special_tokens)
 
     def memory(self) -> Memory:
         """Return the device's used and free bytes, and the items of the model's budget."""
-        return self._service.memory().result()
+        return self._core.send(commands.memory()).result()
 
     def sleep(self, level: int = 1) -> None:
         """Let open requests finish, then free the device.
 
         Level 1 keeps the weights on the host. Level 2 drops them, and `wake` reads them again.
         """
-        self._service.sleep(level).result()
+        self._core.send(commands.sleep(level)).result()
 
     def wake(
         self, tags: str | Iterable[str] | None = None, *, progress: Progress | None = None
     ) -> None:
         """Bring back "weights", "kv_cache" or, by default, both. Requests need both."""
-        self._service.wake(tags, progress).result()
+        self._core.send(commands.wake(tags, progress)).result()
 
     def load(
         self, model: str | os.PathLike[str], *, progress: Progress | None = None, **settings: Any
@@ -176,19 +126,20 @@ class Engine:
 
         `settings` go on top of those that the engine was created with; None clears one.
         """
-        self._service.load(self._service.prepare(model, settings, progress), progress).result()
+        inputs = self._prepare_load(model, settings, progress)
+        self._core.send(commands.load(inputs, progress)).result()
 
     def unload(self) -> None:
         """Let open requests finish, then drop the model. The engine keeps its device."""
-        self._service.unload().result()
+        self._core.send(commands.unload()).result()
 
     def start_profile(self, folder: str | os.PathLike[str] | None = None) -> None:
         """Start recording a trace, for this folder or else that of the setting `profile_dir`."""
-        self._service.start_profile(folder).result()
+        self._core.send(commands.start_profile(folder)).result()
 
     def stop_profile(self) -> Path:
         """Write the trace, which Perfetto opens, and return its path."""
-        return self._service.stop_profile().result()
+        return self._core.send(commands.stop_profile()).result()
 
     def save_sharded_state(
         self,
@@ -203,11 +154,11 @@ class Engine:
 
         `pattern` names the parts by `{rank}` and `{part}`. `max_size` limits their bytes.
         """
-        self._service.save(path, pattern, max_size, overwrite, progress).result()
+        self._core.send(commands.save(path, pattern, max_size, overwrite, progress)).result()
 
     def close(self) -> None:
         """Finish the present step and free the device. Open requests raise `EngineError`."""
-        self._service.loop.close()
+        self._core.close()
 
     def __enter__(self) -> Self:
         return self
@@ -216,50 +167,21 @@ class Engine:
         self.close()
 
     def _run(self, requests: Sequence[Request]) -> list[Any]:
-        mailbox: SimpleQueue[tuple[Request, Any]] = SimpleQueue()
+        outputs: SimpleQueue[RequestOutput] = SimpleQueue()
         for request in requests:
-            request.send = mailbox.put
+            request.send = outputs.put
         results: dict[Request, Any] = {}
         try:
-            self._service.loop.submit(requests)
+            self._core.submit(requests)
             while len(results) < len(requests):
-                request, result = mailbox.get()
+                request, result = outputs.get()
                 if isinstance(result, Exception):
                     raise result
                 results[request] = result
         except BaseException:
-            self._service.loop.abort(requests)
+            self._core.abort(requests)
             raise
         return [results[request] for request in requests]
-
-
-class BaseStream:
-    """What the blocking and the asynchronous stream have in common."""
-
-    def __init__(self, service: Service) -> None:
-        self._service = service
-        self._request: Generation | None = None
-        self._is_over = False
-        self.output: Output | None = None
-        """The whole answer, once iteration has run to its end."""
-
-    def _accept(self, news: Any) -> Delta | None:
-        """Return the next delta, or None at the end."""
-        if isinstance(news, Delta):
-            return news
-        self._is_over = True
-        if isinstance(news, Exception):
-            raise news
-        self.output = news
-        return None
-
-    def _abort(self) -> None:
-        if self._request and not self._is_over:
-            self._service.loop.abort([self._request])
-        self._is_over = True
-
-    def __del__(self) -> None:
-        self._abort()
 
 
 class Stream(BaseStream):
@@ -268,21 +190,21 @@ class Stream(BaseStream):
     Closing it, leaving its `with` block or dropping it aborts the request.
     """
 
-    def __init__(self, service: Service, request: Generation) -> None:
+    def __init__(self, engine: BaseEngine, request: Generation) -> None:
         """Streams come from `Engine.stream`."""
-        super().__init__(service)
+        super().__init__(engine)
         self.prompt_token_ids = list(request.prompt)
-        self._mailbox: SimpleQueue[tuple[Request | None, Any]] = SimpleQueue()
+        self._outputs: SimpleQueue[tuple[Request | None, Any]] = SimpleQueue()
         self._request = request
-        request.send = self._mailbox.put
-        service.loop.submit([request])
+        request.send = self._outputs.put
+        self._core.submit([request])
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Delta:
         try:
-            delta = None if self._is_over else self._accept(self._mailbox.get()[1])
+            delta = None if self._is_over else self._accept(self._outputs.get()[1])
         except BaseException:
             self.close()
             raise
@@ -293,7 +215,7 @@ class Stream(BaseStream):
     def close(self) -> None:
         """Abort the request if it is unfinished, and end the iteration. Any thread may call it."""
         self._abort()
-        self._mailbox.put((None, None))  # for a reader that is waiting
+        self._outputs.put((None, None))  # for a reader that is waiting
 
     def __enter__(self) -> Self:
         return self

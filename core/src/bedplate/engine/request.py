@@ -1,41 +1,41 @@
-"""Requests in flight: what their sequences do with the logits that they are owed."""
+"""Requests and their sequences: the units of work that the engine schedules."""
 
 from __future__ import annotations
 
+import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from array import array
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from bedplate.engine.detokenizer import Detokenizer
-from bedplate.engine.outputs import Completion, Delta, FinishReason, Logprob, Output
-from bedplate.engine.reply.parser import Parts
-from bedplate.engine.reply.reader import ReplyReader
-from bedplate.engine.sampler import Floats, Sampler, score
-from bedplate.engine.sequence import SequenceState
-from bedplate.engine.stops import StopFilter
-from bedplate.engine.token_rules import TokenRules
-from bedplate.engine.tokenizer import Tokenizer
-from bedplate.plugin import SamplingParams
+from bedplate.engine.outputs import Delta
+from bedplate.engine.sampler import Floats
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
+RequestOutput: TypeAlias = "tuple[Request, Any]"
+"""A request, and a `Delta`, its result or its error."""
+
 
 class Request(ABC):
-    """One prompt's work. From its submission until its result is sent, the loop alone uses it."""
+    """The work for one prompt. Once it is submitted, only the engine thread uses it."""
+
+    send: Callable[[RequestOutput], object]
+    """Takes each `Delta` if it is streamed, then the result or an error. It must not block."""
 
     def __init__(self, prompt: list[int]) -> None:
         self.prompt = prompt
-        self.members: list[Member] = []
-        """Its unfinished sequences. It is over when there are none."""
-        self.intake: object = None
-        """What made it, and so the model whose tokens these are."""
+        self.sequences: list[Sequence] = []
+        """Those that are unfinished. The request is over when there are none."""
+        self.inputs: object = None
+        """The input processor that made it, which tells whose model its tokens are for."""
         self.is_streamed = False
         self.has_run = False
-        self.send: Callable[[tuple[Request, Any]], object]
-        """Takes each `Delta` if it is streamed, then the result or an error. It must not block."""
         self.event_loop: AbstractEventLoop | None = None
         """Where `send` must be called. None means on any thread."""
 
@@ -44,216 +44,108 @@ class Request(ABC):
         """Return what the caller gets once every sequence has finished."""
 
 
-class Member(SequenceState, ABC):
-    """One sequence of a request."""
+class Sequence(ABC):
+    """One run of tokens of a request, and how much of it is in the cache."""
 
-    request: Request
-    is_finished = False
+    def __init__(
+        self, request: Request, *, max_len: int, wants_every_row: bool, cache_salt: str | None
+    ) -> None:
+        self.request = request
+        self.token_ids = request.prompt
+        """Shared with the request, so copy it before the first token is appended."""
+        self.max_len = max_len
+        """The most tokens that it will ever have in the cache."""
+        self.salt_digest = None if cache_salt is None else _digest_salt(cache_salt)
+        """Only sequences with the same salt share cached blocks. The salt itself is not kept."""
+        self.group = object()
+        """One object for all the sequences of one call, compared by identity."""
+        self.is_finished = False
+        self.next_row = 0 if wants_every_row else len(request.prompt) - 1
+        """The first position whose logits it still needs. Preemption does not move it back."""
+        self.num_computed = 0
+        self.num_reused: int | None = None
+        """Tokens that the prefix cache supplied when it first ran."""
+        self.blocks: list[int] = []
+        self.state_slot = 0
+        """The recurrent-state slot, held only while it has blocks. 0 in a model without state."""
+        self.draft: list[int] = []
+        """Draft tokens that follow `token_ids` in the present step. They are never hashed."""
+        self.awaited: list[Future[Any]] = []
+        """Work on other threads, such as a grammar's mask. It is not scheduled until that ends."""
+        self.in_flight: object = None
+        """Its chunk in a step that is still running. It is in one step at a time."""
+        self._hashes: list[bytes] = []
 
     @abstractmethod
     def consume(self, position: int, rows: Floats) -> Delta | None:
         """Take the logits of the positions from `position` on. Return what there is to stream."""
 
+    @property
+    def num_uncomputed(self) -> int:
+        """How many of its tokens are not in the cache: one, while it decodes."""
+        return len(self.token_ids) - self.num_computed
+
+    def prefix_hashes(self, block_size: int) -> list[bytes]:
+        """Return, for each full block, a hash of the salt and every token up to its end."""
+        hashes = self._hashes
+        for index in range(len(hashes), len(self.token_ids) // block_size):
+            tokens = array("q", self.token_ids[index * block_size : (index + 1) * block_size])
+            # Cryptographic, since a collision would serve one user another's context.
+            digest = hashlib.sha256(hashes[-1] if hashes else self.salt_digest or b"")
+            digest.update(tokens)
+            hashes.append(digest.digest())
+        return hashes
+
 
 class LogitsRequest(Request):
-    """Collects the logits of every position."""
+    """A request for the logits of every position of its prompt."""
 
     def __init__(self, prompt: list[int], row_size: int, cache_salt: str | None = None) -> None:
         super().__init__(prompt)
         self.row_size = row_size
         self.logits: Floats
-        self.members.append(_Collector(self, cache_salt))
+        self.sequences.append(
+            _LogitsSequence(self, max_len=len(prompt), wants_every_row=True, cache_salt=cache_salt)
+        )
 
     def result(self) -> Floats:
-        """It hands them over, since the request may be kept for long after."""
+        # The request may be kept for long after, and should not hold them.
         logits: Floats = vars(self).pop("logits")
         return logits
 
 
-class _Collector(Member):
+class _LogitsSequence(Sequence):
     request: LogitsRequest
 
-    def __init__(self, request: LogitsRequest, cache_salt: str | None) -> None:
-        super().__init__(
-            request.prompt, max_len=len(request.prompt), wants_every_row=True, cache_salt=cache_salt
-        )
-        self.request = request
-
     def consume(self, position: int, rows: Floats) -> None:
-        if not position:  # Only now, since thousands of others may be waiting.
+        if not position:  # Allocated only now, since thousands of others may be waiting.
             self.request.logits = np.empty((self.max_len, self.request.row_size), np.float32)
         self.request.logits[position : position + len(rows)] = rows
         self.is_finished = position + len(rows) == self.max_len
 
 
-class Generation(Request):
-    """Makes `params.n` completions. Its members are `Choice`s."""
-
-    def __init__(
-        self,
-        prompt: list[int],
-        params: SamplingParams,
-        max_tokens: int,
-        rules: TokenRules,
-        tokenizer: Tokenizer | None,
-    ) -> None:
-        super().__init__(prompt)
-        self.params = params
-        self.max_tokens = max_tokens
-        self.rules = rules
-        self._tokenizer = tokenizer
-        self.prompt_logprobs: list[Logprob | None] = [None]
-        self.num_cached_tokens = 0
-        self.completions: list[Completion] = []
-
-    def spell_if_skipped(self, token: int) -> str:
-        """Return a token's text if the output leaves it out, so that a stop can match it."""
-        tokenizer = self._tokenizer
-        if tokenizer and self.params.skip_special_tokens and token in tokenizer.special_tokens:
-            return tokenizer.token_bytes(token).decode(errors="replace")
-        return ""
-
-    def result(self) -> Output:
-        is_scored = self.params.prompt_logprobs is not None
-        return Output(
-            prompt_token_ids=self.prompt,
-            prompt_logprobs=self.prompt_logprobs if is_scored else None,
-            num_cached_tokens=self.num_cached_tokens,
-            completions=sorted(self.completions, key=lambda completion: completion.index),
-        )
+def deliver(outputs: Iterable[RequestOutput]) -> list[Request]:
+    """Send outputs to their callers. Return the requests whose event loop has closed."""
+    by_loop: defaultdict[AbstractEventLoop | None, list[RequestOutput]] = defaultdict(list)
+    for output in outputs:
+        by_loop[output[0].event_loop].append(output)
+    unheard = []
+    for event_loop, batch in by_loop.items():  # Each event loop is woken just once.
+        if event_loop is None:
+            _send(batch)
+            continue
+        try:
+            event_loop.call_soon_threadsafe(_send, batch)
+        except RuntimeError:
+            unheard += [request for request, _ in batch]
+    return unheard
 
 
-class Choice(Member):
-    """One completion in the making. The first also scores the prompt."""
+def _send(outputs: Iterable[RequestOutput]) -> None:
+    for output in outputs:
+        output[0].send(output)
 
-    request: Generation
 
-    def __init__(
-        self,
-        request: Generation,
-        index: int,
-        sampler: Sampler,
-        detokenizer: Detokenizer | None,
-        reader: ReplyReader | None,
-    ) -> None:
-        super().__init__(
-            request.prompt,
-            # The last generated token is never fed back.
-            max_len=len(request.prompt) + max(0, request.max_tokens - 1),
-            wants_every_row=index == 0 and request.params.prompt_logprobs is not None,
-            cache_salt=request.params.cache_salt,
-        )
-        # The choices share the prompt's list, until each has a token of its own to add.
-        self.token_ids = request.prompt
-        self.request = request
-        self._index = index
-        self._sampler = sampler
-        self._detokenizer = detokenizer
-        self._reader = reader
-        self._stops = StopFilter(request.rules.stops)
-        self._generated: list[int] = []
-        self._texts: list[str] = []
-        self._logprobs: list[Logprob] | None = None if request.params.logprobs is None else []
-
-    def consume(self, position: int, rows: Floats) -> Delta | None:
-        request = self.request
-        num_known = len(self.token_ids) - 1 - position
-        if num_known:
-            num_top = request.params.prompt_logprobs or 0
-            known = self.token_ids[position + 1 : position + 1 + len(rows)]
-            request.prompt_logprobs += [
-                score(row, token, num_top) for row, token in zip(rows, known, strict=False)
-            ]
-            if len(rows) <= num_known:
-                return None
-
-        text, finish_reason = self._generate(rows[-1]) if request.max_tokens else ("", "length")
-        self._texts.append(text)
-        parts = Parts(content=text)
-        if reader := self._reader:
-            is_last = finish_reason is not None
-            is_cut = is_last and not self._has_ended_itself()
-            parts = reader.release(len(text), is_last=is_last, is_cut=is_cut)
-            if reader.parser.is_done:
-                finish_reason = finish_reason or "stop"
-        stop_reason = None
-        if finish_reason:
-            stop_reason = self._finish(finish_reason)
-        else:
-            self.awaited = self._sampler.prepare(self._generated)
-        if not request.is_streamed:
-            return None
-        return Delta(
-            index=self._index,
-            text=text,
-            token_ids=self._generated[-1:],
-            logprobs=None if self._logprobs is None else self._logprobs[-1:],
-            finish_reason=finish_reason,
-            stop_reason=stop_reason,
-            content=parts.content,
-            reasoning=parts.reasoning,
-            tool_calls=parts.tool_calls,
-        )
-
-    def _has_ended_itself(self) -> bool:
-        rules, last = self.request.rules, self._generated[-1:]
-        return not rules.ends.isdisjoint(last) and rules.stop_ids.isdisjoint(last)
-
-    def _generate(self, logits: Floats) -> tuple[str, FinishReason | None]:
-        request, params = self.request, self.request.params
-        forced = None
-        if self._reader and self._detokenizer and not self._detokenizer.is_mid_character:
-            forced = self._reader.forced_token()
-        token = self._sampler.sample(logits, self._generated, forced)
-        if self._logprobs is not None:
-            self._logprobs.append(score(logits, token, params.logprobs or 0))
-        if not self._generated:
-            self.token_ids = list(self.token_ids)
-        self.token_ids.append(token)
-        self._generated.append(token)
-
-        is_end = token in request.rules.ends
-        is_last = is_end or len(self._generated) == request.max_tokens
-        text = ""
-        if self._detokenizer:
-            text = "" if is_end else self._detokenizer.push(token)
-            if is_last:
-                text += self._detokenizer.flush()
-            if self._reader:
-                self._reader.push(None if is_end else token, text)
-            text = self._stops.push(
-                text,
-                may_stop=len(self._generated) > params.min_tokens,
-                skipped="" if is_end else request.spell_if_skipped(token),
-            )
-            if is_last:
-                text += self._stops.flush()
-        if is_end or self._stops.found:
-            return text, "stop"
-        return text, "length" if is_last else None
-
-    def _finish(self, finish_reason: FinishReason) -> str | int | None:
-        """Return the stop reason."""
-        request = self.request
-        stop_reason: str | int | None = self._stops.found
-        if self._generated and self._generated[-1] in request.rules.stop_ids:
-            stop_reason = self._generated[-1]
-        if self._index == 0:
-            request.num_cached_tokens = self.num_reused or 0
-        text, reader = "".join(self._texts), self._reader
-        request.completions.append(
-            Completion(
-                index=self._index,
-                text=text,
-                content=reader.parser.content if reader else text,
-                reasoning=reader.parser.reasoning if reader else "",
-                tool_calls=reader.parser.tool_calls if reader else [],
-                num_reasoning_tokens=reader.num_reasoning_tokens if reader else 0,
-                token_ids=self._generated,
-                finish_reason=finish_reason,
-                stop_reason=stop_reason,
-                logprobs=self._logprobs,
-            )
-        )
-        self.is_finished = True
-        return stop_reason
+def _digest_salt(salt: str) -> bytes:
+    # Not the blocks' hash function, or a salt that spells a block's tokens would stand for it.
+    return hashlib.sha3_256(salt.encode(errors="surrogatepass")).digest()

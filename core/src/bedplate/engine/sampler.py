@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bedplate.engine.outputs import Logprob
-from bedplate.engine.token_rules import TokenRules
+from bedplate.engine.stops import TokenRules
 from bedplate.plugin import (
     BackgroundProcessor,
     EngineError,

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from loguru import logger
 
-from bedplate.models.files import read_json
+from bedplate.modeling.fields import read_json
 from bedplate.plugin import RequestError, SamplingParams
 
 _NAMES = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")

@@ -8,18 +8,18 @@ from typing import NamedTuple
 
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
-from bedplate.engine.intake import Intake
+from bedplate.checkpoint.layout import CONFIG
+from bedplate.checkpoint.manifest import MANIFEST, VERSION, ShardManifest
+from bedplate.checkpoint.saved import DEFAULT_MAX_SIZE, DEFAULT_PATTERN, Shard, check_pattern
+from bedplate.checkpoint.staging import check_target, staged
+from bedplate.engine.inputs import InputProcessor
 from bedplate.engine.validation import as_path
-from bedplate.models.layout import CONFIG
-from bedplate.models.sharded.manifest import MANIFEST, VERSION, ShardManifest
-from bedplate.models.sharded.parts import DEFAULT_MAX_SIZE, DEFAULT_PATTERN, Shard, check_pattern
-from bedplate.models.sharded.staging import check_target, staged
+from bedplate.executor.base import ModelExecutor
 from bedplate.plugin import ModelError, PluginError, Progress, RequestError
-from bedplate.worker.placing import replica_size
-from bedplate.worker.workers import Workers
+from bedplate.worker.ranks import replica_size
 
 
-class SaveOrder(NamedTuple):
+class SaveOptions(NamedTuple):
     target: Path
     pattern: str
     max_size: int
@@ -28,39 +28,63 @@ class SaveOrder(NamedTuple):
 
 def check_save(
     path: object, pattern: str | None, max_size: int | str | None, overwrite: bool
-) -> SaveOrder:
-    order = SaveOrder(
+) -> SaveOptions:
+    options = SaveOptions(
         as_path(path, "path"),
         check_pattern(DEFAULT_PATTERN if pattern is None else pattern),
         DEFAULT_MAX_SIZE if max_size is None else _as_size(max_size),
         overwrite,
     )
     try:
-        check_target(order.target, overwrite)
+        check_target(options.target, overwrite)
     except OSError as error:
-        raise _failure(order.target, f"{error.strerror}.") from error
-    return order
+        raise _failure(options.target, f"{error.strerror}.") from error
+    return options
 
 
-def save_checkpoint(workers: Workers, intake: Intake, order: SaveOrder, progress: Progress) -> None:
-    target, pattern, max_size, overwrite = order
-    if replica_size(intake.launch.config.settings) > 1 and "{rank" not in pattern:
+def save_checkpoint(
+    executor: ModelExecutor, inputs: InputProcessor, options: SaveOptions, progress: Progress
+) -> None:
+    target, pattern, _, overwrite = options
+    if replica_size(inputs.worker_config.config.settings) > 1 and "{rank" not in pattern:
         raise RequestError(
             f"There are several ranks, so the pattern {pattern!r} needs {{rank}} in it.", "pattern"
         )
     try:
         with staged(target, overwrite=overwrite) as folder:
-            _copy_text_files(intake, folder)
+            _copy_text_files(inputs, folder)
             try:
-                shard = workers.save(folder, pattern, max_size, progress)
+                shard = _save_parts(executor, inputs, folder, options, progress)
             except ModelError as error:
                 raise _failure(target, str(error)) from error
             for name in shard.parts:  # safetensors makes files that only their owner can read.
                 shutil.copymode(folder / CONFIG, folder / name)
-            _add_plugins_files(intake, shard, folder)
-            _write_manifest(intake, shard, folder)
+            _add_plugins_files(inputs, shard, folder)
+            _write_manifest(inputs, shard, folder)
     except OSError as error:
         raise _failure(target, f"{error.strerror or error}.") from error
+
+
+def _save_parts(
+    executor: ModelExecutor,
+    inputs: InputProcessor,
+    folder: Path,
+    options: SaveOptions,
+    progress: Progress,
+) -> Shard:
+    """Have the ranks of one replica write their parts, and merge what they wrote."""
+    num_replicas = inputs.worker_config.config.settings.data_parallel_size
+    replica = min(set(range(num_replicas)) - executor.lost.keys())
+    shards = executor.call(
+        "save", folder, options.pattern, options.max_size, progress=progress, replica=replica
+    )
+    if replica in executor.lost:
+        raise executor.lost[replica]
+    return Shard(
+        {name: scheme for shard in shards for name, scheme in shard.schemes.items()},
+        {name: part for shard in shards for name, part in shard.parts.items()},
+        [tensor for shard in shards for tensor in shard.tensors],
+    )
 
 
 def _as_size(given: int | str) -> int:
@@ -79,20 +103,20 @@ def _failure(target: Path, reason: str) -> ModelError:
     return ModelError(f"Nothing was saved in {target}. {reason} Check its disk and permissions.")
 
 
-def _copy_text_files(intake: Intake, folder: Path) -> None:
-    if changed := intake.fingerprint.first_changed():
+def _copy_text_files(inputs: InputProcessor, folder: Path) -> None:
+    if changed := inputs.fingerprint.first_changed():
         raise ModelError(
             f"{changed} has changed since it was loaded, so it may not suit these weights. "
             "Load the model again, and save that."
         )
-    for name in intake.text_files:
+    for name in inputs.text_files:
         (folder / name).parent.mkdir(exist_ok=True)
-        shutil.copyfile(intake.launch.folder / name, folder / name)
+        shutil.copyfile(inputs.worker_config.folder / name, folder / name)
 
 
-def _add_plugins_files(intake: Intake, shard: Shard, folder: Path) -> None:
-    hooks = intake.launch.hooks
-    for files in hooks.shard_metadata(intake.launch.config, shard.tensors):
+def _add_plugins_files(inputs: InputProcessor, shard: Shard, folder: Path) -> None:
+    hooks = inputs.worker_config.hooks
+    for files in hooks.shard_metadata(inputs.worker_config.config, shard.tensors):
         for name, content in files.items():
             if name == MANIFEST or (folder / name).exists():
                 raise PluginError(
@@ -102,8 +126,8 @@ def _add_plugins_files(intake: Intake, shard: Shard, folder: Path) -> None:
             (folder / name).write_bytes(content)
 
 
-def _write_manifest(intake: Intake, shard: Shard, folder: Path) -> None:
-    config = intake.launch.config
+def _write_manifest(inputs: InputProcessor, shard: Shard, folder: Path) -> None:
+    config = inputs.worker_config.config
     manifest = ShardManifest(
         version=VERSION,
         dtype=config.dtype,

@@ -1,30 +1,53 @@
-"""Which tokens run in the next step."""
+"""`Scheduler`: picks the tokens of one replica's next step, and takes in that step's logits."""
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Iterable
-from typing import Generic, NamedTuple
+from concurrent.futures import FIRST_COMPLETED, wait
+from itertools import compress
+from typing import Any, NamedTuple
+
+from loguru import logger
 
 from bedplate.engine.block_pool import BlockPool
-from bedplate.engine.callers import Callers, Line, SequenceT
-from bedplate.engine.pacing import Allowance
-from bedplate.plugin import Config, Step
+from bedplate.engine.callers import Callers, Line
+from bedplate.engine.outputs import Stats
+from bedplate.engine.pacing import Allowance, Pacer
+from bedplate.engine.request import Request, RequestOutput, Sequence
+from bedplate.engine.sampler import Floats
+from bedplate.engine.speculative import Speculator
+from bedplate.engine.tracing import StepTimer
+from bedplate.plugin import BedplateError, Config, EngineError, Step
 from bedplate.plugin.experimental import Prefix
 
-LoadBlocks = Callable[[Prefix, int], int]
-"""As `KvConnector.load`, for every rank of a replica."""
+# A step waits this long for a grammar that has just begun, since most are far quicker than a step.
+_GRAMMAR_GRACE_S = 0.001
+# With nothing to do but wait for grammars, the engine still has to notice new requests.
+_GRAMMAR_POLL_S = 0.005
 
 
-class Chunk(NamedTuple, Generic[SequenceT]):
+class Chunk(NamedTuple):
     """One sequence's share of a step: positions `start` to `end`, with logits for the last few."""
 
-    sequence: SequenceT
+    sequence: Sequence
     start: int
     end: int
     num_rows: int
 
 
-class Scheduler(Generic[SequenceT]):
+class _ScheduledStep(NamedTuple):
+    """What `update` needs to know of a step in flight."""
+
+    chunks: list[Chunk]
+    draft_lens: list[int]
+    """How many rows of draft tokens follow each chunk's own."""
+    shape: tuple[int, int, int]
+    stop_clock: Callable[[], None]
+    timer: StepTimer | None
+
+
+class Scheduler:
     """Continuous batching, shared fairly among callers.
 
     Decodes go first. Callers then take turns, a prompt at a time: the one with the fewest sequences
@@ -39,10 +62,17 @@ class Scheduler(Generic[SequenceT]):
         self,
         config: Config,
         num_blocks: int,
-        load: LoadBlocks | None = None,
+        outputs: list[RequestOutput],
+        *,
+        speculator: Speculator | None = None,
+        kv_transfer: Callable[..., Iterable[Any]] | None = None,
         max_idle_blocks: int | None = None,
     ) -> None:
-        self._load = load
+        """`kv_transfer` is `ModelExecutor.call` for this replica, if it has KV connectors."""
+        self._outputs = outputs
+        self._speculator = speculator
+        self._kv_transfer = kv_transfer
+        self._row_size = config.model.output_size
         self._settings = settings = config.settings
         self._block_size = settings.block_size
         self._max_rows = config.max_rows
@@ -53,22 +83,31 @@ class Scheduler(Generic[SequenceT]):
         self.pool = BlockPool(num_blocks, max_idle_blocks)
         self._num_slots = config.num_state_slots
         self._free_slots = list(reversed(range(self._num_slots)))
-        self.callers = Callers[SequenceT]()
-        self.num_preemptions = 0
+        self.callers = Callers()
+        self.in_flight: deque[_ScheduledStep] = deque()
+        self._requests: dict[Request, None] = {}
+        self._new_grammars: list[Sequence] = []
+        self._slow_grammars: list[Sequence] = []
+        """Sequences that wait for a grammar, or for other work of a logits processor."""
+        self._pacer = Pacer()
+        self._lockstep: list[Scheduler] = []
+        self.num_scheduled = self.num_finished = self.num_preemptions = 0
+        self._prompt_tokens = self._cached_tokens = self._generated_tokens = 0
+        self._drafted_tokens = self._accepted_tokens = 0
         # Once room has run out, nobody is admitted until somebody leaves or a new caller comes.
         # Trying sooner would only bring back what was just preempted.
         self._is_full = False
         self._was_shortest_first = False
-        self._chunks: list[Chunk[SequenceT]] = []
+        self._chunks: list[Chunk] = []
         self._tokens_left = self._rows_left = self._seats_left = 0
 
     @property
-    def running(self) -> list[SequenceT]:
+    def running(self) -> list[Sequence]:
         return self.callers.running
 
     @property
     def is_idle(self) -> bool:
-        return not self.callers
+        return not (self._requests or self.in_flight)
 
     @property
     def num_sequences(self) -> int:
@@ -84,19 +123,100 @@ class Scheduler(Generic[SequenceT]):
             for each in self.running
         )
 
-    def add(self, sequence: SequenceT) -> None:
-        """Queue a sequence. Its `max_len` must fit the cache."""
-        num_before = len(self.callers)
-        self.callers.add(sequence)
-        if len(self.callers) > num_before:
+    def pace_with(self, schedulers: list[Scheduler]) -> None:
+        """Share a pacer with the replicas in lockstep, since a long step holds up all of them."""
+        self._lockstep, self._pacer = schedulers, schedulers[0]._pacer
+
+    def add(self, request: Request) -> None:
+        """Queue a request. The `max_len` of each of its sequences must fit the cache."""
+        self._requests[request] = None
+        num_callers = len(self.callers)
+        for sequence in request.sequences:
+            self.callers.add(sequence)
+        if len(self.callers) > num_callers:
             self._is_full = False
 
-    def remove(self, sequence: SequenceT) -> None:
-        """Drop a finished or aborted sequence, if it is still here."""
-        self.callers.remove(sequence)
-        if sequence.blocks:
-            self._release(sequence)
-        self._is_full = False
+    def abort(self, request: Request) -> None:
+        """Drop a request, if it is open here."""
+        if request in self._requests:
+            del self._requests[request]
+            for sequence in request.sequences:
+                self._remove(sequence)
+            request.sequences = []
+
+    def schedule(self, timer: StepTimer | None = None) -> Step | None:
+        """Return the next step, or None if no sequence can run now or the pipeline is full."""
+        if len(self.in_flight) >= self._settings.pipeline_parallel_size:
+            return None
+        held_up = self._lockstep or [self]
+        num_decoding = sum(each.num_decoding for each in held_up)
+        # A lone caller holds up only itself, so its steps are full, and the same in every run.
+        is_paced = num_decoding and sum(len(each.callers) for each in held_up) > 1
+        self._check_grammars()
+        chunks = self._pick_chunks(self._pacer.allowance(num_decoding) if is_paced else None)
+        if not chunks:
+            return None
+        if self._speculator and self._speculator.pays_for(len(chunks)):
+            self._add_drafts(chunks, self._speculator)
+        if timer:
+            timer.end_phase("schedule")
+        step = self._build_step(chunks)
+        shape = len(chunks), len(step.token_ids), len(step.rows)
+        logger.debug("Step {}: {} sequences, {} tokens, {} rows", self.num_scheduled, *shape)
+        self.num_scheduled += 1
+        draft_lens = [len(chunk.sequence.draft) for chunk in chunks]
+        stop_clock = self._pacer.start(((x.start, x.end) for x in chunks), num_decoding)
+        self.in_flight.append(_ScheduledStep(chunks, draft_lens, shape, stop_clock, timer))
+        if timer:
+            timer.end_phase("prepare")
+        return step
+
+    def update(self, logits: Floats) -> None:
+        """Give the logits of the oldest step in flight to its sequences, and add their outputs."""
+        chunks, draft_lens, shape, stop_clock, timer = self.in_flight.popleft()
+        stop_clock()
+        if timer:
+            timer.end_phase("forward")
+        # A sequence may have been aborted or preempted since.
+        are_wanted = [chunk.sequence.in_flight is chunk for chunk in chunks]
+        self._commit(compress(chunks, are_wanted))
+        if self._kv_transfer:
+            self._save_prompts(compress(chunks, are_wanted), self._kv_transfer)
+        first_row = 0
+        for chunk, draft_len, is_wanted in zip(chunks, draft_lens, are_wanted, strict=True):
+            end_row = first_row + chunk.num_rows + draft_len
+            if is_wanted:
+                self._sample(chunk, logits[first_row:end_row, : self._row_size])
+            first_row = end_row
+        self.num_finished += 1
+        if timer:
+            timer.end_phase("sample")
+            timer.end_step(*shape)
+
+    def wait_for_grammars(self) -> None:
+        """Wait briefly for any sequence's grammar, when nothing else can run."""
+        futures = [future for each in self._slow_grammars for future in each.awaited]
+        wait(futures, _GRAMMAR_POLL_S, FIRST_COMPLETED)
+
+    def take_unstarted(self) -> list[Request]:
+        """Hand over the requests that have been in no step. Only `fail_all` may follow."""
+        taken = [
+            request
+            for request in self._requests
+            if all(each.num_reused is None for each in request.sequences) and not request.has_run
+        ]
+        for request in taken:
+            del self._requests[request]
+        return taken
+
+    def fail_all(self, make_error: Callable[[], EngineError]) -> None:
+        """End every request, without trusting the queues or the pool: they may be what failed."""
+        for request in self._requests:
+            request.sequences = []
+            self._outputs.append((request, make_error()))
+        self._requests.clear()
+        self.in_flight.clear()
+        self.clear()
 
     def clear(self) -> None:
         """Forget every sequence, and all that the cache holds."""
@@ -105,11 +225,32 @@ class Scheduler(Generic[SequenceT]):
         self._free_slots = list(reversed(range(self._num_slots)))
         self._is_full = False
 
-    def schedule(self, allowance: Allowance | None = None) -> list[Chunk[SequenceT]]:
-        """Return the next step's chunks: at least one, unless it is idle or has to wait.
+    def stats(self) -> Stats:
+        return Stats(
+            running=len(self.running),
+            waiting=self.callers.num_waiting,
+            used_blocks=self.pool.num_used,
+            total_blocks=self.pool.num_blocks,
+            preemptions=self.num_preemptions,
+            prompt_tokens=self._prompt_tokens,
+            cached_tokens=self._cached_tokens,
+            generated_tokens=self._generated_tokens,
+            drafted_tokens=self._drafted_tokens,
+            accepted_tokens=self._accepted_tokens,
+        )
 
-        `allowance` limits the tokens of prompts, if they may be cut.
-        """
+    def _check_grammars(self) -> None:
+        """Let the sequences whose grammars are ready be scheduled again."""
+        if not (self._new_grammars or self._slow_grammars):
+            return
+        wait([future for each in self._new_grammars for future in each.awaited], _GRAMMAR_GRACE_S)
+        waiting, self._new_grammars = self._slow_grammars + self._new_grammars, []
+        for sequence in waiting:
+            sequence.awaited = [future for future in sequence.awaited if not future.done()]
+        self._slow_grammars = [sequence for sequence in waiting if sequence.awaited]
+
+    def _pick_chunks(self, allowance: Allowance | None) -> list[Chunk]:
+        """Choose the next step's chunks. `allowance` limits the prompts, if they may be cut."""
         is_chunked = self._settings.enable_chunked_prefill
         self._grow_running()
         if self.callers.num_waiting and len(self.callers) > 1:
@@ -131,39 +272,22 @@ class Scheduler(Generic[SequenceT]):
         chunks, self._chunks = self._chunks, []
         return chunks
 
-    def add_drafts(
-        self, chunks: Iterable[Chunk[SequenceT]], propose: Callable[[SequenceT, int], list[int]]
-    ) -> None:
-        """Give decodes the tokens, rows and blocks that `schedule` left over, for guesses.
-
-        `propose` is told how many fit. Each draft must be ended by `drop_draft`.
-        """
+    def _add_drafts(self, chunks: list[Chunk], speculator: Speculator) -> None:
+        """Give the tokens, rows and blocks that the chunks left over to decodes, for drafts."""
         for sequence, start, end, _ in chunks:
             if not start + 1 == end == len(sequence.token_ids):
                 continue
             blocks = sequence.blocks
             room = min(sequence.max_len, (len(blocks) + self.pool.num_free) * self._block_size)
             limit = min(room - end, self._tokens_left, self._rows_left)
-            if limit and (draft := propose(sequence, limit)):
+            if limit and (draft := speculator.propose(sequence, limit, len(chunks))):
                 sequence.draft = draft
                 self._tokens_left -= len(draft)
                 self._rows_left -= len(draft)
                 while len(blocks) * self._block_size < end + len(draft):
                     blocks.append(self.pool.allocate())
 
-    def accept_guess(self, sequence: SequenceT) -> None:
-        """Record that its newest token was the next of its draft, and so is computed already."""
-        start = sequence.num_computed
-        self.commit([Chunk(sequence, start, start + 1, 1)])
-
-    def drop_draft(self, sequence: SequenceT) -> None:
-        """Free the blocks that hold only rejected guesses, before anybody is preempted for them."""
-        sequence.draft = ()
-        num_kept = self._blocks_for(sequence.num_computed)
-        self.pool.release(sequence.blocks[num_kept:])
-        sequence.blocks = sequence.blocks[:num_kept]
-
-    def build_step(self, chunks: Iterable[Chunk[SequenceT]]) -> Step:
+    def _build_step(self, chunks: Iterable[Chunk]) -> Step:
         token_ids: list[int] = []
         rows: list[int] = []
         query_lens, cached_lens, block_tables, state_slots = [], [], [], []
@@ -189,7 +313,7 @@ class Scheduler(Generic[SequenceT]):
             state_slots=state_slots,
         )
 
-    def commit(self, chunks: Iterable[Chunk[SequenceT]]) -> None:
+    def _commit(self, chunks: Iterable[Chunk]) -> None:
         """Record that the step ran. Only now may others reuse the blocks that it filled."""
         size = self._block_size
         is_caching = self._settings.enable_prefix_caching
@@ -201,7 +325,78 @@ class Scheduler(Generic[SequenceT]):
                 for index in range(start // size, end // size):
                     self.pool.publish(sequence.blocks[index], hashes[index])
 
-    def prefix_of(self, sequence: SequenceT, num_tokens: int) -> Prefix:
+    def _save_prompts(self, chunks: Iterable[Chunk], transfer: Callable[..., object]) -> None:
+        """Offer finished prompts to the KV connectors.
+
+        This comes before a caller sees a token, so that it can turn to another engine at once.
+        """
+        for sequence, start, end, _ in chunks:
+            if start < (length := len(sequence.request.prompt)) <= end:
+                prefix = self._prefix_of(sequence, length)
+                if prefix.blocks:
+                    transfer("save_blocks", prefix)
+
+    def _sample(self, chunk: Chunk, rows: Floats) -> None:
+        sequence, _, end, num_rows = chunk
+        request = sequence.request
+        if not request.has_run:
+            request.has_run = True
+            self._prompt_tokens += len(request.prompt)
+            self._cached_tokens += sequence.num_reused or 0
+        if num_rows and request.sequences:  # A sibling may just have failed the request.
+            self._feed(sequence, end - num_rows, rows[:num_rows])
+        if len(rows) > num_rows:
+            self._verify_draft(sequence, rows[num_rows:])
+
+    def _verify_draft(self, sequence: Sequence, rows: Floats) -> None:
+        """Go on sampling for as long as each token is the draft token that made the next row.
+
+        The sequence gets just the rows that plain decoding would give it, and in that order.
+        """
+        self._drafted_tokens += len(rows)
+        for index, draft_token in enumerate(sequence.draft):
+            is_over = sequence.is_finished or not sequence.request.sequences
+            if is_over or sequence.awaited or sequence.token_ids[-1] != draft_token:
+                break
+            self._accepted_tokens += 1
+            position = sequence.num_computed
+            self._commit([Chunk(sequence, position, position + 1, 1)])
+            self._feed(sequence, position, rows[index : index + 1])
+        # Free the blocks that hold only rejected tokens, before anybody is preempted for them.
+        sequence.draft = []
+        num_kept = self._blocks_for(sequence.num_computed)
+        self.pool.release(sequence.blocks[num_kept:])
+        sequence.blocks = sequence.blocks[:num_kept]
+
+    def _feed(self, sequence: Sequence, position: int, rows: Floats) -> None:
+        """Give a sequence its rows. A failure there ends its own request, and no other."""
+        request = sequence.request
+        num_before = len(sequence.token_ids)
+        try:
+            delta = sequence.consume(position, rows)
+        except Exception as error:
+            self.abort(request)
+            self._outputs.append((request, _as_bedplate_error(error)))
+            return
+        self._generated_tokens += len(sequence.token_ids) - num_before
+        if sequence.awaited:
+            self._new_grammars.append(sequence)
+        if delta:
+            self._outputs.append((request, delta))
+        if sequence.is_finished:
+            self._remove(sequence)
+            request.sequences.remove(sequence)
+            if not request.sequences:
+                self._outputs.append((request, request.result()))
+                del self._requests[request]
+
+    def _remove(self, sequence: Sequence) -> None:
+        self.callers.remove(sequence)
+        if sequence.blocks:
+            self._release(sequence)
+        self._is_full = False
+
+    def _prefix_of(self, sequence: Sequence, num_tokens: int) -> Prefix:
         """Return the whole blocks among its first tokens."""
         count = num_tokens // self._block_size
         token_ids = sequence.token_ids[: count * self._block_size]
@@ -213,7 +408,7 @@ class Scheduler(Generic[SequenceT]):
     def _is_spent(self) -> bool:
         return not (self._tokens_left and self._rows_left and self._seats_left)
 
-    def _take_chunk(self, sequence: SequenceT, allowance: Allowance | None) -> None:
+    def _take_chunk(self, sequence: Sequence, allowance: Allowance | None) -> None:
         start = sequence.num_computed
         end = min(
             len(sequence.token_ids), start + self._tokens_left, sequence.next_row + self._rows_left
@@ -237,7 +432,7 @@ class Scheduler(Generic[SequenceT]):
             if sequence.blocks:
                 sequence.blocks.append(self.pool.allocate())
 
-    def _preempt(self, sequence: SequenceT) -> None:
+    def _preempt(self, sequence: Sequence) -> None:
         self.callers.requeue(sequence)
         self._release(sequence)
         self.num_preemptions += 1
@@ -268,7 +463,7 @@ class Scheduler(Generic[SequenceT]):
             self._preempt(self.callers.first_to_yield())
         self._admit(sequence, found)
 
-    def _take_prompts(self, unfinished: list[SequenceT], allowance: Allowance | None) -> None:
+    def _take_prompts(self, unfinished: list[Sequence], allowance: Allowance | None) -> None:
         """Fill the rest of the step with prompts: those that have begun, and new ones."""
         if self._is_spent:
             return
@@ -307,13 +502,13 @@ class Scheduler(Generic[SequenceT]):
         prompts = (each for each in self.running if each.num_uncomputed > 1)
         return {prefix_hash for each in prompts for prefix_hash in self._upcoming_hashes(each)}
 
-    def _find(self, sequence: SequenceT, upcoming: set[bytes]) -> list[int] | None:
+    def _find(self, sequence: Sequence, upcoming: set[bytes]) -> list[int] | None:
         """Return its cached blocks, or None if it should wait to share the next one too."""
         hashes = self._reusable_hashes(sequence)
         found = self.pool.find(hashes)
         return None if len(found) < len(hashes) and hashes[len(found)] in upcoming else found
 
-    def _has_room(self, sequence: SequenceT, found: list[int]) -> bool:
+    def _has_room(self, sequence: Sequence, found: list[int]) -> bool:
         """Whether its whole prompt fits the cache and, if it may not be cut, a step."""
         settings, length = self._settings, len(sequence.token_ids)
         if not settings.enable_chunked_prefill:
@@ -323,49 +518,61 @@ class Scheduler(Generic[SequenceT]):
         num_fresh = self._blocks_for(length) - len(found)
         return self._leaves_room(self.pool.num_free - num_fresh - self.pool.count_unheld(found))
 
-    def _admit(self, sequence: SequenceT, found: list[int]) -> None:
+    def _admit(self, sequence: Sequence, found: list[int]) -> None:
         """Start it with blocks for its whole prompt, so that it cannot get stuck halfway."""
         num_fresh = self._blocks_for(len(sequence.token_ids)) - len(found)
         self.pool.share(found)
         sequence.blocks = found + [self.pool.allocate() for _ in range(num_fresh)]
         sequence.num_computed = len(found) * self._block_size
-        if self._load:
-            self._load_blocks(sequence, len(found), self._load)
+        if self._kv_transfer:
+            self._load_blocks(sequence, len(found), self._kv_transfer)
         if self._num_slots:
             sequence.state_slot = self._free_slots.pop()
         if sequence.num_reused is None:
             sequence.num_reused = sequence.num_computed
         self.callers.start(sequence)
 
-    def _load_blocks(self, sequence: SequenceT, num_present: int, load: LoadBlocks) -> None:
-        prefix = self.prefix_of(sequence, sequence.next_row)
+    def _load_blocks(
+        self, sequence: Sequence, num_present: int, transfer: Callable[..., Iterable[int]]
+    ) -> None:
+        """Have the KV connectors fill its blocks. Only those that every rank filled count."""
+        prefix = self._prefix_of(sequence, sequence.next_row)
         if len(prefix.blocks) > num_present:
-            end = (num_present + load(prefix, num_present)) * self._block_size
-            self.commit([Chunk(sequence, sequence.num_computed, end, 0)])
+            num_loaded = min(transfer("load_blocks", prefix, num_present), default=0)
+            end = (num_present + num_loaded) * self._block_size
+            self._commit([Chunk(sequence, sequence.num_computed, end, 0)])
 
     def _leaves_room(self, num_spare: int) -> bool:
-        """Whether all who run could still grow by a block. If not, a newcomer would not last."""
+        """Whether every running sequence could grow by a block. If not, a new one won't last."""
         return num_spare >= len(self.running) or num_spare >= sum(
             len(sequence.blocks) * self._block_size < sequence.max_len for sequence in self.running
         )
 
-    def _reusable_hashes(self, sequence: SequenceT) -> list[bytes]:
+    def _reusable_hashes(self, sequence: Sequence) -> list[bytes]:
         if not self._settings.enable_prefix_caching:
             return []
         # The cache holds no logits, so a position whose row is owed must be computed.
         return sequence.prefix_hashes(self._block_size)[: sequence.next_row // self._block_size]
 
-    def _upcoming_hashes(self, sequence: SequenceT) -> list[bytes]:
+    def _upcoming_hashes(self, sequence: Sequence) -> list[bytes]:
         if not self._settings.enable_prefix_caching:
             return []
         return sequence.prefix_hashes(self._block_size)[sequence.num_computed // self._block_size :]
 
-    def _release(self, sequence: SequenceT) -> None:
+    def _release(self, sequence: Sequence) -> None:
         self.pool.release(sequence.blocks)
         sequence.blocks = []
         if self._num_slots:
             self._free_slots.append(sequence.state_slot)
-        sequence.num_computed, sequence.in_flight, sequence.draft = 0, None, ()
+        sequence.num_computed, sequence.in_flight, sequence.draft = 0, None, []
 
     def _blocks_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self._block_size)
+
+
+def _as_bedplate_error(error: Exception) -> BedplateError:
+    if isinstance(error, BedplateError):
+        return error
+    wrapped = EngineError(f"Choosing a token failed, for this request alone: {error!r}")
+    wrapped.__cause__ = error
+    return wrapped

@@ -10,9 +10,9 @@ from typing import Any
 
 import tokenizers
 
-from bedplate.models.tokenizer.config import TokenizerConfig, read_optional_json
-from bedplate.models.tokenizer.loading import load_backend, lowercasing_copy
-from bedplate.models.tokenizer.vocabularies import find_vocabulary
+from bedplate.checkpoint.tokenizer.config import TokenizerConfig, read_optional_json
+from bedplate.checkpoint.tokenizer.loading import load_backend, lowercasing_copy
+from bedplate.checkpoint.tokenizer.vocabularies import find_vocabulary
 from bedplate.plugin import ContextLengthError, ModelError, RequestError
 
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")

@@ -65,3 +65,8 @@ def suggest(name: str, known: Iterable[str]) -> str:
     if nearest := difflib.get_close_matches(name, names, n=1):
         return f"Did you mean {nearest[0]!r}?"
     return f"Choose from: {', '.join(names)}." if names else "There are none."
+
+
+def summarise(error: BaseException) -> str:
+    """Return an exception's kind and message, to go inside a sentence."""
+    return f"{type(error).__name__}: {error}".rstrip(".: \n")

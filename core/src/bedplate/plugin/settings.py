@@ -35,6 +35,13 @@ Names = Annotated[tuple[str, ...], BeforeValidator(_split_names)]
 Count = Annotated[Integer, Field(ge=1, le=2**24)]
 Bytes = Annotated[ByteSize, Field(ge=1), AfterValidator(int)]
 
+FIXED_BY_THE_WORKERS = (
+    *("device", "runner", "disabled_plugins", "simulate", "executor"),
+    *("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"),
+    "distributed_timeout_seconds",
+)
+"""Settings that hold for as long as the workers do."""
+
 
 class Options(UserInput):
     """The base of a plugin's own options: a pydantic model whose fields all have defaults.

@@ -8,6 +8,8 @@ from functools import reduce
 
 from loguru import logger
 
+from bedplate.hooks.defaults import CORE
+from bedplate.hooks.manager import Hooks
 from bedplate.plugin import (
     Adjustment,
     Config,
@@ -16,8 +18,6 @@ from bedplate.plugin import (
     SettingsError,
     format_bytes,
 )
-from bedplate.worker.defaults import CORE
-from bedplate.worker.hooks import Hooks
 
 _MOST_ROUNDS = 16
 _DEFAULT_STATE_BYTES = 2 << 30

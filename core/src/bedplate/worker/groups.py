@@ -14,7 +14,7 @@ from torch import Tensor
 
 from bedplate.plugin import Config, Device, DeviceError
 from bedplate.reference.collectives import TensorGroup
-from bedplate.worker.placing import LOOPBACK, Rendezvous
+from bedplate.worker.ranks import LOOPBACK, Rendezvous
 
 # The driver's own limit must come first, since it knows whom to blame.
 _SPARE_TIME = timedelta(minutes=30)

@@ -8,10 +8,10 @@ from contextlib import contextmanager
 
 from loguru import logger
 
+from bedplate.hooks.manager import Hooks
 from bedplate.plugin import BedplateError, Device, DeviceError, Progress
-from bedplate.worker.hooks import Hooks
+from bedplate.plugin.errors import summarise
 from bedplate.worker.plan import Phase
-from bedplate.worker.plugins import summarise
 
 
 class Phases:
@@ -45,7 +45,10 @@ class Phases:
             # A runner or a model may be another plugin's, and an exception does not say whose.
             hooks = ("bedplate_wrap_graph", "bedplate_models")
             suppliers = {name for hook in hooks for name in self._hooks.implementers(hook)}
-            if others := sorted(suppliers - {device_name}):
+            ours = {
+                each.name for each in self._hooks.plugins if each.distribution == "bedplate-core"
+            }
+            if others := sorted(suppliers - ours - {device_name}):
                 message += f" The fault may also lie with these plugins: {', '.join(others)}."
             raise DeviceError(message) from error
 

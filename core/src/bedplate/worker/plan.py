@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from bedplate.hooks.selection import PluginStatus
 from bedplate.plugin import (
     Adjustment,
     CacheCost,
@@ -17,7 +18,6 @@ from bedplate.plugin import (
     ReplyFormat,
     WarmUp,
 )
-from bedplate.worker.selection import PluginStatus
 
 ALL_TAGS: frozenset[MemoryTag] = frozenset({"weights", "kv_cache"})
 

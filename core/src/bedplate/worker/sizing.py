@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from loguru import logger
 
+from bedplate.hooks.defaults import CORE
 from bedplate.plugin import (
     Adjustment,
     Cache,
@@ -20,9 +21,8 @@ from bedplate.plugin import (
     StepKind,
     format_bytes,
 )
-from bedplate.worker.defaults import CORE
-from bedplate.worker.peers import Peers
 from bedplate.worker.plan import Plan
+from bedplate.worker.ranks import Peers
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,17 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from tempfile import TemporaryFile, gettempdir
 
-from bedplate.models.fingerprint import Fingerprint
-from bedplate.models.layout import CONFIG, weight_files
-from bedplate.models.loading import Packer, drop_weights, fill_weights, open_checkpoint
-from bedplate.models.portable import export_weight, import_weight
+import torch
+
+from bedplate.checkpoint.fingerprint import Fingerprint
+from bedplate.checkpoint.layout import CONFIG, weight_files
+from bedplate.checkpoint.loader import (
+    Packer,
+    drop_weights,
+    export_weight,
+    fill_weights,
+    import_weight,
+    open_checkpoint,
+)
 from bedplate.plugin import Device, ModelError, Ops, PortableWeight, Progress, Weight, WeightSpec
-from bedplate.worker.launch import Launch
+from bedplate.plugin.errors import summarise
+from bedplate.worker.config import WorkerConfig
 from bedplate.worker.phases import ignore_progress
-from bedplate.worker.spill import Spill
 
 _LOAD_ANEW = "call load() to serve the model as it now is"
 
@@ -21,7 +31,7 @@ class WeightStore:
     """The `Weight` objects last, since the model and what was compiled from it refer to them."""
 
     def __init__(
-        self, launch: Launch, device: Device, ops: Ops, specs: Sequence[WeightSpec]
+        self, launch: WorkerConfig, device: Device, ops: Ops, specs: Sequence[WeightSpec]
     ) -> None:
         self.ops = ops
         self.weights = {spec.name: Weight(spec=spec, data=None) for spec in specs}
@@ -103,3 +113,40 @@ class WeightStore:
                 f"{changed} has changed on disk, or is gone, since its weights were dropped. "
                 f"Waking would mix two models. Put the file back, or {_LOAD_ANEW}."
             )
+
+
+class Spill:
+    def __init__(self, weights: Iterable[tuple[str, PortableWeight]]) -> None:
+        self._outlines: dict[str, tuple[int, PortableWeight]] = {}
+        """Each weight's place in the file, and its tensors' shapes and types."""
+        try:
+            self._file = TemporaryFile()  # noqa: SIM115
+            weakref.finalize(self, self._file.raw.close)
+            for name, weight in weights:
+                self._write(name, weight)
+            self._file.flush()
+        except OSError as error:
+            raise ModelError(
+                f"Cannot keep the present model in {gettempdir()} for a rollback: "
+                f"{summarise(error)}. Make room there, set TMPDIR, or call unload() first."
+            ) from error
+
+    def __getitem__(self, name: str) -> PortableWeight:
+        start, outline = self._outlines[name]
+        self._file.seek(start)
+        tensors = {key: torch.empty_like(t, device="cpu") for key, t in outline.tensors.items()}
+        for tensor in tensors.values():
+            self._file.readinto(_bytes_of(tensor))
+        return PortableWeight(scheme=outline.scheme, tensors=tensors)
+
+    def _write(self, name: str, weight: PortableWeight) -> None:
+        tensors = {key: tensor.contiguous() for key, tensor in weight.tensors.items()}
+        shapes = {key: tensor.to("meta") for key, tensor in tensors.items()}
+        outline = PortableWeight(scheme=weight.scheme, tensors=shapes)
+        self._outlines[name] = self._file.tell(), outline
+        for tensor in tensors.values():
+            self._file.write(_bytes_of(tensor))
+
+
+def _bytes_of(tensor: torch.Tensor) -> memoryview:
+    return tensor.view(-1).view(torch.uint8).numpy().data

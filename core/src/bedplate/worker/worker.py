@@ -12,35 +12,40 @@ from typing import TYPE_CHECKING, Any
 
 from loguru import logger
 
-from bedplate.models.sharded.parts import Shard, write_parts
-from bedplate.models.shares.division import config_of_rank, rank_in_replica
+from bedplate.checkpoint.saved import Shard, write_parts
+from bedplate.hooks.loader import Plugin
+from bedplate.modeling.sharding import INFLOW, config_of_rank, rank_in_replica
 from bedplate.plugin import (
+    Capabilities,
     Config,
     Device,
+    DeviceError,
     EngineError,
     MemoryReading,
     MemoryTag,
     Model,
     ModelError,
+    PluginError,
     Profiler,
     Progress,
+    Runner,
     Step,
+    UnsupportedError,
 )
+from bedplate.plugin.errors import summarise
 from bedplate.plugin.experimental import Prefix
-from bedplate.worker.capabilities import check_capabilities
-from bedplate.worker.launch import Launch
-from bedplate.worker.peers import Peers
+from bedplate.worker.config import WorkerConfig
 from bedplate.worker.phases import Phases, cancellable, clean_up, ignore_progress
 from bedplate.worker.plan import Plan
-from bedplate.worker.plugins import summarise
 from bedplate.worker.profiling import TorchProfiler
-from bedplate.worker.stepping import run_step
+from bedplate.worker.ranks import Peers
 
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-    from bedplate.worker.deployment import Deployment
+    from bedplate.worker.groups import Groups
+    from bedplate.worker.loaded_model import LoadedModel
 
 STASH_SIZE = 4
 """How many runners are kept, with their graphs but no weights, for their models' return."""
@@ -54,7 +59,7 @@ class Worker:
 
     _device: Device
 
-    def __init__(self, launch: Launch, peers: Peers | None = None) -> None:
+    def __init__(self, launch: WorkerConfig, peers: Peers | None = None) -> None:
         self.counters: Mapping[str, int] = {}
         """The runners', as of the latest step."""
         self._peers = peers = peers or Peers()
@@ -62,8 +67,8 @@ class Worker:
         self._launch = replace(launch, config=config_of_rank(launch.config, peers.placement))
         self._hooks = launch.hooks
         self._phases = Phases(launch.hooks)
-        self._active: Deployment | None = None
-        self._stash: list[Deployment] = []  # the least recently used first
+        self._active: LoadedModel | None = None
+        self._stash: list[LoadedModel] = []  # the least recently used first
         self._profiler: Profiler | None = None
         self._cleanup = ExitStack()
 
@@ -151,7 +156,7 @@ class Worker:
             return self._device.memory()
 
     def save(self, folder: Path, pattern: str, max_size: int, progress: Progress) -> Shard:
-        from bedplate.models.shares.weights import saved_name  # It imports torch.
+        from bedplate.modeling.sharding import saved_name  # It imports torch.
 
         assert self._active
         config = self._active.launch.config
@@ -190,8 +195,8 @@ class Worker:
             clean_up(self.stop_profile)
         self._cleanup.close()
 
-    def _swap_in(self, launch: Launch, progress: Progress) -> Plan:
-        from bedplate.worker.deployment import Deployment  # It imports torch.
+    def _swap_in(self, launch: WorkerConfig, progress: Progress) -> Plan:
+        from bedplate.worker.loaded_model import LoadedModel  # It imports torch.
 
         previous, held = self._active, self.held()
         known = [*self._stash, *([previous] if previous else [])]
@@ -202,7 +207,7 @@ class Worker:
                 if previous:
                     previous.make_way(may_return=True)
                 with self._peers.all_or_none():
-                    incoming = incoming or Deployment(
+                    incoming = incoming or LoadedModel(
                         launch, self._device, self._phases, self._peers
                     )
                 plan = incoming.start(report, is_swap=previous is not None)
@@ -219,7 +224,7 @@ class Worker:
         return plan
 
     def _roll_back(
-        self, previous: Deployment, held: Collection[MemoryTag], cause: BaseException
+        self, previous: LoadedModel, held: Collection[MemoryTag], cause: BaseException
     ) -> None:
         try:
             previous.wake(held, ignore_progress)
@@ -230,7 +235,7 @@ class Worker:
             ) from cause
         self._count()
 
-    def _put_away(self, outgoing: Deployment) -> None:
+    def _put_away(self, outgoing: LoadedModel) -> None:
         outgoing.settle()
         if outgoing.runner:
             self._stash.append(outgoing)
@@ -268,6 +273,74 @@ def _load_torch() -> None:
     torch.ones(1, dtype=torch.float32, device="cpu").cos()
 
 
-def _has_same_runner(one: Launch, other: Launch) -> bool:
+def _has_same_runner(one: WorkerConfig, other: WorkerConfig) -> bool:
     """The config holds the model's shape, every setting and every option, so none is overlooked."""
     return replace(one, hooks=other.hooks) == other
+
+
+def run_step(
+    step: Step, runner: Runner, config: Config, groups: Groups | None
+) -> NDArray[np.float32] | None:
+    """Return its share of the logits, or None if the driver needs nothing from this rank."""
+    model, placement = config.model, config.placement
+    if groups and config.settings.pipeline_parallel_size > 1:
+        step = _for_stage(step, runner, config, groups)
+    logits = runner.run(step)
+    expected = (len(step.rows), model.output_size)
+    if (shape := getattr(logits, "shape", None)) != expected:
+        raise DeviceError(
+            f"The runner {type(runner).__qualname__} returned logits of shape {shape}, "
+            f"not {expected}. Update or disable the plugin that supplies it."
+        )
+    logits = logits.cpu().float()
+    if groups and model.feeds_stage:
+        groups.send_states(logits)
+        return None
+    # Tensor ranks share out a vocabulary, but each has the whole of a hidden state.
+    return None if model.task == "embed" and placement.tensor_rank else logits.numpy()
+
+
+def _for_stage(step: Step, runner: Runner, config: Config, groups: Groups) -> Step:
+    every_row = list(range(len(step.token_ids)))
+    if config.placement.pipeline_rank:
+        states = groups.receive_states(len(every_row), config.model.hidden_size)
+        runner.model.ops.fill(runner.model.weights[INFLOW], states)
+        step = replace(step, token_ids=every_row)
+    if not config.num_state_slots:  # Other stages may have some.
+        step = replace(step, state_slots=[0] * len(step.query_lens))
+    return replace(step, rows=every_row) if config.model.feeds_stage else step
+
+
+def check_capabilities(offered: Capabilities, config: Config, plugins: Sequence[Plugin]) -> None:
+    device = config.settings.device
+    wishes: list[tuple[str, str | None, Sequence[str]]] = [
+        ("dtype", config.dtype, offered.dtypes),
+        ("kv_cache_dtype", config.kv_cache_dtype, offered.kv_cache_dtypes),
+        ("quantization", config.settings.quantization, offered.quantizations),
+    ]
+    for setting, wanted, supported in wishes:
+        if wanted is not None and wanted not in supported:
+            remedy = f"Choose from: {', '.join(supported)}." if supported else "Leave it out."
+            raise UnsupportedError(
+                f"Device {device!r} does not support {setting}={wanted!r}. {remedy}"
+            )
+
+    for layer in config.model.layers:
+        if not isinstance(layer, tuple(offered.layers)):
+            raise UnsupportedError(
+                f"Device {device!r} does not run {config.model.architecture}, which has a "
+                f"{type(layer).__name__} layer. Update its plugin, or choose another device."
+            )
+
+    for plugin in plugins:
+        layouts = plugin.manifest.cache_layouts
+        if plugin.error or layouts is None or offered.cache_layout in layouts:
+            continue
+        mismatch = PluginError(
+            plugin.name,
+            f"needs the cache layout {' or '.join(layouts)}, but device {device!r} has "
+            f"{offered.cache_layout}.",
+        )
+        if plugin.required:
+            raise UnsupportedError(f"{mismatch} Choose another device, or leave the plugin out.")
+        plugin.leave_out(mismatch)

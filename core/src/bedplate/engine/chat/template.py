@@ -16,7 +16,7 @@ import jinja2.nodes
 import jinja2.parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from bedplate.models.tokenizer.config import read_optional_json
+from bedplate.checkpoint.tokenizer.config import read_optional_json
 from bedplate.plugin import ModelError, RequestError, SettingsError
 
 

@@ -1,0 +1,37 @@
+"""Llama, and the families that differ from it only in their config: Mistral, Qwen2 and Qwen3."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar
+
+from bedplate.modeling.config import LLAMA, MISTRAL, QWEN2, QWEN3, Family, read_llama_spec
+from bedplate.modeling.decoder import Decoder
+from bedplate.modeling.fields import Fields
+from bedplate.modeling.weights import LayerWeights
+from bedplate.plugin import ModelSpec, WeightSpec
+
+
+class Llama(Decoder):
+    family: ClassVar[Family] = LLAMA
+
+    @classmethod
+    def read_spec(cls, raw: Mapping[str, Any]) -> ModelSpec:
+        return read_llama_spec(Fields(raw), cls.family)
+
+    @classmethod
+    def block_weights(cls, layer: LayerWeights) -> Iterator[WeightSpec]:
+        yield from layer.attention()
+        yield from layer.mlp("mlp", layer.model.intermediate_size)
+
+
+class Mistral(Llama):
+    family = MISTRAL
+
+
+class Qwen2(Llama):
+    family = QWEN2
+
+
+class Qwen3(Llama):
+    family = QWEN3

@@ -1,0 +1,1 @@
+"""Finds, describes, reads and writes checkpoints. Only `loader` imports torch."""

@@ -1,0 +1,85 @@
+"""Telling whether a checkpoint's files are still those that were loaded."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from bedplate.checkpoint.files import checksum
+from bedplate.checkpoint.layout import list_text_files, weight_files
+from bedplate.plugin import ModelError
+
+_Stamp = tuple[int, ...] | None
+
+
+class Fingerprint:
+    """Reading a model again would slow its start, so at first it knows only the files' metadata."""
+
+    def __init__(self, paths: Iterable[Path]) -> None:
+        self._stamps = {path: _stamp(path) for path in paths}
+        self._checksums: dict[Path, str] = {}
+
+    def learn_contents(self) -> None:
+        """From now on, a file that is only touched, or is put back, does not count as changed."""
+        for path, stamp in self._stamps.items():
+            if path not in self._checksums and stamp == _stamp(path):
+                digest = _checksum(path)
+                if digest and stamp == _stamp(path):
+                    self._checksums[path] = digest
+
+    def checksum(self) -> str:
+        """Return one for the contents that `learn_contents` found, wherever the files lie."""
+        contents = sorted((path.name, digest) for path, digest in self._checksums.items())
+        return hashlib.sha256(repr(contents).encode()).hexdigest()
+
+    def first_changed(self) -> Path | None:
+        for path, stamp in self._stamps.items():
+            if (now := _stamp(path)) != stamp:
+                if path not in self._checksums or self._checksums[path] != _checksum(path):
+                    return path
+                self._stamps[path] = now
+        return None
+
+
+def _stamp(path: Path) -> _Stamp:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    # No program can set the last, so it also shows a write that restored the modification time.
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _checksum(path: Path) -> str | None:
+    try:
+        return checksum(path)
+    except OSError:
+        return None
+
+
+class ModelChecksum:
+    """The checksum of the files that an engine loads.
+
+    Create it before the engine starts and call `compute` afterwards, so that it notices a file
+    that was replaced in between.
+    """
+
+    def __init__(self, model: str) -> None:
+        """`model` is a folder or a hub name, as the engine gets it."""
+        # Unlike Path's, these two raise for neither an unknown user nor an impossible name.
+        path = os.path.expanduser(model)  # noqa: PTH111
+        self._local = _fingerprint(Path(path)) if os.path.isdir(path) else None  # noqa: PTH112
+
+    def compute(self, folder: Path) -> str:
+        """Read all the files, and return a SHA-256. `folder` is that of the engine's plan."""
+        fingerprint = self._local or _fingerprint(folder)  # A hub model's commit never changes.
+        fingerprint.learn_contents()
+        if changed := fingerprint.first_changed():
+            raise ModelError(f"{changed} changed while the model was being loaded. Start again.")
+        return fingerprint.checksum()
+
+
+def _fingerprint(folder: Path) -> Fingerprint:
+    return Fingerprint(folder / name for name in [*list_text_files(folder), *weight_files(folder)])

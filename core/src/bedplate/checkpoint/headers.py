@@ -1,0 +1,96 @@
+"""What a checkpoint's safetensors files hold, read without torch."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from safetensors import SafetensorError, safe_open
+
+from bedplate.checkpoint.layout import weight_files
+from bedplate.plugin import DType, ModelError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+FLOAT_DTYPES: dict[str, DType] = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
+_CHUNK_BYTES = 1 << 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoredTensor:
+    path: Path
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    """As safetensors spells it, such as `BF16`."""
+
+    def __str__(self) -> str:
+        return f"{self.name!r} in {self.path}"
+
+
+def list_tensors(folder: Path) -> list[StoredTensor]:
+    """Raise `ModelError` for a file that is missing, or is not as long as its header says."""
+    return [tensor for name in weight_files(folder) for tensor in read_header(folder / name)]
+
+
+def read_header(path: Path) -> list[StoredTensor]:
+    if not path.is_file():
+        raise ModelError(f"{path} is missing. Copy or download the checkpoint again.")
+    try:
+        with safe_open(path, framework="numpy") as file:
+            views = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+            return [
+                StoredTensor(
+                    path=path, name=name, shape=tuple(view.get_shape()), dtype=view.get_dtype()
+                )
+                for name, view in views.items()
+            ]
+    except OSError as error:
+        raise ModelError(f"Cannot read {path}: {error}. Check its permissions.") from error
+    except SafetensorError as error:
+        raise ModelError(
+            f"{path} is truncated or damaged ({error}). Download it again; "
+            "in a git clone, run `git lfs pull`."
+        ) from error
+
+
+def have_equal_bytes(first: StoredTensor, second: StoredTensor) -> bool:
+    if (first.shape, first.dtype) != (second.shape, second.dtype):
+        return False
+    return all(a == b for a, b in zip(_chunks(first), _chunks(second), strict=True))
+
+
+def _chunks(tensor: StoredTensor) -> Iterator[bytes]:
+    # Without torch the library cannot give bfloat16. `read_header` has checked this header.
+    with tensor.path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        start, end = header[tensor.name]["data_offsets"]
+        file.seek(start, 1)
+        for at in range(start, end, _CHUNK_BYTES):
+            yield file.read(min(_CHUNK_BYTES, end - at))
+
+
+_MOST_MAPPED_BYTES = 16 << 20
+
+
+class MappedReader:
+    """Gives views of mapped files. A mapping lasts as long as the reader or a view holds it."""
+
+    def __init__(self) -> None:
+        self._path: Path | None = None
+        self._file: Any = None
+        self._mapped_bytes = 0
+
+    def read(self, stored: StoredTensor) -> Tensor:
+        # Pages once read count as resident until they are unmapped, so map afresh now and then.
+        # Not for every tensor, since that parses the header again.
+        if stored.path != self._path or self._mapped_bytes > _MOST_MAPPED_BYTES:
+            self._file = safe_open(stored.path, framework="pt")
+            self._path, self._mapped_bytes = stored.path, 0
+        tensor: Tensor = self._file.get_tensor(stored.name)
+        self._mapped_bytes += tensor.nbytes
+        return tensor

@@ -1,0 +1,190 @@
+"""From a checkpoint's files to weights on the device."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from bedplate.builtin.models.gpt2 import GPT2
+from bedplate.checkpoint.headers import FLOAT_DTYPES, MappedReader, StoredTensor, list_tensors
+from bedplate.checkpoint.manifest import read_manifest
+from bedplate.checkpoint.saved import ShardReader
+from bedplate.modeling.balancing import Reader, balanced
+from bedplate.modeling.decoder import Decoder
+from bedplate.modeling.sharding import rank_in_replica, saved_name, weights_of_rank, whole_config
+from bedplate.plugin import (
+    Config,
+    Model,
+    ModelError,
+    Ops,
+    PortableWeight,
+    Progress,
+    UnsupportedError,
+    Weight,
+    WeightSpec,
+)
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Packer: TypeAlias = Callable[[WeightSpec], Any]
+"""Returns a stored weight in the device's form."""
+
+_TASK = "Loading weights"
+
+
+def open_checkpoint(
+    folder: Path, model_class: type[Model], config: Config, ops: Ops, progress: Progress
+) -> Packer:
+    """Check the whole checkpoint, so that a fault shows before any weight is packed."""
+    ours = [spec for spec in weights_of_rank(model_class, config) if spec.compute is None]
+    # Only in our own decoders is it known which weights read which.
+    is_narrowed = config.dtype == "float16" != config.model.dtype
+    needs_balance = is_narrowed and issubclass(model_class, Decoder | GPT2)
+
+    def packing(read: Reader) -> Packer:
+        read = balanced(read, ours, config.model) if needs_balance else read
+        return lambda spec: ops.pack(spec, read(spec))
+
+    if manifest := read_manifest(folder):
+        names = {spec.name: saved_name(spec.name, config) for spec in ours}
+        shards = ShardReader(folder, manifest, rank_in_replica(config), names.values(), progress)
+        if needs_balance and set(manifest.schemes.values()) <= set(COMMON_SCHEMES):
+            return packing(lambda spec: values_of(spec, shards.read(names[spec.name])))
+        return lambda spec: import_weight(ops, spec, shards.read(names[spec.name]))
+    reader = MappedReader()
+    stored: dict[str, StoredTensor] = {}
+    for tensor in list_tensors(folder):
+        name = model_class.source_name(tensor.name, config.model.whole)
+        if name is not None and stored.setdefault(name, tensor) is not tensor:
+            _check_duplicate(stored[name], tensor, reader)
+    _check_sources(folder, model_class.weight_specs(whole_config(config)), stored)
+    return packing(lambda spec: _assemble(spec, stored, reader))
+
+
+def fill_weights(weights: Mapping[str, Weight], pack: Packer, ops: Ops, progress: Progress) -> None:
+    """Give each weight its data, one at a time, or none of them. Progress counts values."""
+    done, total = 0, sum(math.prod(weight.spec.shape) for weight in weights.values())
+    progress(_TASK, done, total)
+    try:
+        for weight in weights.values():
+            spec = weight.spec
+            weight.data = pack(spec) if spec.compute is None else ops.pack(spec, spec.compute())
+            done += math.prod(spec.shape)
+            progress(_TASK, done, total)
+    except BaseException:
+        # The traceback holds this frame, and a caller may retry while it holds the traceback.
+        drop_weights(weights.values())
+        raise
+
+
+def drop_weights(weights: Iterable[Weight]) -> None:
+    """Free the memory now, whoever still holds the model."""
+    for weight in weights:
+        weight.data = None
+
+
+def _assemble(spec: WeightSpec, stored: Mapping[str, StoredTensor], reader: MappedReader) -> Tensor:
+    parts = []
+    for source in spec.sources:
+        part = reader.read(stored[source.name])
+        parts.append(part.T if source.transposed else part)
+    if len({part.shape[1:] for part in parts}) > 1:
+        parts = [part.flatten() for part in parts]
+    stacked = parts[0] if len(parts) == 1 else torch.cat(parts)
+    return (spec.arrange(stacked) if spec.arrange else stacked).reshape(spec.shape).contiguous()
+
+
+def _check_duplicate(first: StoredTensor, second: StoredTensor, reader: MappedReader) -> None:
+    """Many tied models store their embedding again as the head, which is harmless if they agree."""
+    _check_dtype(first)
+    _check_dtype(second)
+    if not torch.equal(reader.read(first), reader.read(second)):
+        raise ModelError(
+            f"The tensors {first} and {second} should be one weight, but they differ. If they are "
+            "a separate head and embedding, set tie_word_embeddings to false in config.json."
+        )
+
+
+def _check_sources(
+    folder: Path, specs: Sequence[WeightSpec], stored: Mapping[str, StoredTensor]
+) -> None:
+    shapes = {source.name: source.shape for spec in specs for source in spec.sources}
+    advice = "Check that config.json and the weights belong to the same model."
+    if missing := [name for name in shapes if name not in stored]:
+        raise ModelError(
+            f"The checkpoint in {folder} lacks the tensor {missing[0]!r}{_and_more(missing)}. "
+            + advice
+        )
+    for name, shape in shapes.items():
+        _check_dtype(stored[name])
+        if stored[name].shape != shape:
+            raise ModelError(
+                f"The tensor {stored[name]} has the shape {list(stored[name].shape)}, "
+                f"but config.json implies {list(shape)}. {advice}"
+            )
+    if unused := [tensor for name, tensor in stored.items() if name not in shapes]:
+        raise ModelError(
+            f"The model has no use for the tensor {unused[0]}{_and_more(unused)}. {advice}"
+        )
+
+
+def _check_dtype(tensor: StoredTensor) -> None:
+    if tensor.dtype not in FLOAT_DTYPES:
+        raise ModelError(
+            f"The tensor {tensor} has the type {tensor.dtype}. "
+            "Use a checkpoint in bfloat16, float16 or float32."
+        )
+
+
+def _and_more(culprits: Sequence[object]) -> str:
+    return f" and {len(culprits) - 1} more" if len(culprits) > 1 else ""
+
+
+PLAIN = "plain"
+EQUALISED = "equalised"
+COMMON_SCHEMES = (PLAIN, "row-scaled", EQUALISED)
+"""Those that any device can load."""
+
+
+def export_weight(ops: Ops, weight: Weight) -> PortableWeight:
+    return ops.export(weight) or PortableWeight(
+        scheme=PLAIN, tensors={"weight": ops.unpack(weight)}
+    )
+
+
+def import_weight(ops: Ops, spec: WeightSpec, portable: PortableWeight) -> Any:
+    """Return it in the device's form: as it is if the device can, else packed from its values."""
+    try:
+        adopted = None if portable.scheme == PLAIN else ops.adopt(spec, portable)
+        values = values_of(spec, portable) if adopted is None else None
+    except ModelError as error:
+        raise ModelError(
+            f"The saved weight {spec.name!r} does not fit the model. {error} "
+            "Check that config.json is the one that was saved with it."
+        ) from error
+    return adopted if values is None else ops.pack(spec, values)
+
+
+def values_of(spec: WeightSpec, portable: PortableWeight) -> Tensor:
+    """Return the values of a weight in one of `COMMON_SCHEMES`."""
+    if portable.scheme not in COMMON_SCHEMES:
+        raise UnsupportedError(
+            f"The weight {spec.name!r} was saved in the scheme {portable.scheme!r}, which this "
+            "device does not read. Load it on the device that saved it, or use the original model."
+        )
+    stored = portable.tensors.get("weight")
+    if stored is None or stored.shape != spec.shape:
+        raise ModelError(f"It should have the shape {list(spec.shape)}.")
+    if portable.scheme == PLAIN:
+        return stored
+    values = stored * portable.tensor("scales", "float32", *spec.shape[:-1])[..., None]
+    if portable.scheme == EQUALISED:
+        columns = portable.tensor("input_scales", "float32", *spec.shape[:-2], spec.shape[-1])
+        values *= columns.unsqueeze(-2)
+    return values

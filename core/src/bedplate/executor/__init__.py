@@ -1,0 +1,1 @@
+"""Runs an engine's workers, in its own process or in others."""

@@ -1,0 +1,1 @@
+"""Loads and selects plugins, calls their hooks, and checks their answers."""

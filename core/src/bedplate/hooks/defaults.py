@@ -1,0 +1,46 @@
+"""The core's own answers, which stand wherever no plugin gives one."""
+
+from __future__ import annotations
+
+from bedplate.plugin import (
+    PLAIN_LAYOUT,
+    Cache,
+    CacheCost,
+    Config,
+    Device,
+    Ops,
+    PluginError,
+    Runner,
+    hookimpl,
+)
+
+CORE = "core"
+
+
+@hookimpl(trylast=True)
+def bedplate_ops(fallback: Ops) -> Ops:
+    return fallback
+
+
+@hookimpl(trylast=True)
+def bedplate_wrap_graph(runner: Runner) -> Runner:
+    return runner
+
+
+@hookimpl(trylast=True)
+def bedplate_cache_cost(config: Config) -> CacheCost:
+    from bedplate.reference.cache import reference_cache_cost
+
+    return reference_cache_cost(config)
+
+
+@hookimpl(trylast=True)
+def bedplate_allocate_cache(config: Config, device: Device, num_blocks: int) -> Cache:
+    from bedplate.reference.cache import ReferenceCache
+
+    if (layout := device.capabilities.cache_layout) != PLAIN_LAYOUT:
+        raise PluginError(
+            str(config.settings.device),
+            f"has the cache layout {layout!r}, so it must answer bedplate_allocate_cache.",
+        )
+    return ReferenceCache(config, device.torch_device, num_blocks)

@@ -1,0 +1,109 @@
+"""Reading what the user asked for: arguments first, then `BEDPLATE_*` variables."""
+
+from __future__ import annotations
+
+import difflib
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from bedplate.hooks.loader import Plugin
+from bedplate.plugin import Options, Settings, SettingsError
+from bedplate.plugin.errors import suggest
+from bedplate.plugin.validation import explain
+
+ModelT = TypeVar("ModelT", bound=BaseModel)
+
+_PREFIX = "BEDPLATE_"
+
+
+def read_settings(arguments: Mapping[str, Any]) -> Settings:
+    """None stands for a setting that was not given."""
+    values: dict[str, Any] = {}
+    for name, value in _variables().items():
+        if name in Settings.model_fields:
+            values[name] = value
+        elif "__" in name:  # A plugin's option.
+            continue
+        # Only a near miss is ours: Kubernetes, for one, sets BEDPLATE_PORT for a service so named.
+        elif near := difflib.get_close_matches(name, Settings.model_fields, n=1, cutoff=0.8):
+            raise SettingsError(
+                f"Unknown variable {_PREFIX}{name.upper()}. "
+                f"Did you mean {_PREFIX}{near[0].upper()}?"
+            )
+    given = {k: v for k, v in arguments.items() if v is not None or k not in Settings.model_fields}
+    sources = {name: f"{_PREFIX}{name.upper()}" for name in values.keys() - given.keys()}
+    return _validate(Settings, values | given, "setting", sources)
+
+
+class OptionValues:
+    """`plugin.option` arguments and `BEDPLATE_PLUGIN__OPTION` variables, grouped by plugin."""
+
+    def __init__(self, arguments: Mapping[str, Any]) -> None:
+        if not isinstance(arguments, Mapping):
+            raise SettingsError("`options` takes a dict, such as {'plugin.option': 1}.")
+        self._values: dict[str, dict[str, Any]] = {}
+        self._sources: dict[str, dict[str, str]] = {}
+        for name, value in _variables().items():
+            plugin, _, option = name.partition("__")
+            if plugin and option:
+                self._values.setdefault(plugin, {})[option] = value
+                self._sources.setdefault(plugin, {})[option] = f"{_PREFIX}{name.upper()}"
+        for key, value in arguments.items():
+            plugin, _, option = str(key).rpartition(".")
+            if not plugin or not option:
+                raise SettingsError(f"Write the option {key!r} with its plugin: `plugin.option`.")
+            plugin, option = _as_in_variables(plugin), option.replace("-", "_")
+            self._values.setdefault(plugin, {})[option] = value
+            self._sources.setdefault(plugin, {}).pop(option, None)
+
+    def addresses(self, plugin_name: str) -> bool:
+        return _as_in_variables(plugin_name) in self._values
+
+    def validate(self, plugins: Sequence[Plugin]) -> dict[str, Options]:
+        """Return the typed options of each plugin that was given any, by its name."""
+        kinds = {p.name: p.manifest.options for p in plugins if p.manifest.options and not p.error}
+        names = {_as_in_variables(name): name for name in kinds}
+        typed = {}
+        for key, values in self._values.items():
+            sources = self._sources[key]
+            if key not in names:
+                origin = f" in {', '.join(sources.values())}" if sources else ""
+                raise SettingsError(
+                    f"Options were given for {key!r}{origin}, but no active plugin of that name "
+                    f"takes any. {suggest(key, kinds)}"
+                )
+            name = names[key]
+            typed[name] = _validate(kinds[name], values, "option", sources, prefix=f"{name}.")
+        return typed
+
+
+def _as_in_variables(plugin_name: str) -> str:
+    """A variable's name can hold neither hyphens nor dots, and has no case."""
+    return plugin_name.lower().replace("-", "_").replace(".", "_")
+
+
+def _variables() -> dict[str, str]:
+    return {
+        name.removeprefix(_PREFIX).lower(): value.strip()
+        for name, value in os.environ.items()
+        if name.startswith(_PREFIX) and value.strip()
+    }
+
+
+def _validate(
+    kind: type[ModelT],
+    values: Mapping[str, Any],
+    noun: str,
+    sources: Mapping[str, str],
+    prefix: str = "",
+) -> ModelT:
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        message, field = explain(error, kind, noun, prefix)
+        if field is not None and field in sources:
+            message += f" It comes from {sources[field]}."
+        raise SettingsError(message) from None

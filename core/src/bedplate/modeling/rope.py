@@ -1,0 +1,158 @@
+"""The rotary settings in `config.json`, in their old and new spellings."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from bedplate.modeling.fields import LARGEST_COUNT, Fields
+from bedplate.plugin import RopeSpec, WeightSpec
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+ORIGINAL_LEN = "original_max_position_embeddings"
+
+_SCALINGS = ("default", "linear", "dynamic", "yarn", "llama3")
+_SHARE = "partial_rotary_factor"
+
+
+def rope_section(fields: Fields) -> Fields:
+    # With both present the old spelling wins, as in transformers: model cards say to add it.
+    rope = fields.section("rope_scaling")
+    return rope if rope.raw else fields.section("rope_parameters")
+
+
+def read_rope(
+    fields: Fields, head_size: int, stated_len: int, usual_share: float | None = None
+) -> RopeSpec:
+    """Return the spec with every default filled in. `stated_len` is `max_position_embeddings`.
+
+    `usual_share` is for the multimodal family, which rotates only a share of each head.
+    """
+    rope = rope_section(fields)
+    type_key = rope.spelling("rope_type", "type")
+    scaling = rope.text(type_key, "default")
+    if scaling not in _SCALINGS:
+        raise rope.unsupported(type_key, f"Its RoPE scalings are: {', '.join(_SCALINGS)}.")
+    # Other keys are ignored, as in transformers, unless they give a kind of layer its own settings.
+    for key in rope.raw:
+        if key.endswith("_attention") and key in rope:
+            raise rope.unsupported(key)
+
+    holders = (rope, fields, fields.section("rope_parameters"))
+    share_holder = next((holder for holder in holders if _SHARE in holder), fields)
+    share = share_holder.number(_SHARE, usual_share or 1)
+    # transformers' other families rotate the whole head, and fail if a scaling shortens the table.
+    if not usual_share and share != 1 and scaling != "default":
+        raise share_holder.unsupported(_SHARE)
+    size = int(head_size * share) if usual_share else head_size
+    if size % 2 or not 0 < size <= head_size:
+        raise share_holder.invalid(_SHARE, f"must leave an even share of head_dim ({head_size})")
+    theta_holder = next((holder for holder in holders if "rope_theta" in holder), fields)
+    original_len = fields.count(ORIGINAL_LEN, rope.count(ORIGINAL_LEN, stated_len))
+    return RopeSpec(
+        size=size,
+        theta=theta_holder.number("rope_theta", 10000, above=1),
+        scaling=scaling,
+        parameters=_read_parameters(rope, scaling, original_len, stated_len),
+    )
+
+
+def context_limit(rope: RopeSpec, stated_len: int) -> int:
+    """Return how many positions the model serves."""
+    if rope.scaling not in ("linear", "yarn"):
+        return stated_len
+    # These two are switched on by adding a factor, often with the stated length left as it was.
+    stretched_len = int(rope.parameters[ORIGINAL_LEN] * rope.parameters["factor"])
+    return min(max(stated_len, stretched_len), LARGEST_COUNT)
+
+
+def _read_parameters(
+    rope: Fields, scaling: str, original_len: int, stated_len: int
+) -> Mapping[str, Any]:
+    if scaling == "default":
+        return {}
+    factor = rope.number("factor", stated_len / original_len if scaling == "yarn" else None)
+    parameters = {"factor": factor, ORIGINAL_LEN: original_len}
+    if scaling == "llama3":
+        low = rope.number("low_freq_factor")
+        high = rope.number("high_freq_factor", above=low)
+        return parameters | {"low_freq_factor": low, "high_freq_factor": high}
+    if scaling == "yarn":
+        return parameters | {
+            "attention_factor": rope.number("attention_factor", _yarn_magnitude(rope, factor)),
+            "beta_fast": _unless_zero(rope, "beta_fast") or 32.0,
+            "beta_slow": _unless_zero(rope, "beta_slow") or 1.0,
+            "truncate": rope.flag("truncate", True),
+        }
+    return parameters
+
+
+def _yarn_magnitude(rope: Fields, factor: float) -> float:
+    growth = 0.1 * math.log(max(factor, 1))
+    mscale, mscale_all_dim = _unless_zero(rope, "mscale"), _unless_zero(rope, "mscale_all_dim")
+    if mscale and mscale_all_dim:
+        return (1 + growth * mscale) / (1 + growth * mscale_all_dim)
+    return 1 + growth
+
+
+def _unless_zero(rope: Fields, key: str) -> float | None:
+    """YaRN's configs write zero for a parameter that is not set."""
+    return None if rope.raw.get(key) in (None, 0) else rope.number(key)
+
+
+def rotary_table_spec(rope: RopeSpec, num_positions: int) -> WeightSpec:
+    return WeightSpec(
+        name="rotary_table",
+        role="rotary_table",
+        shape=(num_positions, rope.size),
+        compute=partial(_compute_table, rope, num_positions),
+    )
+
+
+def _compute_table(rope: RopeSpec, num_positions: int) -> Tensor:
+    import torch
+
+    # Models are trained on angles rounded to float32, so more precision here would be less right.
+    pairs = torch.arange(rope.size // 2, dtype=torch.float32, device="cpu")
+    positions = torch.arange(num_positions, dtype=torch.float32, device="cpu")
+    angles = torch.outer(positions, _frequencies(rope, pairs))
+    table = torch.cat([angles.cos(), angles.sin()], dim=1)
+    return table.mul_(rope.parameters.get("attention_factor", 1))
+
+
+def _frequencies(rope: RopeSpec, pairs: Tensor) -> Tensor:
+    """Return radians per position. Each scaling slows some share of each pair by its factor."""
+    plain: Tensor = 1 / rope.theta ** (2 * pairs / rope.size)
+    slowed_share: Tensor | float
+    match rope.scaling:
+        case "linear":
+            slowed_share = 1.0
+        case "yarn":
+            slowed_share = _yarn_share(rope, pairs)
+        case "llama3":
+            turns = plain * (rope.parameters[ORIGINAL_LEN] / math.tau)
+            low, high = rope.parameters["low_freq_factor"], rope.parameters["high_freq_factor"]
+            slowed_share = ((high - turns) / (high - low)).clamp(0, 1)
+        case _:
+            # "dynamic" too: it begins to differ past max_position_embeddings, which is the limit.
+            return plain
+    factor: float = rope.parameters["factor"]
+    return plain / factor * slowed_share + plain * (1 - slowed_share)
+
+
+def _yarn_share(rope: RopeSpec, pairs: Tensor) -> Tensor:
+    def pair_that_turns(times: float) -> float:
+        """Which pair goes round this many times in the original context."""
+        positions_per_radian = rope.parameters[ORIGINAL_LEN] / (times * math.tau)
+        return rope.size / 2 * math.log(positions_per_radian, rope.theta)
+
+    first = pair_that_turns(rope.parameters["beta_fast"])
+    last = pair_that_turns(rope.parameters["beta_slow"])
+    if rope.parameters["truncate"]:
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, rope.size - 1)
+    return ((pairs - first) / (last - first or 0.001)).clamp(0, 1)

@@ -1,1 +1,0 @@
-"""The parts that decoders are put together from. Their weights' fields have canonical names."""

@@ -1,1 +1,0 @@
-"""One rank's share of a model, made to look like a smaller model."""
