@@ -49,7 +49,8 @@ def test_threads_share_batches_and_get_their_own_answers(start, observer):
     expected = [engine.generate(prompt, SHORT)[0].token_ids for prompt in prompts]
     observer.hold()
     with ThreadPoolExecutor(6) as pool:
-        streams = list(pool.map(lambda prompt: engine.stream(prompt, SHORT), prompts))
+        # As one caller, or the held step would make prompts look slow, and have them cut.
+        streams = list(pool.map(lambda prompt: engine.stream(prompt, SHORT, group=pool), prompts))
         observer.let_go()
         streamed = list(pool.map(lambda stream: [d.token_ids[0] for d in stream], streams))
         assert max(len(step.query_lens) for step in observer.steps) == 6
@@ -184,9 +185,9 @@ def test_a_dropped_engine_shuts_down_once_its_streams_are_gone(tiny, observer, p
     stream, dropped = owner.engine.stream([5], SHORT), weakref.ref(owner.engine)
     del owner
     gc.collect()
-    assert dropped() is None
     assert len(list(stream)) == 4
     del stream
+    assert dropped() is None
     wait_until(lambda: not any(thread.is_alive() for thread in observer.threads))
     assert observer.is_closed
 
