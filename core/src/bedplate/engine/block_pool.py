@@ -1,4 +1,4 @@
-"""Who holds which block of the cache, and which blocks are worth keeping."""
+"""`BlockPool`: allocates the KV cache's blocks, and keeps the prefix cache."""
 
 from __future__ import annotations
 
@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 
 class Shrinkage(NamedTuple):
-    """Copy each `(source, target)` of `moves`. Only the first `num_kept` blocks then matter."""
+    """How to compact a cache: copy each `(source, target)`, then keep `num_kept` blocks."""
 
     moves: list[tuple[int, int]]
     num_kept: int
 
 
 class BlockPool:
-    """Counts each block's holders. A published block stays findable until it is needed again.
+    """A reference-counted pool of blocks. A published block can be found until it is reused.
 
     It keeps nothing for a block that was never used, so the pool's size costs nothing.
     An idle block is a published one that nobody holds. Once they outnumber `max_idle` plus the

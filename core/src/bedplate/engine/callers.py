@@ -15,7 +15,7 @@ class Caller:
 
     def __init__(self, turn: int) -> None:
         self.turn = turn
-        """Its place in the line, among callers with as many sequences running. Lower is sooner."""
+        """Orders the callers that have as many sequences running. The lowest goes first."""
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.num_running = 0
 
@@ -79,7 +79,7 @@ class Callers:
         caller.turn = next(self._turns)
 
     def first_to_yield(self) -> Sequence:
-        """Return the youngest running sequence of the callers that have the most.
+        """Return the sequence to preempt: the youngest of the callers with the most running.
 
         It is never the oldest of several, so that one always finishes.
         """

@@ -1,4 +1,4 @@
-"""What callers get back."""
+"""The results that callers get: outputs, streamed deltas, memory readings and statistics."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ FinishReason = Literal["stop", "length"]
 
 @dataclass(frozen=True, kw_only=True)
 class Logprob:
-    """One position under the model's own distribution, before any penalty or truncation."""
+    """The log probabilities at one position, before any penalty, temperature or truncation."""
 
     token_id: int
     logprob: float
@@ -50,7 +50,7 @@ class Completion:
 
     index: int
     text: str
-    """Without the stop string or the token that ended it."""
+    """The generated text, without the stop string or the token that ended it."""
     token_ids: list[int]
     """Every generated token, the one that ended it included."""
     finish_reason: FinishReason
@@ -63,7 +63,7 @@ class Completion:
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
     num_reasoning_tokens: int = 0
-    """Those of `token_ids` that were generated while the reasoning was open."""
+    """How many of `token_ids` were generated while the reasoning was open."""
 
     @property
     def message(self) -> dict[str, Any]:
@@ -134,9 +134,9 @@ class Delta:
     finish_reason: FinishReason | None
     """Set in a completion's last delta."""
     stop_reason: str | int | None = None
-    """In that delta, the completion's."""
+    """The completion's `stop_reason`, in its last delta."""
     content: str = ""
-    """Like the next two, it waits while what the model writes may be the start of a marker."""
+    """This, `reasoning` and `tool_calls` hold back text that may be the start of a marker."""
     reasoning: str = ""
     tool_calls: list[ToolCallDelta] = field(default_factory=list)
 
@@ -148,13 +148,13 @@ class Memory:
     total_bytes: int
     free_bytes: int
     used_bytes: int
-    """Held by the worker's process. On the host, that is all its resident memory."""
+    """What the worker's process holds. On the host, that is all its resident memory."""
     items: tuple[BudgetItem, ...]
     """What the budget set aside before the cache was sized. Empty without a model."""
     cache_bytes: int
     """The size of the cache, or 0 while there is none."""
     ranks: tuple[MemoryReading, ...] = ()
-    """Each living rank's reading. The other fields are those of the first."""
+    """A reading for each rank that is not lost. The other fields are the first rank's."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -162,20 +162,20 @@ class Stats:
     """The engine's load after its latest step, and its totals since the model was loaded."""
 
     running: int
-    """Sequences, of which a request has `n`."""
+    """Running sequences. A request has `n` of them."""
     waiting: int
     used_blocks: int
-    """Those that sequences hold. Blocks that only the prefix cache keeps count as free."""
+    """Blocks that sequences hold. Blocks that only the prefix cache keeps count as free."""
     total_blocks: int
     preemptions: int
     prompt_tokens: int
     """Counted once for each request, when it first runs."""
     cached_tokens: int
-    """Those of `prompt_tokens` that the prefix cache supplied."""
+    """How many of `prompt_tokens` the prefix cache supplied."""
     generated_tokens: int
     drafted_tokens: int
-    """Guesses of the `speculative` drafter that a step computed."""
+    """Draft tokens of the `speculative` drafter that a step computed."""
     accepted_tokens: int
-    """Those of `drafted_tokens` that were right, and so each saved its sequence a step."""
+    """How many of `drafted_tokens` were right. Each saved its sequence a step."""
     counters: Mapping[str, int] = field(default_factory=dict)
     """The plugins' own totals, such as "compiles"."""

@@ -63,7 +63,7 @@ class Pacer:
         self._clock = clock
         self._price: Price | None = None
         self._gaps: defaultdict[int, deque[float]] = defaultdict(lambda: deque(maxlen=_MOST_GAPS))
-        """By the bit length of the number of sequences that were decoding."""
+        """The latest decode steps' seconds, by the bit length of their number of sequences."""
         self._num_prompt_events = 0
 
     def allowance(self, num_decoding: int) -> Allowance:

@@ -31,7 +31,7 @@ class Request(ABC):
     def __init__(self, prompt: list[int]) -> None:
         self.prompt = prompt
         self.sequences: list[Sequence] = []
-        """Those that are unfinished. The request is over when there are none."""
+        """The unfinished sequences. The request is over when there are none."""
         self.inputs: object = None
         """The input processor that made it, which tells whose model its tokens are for."""
         self.is_streamed = False
@@ -73,7 +73,7 @@ class Sequence(ABC):
         self.awaited: list[Future[Any]] = []
         """Work on other threads, such as a grammar's mask. It is not scheduled until that ends."""
         self.in_flight: object = None
-        """Its chunk in a step that is still running. It is in one step at a time."""
+        """The sequence's chunk in a step that is still running. It is in one step at a time."""
         self._hashes: list[bytes] = []
 
     @abstractmethod

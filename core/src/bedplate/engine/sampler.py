@@ -1,4 +1,4 @@
-"""From a row of logits to a token. Nothing here sees another row or any shared random state."""
+"""Sampling: turns a row of logits into a token, without any state shared among sequences."""
 
 from __future__ import annotations
 
@@ -80,7 +80,7 @@ class Sampler:
         return token
 
     def prepare(self, generated: Sequence[int]) -> list[Future[Any]]:
-        """Start, and return, what has to be done before the next `sample`."""
+        """Start the processors' background work, which must end before the next `sample`."""
         return [processor.prepare(generated) for processor in self._background]
 
     def _edit(self, logits: Floats, generated: Sequence[int]) -> Floats:
@@ -101,7 +101,7 @@ class Sampler:
 
 
 class _Penalties:
-    """Each distinct token that a sequence has generated, and how often."""
+    """Applies the repetition, presence and frequency penalties, by counting generated tokens."""
 
     def __init__(self, params: SamplingParams, prompt_ids: Indices) -> None:
         self._params = params
@@ -150,7 +150,7 @@ def penalised_in_prompt(params: SamplingParams, prompt: Iterable[int]) -> Indice
 def weigh(
     logits: Floats, highest: np.float32, params: SamplingParams
 ) -> tuple[Indices | None, Floats]:
-    """Return the tokens that truncation leaves (None for all), and their unnormalised chances."""
+    """Return the tokens that truncation leaves (None for all), and their unnormalised weights."""
     ids = None
     if 0 < params.top_k < len(logits):
         ids = _largest(logits, params.top_k)
@@ -217,7 +217,7 @@ def _largest(values: Floats, count: int) -> Indices:
 
 
 def _down_to(least: np.float32, values: Floats, count: int) -> Indices:
-    """Return `_largest`, given the least of them."""
+    """Return the indices of the `count` largest values, of which `least` is the smallest."""
     (indices,) = (values >= least).nonzero()
     if surplus := len(indices) - count:
         indices = np.delete(indices, np.flatnonzero(values[indices] == least)[-surplus:])
@@ -241,7 +241,7 @@ def _nucleus(weights: Floats, top_p: float) -> Indices:
 
 
 def _locate(weights: Floats, uniform: float) -> tuple[int, float]:
-    """Return the index that `uniform` falls in, never one of no weight, and how far into it."""
+    """Return the index that `uniform` falls in, and how far into it. Zero weights are skipped."""
     running = _running_sum(weights)
     total = running.item(-1)
     target = min(uniform * total, math.nextafter(total, 0))
@@ -251,5 +251,5 @@ def _locate(weights: Floats, uniform: float) -> tuple[int, float]:
 
 
 def _running_sum(weights: Floats) -> NDArray[np.float64]:
-    """It equals `cumsum(dtype=np.float64)`, which is slower to convert."""
+    """Return the cumulative sum in float64. `cumsum(dtype=np.float64)` converts more slowly."""
     return np.add.accumulate(weights.astype(np.float64))

@@ -1,4 +1,4 @@
-"""Saving a sharded checkpoint: the ranks' parts, the model's text files, and the manifest."""
+"""Writes a saved checkpoint: the ranks' parts, the model's text files, and the manifest."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ from bedplate.worker.ranks import replica_size
 
 
 class SaveOptions(NamedTuple):
+    """The checked arguments of `save_sharded_state`."""
+
     target: Path
     pattern: str
     max_size: int

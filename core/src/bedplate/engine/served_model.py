@@ -39,7 +39,7 @@ class ServedModel:
         self.idle_step = _idle_step(config, num_blocks) if in_lockstep else None
         """What a replica without work runs beside the others. None unless they are in lockstep."""
         self.schedulers: dict[int, Scheduler] = {}
-        """Those of the replicas that have not been lost."""
+        """A scheduler for each replica that has not been lost."""
         for replica in range(settings.data_parallel_size):
             transfer = partial(executor.call, replica=replica)
             self.schedulers[replica] = Scheduler(

@@ -23,6 +23,8 @@ _MOST_SEQUENCES = 32
 
 @dataclass
 class _DraftState:
+    """One sequence's drafter, and how many of its tokens that has seen."""
+
     drafter: Drafter | None = None
     num_told: int = 0
     has_failed: bool = False

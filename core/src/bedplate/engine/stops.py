@@ -1,4 +1,4 @@
-"""Finds stop strings in text that arrives a token at a time."""
+"""A request's stop strings and token rules, and the search for stops in streamed text."""
 
 from __future__ import annotations
 
@@ -100,7 +100,7 @@ class StopFilter:
 
 
 class TokenRules:
-    """`logit_bias`, `stop_token_ids` and `stop`, checked and indexed. Nothing changes it."""
+    """`logit_bias`, `stop_token_ids` and `stop`, checked and indexed. It is immutable."""
 
     def __init__(
         self, params: SamplingParams, model_ends: Collection[int], vocab_size: int

@@ -30,7 +30,7 @@ class Tracer:
     """Records profiles, on the engine thread. A profile may span sleeps and loads."""
 
     settings: Settings
-    """Those of the model that was loaded last."""
+    """The settings of the model that was loaded last."""
 
     def __init__(self, executor: ModelExecutor) -> None:
         self.timeline: Timeline | None = None

@@ -125,7 +125,7 @@ def _is_list(value: Any) -> bool:
 
 
 def as_path(given: object, param: str) -> Path:
-    """Links are followed, so that a new folder is made on the disk where it will stay."""
+    """Return a folder's real path. Links are followed, so that it is staged on the right disk."""
     text = os.fspath(given) if isinstance(given, os.PathLike) else given
     if not isinstance(text, str) or not text or "\0" in text:
         raise RequestError(f"{param} is {given!r}. Give the path of a folder.", param)
