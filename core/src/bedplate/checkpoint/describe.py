@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from bedplate.builtin.models import BUILTIN_MODELS
+from bedplate.checkpoint.files import CONFIG, weight_files
 from bedplate.checkpoint.headers import FLOAT_DTYPES, have_equal_bytes, list_tensors
-from bedplate.checkpoint.layout import CONFIG, weight_files
 from bedplate.checkpoint.manifest import read_manifest
 from bedplate.modeling.config import SPARSE_ATTENTION, read_dtype
 from bedplate.modeling.fields import Fields, read_json

@@ -1,4 +1,4 @@
-"""Telling whether a checkpoint's files are still those that were loaded."""
+"""Detects whether a checkpoint's files have changed since they were loaded."""
 
 from __future__ import annotations
 
@@ -7,22 +7,27 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from bedplate.checkpoint.files import checksum
-from bedplate.checkpoint.layout import list_text_files, weight_files
+from bedplate.checkpoint.files import list_text_files, weight_files
 from bedplate.plugin import ModelError
 
 _Stamp = tuple[int, ...] | None
 
 
+def checksum(path: Path) -> str:
+    """Return a file's SHA-256."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 class Fingerprint:
-    """Reading a model again would slow its start, so at first it knows only the files' metadata."""
+    """Remembers the state of some files. At first only their metadata, to keep start-up quick."""
 
     def __init__(self, paths: Iterable[Path]) -> None:
         self._stamps = {path: _stamp(path) for path in paths}
         self._checksums: dict[Path, str] = {}
 
     def learn_contents(self) -> None:
-        """From now on, a file that is only touched, or is put back, does not count as changed."""
+        """Checksum the files, so that one that is only touched or restored counts as unchanged."""
         for path, stamp in self._stamps.items():
             if path not in self._checksums and stamp == _stamp(path):
                 digest = _checksum(path)
@@ -30,11 +35,12 @@ class Fingerprint:
                     self._checksums[path] = digest
 
     def checksum(self) -> str:
-        """Return one for the contents that `learn_contents` found, wherever the files lie."""
+        """Return one checksum of all that `learn_contents` read, independent of the folder."""
         contents = sorted((path.name, digest) for path, digest in self._checksums.items())
         return hashlib.sha256(repr(contents).encode()).hexdigest()
 
     def first_changed(self) -> Path | None:
+        """Return the first file that has changed, or None."""
         for path, stamp in self._stamps.items():
             if (now := _stamp(path)) != stamp:
                 if path not in self._checksums or self._checksums[path] != _checksum(path):
@@ -48,7 +54,7 @@ def _stamp(path: Path) -> _Stamp:
         status = path.stat()
     except OSError:
         return None
-    # No program can set the last, so it also shows a write that restored the modification time.
+    # No program can set ctime, so it reveals a write that restored the modification time.
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 

@@ -1,4 +1,4 @@
-"""What a checkpoint's safetensors files hold, read without torch."""
+"""Reads safetensors files: their headers without torch, and their tensors by memory map."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError, safe_open
 
-from bedplate.checkpoint.layout import weight_files
+from bedplate.checkpoint.files import weight_files
 from bedplate.plugin import DType, ModelError
 
 if TYPE_CHECKING:
@@ -18,10 +18,13 @@ if TYPE_CHECKING:
 
 FLOAT_DTYPES: dict[str, DType] = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
 _CHUNK_BYTES = 1 << 20
+_MOST_MAPPED_BYTES = 16 << 20
 
 
 @dataclass(frozen=True, kw_only=True)
 class StoredTensor:
+    """A tensor's entry in the header of a safetensors file."""
+
     path: Path
     name: str
     shape: tuple[int, ...]
@@ -33,7 +36,7 @@ class StoredTensor:
 
 
 def list_tensors(folder: Path) -> list[StoredTensor]:
-    """Raise `ModelError` for a file that is missing, or is not as long as its header says."""
+    """Return a checkpoint's tensors. Raise `ModelError` if a file is missing or truncated."""
     return [tensor for name in weight_files(folder) for tensor in read_header(folder / name)]
 
 
@@ -65,7 +68,7 @@ def have_equal_bytes(first: StoredTensor, second: StoredTensor) -> bool:
 
 
 def _chunks(tensor: StoredTensor) -> Iterator[bytes]:
-    # Without torch the library cannot give bfloat16. `read_header` has checked this header.
+    # safetensors cannot return bfloat16 without torch. `read_header` has validated this header.
     with tensor.path.open("rb") as file:
         header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
         start, end = header[tensor.name]["data_offsets"]
@@ -74,11 +77,8 @@ def _chunks(tensor: StoredTensor) -> Iterator[bytes]:
             yield file.read(min(_CHUNK_BYTES, end - at))
 
 
-_MOST_MAPPED_BYTES = 16 << 20
-
-
 class MappedReader:
-    """Gives views of mapped files. A mapping lasts as long as the reader or a view holds it."""
+    """Reads tensors as views of a mapped file, which stays mapped while any of them lives."""
 
     def __init__(self) -> None:
         self._path: Path | None = None

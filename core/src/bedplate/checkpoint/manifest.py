@@ -1,13 +1,13 @@
-"""The file that makes a folder a sharded checkpoint. `docs/checkpoints.md` describes it."""
+"""The manifest that marks a folder as a saved checkpoint. `docs/checkpoints.md` has the format."""
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, Field, ValidationError
 
-from bedplate.checkpoint.files import is_plain_name
 from bedplate.modeling.fields import read_json
 from bedplate.plugin import DType, ModelError, UnsupportedError
 
@@ -16,35 +16,40 @@ VERSION = 1
 SAVE_AGAIN = "Copy the checkpoint again, or save it anew."
 
 
+def is_plain_name(name: object) -> bool:
+    """Whether `name` is a visible file's name with no folder in it, on any operating system."""
+    return isinstance(name, str) and re.fullmatch(r"\w[\w.+-]{0,199}", name, re.ASCII) is not None
+
+
 def _check_name(name: str) -> str:
     if not is_plain_name(name):
         raise ValueError("should be a plain file name")
     return name
 
 
-class _Record(BaseModel):
-    model_config = ConfigDict(frozen=True, defer_build=True)
+class Part(BaseModel, frozen=True, defer_build=True):
+    """One safetensors file of a saved checkpoint."""
 
-
-class Part(_Record):
     rank: int
     size_bytes: int
     sha256: str
 
 
-class ShardManifest(_Record):
+class ShardManifest(BaseModel, frozen=True, defer_build=True):
+    """The settings that a checkpoint was saved with, and its parts."""
+
     version: int = Field(ge=1)
     dtype: DType
     quantization: str | None
     tensor_parallel_size: int
     pipeline_parallel_size: int
     schemes: dict[str, str]
-    """By the name of the weight."""
+    """Each weight's storage scheme, by the weight's name."""
     parts: dict[Annotated[str, AfterValidator(_check_name)], Part]
 
 
 def read_manifest(folder: Path) -> ShardManifest | None:
-    """Return None for any other kind of checkpoint."""
+    """Return the folder's manifest, or None if the folder is not a saved checkpoint."""
     path = folder / MANIFEST
     if not path.exists():
         return None

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from bedplate.checkpoint.layout import MODULE_FILE, MODULES
+from bedplate.checkpoint.files import MODULE_FILE, MODULES
 from bedplate.checkpoint.vector_modules import READERS, VectorModule
 from bedplate.modeling.fields import LARGEST_COUNT, Fields, read_json, read_json_value
 from bedplate.plugin import ModelError, UnsupportedError

@@ -1,20 +1,27 @@
-"""Writing one rank's weights as parts."""
+"""Writes and reads saved checkpoints, our own format for weights as a device packed them.
+
+Each rank's weights are a shard, which is stored in one or more parts.
+"""
 
 from __future__ import annotations
 
+import os
 import re
+import secrets
+import shutil
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from safetensors import SafetensorError
 
-from bedplate.checkpoint.files import checksum, is_plain_name
+from bedplate.checkpoint.files import WEIGHTS, list_text_files
+from bedplate.checkpoint.fingerprint import checksum
 from bedplate.checkpoint.headers import MappedReader, StoredTensor, read_header
-from bedplate.checkpoint.layout import WEIGHTS
-from bedplate.checkpoint.manifest import MANIFEST, SAVE_AGAIN, Part, ShardManifest
+from bedplate.checkpoint.manifest import MANIFEST, SAVE_AGAIN, Part, ShardManifest, is_plain_name
 from bedplate.plugin import ModelError, PortableWeight, Progress, RequestError, SavedTensor
 
 if TYPE_CHECKING:
@@ -37,6 +44,7 @@ class Shard:
 
 
 def check_pattern(pattern: object) -> str:
+    """Return the pattern for the parts' file names, or raise `RequestError`."""
     if not (
         isinstance(pattern, str)
         and pattern.endswith(".safetensors")
@@ -58,6 +66,7 @@ def write_parts(
     pattern: str,
     max_size: int,
 ) -> Shard:
+    """Write one rank's weights into `folder`, in parts of at most `max_size` bytes."""
     from safetensors.torch import save_file
 
     shard = Shard()
@@ -92,7 +101,7 @@ def write_parts(
 def group_by_size(
     tensors: Iterable[tuple[str, Tensor]], max_size: int
 ) -> Iterator[dict[str, Tensor]]:
-    """A new part starts where the next tensor would not fit, so a larger one is by itself."""
+    """Yield groups of at most `max_size` bytes. A larger tensor gets a group of its own."""
     group: dict[str, Tensor] = {}
     size_bytes = 0
     for name, tensor in tensors:
@@ -105,6 +114,8 @@ def group_by_size(
 
 
 class ShardReader:
+    """Reads one rank's weights. Creating it verifies the rank's parts and the names in them."""
+
     def __init__(
         self,
         folder: Path,
@@ -113,7 +124,6 @@ class ShardReader:
         weight_names: Iterable[str],
         progress: Progress,
     ) -> None:
-        """Refuse anything that is wrong with the files, before a weight is read."""
         self._schemes = manifest.schemes
         self._reader = MappedReader()
         self._stored: defaultdict[str, dict[str, StoredTensor]] = defaultdict(dict)
@@ -152,3 +162,72 @@ def _verify(path: Path, part: Part) -> None:
         raise ModelError(f"{path} is missing. {SAVE_AGAIN}") from None
     except OSError as error:
         raise ModelError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error
+
+
+@contextmanager
+def staged(target: Path, *, overwrite: bool) -> Iterator[Path]:
+    """Yield a temporary folder, then flush it and rename it to `target`: all or nothing."""
+    check_target(target, overwrite)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    work = target.with_name(f".{target.name[:100]}.partial-{secrets.token_hex(4)}")
+    new, old = work / "new", work / "old"
+    try:
+        new.mkdir(parents=True)
+        yield new
+        for path in [*new.rglob("*"), new]:
+            _flush(path)
+        try:
+            if check_target(target, overwrite):
+                _check_nothing_is_lost(target, new)
+                target.rename(old)
+            new.rename(target)
+        finally:
+            if old.exists() and not target.exists():
+                old.rename(target)
+        _flush(target.parent)
+    finally:
+        # If the old checkpoint could not be put back, this is all that is left of it.
+        if target.exists() or not old.exists():
+            shutil.rmtree(work, ignore_errors=True)
+
+
+def check_target(target: Path, overwrite: bool) -> bool:
+    """Raise unless saving to `target` is allowed. Return whether it replaces a checkpoint."""
+    if target.exists() and target.samefile(Path()):
+        raise RequestError(
+            f"{target} is the current folder, which saving would replace. Name a new one in it.",
+            "path",
+        )
+    if not target.exists() or (target.is_dir() and not any(target.iterdir())):
+        return False
+    if not (target / MANIFEST).is_file():
+        raise RequestError(
+            f"{target} exists, and is neither empty nor a sharded checkpoint. Choose another path.",
+            "path",
+        )
+    if not overwrite:
+        raise RequestError(
+            f"{target} holds a checkpoint already. Choose another path, or ask to overwrite it.",
+            "path",
+        )
+    return True
+
+
+def _check_nothing_is_lost(target: Path, new: Path) -> None:
+    ours = {path.name for path in new.iterdir()}
+    ours.update(name.partition("/")[0] for name in list_text_files(target))
+    for path in sorted(target.iterdir()):
+        if path.name not in ours and not (path.suffix == ".safetensors" and path.is_file()):
+            raise RequestError(
+                f"Overwriting {target} would delete {path.name}, which is no part of a checkpoint. "
+                "Move it, or choose another path.",
+                "path",
+            )
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

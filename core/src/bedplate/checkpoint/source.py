@@ -1,4 +1,4 @@
-"""From what the user calls a model to a folder on this machine."""
+"""Resolves a model's name, a path or a hub name, to a folder on this machine."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from bedplate.checkpoint.layout import check_contents, other_format
+from bedplate.checkpoint.files import check_contents, other_format
 from bedplate.plugin import ModelError, Progress, SettingsError
 
 _HUB_NAME = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 import safetensors
 
+from bedplate.checkpoint.files import CONFIG, WEIGHTS
 from bedplate.checkpoint.headers import FLOAT_DTYPES, read_header
-from bedplate.checkpoint.layout import CONFIG, WEIGHTS
 from bedplate.modeling.fields import Fields, read_json
 from bedplate.plugin import ModelError
 

@@ -9,8 +9,8 @@ from functools import partial
 from random import Random
 from typing import Any, TypeAlias, TypeVar
 
+from bedplate.checkpoint.files import list_text_files
 from bedplate.checkpoint.fingerprint import Fingerprint
-from bedplate.checkpoint.layout import list_text_files
 from bedplate.checkpoint.recipe import read_recipe
 from bedplate.engine import validation
 from bedplate.engine.chat.encoder import ChatEncoder, split_conversations

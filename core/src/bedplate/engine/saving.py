@@ -8,10 +8,16 @@ from typing import NamedTuple
 
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
-from bedplate.checkpoint.layout import CONFIG
+from bedplate.checkpoint.files import CONFIG
 from bedplate.checkpoint.manifest import MANIFEST, VERSION, ShardManifest
-from bedplate.checkpoint.saved import DEFAULT_MAX_SIZE, DEFAULT_PATTERN, Shard, check_pattern
-from bedplate.checkpoint.staging import check_target, staged
+from bedplate.checkpoint.saved import (
+    DEFAULT_MAX_SIZE,
+    DEFAULT_PATTERN,
+    Shard,
+    check_pattern,
+    check_target,
+    staged,
+)
 from bedplate.engine.inputs import InputProcessor
 from bedplate.engine.validation import as_path
 from bedplate.executor.base import ModelExecutor

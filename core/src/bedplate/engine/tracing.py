@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import secrets
 import time
 from collections.abc import Iterator, Mapping
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from loguru import logger
 
-from bedplate.checkpoint.files import write_json
+from bedplate.checkpoint.files import write_text
 from bedplate.executor.base import ModelExecutor
 from bedplate.plugin import BedplateError, EngineError, RequestError, Settings
 from bedplate.worker.ranks import world_size
@@ -59,7 +60,7 @@ class Tracer:
         name = f"bedplate-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}.trace.json"
         path = self._folder / name
         try:
-            write_json(path, {"traceEvents": events, **trace})
+            write_text(path, json.dumps({"traceEvents": events, **trace}))
         except OSError as error:
             raise EngineError(
                 f"Cannot write {path}: {error.strerror}. The profile is lost."

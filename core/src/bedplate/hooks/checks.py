@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 from pydantic import ValidationError
 
-from bedplate.checkpoint.files import is_plain_name
+from bedplate.checkpoint.manifest import is_plain_name
 from bedplate.plugin import (
     Adjustment,
     BudgetItem,
@@ -29,8 +29,7 @@ from bedplate.plugin import (
     WarmUp,
 )
 from bedplate.plugin.experimental import Executor, KvConnector
-from bedplate.plugin.settings import FIXED_BY_THE_WORKERS
-from bedplate.plugin.validation import explain
+from bedplate.plugin.settings import FIXED_BY_THE_WORKERS, explain
 
 Arguments: TypeAlias = Mapping[str, Any]
 

@@ -12,7 +12,7 @@ from pydantic import BaseModel, ValidationError
 from bedplate.hooks.loader import Plugin
 from bedplate.plugin import Options, Settings, SettingsError
 from bedplate.plugin.errors import suggest
-from bedplate.plugin.validation import explain
+from bedplate.plugin.settings import explain
 
 ModelT = TypeVar("ModelT", bound=BaseModel)
 

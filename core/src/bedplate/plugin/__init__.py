@@ -4,7 +4,7 @@ Only the names exported here are public; the modules that hold them may move.
 """
 
 from bedplate.plugin.cache import PLAIN_LAYOUT, Cache
-from bedplate.plugin.config import Adjustment, Config
+from bedplate.plugin.config import Adjustment, Config, Placement
 from bedplate.plugin.device import Capabilities, Device, MemoryReading, Probe, Profiler
 from bedplate.plugin.errors import (
     BedplateError,
@@ -19,12 +19,10 @@ from bedplate.plugin.errors import (
     UnsupportedError,
 )
 from bedplate.plugin.hookspecs import hookimpl
-from bedplate.plugin.log import Logger
-from bedplate.plugin.manifest import CONTRACT_VERSION, Manifest
+from bedplate.plugin.manifest import CONTRACT_VERSION, Logger, Manifest
 from bedplate.plugin.memory import BudgetItem, CacheCost, MemoryBudget, MemoryLimit, format_bytes
 from bedplate.plugin.model import Layer, Model
 from bedplate.plugin.ops import Ops
-from bedplate.plugin.placement import Placement
 from bedplate.plugin.reply import CallSyntax, ReplyFormat, ReplyPart, ReplySpec, Tool, split_pattern
 from bedplate.plugin.runner import MemoryTag, Progress, Runner, RunStep, WarmUp
 from bedplate.plugin.sampling import (

@@ -1,4 +1,4 @@
-"""The paged KV cache and the recurrent state, in whatever layout the device likes."""
+"""The paged KV cache and the recurrent state, in a layout that the device chooses."""
 
 from __future__ import annotations
 
@@ -12,19 +12,20 @@ if TYPE_CHECKING:
     from bedplate.plugin.config import Config
 
 PLAIN_LAYOUT = "plain"
-"""Each of `Cache.layers` is a tuple of tensors, which follow the layer's spec.
+"""The reference's cache layout, in which each of `Cache.layers` is a tuple of tensors.
 
-For each of its `token_shapes` there is one of `[num_blocks + 1, block_size, heads, size]`, and for
-each of its `state_shapes` one of `[num_slots + 1, *shape]`.
+The tuple has a `[num_blocks + 1, block_size, heads, size]` tensor for each of the layer's
+`token_shapes`, then a `[num_slots + 1, *shape]` tensor for each of its `state_shapes`.
 """
 
 
 class Cache(ABC):
-    """Blocks 0 to `num_blocks - 1` belong to requests; one more, the scratch block, to nobody.
+    """A worker's paged KV cache and recurrent state.
 
+    Blocks 0 to `num_blocks - 1` belong to requests. One more, the scratch block, takes padding.
     Position `p` of a sequence lies at row `p % block_size` of block `table[p // block_size]`.
-    A block is handed on without being cleared, so attention must mask what it did not write.
-    State slots are numbered and handed on likewise: a sequence with nothing cached starts from
+    A block is reused without being cleared, so attention must mask what it did not write.
+    State slots are numbered and reused likewise: a sequence with nothing cached starts from
     zeros, whatever its slot holds.
     """
 
@@ -45,18 +46,18 @@ class Cache(ABC):
         self.paged_layers = [n for n, spec in enumerate(config.model.layers) if spec.token_shapes]
         """The layers that have blocks to read and write."""
         self.size_bytes = size_bytes
-        """What was allocated. It must equal what `bedplate_cache_cost` predicted."""
+        """The bytes allocated, which must equal what `bedplate_cache_cost` predicted."""
         self.layers = layers
         """An entry for each of the model's layers, which reaches the ops untouched."""
 
     @property
     def scratch_block(self) -> int:
-        """Where padding and dummy steps write. Its contents mean nothing."""
+        """The block that padding and dummy steps write to. Its contents mean nothing."""
         return self.num_blocks
 
     @property
     def scratch_slot(self) -> int:
-        """The same for recurrent state. Several sequences of one step may share it."""
+        """The state slot that padding and dummy steps write to. Sequences may share it."""
         return self.num_slots
 
     @abstractmethod
@@ -74,10 +75,10 @@ class Cache(ABC):
                 self.write_block(layer, target, *self.read_block(layer, source))
 
     def discard_blocks(self, first: int) -> None:
-        """Blocks from `first` on hold nothing of use, so their memory may go back to the system.
+        """Optionally return the memory of the blocks from `first` on, which are unused.
 
-        They must still work when next written. It is called on an idle engine, and only if a
-        `MemoryLimit` has `idle_bytes`.
+        They must still work when next written. Called only while the engine is idle, and only if
+        a `MemoryLimit` has `idle_bytes`.
         """
 
     def close(self) -> None:

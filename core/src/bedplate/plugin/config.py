@@ -1,4 +1,4 @@
-"""The model and the settings together, as hooks receive them."""
+"""The `Config` that hooks receive: the model, the settings and the worker's placement."""
 
 from __future__ import annotations
 
@@ -6,13 +6,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from bedplate.plugin.placement import Placement
 from bedplate.plugin.settings import DTYPE_BYTES, DType, Options, Settings
 from bedplate.plugin.spec import ModelSpec
 
 OptionsT = TypeVar("OptionsT", bound=Options)
 
-# Scoring wants a row of logits for each prompt token. This many a step keeps it quick
+# Scoring wants a row of logits for each prompt token. This many rows a step keep it quick
 # without reserving a vocabulary's worth of memory for every token.
 _SCORING_ROWS = 64
 
@@ -31,19 +30,39 @@ class Adjustment:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Placement:
+    """A worker's position among the ranks. The three parallel sizes are in `Settings`.
+
+    `rank` counts through the tensor ranks first, then the pipeline stages, then the replicas.
+    """
+
+    rank: int = 0
+    world_size: int = 1
+    local_rank: int = 0
+    """The index among this machine's workers: the card or NUMA node to take."""
+    local_world_size: int = 1
+    tensor_rank: int = 0
+    """Which shard of each layer the worker holds."""
+    pipeline_rank: int = 0
+    """Which pipeline stage the worker holds."""
+    data_rank: int = 0
+    """Which replica the worker belongs to."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Config:
-    """Frozen once `bedplate_adjust_config` has settled."""
+    """The model's spec and the engine's settings. Final once `bedplate_adjust_config` is done."""
 
     model: ModelSpec
-    """In a worker, only its own layers, heads, MLP width and vocabulary: a smaller model."""
+    """In a worker, this describes only that rank's layers, heads, MLP width and vocabulary."""
     settings: Settings
     given: frozenset[str] = frozenset()
     """The settings that the user chose; the others began as defaults."""
     adjustments: tuple[Adjustment, ...] = ()
     plugin_options: Mapping[str, Options] = field(default_factory=dict)
-    """By plugin name. `options` is the typed way in."""
+    """Plugins' options, by plugin name. Use `options` to get them typed."""
     placement: Placement = field(default_factory=Placement)
-    """In a worker, its own."""
+    """In a worker, that worker's position among the ranks."""
 
     def options(self, kind: type[OptionsT]) -> OptionsT:
         """Return the user's options of the class that a plugin's `Manifest` names."""
@@ -68,17 +87,17 @@ class Config:
 
     @property
     def max_model_len(self) -> int:
-        """No sequence in any step is longer."""
+        """The most tokens that any sequence in a step can have."""
         return self.settings.max_model_len or self.model.max_positions
 
     @property
     def max_blocks_per_seq(self) -> int:
-        """No block table is longer."""
+        """The most blocks that any block table can have."""
         return -(-self.max_model_len // self.settings.block_size)
 
     @property
     def num_state_slots(self) -> int:
-        """Each running sequence has one, if the model has recurrent state."""
+        """The number of recurrent-state slots: one per running sequence, if the model has state."""
         return self.settings.max_num_seqs if self.model.state_size else 0
 
     @property
@@ -89,7 +108,7 @@ class Config:
 
     @property
     def max_rows(self) -> int:
-        """No step wants more rows of logits."""
+        """The most rows of logits that any step can ask for."""
         tokens = self.settings.max_num_batched_tokens
         if self.model.feeds_stage or not self.settings.enable_chunked_prefill:
             return tokens

@@ -31,11 +31,11 @@ class Capabilities:
     kv_cache_dtypes: tuple[str, ...] = ("float32", "bfloat16", "float16")
     quantizations: tuple[str, ...] = ()
     layers: tuple[type[LayerSpec], ...] = (AttentionSpec,)
-    """The kinds of layer, with their subclasses. The reference ops and cache have `ALL_LAYERS`."""
+    """The supported kinds of layer, subclasses included. The reference supports `ALL_LAYERS`."""
     cache_layout: str = PLAIN_LAYOUT
     """The `Cache.layout` that `bedplate_allocate_cache` will return."""
     batch_invariant: bool = False
-    """A token's logits are bit-identical whatever else is in the step, and however it is cut."""
+    """A token's logits are bit-identical however the steps are batched and chunked."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +49,7 @@ class MemoryReading:
 
 
 class Profiler(ABC):
-    """Records a device's activities, once."""
+    """Records one trace of a device's activity."""
 
     @abstractmethod
     def start(self) -> None:
@@ -67,7 +67,7 @@ class Profiler(ABC):
 class Device(ABC):
     """One initialised device. The worker calls it, and all that runs on it, from one thread.
 
-    It outlasts a model swap, so it should keep nothing that depends on the model.
+    The device outlasts a model swap, so it should keep nothing that depends on the model.
     """
 
     torch_device: str = "cpu"
@@ -86,7 +86,7 @@ class Device(ABC):
         """Return once all queued work is done."""
 
     def trim(self) -> None:
-        """Give back what an allocator keeps of freed memory. It follows a sleep or an unload."""
+        """Release the freed memory that an allocator holds. Called after a sleep or unload."""
 
     def profiler(self) -> Profiler | None:
         """Return a new profiler, or None for `torch.profiler` with `profiler_activities`."""
@@ -100,4 +100,4 @@ class Device(ABC):
         return {}
 
     def close(self) -> None:
-        """Give the device back. Called last, also after a start that failed."""
+        """Release the device. Called last, also after a start that failed."""

@@ -60,7 +60,7 @@ class PluginError(BedplateError):
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """Return the sentence that follows "unknown name": the nearest known one, or else all."""
+    """Return advice for an unknown name: the nearest known name, or else a list of them all."""
     names = sorted(known)
     if nearest := difflib.get_close_matches(name, names, n=1):
         return f"Did you mean {nearest[0]!r}?"

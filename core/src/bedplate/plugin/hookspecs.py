@@ -22,12 +22,11 @@ import pluggy
 
 if TYPE_CHECKING:
     from bedplate.plugin.cache import Cache
-    from bedplate.plugin.config import Adjustment, Config
+    from bedplate.plugin.config import Adjustment, Config, Placement
     from bedplate.plugin.device import Device, Probe
     from bedplate.plugin.memory import CacheCost, MemoryBudget, MemoryLimit
     from bedplate.plugin.model import Model
     from bedplate.plugin.ops import Ops
-    from bedplate.plugin.placement import Placement
     from bedplate.plugin.reply import ReplyFormat
     from bedplate.plugin.runner import Progress, Runner, RunStep, WarmUp
     from bedplate.plugin.sampling import LogitsProcessor, SamplingParams, SequenceStart

@@ -1,32 +1,59 @@
-"""What a plugin says about itself."""
+"""A plugin's identity: its manifest, and a logger that carries its name."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
+from loguru import logger
+
 from bedplate.plugin.settings import Options
 
 CONTRACT_VERSION = 1
-"""The newest contract that this core speaks. It also runs plugins written for any earlier one."""
+"""The newest contract version that this core supports. Plugins for earlier ones also run."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Manifest:
-    """Put one in the plugin's `manifest` attribute. A packaged plugin must have it."""
+    """Describes a plugin to the core. A packaged plugin must have one, named `manifest`."""
 
     contract: int
     """The contract version that the plugin was written for. Write the number, not our constant."""
     name: str | None = None
     """Names an object in `Engine(plugins=[...])`. A packaged plugin has its entry point's name."""
     options: type[Options] | None = None
-    """Its options. Users set them as `-o name.field=value`."""
+    """The plugin's options class. Users set them as `-o name.field=value`."""
     cache_layouts: tuple[str, ...] | None = None
-    """The `Cache.layout` tags that its runner can use. None means any."""
+    """The `Cache.layout` tags that the plugin's runner can use. None means any."""
     own_process: bool = False
-    """Its state is process-wide, so by default its worker runs in a process of its own."""
+    """The plugin has process-wide state, so by default the worker gets a process of its own."""
     replicas_in_step: bool = False
-    """Its runner needs every replica in every step: see `Step.group`. They then fail as one."""
+    """All replicas must step together: see `Step.group`. If one fails, they all do."""
     enforces_tools: bool = False
-    """Its logits processors hold a reply's calls to what `SequenceStart.reply` asks."""
+    """The plugin's logits processors constrain tool calls as `SequenceStart.reply` asks."""
     simulator: str | None = None
     """For `simulate`: the import path of an add-on that puts a stand-in SDK beneath this plugin."""
+
+
+class Logger:
+    """A plugin's logger. `loguru.logger.enable("bedplate")` turns it on, along with the core's.
+
+    Messages are written as they are, never used as templates.
+    """
+
+    def __init__(self, plugin: str) -> None:
+        self._plugin = plugin
+
+    def debug(self, message: str) -> None:
+        """Log a detail for whoever is debugging."""
+        self._log("DEBUG", message)
+
+    def info(self, message: str) -> None:
+        """Log something that went as planned."""
+        self._log("INFO", message)
+
+    def warning(self, message: str) -> None:
+        """Log something that the user should act on. The CLI shows these by default."""
+        self._log("WARNING", message)
+
+    def _log(self, level: str, message: str) -> None:
+        logger.log(level, "{}: {}", self._plugin, message)

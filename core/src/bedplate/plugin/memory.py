@@ -1,4 +1,4 @@
-"""Sizing the cache: what it costs, and what there is to spend."""
+"""Sizing the KV cache: what a block costs, and how much memory is free for it."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class CacheCost:
 
 @dataclass(frozen=True, kw_only=True)
 class BudgetItem:
-    """Memory that the cache cannot have, and what takes it."""
+    """One use of the device's memory other than the cache, such as the weights."""
 
     name: str
     size_bytes: int
@@ -36,7 +36,7 @@ class BudgetItem:
 
 @dataclass(frozen=True, kw_only=True)
 class MemoryBudget:
-    """The device's memory, less each item, is what the cache may take; so it always adds up."""
+    """The device's total memory and its other uses. The cache may take the rest."""
 
     total_bytes: int
     items: tuple[BudgetItem, ...]

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 
 class Ops:
-    """Override what the device does better; every other op goes to `fallback`.
+    """A device's kernels. Override the ops that it does better; the rest go to `fallback`.
 
     Activations are `[tokens, features]` on the device, with heads side by side in the features.
     Their dtype is the one that `embed` returns. They may be views whose rows are not adjacent.
@@ -46,7 +46,7 @@ class Ops:
         """Return the weight in the device's own form, quantised if the settings say so.
 
         `tensor` is on the host, in the checkpoint's dtype, and may be a view of the file:
-        copy it. It is called for one weight at a time, so the model is never in memory twice.
+        copy it. Weights are packed one at a time, so the model is never in memory twice.
         """
         return self.fallback.pack(spec, tensor)
 
@@ -55,22 +55,22 @@ class Ops:
         return self.fallback.unpack(weight)
 
     def export(self, weight: Weight) -> PortableWeight | None:
-        """Return copies from which `adopt` makes this very weight again, for sleep and for saving.
+        """Return host copies from which `adopt` rebuilds this weight exactly, for sleep and saving.
 
-        None means that packing what `unpack` returns does so, which quantising twice may not.
+        Return None if packing what `unpack` returns is exact. Quantising twice may not be.
         """
         return self.fallback.export(weight)
 
     def adopt(self, spec: WeightSpec, portable: PortableWeight) -> Any | None:
-        """Return the device's own form of what `export` gave, perhaps on another kind of device.
+        """Return the device's own form of an exported weight, perhaps from another kind of device.
 
-        None means that it is not the scheme that `pack` would choose. Copy the tensors, which
-        may be views of a file, and get them by `PortableWeight.tensor`, which checks them.
+        Return None if `pack` would choose another scheme. Get the tensors with
+        `PortableWeight.tensor`, which checks them, and copy them: they may be views of a file.
         """
         return self.fallback.adopt(spec, portable)
 
     def prepare(self, step: Step, cache: Cache) -> Batch:
-        """Put a step on the device. All that depends on its values, not its shape, is done here."""
+        """Put a step on the device. Do here all that depends on its values, not just its shape."""
         return self.fallback.prepare(step, cache)
 
     def embed(self, ids: Tensor, table: Weight) -> Tensor:
@@ -84,7 +84,7 @@ class Ops:
         return self.embed(rows * is_ours, table) * is_ours[:, None]
 
     def fill(self, inflow: Weight, rows: Tensor) -> None:
-        """Put these float32 host rows at its start, in place: graphs hold its address."""
+        """Copy float32 host rows to the start of `inflow`, in place: graphs hold its address."""
         self.fallback.fill(inflow, rows)
 
     def linear(self, x: Tensor, weight: Weight, bias: Weight | None = None) -> Tensor:
@@ -281,7 +281,7 @@ class Ops:
     def apply(self, name: str, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
         """Return `function(*inputs)`: torch code for something that has no op of its own.
 
-        It must treat each token by itself, keep no state, and return `[tokens, features]` in the
-        dtype of its inputs. `name` is what `bedplate plan` calls it.
+        `function` must treat each token by itself, keep no state, and return `[tokens, features]`
+        in the dtype of its inputs. `name` is what `bedplate plan` calls it.
         """
         return self.fallback.apply(name, function, *inputs)

@@ -16,13 +16,14 @@ if TYPE_CHECKING:
 MemoryTag = Literal["weights", "kv_cache"]
 
 Progress: TypeAlias = Callable[[str, int, int], None]
-"""Call it with a task's name, the units done and the units in all. Let its exceptions pass:
-that is how a start is cancelled.
+"""Reports progress, as `progress(task, done, total)`.
+
+Do not catch its exceptions: raising one is how the user cancels a start.
 """
 
 
 class RunStep(Protocol):
-    """Runs a made-up step through every runner, in the scratch block, and waits for the device."""
+    """Runs a dummy step through every runner, in the scratch block, and waits for the device."""
 
     def __call__(self, shapes: Sequence[SequenceShape] | None = None) -> None:
         """Run these sequences or, given none, the largest step that the settings allow."""
@@ -40,7 +41,10 @@ class WarmUp:
 
 
 class Runner:
-    """Passes everything on to `inner`. An override should pass the call on too, except in `run`."""
+    """Runs steps. Subclass it to wrap another runner, `inner`, to which every method defaults.
+
+    An override should also call `inner`, except that `run` need not.
+    """
 
     def __init__(self, inner: Runner) -> None:
         self.inner = inner
@@ -53,13 +57,13 @@ class Runner:
     def run(self, step: Step) -> Tensor:
         """Return the logits of `step.rows`: `[rows, output_size]`, in order, on any device.
 
-        It may split and pad the step, aiming padding at the scratch block and slot. The result need
-        only stay valid until the next call.
+        A runner may split and pad the step, with padding aimed at the scratch block and slot.
+        The result need only stay valid until the next call.
         """
         return self.inner.run(step)
 
     def bind(self, cache: Cache) -> None:
-        """Use this cache from now on. It comes before any step, and after each `release` of one."""
+        """Use this cache from now on. Called before the first step, and for each new cache."""
         self.inner.bind(cache)
 
     def check_sleep(self) -> None:
@@ -72,15 +76,15 @@ class Runner:
     def release(self, tags: Collection[MemoryTag]) -> None:
         """Drop every reference to this memory, captured addresses too: it is about to be freed.
 
-        With `weights` go the runner's own buffers. Keep what is compiled and holds no address.
+        `weights` covers the runner's own buffers too. Compiled code with no address in it may stay.
         """
         self.inner.release(tags)
 
     def restore(self, tags: Collection[MemoryTag]) -> None:
-        """Take up released memory again. It is back, perhaps at other addresses.
+        """Resume using released memory, which is allocated again, perhaps at other addresses.
 
-        The two kinds come in either order, and a cache after its `bind`. Once both are back,
-        `bedplate_warm_up` is called again. If anything fails, a `release` follows.
+        Weights and cache come back in either order, and the cache's `bind` comes first. Once both
+        are back, `bedplate_warm_up` is called again. If anything fails, a `release` follows.
         """
         self.inner.restore(tags)
 

@@ -1,4 +1,4 @@
-"""How a request wants its tokens chosen, and how a plugin can take part."""
+"""Sampling parameters, and the logits processors that plugins can add."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 from pydantic import BeforeValidator, Field, StrictStr, ValidationError
 
 from bedplate.plugin.errors import RequestError
-from bedplate.plugin.validation import Integer, Number, UserInput, explain
+from bedplate.plugin.settings import Integer, Number, UserInput, explain
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
@@ -22,22 +22,22 @@ if TYPE_CHECKING:
     from bedplate.plugin.reply import ReplySpec
 
 LogitsProcessor: TypeAlias = "Callable[[Sequence[int], NDArray[np.float32]], None]"
-"""Takes the tokens generated so far and the next one's logits, `[vocab]`, which it changes in
-place; `-inf` forbids a token. It is called once for each token, on the engine's thread.
-An exception fails that request alone.
+"""Changes the next token's logits, `[vocab]`, in place, given the tokens generated so far.
+
+`-inf` forbids a token. Called once for each token, on the engine's thread. An exception fails
+only that request.
 """
 
 
 class BackgroundProcessor(ABC):
-    """A `LogitsProcessor` that does its slow work on a thread of its own, and so delays nobody."""
+    """A `LogitsProcessor` that does its slow work on its own thread, delaying no other request."""
 
     @abstractmethod
     def prepare(self, generated: Sequence[int]) -> Future[Any]:
         """Start the work for the token after `generated`, and return at once.
 
-        It is called after each token but the last; the first token's work belongs in the hook.
-        The sequence sits out the engine's steps until the future is done. If that has an
-        exception, raise it from the next call.
+        Called after each token but the last; do the first token's work in the hook. The sequence
+        is not scheduled until the future is done. If the work failed, raise from `__call__`.
         """
 
     @abstractmethod
@@ -80,7 +80,7 @@ class SamplingParams(UserInput):
     min_tokens: Annotated[Integer, Field(ge=0, lt=2**63)] = 0
     """No end token, stop token or stop string acts until this many are generated."""
     thinking_token_budget: Annotated[Integer, Field(ge=0, lt=2**63)] | None = None
-    """In a chat, the model's reasoning is closed for it after this many tokens."""
+    """In a chat, the engine ends the model's reasoning after this many tokens."""
     temperature: Annotated[Number, Field(ge=0)] = 1.0
     """Zero, or anything below 1e-5, is greedy."""
     top_k: Annotated[Integer, Field(ge=-1)] = 0
@@ -134,10 +134,10 @@ class SequenceStart:
 
     prompt_token_ids: Sequence[int]
     end_token_ids: frozenset[int]
-    """The tokens that end it."""
+    """The tokens that end the sequence."""
     vocab_size: int
     """The length of the logits, which may exceed the tokenizer's vocabulary."""
     tokenizer: Tokenizer | None
-    """None if the checkpoint has none. It is shared: do not change it."""
+    """The engine's own tokenizer, so do not change it. None if the checkpoint has none."""
     reply: ReplySpec | None = None
     """How a chat's reply is written, and which tools it may call. None for a plain prompt."""

@@ -1,16 +1,31 @@
-"""The one definition of the engine's settings, for Python, the CLI and the environment."""
+"""The engine's settings and plugins' options, and how users' values for them are validated."""
 
 from __future__ import annotations
 
+import reprlib
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, ByteSize, Field
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    ValidationError,
+)
 
-from bedplate.plugin.validation import Integer, Number, UserInput
+from bedplate.plugin.errors import suggest
 
 DType = Literal["float32", "bfloat16", "float16"]
 DTYPE_BYTES: dict[DType, int] = {"float32": 4, "bfloat16": 2, "float16": 2}
+
+
+def _refuse_bool(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return value
 
 
 def _split_names(value: Any) -> Any:
@@ -28,6 +43,8 @@ def _check_steps(steps: tuple[int, ...]) -> tuple[int, ...]:
     return steps
 
 
+Integer = Annotated[int, BeforeValidator(_refuse_bool)]
+Number = Annotated[float, BeforeValidator(_refuse_bool)]
 StepRange = Annotated[
     tuple[Integer, ...], BeforeValidator(_split_steps), AfterValidator(_check_steps)
 ]
@@ -40,7 +57,13 @@ FIXED_BY_THE_WORKERS = (
     *("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"),
     "distributed_timeout_seconds",
 )
-"""Settings that hold for as long as the workers do."""
+"""Settings that loading another model cannot change, since the workers stay."""
+
+
+class UserInput(BaseModel):
+    """The base of the pydantic models that users fill in. Unknown names and NaN are refused."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 
 
 class Options(UserInput):
@@ -86,7 +109,7 @@ class Settings(UserInput):
     enable_prefix_caching: bool = Field(True, description="Reuse the cache of shared prefixes.")
     enable_chunked_prefill: bool = Field(True, description="Spread long prompts over steps.")
     speculative: str | None = Field(
-        None, description="Drafter plugin, such as ngram, whose guesses speed up decoding."
+        None, description="Drafter plugin, such as ngram, whose draft tokens speed up decoding."
     )
     enforce_eager: bool = Field(False, description="Run op by op, with no graph or recording.")
     warm_up: bool = Field(True, description="Compile or capture at start-up, not at first use.")
@@ -111,3 +134,22 @@ class Settings(UserInput):
     profile_steps: StepRange | None = Field(
         None, description="Trace these steps, such as 3,5 for the fourth to the sixth."
     )
+
+
+def explain(
+    error: ValidationError, model: type[BaseModel], noun: str, prefix: str = ""
+) -> tuple[str, str | None]:
+    """Return pydantic's first error as a sentence for the user, and the field at fault."""
+    complaint = error.errors()[0]
+    reason = complaint["msg"].removeprefix("Value error, ").rstrip(".")
+    if not complaint["loc"]:
+        return f"{reason}.", None
+    field = str(complaint["loc"][0])
+    name = prefix + field
+    if complaint["type"] == "extra_forbidden":
+        known = (prefix + known for known in model.model_fields)
+        return f"Unknown {noun} {name!r}. {suggest(name, known)}", field
+    if complaint["type"] == "missing":
+        return f"The {noun} {name!r} is required.", field
+    value = reprlib.repr(complaint["input"])
+    return f"Invalid {noun} {name}={value}: {reason[0].lower()}{reason[1:]}.", field

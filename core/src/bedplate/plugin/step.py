@@ -17,7 +17,7 @@ StepKind = Literal["real", "dummy", "profile"]
 
 @dataclass(frozen=True, kw_only=True)
 class SequenceShape:
-    """The size of one sequence in a made-up step."""
+    """The size of one sequence in a dummy step."""
 
     query_len: int
     cached_len: int = 0
@@ -25,11 +25,11 @@ class SequenceShape:
 
 @dataclass(frozen=True, kw_only=True)
 class GroupShape:
-    """The steps that all replicas are running at this moment."""
+    """A summary of the steps that all the replicas are running at this moment."""
 
     most_tokens: int
     is_decode: bool
-    """It holds for every one of them."""
+    """Whether every replica's step is a decode."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +40,7 @@ class Step:
     """
 
     token_ids: Sequence[int]
-    """In a pipeline's later stages they index the hidden states that the stage before has sent."""
+    """In later pipeline stages, these index the hidden states that the previous stage sent."""
     query_lens: Sequence[int]
     """Per sequence: its tokens in this step, at least one."""
     cached_lens: Sequence[int]
@@ -50,20 +50,20 @@ class Step:
     rows: Sequence[int]
     """Rising indices into `token_ids`, whose logits are wanted. There may be none."""
     state_slots: Sequence[int] = ()
-    """Per sequence: where its recurrent state is. Running a step twice would advance that twice."""
+    """Per sequence: its recurrent-state slot. Running a step twice advances the state twice."""
     kind: StepKind = "real"
     """A "dummy" step warms up and a "profile" step measures; both write only to scratch."""
     group: GroupShape | None = None
     """Set under `Manifest.replicas_in_step`, where an idle replica gets a dummy step.
 
-    None means that all who must keep in step have a step of this very shape.
+    None means that every rank that must keep in step has a step of exactly this shape.
     """
 
     @classmethod
     def made_up(
         cls, shapes: Sequence[SequenceShape], cache: Cache, kind: StepKind = "dummy"
     ) -> Step:
-        """Return a step of this shape that lives in scratch and wants each last row."""
+        """Return a dummy step that writes to scratch, and asks for each last token's logits."""
         query_lens = [shape.query_len for shape in shapes]
         blocks = (-(-(shape.cached_len + shape.query_len) // cache.block_size) for shape in shapes)
         return cls(
@@ -77,9 +77,9 @@ class Step:
         )
 
     def padded(self, cache: Cache, num_seqs: int, table_width: int) -> Step:
-        """Return a step of a fixed shape, whose added sequences decode in scratch.
+        """Return this step padded to a fixed shape, with extra sequences that decode in scratch.
 
-        It wants every row, so pick this step's own `rows` from its logits.
+        The padded step asks for every row, so pick this step's own `rows` from its logits.
         """
         added, filler = num_seqs - len(self.query_lens), [cache.scratch_block] * table_width
         return Step(
@@ -134,9 +134,9 @@ class SequenceRun(NamedTuple):
     """Neighbouring sequences of a batch that have equally many rows."""
 
     length: int
-    """Each one's rows."""
+    """The number of rows of each sequence."""
     query_lens: Tensor
-    """int64, `[sequences]`: how many of those are tokens. The rest, after them, are padding."""
+    """int64, `[sequences]`: how many of those rows are real tokens. The rest are padding."""
     state_slots: Tensor
     """int64, `[sequences]`."""
 

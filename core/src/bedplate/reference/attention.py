@@ -1,4 +1,4 @@
-"""Attention, paged by gathering blocks. It branches only on shapes, so a graph can capture it."""
+"""Paged attention, by gathering blocks. Branches only on shapes, so a graph can capture it."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from bedplate.plugin import (
     LatentAttentionSpec,
     Step,
 )
-from bedplate.reference.runs import each_run, padding_of
+from bedplate.reference.recurrence import each_run, padding_of
 
 # These bound the working memory, whatever the step holds.
 _MOST_GATHERED_TOKENS = 32768
@@ -32,6 +32,8 @@ class Group(NamedTuple):
 
 
 class Metadata(NamedTuple):
+    """The reference's `Batch.attention`: each token's cache slot, and the groups to attend in."""
+
     slots: Tensor
     groups: tuple[Group, ...]
 
@@ -114,8 +116,8 @@ def encoder_attention(
     return torch.cat(outputs).to(query.dtype)
 
 
-def _store(layer_cache: Sequence[Tensor], news: Sequence[Tensor], batch: Batch) -> None:
-    for stored, new in zip(layer_cache, news, strict=True):
+def _store(layer_cache: Sequence[Tensor], tensors: Sequence[Tensor], batch: Batch) -> None:
+    for stored, new in zip(layer_cache, tensors, strict=True):
         heads = new.reshape(-1, *stored.shape[2:]).to(stored.dtype)
         stored.flatten(0, 1).index_copy_(0, batch.attention.slots, heads)
 
@@ -127,7 +129,7 @@ def _attend_causally(
     scale: float,
     window: int | None,
 ) -> Tensor:
-    """`gather` returns the keys and the values of some block tables."""
+    """Attend group by group. `gather` returns the keys and values for some block tables."""
     outputs = []
     start = 0
     for query_len, tables in batch.attention.groups:

@@ -1,4 +1,4 @@
-"""The cache in the plain layout."""
+"""The KV cache and recurrent state as torch tensors, and their cost."""
 
 from __future__ import annotations
 
@@ -24,6 +24,8 @@ def reference_cache_cost(config: Config) -> CacheCost:
 
 
 class ReferenceCache(Cache):
+    """A cache in `PLAIN_LAYOUT`."""
+
     def __init__(self, config: Config, torch_device: str, num_blocks: int) -> None:
         def empty(dtype: str, *shape: int) -> Tensor:
             return torch.empty(shape, dtype=_dtype(dtype), device=torch_device)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from bedplate.plugin import ExpertsSpec
 
-# This bounds the working memory where every expert takes every token.
+# This bounds the working memory when every expert is run on every token.
 _MOST_VALUES = 1 << 25
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.nn import functional
 
@@ -34,7 +35,6 @@ from bedplate.reference.attention import (
     latent_attention,
     paged_attention,
 )
-from bedplate.reference.collectives import TensorGroup
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -45,8 +45,26 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 }
 
 
+class TensorGroup:
+    """The tensor-parallel ranks' collectives. `process_group` is replaced after a failure."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.process_group: dist.ProcessGroup | None = None
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        total = x.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total, group=self.process_group)
+        return total
+
+    def all_gather(self, x: Tensor) -> Tensor:
+        parts = [x.new_empty(x.shape) for _ in range(self.size)]
+        dist.all_gather(parts, x.contiguous(), group=self.process_group)
+        return torch.cat(parts, dim=1)
+
+
 class ReferenceOps(Ops):
-    """Activations have the weights' dtype; norms, rotation, attention and state work in float32."""
+    """Plain torch ops, in the weights' dtype. Norms, RoPE, attention and state use float32."""
 
     def __init__(self, torch_device: str, config: Config, group: TensorGroup | None = None) -> None:
         self._device = torch_device
@@ -66,10 +84,10 @@ class ReferenceOps(Ops):
         return tensor
 
     def export(self, weight: Weight) -> None:
-        """The values are all there is."""
+        """Return None: these weights are stored as their plain values."""
 
     def adopt(self, spec: WeightSpec, portable: PortableWeight) -> None:
-        """It has no scheme of its own."""
+        """Return None: the reference has no storage scheme of its own."""
 
     def prepare(self, step: Step, cache: Cache) -> Batch:
         def indices(values: Sequence[int]) -> Tensor:

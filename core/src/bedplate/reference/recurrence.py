@@ -1,11 +1,12 @@
 """Recurrent layers, many tokens at a time, in shapes that a graph can capture.
 
-Both rules decay a head's matrix and add `outer(key, write)` to it. Within a chunk that is a kind of
-attention, so only the matrices at the chunks' ends are ever formed.
+Gated delta and Mamba-2 both decay a head's state matrix and add `outer(key, write)` to it. Within a
+chunk that is a kind of attention, so the state is only computed at the end of each chunk.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -13,13 +14,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from bedplate.plugin import Batch, GatedDeltaSpec, Mamba2Spec, RecurrentSpec, SequenceRun
-from bedplate.reference.runs import each_run, padding_of
 
 _CHUNK = 64
 
 
 class _Tokens(NamedTuple):
-    """In float32, each as `[tokens, heads, features]`; the last two have one feature."""
+    """A scan's float32 inputs, each `[tokens, heads, features]`. The last two have one feature."""
 
     query: Tensor
     key: Tensor
@@ -28,8 +28,24 @@ class _Tokens(NamedTuple):
     gain: Tensor
 
 
+def each_run(batch: Batch, *tensors: Tensor) -> Iterator[tuple[SequenceRun, list[Tensor]]]:
+    """Yield each of `batch.runs` with its rows of the tensors, as `[sequences, length, ...]`."""
+    if not batch.runs:
+        raise ValueError("this op needs Batch.runs, which Ops.prepare or the runner left empty")
+    start = 0
+    for run in batch.runs:
+        end = start + len(run.query_lens) * run.length
+        yield run, [torch.unflatten(x[start:end], 0, (-1, run.length)) for x in tensors]
+        start = end
+
+
+def padding_of(run: SequenceRun) -> Tensor:
+    """Return `[sequences, length]`, true where a row is padding."""
+    return torch.arange(run.length, device=run.query_lens.device) >= run.query_lens[:, None]
+
+
 def convolve(x: Tensor, taps: Tensor, batch: Batch, histories: Tensor) -> Tensor:
-    """Return the sums in float32."""
+    """Return the causal convolution in float32, and update each sequence's history of inputs."""
     outputs, kept = [], histories.shape[1]
     for run, (inputs, positions) in each_run(batch, x.float(), batch.positions):
         window = torch.cat([_read_state(histories, run, positions), inputs], dim=1)
@@ -118,15 +134,15 @@ def _scan(tokens: _Tokens, batch: Batch, states: Tensor, *, is_delta: bool) -> T
 
 
 def _advance(chunk: _Tokens, state: Tensor, is_delta: bool) -> tuple[Tensor, Tensor]:
-    """Here the tensors are `[sequences, heads, tokens, features]`."""
+    """Return a chunk's outputs and next state. Inputs are `[sequences, heads, tokens, size]`."""
     query, key, value, log_decay, gain = chunk
     order = torch.arange(key.shape[2], device=key.device)
     since_start = log_decay.cumsum(dim=2)
-    # What is left at each token of each earlier one's write, and of the state before the chunk.
+    # How much remains, at each token, of each earlier write and of the state before the chunk.
     left = (since_start - since_start.mT).masked_fill(order[:, None] < order, -torch.inf).exp()
     of_state = since_start.exp()
     if is_delta:
-        # A write is less what its key already recalls, which includes the writes before it.
+        # The delta rule subtracts what the key already recalls, earlier writes included.
         recall = gain * left * (key @ key.mT)
         writes = _invert_unit_lower(recall, order) @ (gain * (value - of_state * (key @ state)))
     else:
@@ -136,7 +152,7 @@ def _advance(chunk: _Tokens, state: Tensor, is_delta: bool) -> tuple[Tensor, Ten
 
 
 def _invert_unit_lower(matrix: Tensor, order: Tensor) -> Tensor:
-    """Return the inverse of the identity plus what lies below this one's diagonal.
+    """Return the inverse of `I + L`, where `L` is the part of `matrix` below its diagonal.
 
     Blocks on the diagonal are joined in pairs, which needs only products and is stable.
     """

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from bedplate.plugin import Config, Device, DeviceError
-from bedplate.reference.collectives import TensorGroup
+from bedplate.reference.ops import TensorGroup
 from bedplate.worker.ranks import LOOPBACK, Rendezvous
 
 # The driver's own limit must come first, since it knows whom to blame.

@@ -9,8 +9,8 @@ from tempfile import TemporaryFile, gettempdir
 
 import torch
 
+from bedplate.checkpoint.files import CONFIG, weight_files
 from bedplate.checkpoint.fingerprint import Fingerprint
-from bedplate.checkpoint.layout import CONFIG, weight_files
 from bedplate.checkpoint.loader import (
     Packer,
     drop_weights,
