@@ -1,4 +1,4 @@
-"""This process's one connection to Ray, which its engines share."""
+"""This process's single connection to Ray, which all its engines share."""
 
 from __future__ import annotations
 
@@ -18,16 +18,19 @@ from bedplate_ray.local import LOOPBACK_ONLY, LocalCluster
 
 
 class _Connection:
+    """A reference-counted Ray connection. Starts a local cluster if no address is given."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._num_users = 0
         self._address: str | None = None
-        self._undo = ExitStack()
+        self._cleanup = ExitStack()
         self._ray_was_imported_for_loopback = False
         self.is_local = False
 
     @contextmanager
     def using(self, address: str | None, wait_s: float) -> Iterator[None]:
+        """Hold the connection open. The first user connects, and the last disconnects."""
         address = address or os.environ.get("RAY_ADDRESS") or None
         with self._lock:
             if not self._num_users:
@@ -44,37 +47,41 @@ class _Connection:
             with self._lock:
                 self._num_users -= 1
                 if not self._num_users:
-                    self._undo.close()
+                    self._cleanup.close()
 
     def _open(self, address: str | None, wait_s: float) -> None:
         self._address, self.is_local = address, False
         if "ray" in sys.modules and sys.modules["ray"].is_initialized():
-            return  # The program's own, which it will close.
+            return  # The program connected by itself, and will also disconnect.
         host = _check_reachable(address, wait_s) if address else None
         ray = self._import_ray(on_loopback=address is None or host in ("127.0.0.1", "localhost"))
-        with ExitStack() as undo:
+        with ExitStack() as cleanup:
             if address is None:
                 cluster = LocalCluster(self._variables_of_local_cluster())
-                undo.callback(cluster.close)
+                cleanup.callback(cluster.close)
                 address, self.is_local = cluster.address, True
-            undo.callback(ray.shutdown)
+            cleanup.callback(ray.shutdown)
             try:
                 ray.init(address, logging_level=logging.ERROR)
             except (ConnectionError, RuntimeError, ValueError) as error:
                 raise _unreachable(address, error) from error
-            self._undo = undo.pop_all()
+            self._cleanup = cleanup.pop_all()
 
     def _import_ray(self, *, on_loopback: bool) -> Any:
-        with ExitStack() as undo:
+        """Import Ray. With `on_loopback`, set `LOOPBACK_ONLY` for the import, which reads it."""
+        with ExitStack() as cleanup:
             if on_loopback and "ray" not in sys.modules:
                 for name in LOOPBACK_ONLY.keys() - os.environ.keys():
                     os.environ[name] = LOOPBACK_ONLY[name]
-                    undo.callback(os.environ.pop, name)
+                    cleanup.callback(os.environ.pop, name)
                     self._ray_was_imported_for_loopback = True
             return importlib.import_module("ray")
 
     def _variables_of_local_cluster(self) -> dict[str, str]:
-        """The cluster and this process must agree on the machine's address."""
+        """Return the environment that keeps a local cluster on loopback, if this process is too.
+
+        The cluster and this process must agree on the machine's address.
+        """
         if self._ray_was_imported_for_loopback or LOOPBACK_ONLY.items() <= os.environ.items():
             return LOOPBACK_ONLY
         [(name, value)] = LOOPBACK_ONLY.items()
@@ -86,7 +93,10 @@ class _Connection:
 
 
 def _check_reachable(address: str, wait_s: float) -> str | None:
-    """Return its host. Ray itself would go on trying for many minutes."""
+    """Check that an address accepts connections, and return its host.
+
+    Ray itself would keep retrying for many minutes.
+    """
     if address == "auto":
         return None
     try:

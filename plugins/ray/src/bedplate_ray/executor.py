@@ -1,4 +1,4 @@
-"""The executor: it joins a cluster, and has the workers placed there."""
+"""The executor that runs workers on a Ray cluster."""
 
 from __future__ import annotations
 
@@ -13,20 +13,23 @@ from bedplate_ray.options import RayOptions
 
 
 class RayExecutor(Executor):
+    """Joins a Ray cluster, or starts a local one, and places one worker on it for each rank."""
+
     def __init__(self, config: Config) -> None:
         self._config = config
-        self._undo = ExitStack()
+        self._cleanup = ExitStack()
 
     def start(self, count: int, spawn: Spawn, progress: Progress) -> Sequence[WorkerProcess]:
         options = self._config.options(RayOptions)
-        self._undo.enter_context(connection.using(options.address, options.wait_seconds))
-        from bedplate_ray.placing import place_workers  # The connection imports Ray first.
+        self._cleanup.enter_context(connection.using(options.address, options.wait_seconds))
+        # Imported late: the connection must be the first to import Ray.
+        from bedplate_ray.placing import place_workers
 
-        # On a cluster of our own, workers get the environment that `mp` gives, and not Ray's
-        # limit on threads.
+        # On a local cluster, workers get the same environment as under `mp`, without Ray's limit on
+        # threads.
         ours = {"OMP_NUM_THREADS": str(os.cpu_count() or 1), **os.environ}
         variables = ours if connection.is_local else {}
-        return place_workers(self._config, count, spawn, variables, progress, self._undo)
+        return place_workers(self._config, count, spawn, variables, progress, self._cleanup)
 
     def close(self) -> None:
-        self._undo.close()
+        self._cleanup.close()

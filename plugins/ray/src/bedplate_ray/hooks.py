@@ -1,4 +1,4 @@
-"""The entry point. It imports Ray only when the executor is asked for."""
+"""The plugin's entry point. Ray is imported only when the executor starts."""
 
 from __future__ import annotations
 

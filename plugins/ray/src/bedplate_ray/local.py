@@ -1,4 +1,7 @@
-"""A cluster on this machine alone. A process of its own keeps it until the driver lets go."""
+"""A single-machine Ray cluster, which a supervisor process keeps alive for the driver.
+
+Run as a script, this module is that supervisor.
+"""
 
 from __future__ import annotations
 
@@ -17,16 +20,18 @@ from tempfile import NamedTemporaryFile, TemporaryDirectory
 from bedplate.plugin import DeviceError
 
 LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-"""Despite its name it holds on Linux too. Ray reads it when it is imported."""
-# As under `mp`, ranks share the cores that there are.
+"""Keeps Ray on loopback, on Linux too despite the name. Ray reads it on import."""
+# Declare plenty of CPUs: as under `mp`, ranks share whatever cores there are.
 _ANY_NUMBER_OF_CPUS = 4096
 _POLL_S = 0.5
 
 
 class LocalCluster:
+    """Starts the supervisor, and reads the cluster's address from it."""
+
     def __init__(self, variables: Mapping[str, str]) -> None:
-        user_base = {"PYTHONUSERBASE": site.getuserbase()}  # It would follow HOME.
-        self._keeper = subprocess.Popen(
+        user_base = {"PYTHONUSERBASE": site.getuserbase()}  # The supervisor changes HOME.
+        self._supervisor = subprocess.Popen(
             [sys.executable, "-P", "-m", __name__, str(os.getpid())],
             env={**os.environ, **user_base, **variables, "RAY_USAGE_STATS_ENABLED": "0"},
             stdin=subprocess.PIPE,
@@ -34,18 +39,19 @@ class LocalCluster:
             start_new_session=True,
             text=True,
         )
-        assert self._keeper.stdout
-        self.address = self._keeper.stdout.readline().strip()
+        assert self._supervisor.stdout
+        self.address = self._supervisor.stdout.readline().strip()
         if not self.address:
             self.close()
             raise DeviceError("A local Ray cluster did not start. Ray's message is on stderr.")
 
     def close(self) -> None:
-        self._keeper.communicate("\n")  # A fork of this process may be holding the pipe open.
+        # Send a line rather than just EOF: a fork of this process may be holding the pipe open.
+        self._supervisor.communicate("\n")
 
 
-def _usual_token() -> Path:
-    """Return where the driver will look for it. Like `ray.init`, this makes one if need be."""
+def _default_token_path() -> Path:
+    """Return the auth token file that the driver reads. Like `ray.init`, creates it if missing."""
     path = Path.home() / ".ray" / "auth_token"
     if not path.exists():
         path.parent.mkdir(mode=0o700, exist_ok=True)
@@ -55,14 +61,15 @@ def _usual_token() -> Path:
     return path
 
 
-def _keep(driver: int) -> None:
+def _supervise(driver: int) -> None:
+    """Start the cluster, print its address, and stop it when the driver says so or dies."""
     answer, sys.stdout = sys.stdout, sys.stderr
     with TemporaryDirectory(prefix="ray-", dir="/tmp") as home:  # Sockets need short paths.
         # Without this file Ray asks the clouds' metadata servers where it is, even with usage
         # reporting off.
         Path(home, "ray_bootstrap_config.yaml").write_text("{}\n", encoding="utf-8")
         if not {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"} & os.environ.keys():
-            os.environ["RAY_AUTH_TOKEN_PATH"] = str(_usual_token())
+            os.environ["RAY_AUTH_TOKEN_PATH"] = str(_default_token_path())
         os.environ.update(HOME=home, RAY_TMPDIR=home, RAY_enable_worker_prestart="0")
         import ray
 
@@ -83,4 +90,4 @@ def _keep(driver: int) -> None:
 
 
 if __name__ == "__main__":
-    _keep(int(sys.argv[1]))
+    _supervise(int(sys.argv[1]))

@@ -1,4 +1,4 @@
-"""The executor's options, and what each rank asks Ray for."""
+"""The executor's options, and the Ray resource that each rank needs."""
 
 from __future__ import annotations
 
@@ -14,10 +14,12 @@ VISIBILITY = {
     "HPU": "HABANA_VISIBLE_MODULES",
     "NPU": "ASCEND_RT_VISIBLE_DEVICES",
 }
-"""Where Ray tells an actor which cards it was given."""
+"""For each resource, the environment variable in which Ray lists an actor's cards."""
 
 
 class RayOptions(Options):
+    """The `ray.*` options."""
+
     address: str | None = Field(
         None,
         description="A cluster, as host:port or auto. Default: RAY_ADDRESS, or a local one.",
@@ -35,5 +37,6 @@ class RayOptions(Options):
 
 
 def card_resource(config: Config) -> str | None:
+    """Return the name of the Ray resource that stands for one card, or None if none is needed."""
     usual = None if config.settings.simulate else _RESOURCES.get(str(config.settings.device))
     return config.options(RayOptions).resource or usual

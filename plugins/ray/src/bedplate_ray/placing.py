@@ -1,4 +1,4 @@
-"""A placement group with a bundle for each rank, and a worker in each bundle."""
+"""Reserves a placement group with one bundle for each rank, and starts a worker in each."""
 
 from __future__ import annotations
 
@@ -27,18 +27,19 @@ def place_workers(
     spawn: Spawn,
     variables: Mapping[str, str],
     progress: Progress,
-    undo: ExitStack,
+    cleanup: ExitStack,
 ) -> Sequence[WorkerProcess]:
+    """Start `count` workers, and return them in rank order. `cleanup` releases their bundles."""
     options, resource = config.options(RayOptions), card_resource(config)
     variable = VISIBILITY.get(resource or "")
     bundle = {"CPU": options.cpus_per_rank, **({resource: 1.0} if resource else {})}
-    patience_s = max(options.wait_seconds, _ACTOR_START_S)
+    timeout_s = max(options.wait_seconds, _ACTOR_START_S)
     try:
         group = ray.util.placement_group([bundle] * count, options.strategy)
-        undo.callback(ray.util.remove_placement_group, group)
-        _await_room(group, bundle, count, options, progress)
+        cleanup.callback(ray.util.remove_placement_group, group)
+        _wait_for_placement(group, bundle, count, options, progress)
         actors = [_make_actor(group, index, bundle) for index in range(count)]
-        places = ray.get([actor.locate.remote(variable) for actor in actors], timeout=patience_s)
+        places = ray.get([actor.locate.remote(variable) for actor in actors], timeout=timeout_s)
         # Neighbouring ranks talk most, so those of one machine are numbered together.
         order = sorted(range(count), key=lambda index: places[index][:2])
         pending = []
@@ -47,7 +48,7 @@ def place_workers(
             cards = ",".join(places[n][2] for n in order if places[n][:2] == places[index][:2])
             visible = {variable: cards} if variable and places[index][2] else {}
             pending.append(actors[index].start.remote(spawn, {**variables, **visible}))
-        pids = ray.get(pending, timeout=patience_s)
+        pids = ray.get(pending, timeout=timeout_s)
     except (RayError, ValueError) as error:
         reason = str(error).strip().splitlines()[-1].rstrip(".")
         raise DeviceError(
@@ -60,7 +61,7 @@ def place_workers(
     ]
 
 
-def _await_room(
+def _wait_for_placement(
     group: Any, bundle: Mapping[str, float], count: int, options: RayOptions, progress: Progress
 ) -> None:
     deadline = time.monotonic() + options.wait_seconds

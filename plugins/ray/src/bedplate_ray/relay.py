@@ -1,4 +1,4 @@
-"""A worker on a Ray node: an actor holds its place, starts it, and passes its messages on."""
+"""The Ray actor that runs a worker on a node, and the driver's handle to that worker."""
 
 from __future__ import annotations
 
@@ -15,21 +15,25 @@ from ray.exceptions import RayError
 
 from bedplate.plugin.experimental import Spawn, WorkerProcess
 
-_ANSWER_S = 3.0
+_REPLY_TIMEOUT_S = 3.0
 
 
 class Relay:
-    """The worker is a child, which Ray has not prepared, and which can be killed when stuck."""
+    """A Ray actor that starts one worker as a child process, and relays its messages.
+
+    A child process is free of Ray's own setup, and can be killed when it is stuck.
+    """
 
     _process: WorkerProcess
 
     def locate(self, variable: str | None) -> tuple[str, str, str]:
-        """Return its machine's name and address, and the cards that it was given."""
+        """Return this machine's name and address, and the cards that Ray gave the actor."""
         cards = os.environ.get(variable, "") if variable else ""
         return socket.gethostname(), ray.util.get_node_ip_address(), cards
 
     def start(self, spawn: Spawn, variables: Mapping[str, str]) -> int:
-        self._parent = ThreadPoolExecutor(1)  # Its thread lasts as long as the actor.
+        # A worker dies with the thread that started it, so use one that lasts as long as the actor.
+        self._parent = ThreadPoolExecutor(1)
         self._process = self._parent.submit(spawn, variables).result()
         return self._process.pid
 
@@ -37,7 +41,7 @@ class Relay:
         self._process.send(message)
 
     def receive(self) -> bytes | str:
-        """Text says how it ended."""
+        """Return the worker's next message, or a string that says how the worker ended."""
         try:
             return self._process.receive()
         except EOFError as how:
@@ -48,6 +52,8 @@ class Relay:
 
 
 class RelayedProcess(WorkerProcess):
+    """The driver's handle to a worker, which it reaches through a `Relay` actor."""
+
     def __init__(self, actor: Any, pid: int, machine: str, address: str) -> None:
         self.pid, self.machine, self.address = pid, machine, address
         self._actor = actor
@@ -71,13 +77,16 @@ class RelayedProcess(WorkerProcess):
         return bytes(message)
 
     def end(self, grace_s: float) -> None:
-        """No thread is in Ray once it returns, or calls it later, which would start a cluster."""
+        """End the worker and its actor, and wait for the threads that are calling Ray.
+
+        No thread may call Ray afterwards: once disconnected, such a call would start a new cluster.
+        """
         if self._has_ended:
             return
         with suppress(RayError):
-            ray.get(self._actor.end.remote(grace_s), timeout=grace_s + _ANSWER_S)
+            ray.get(self._actor.end.remote(grace_s), timeout=grace_s + _REPLY_TIMEOUT_S)
         self._has_ended = True
         ray.kill(self._actor)
         for lock in (self._sending, self._receiving):
-            if lock.acquire(timeout=_ANSWER_S):
+            if lock.acquire(timeout=_REPLY_TIMEOUT_S):
                 lock.release()
