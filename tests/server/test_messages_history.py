@@ -4,7 +4,7 @@ import pytest
 
 from bedplate_server.api.bodies import read_body
 from bedplate_server.api.messages.fields import MessagesBody
-from bedplate_server.api.messages.tools import Toolbox
+from bedplate_server.api.messages.tools import ToolSet
 from server.messaging import (
     COUNT,
     MESSAGES,
@@ -24,7 +24,7 @@ CACHED = {"cache_control": {"type": "ephemeral", "ttl": "1h"}}
 
 def translate(*messages, **fields):
     body = read_body(MessagesBody, {"messages": list(messages), **fields})
-    return body.conversation(Toolbox(body.tools))
+    return body.conversation(ToolSet(body.tools))
 
 
 def use(call_id, port):

@@ -71,7 +71,7 @@ def _kept(store, names):
 
 
 def test_the_least_recently_used_goes_first():
-    store = ResponseStore(most_responses=3)
+    store = ResponseStore(max_responses=3)
     for name in "abc":
         _add(store, name)
     store.find("a", None)
@@ -82,14 +82,14 @@ def test_the_least_recently_used_goes_first():
 
 
 def test_a_response_too_large_to_keep_evicts_nothing():
-    store = ResponseStore(most_bytes=100_000)
+    store = ResponseStore(max_bytes=100_000)
     _add(store, "small")
     _add(store, "large", size=40_000)
     assert _kept(store, ["small", "large"]) == ["small"]
 
 
 def test_a_chain_grows_in_step_with_its_length_and_outlives_its_first_responses():
-    store, last, sizes = ResponseStore(most_responses=10), None, []
+    store, last, sizes = ResponseStore(max_responses=10), None, []
     for number in range(30_000):
         last = _add(store, number, last, size=10)
         sizes.append(store.num_bytes)
@@ -103,7 +103,7 @@ def test_a_chain_grows_in_step_with_its_length_and_outlives_its_first_responses(
 @pytest.mark.parametrize("most_size", [10, 20_000])
 def test_real_memory_stays_within_the_bound(most_size):
     """Chains fork and are deleted, and some go on from a response that is evicted meanwhile."""
-    rng, store = random.Random(most_size), ResponseStore(most_bytes=500_000)
+    rng, store = random.Random(most_size), ResponseStore(max_bytes=500_000)
     gc.collect()
     tracemalloc.start()
     try:

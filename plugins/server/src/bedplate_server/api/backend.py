@@ -1,26 +1,31 @@
-"""The engine as requests meet it: the names it goes by, and the room in its queue."""
+"""State that all requests share: the engine, the served model and the queue's limits."""
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Coroutine, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
-from bedplate import AsyncEngine
+from bedplate import AsyncEngine, AsyncStream
 from bedplate_server.api.errors import ApiError
-from bedplate_server.api.grammar_gate import GrammarGate
 from bedplate_server.api.metrics import Metrics
 
 _THREADS = 32
+_MAX_COMPILING_GRAMMARS = 8
+# Below the size of the `structured` plugin's cache, so a recent grammar is still compiled.
+_MAX_RECENT_GRAMMARS = 16
 
 _T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
 class ServedModel:
+    """A snapshot of the loaded model, and the names that requests may call it by."""
+
     names: Sequence[str]
     vocabulary: Sequence[bytes] | None
     max_model_len: int
@@ -28,7 +33,10 @@ class ServedModel:
 
 
 class Backend:
-    """Make it inside the event loop that will use it."""
+    """The engine, plus the state that the requests of one server or batch share.
+
+    Create it inside the event loop that will use it.
+    """
 
     def __init__(
         self,
@@ -39,10 +47,13 @@ class Backend:
         *,
         is_one_caller: bool = False,
     ) -> None:
-        """`max_queue` counts sequences. `max_requests` leaves connections for other routes."""
+        """`max_queue` limits open sequences, and `max_requests` open requests.
+
+        The second limit leaves connections free for other routes, such as /health.
+        """
         self.engine = engine
         self.group = object() if is_one_caller else None
-        """The engine's group for every request. None makes each a caller of its own."""
+        """The `group` that makes all requests one caller in the engine's queue, or None."""
         self.model: ServedModel | None = None
         self.metrics = Metrics(engine)
         self.open_sequences = 0
@@ -51,23 +62,24 @@ class Backend:
         self._max_requests = max_requests
         # The engine checks requests in this executor, and slow grammars must not fill it.
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
-        self.grammars = GrammarGate()
+        self.grammars = GrammarLimiter()
         self._shared: dict[object, Any] = {}
-        self.name_model(names)
+        self.set_model(names)
 
     def shared(self, kind: Callable[[], _T]) -> _T:
-        """Return this server's or batch's one `kind()`, in which an API keeps its own state."""
+        """Return the single instance of `kind`, in which an API keeps state between requests."""
         if kind not in self._shared:
             self._shared.setdefault(kind, kind())  # Two threads may be here at once.
         return cast(_T, self._shared[kind])
 
-    def name_model(self, names: Sequence[str]) -> None:
-        """Serve the model that the engine has now, under these names."""
+    def set_model(self, names: Sequence[str]) -> None:
+        """Serve the model that the engine has loaded now, under these names."""
         engine = self.engine
         self.model = ServedModel(names, engine.vocabulary, engine.plan.max_model_len, engine.tasks)
         self.metrics.model_name = names[0]
 
     def find_model(self, name: str | None) -> ServedModel:
+        """Return the served model. Raises if none is loaded, or if `name` is another model's."""
         if self.model is None:
             raise ApiError("No model is loaded. Load one.", status=503, code="engine_unavailable")
         if name and name not in self.model.names:
@@ -81,7 +93,7 @@ class Backend:
         return self.model
 
     def check_unchanged(self, model: ServedModel) -> None:
-        """One model's token ids mean nothing to another."""
+        """Raise if `model` was swapped out, since its token ids mean nothing to the new one."""
         if self.engine.vocabulary is not model.vocabulary:
             raise ApiError(
                 "The model changed while the request was being prepared. Send it again.",
@@ -90,8 +102,11 @@ class Backend:
             )
 
     @contextmanager
-    def place_in_queue(self, num_sequences: int) -> Iterator[None]:
-        """Count one request, from before its prompts are made until its reply is sent."""
+    def reserve_queue_room(self, num_sequences: int) -> Iterator[None]:
+        """Count a request as open, from before tokenizing until its reply is sent.
+
+        Raises if the queue has no room for it.
+        """
         self._check_room(num_sequences)
         self.open_sequences += num_sequences
         self._open_requests += 1
@@ -114,6 +129,43 @@ class Backend:
             raise _queue_full(f"it holds {self._max_queue} sequences")
         if self._open_requests == self._max_requests:
             raise _queue_full(f"the limit on open files allows {self._max_requests} requests")
+
+
+class GrammarLimiter:
+    """Limits how many new grammars compile at once.
+
+    Compiling can take seconds, and must not occupy all the threads that check requests.
+    """
+
+    def __init__(self) -> None:
+        self._slots = asyncio.Semaphore(_MAX_COMPILING_GRAMMARS)
+        self._compiled: OrderedDict[int, None] = OrderedDict()
+        self._starting: set[asyncio.Task[AsyncStream]] = set()
+
+    async def admit(
+        self, key: int, start: Callable[[], Coroutine[None, None, AsyncStream]]
+    ) -> AsyncStream:
+        """Call `start` when a slot is free, or at once if this grammar was compiled recently."""
+        if key in self._compiled:
+            self._compiled.move_to_end(key)
+            return await start()
+        await self._slots.acquire()
+        # Compiling goes on if the client disconnects, so the slot must stay taken until it ends.
+        task = asyncio.create_task(start())
+        self._starting.add(task)
+        task.add_done_callback(self._release)
+        stream = await asyncio.shield(task)
+        self._compiled[key] = None
+        if len(self._compiled) > _MAX_RECENT_GRAMMARS:
+            self._compiled.popitem(last=False)
+        return stream
+
+    def _release(self, task: asyncio.Task[AsyncStream]) -> None:
+        """Free the task's slot. If nobody took its stream, dropping the task aborts that stream."""
+        self._starting.remove(task)
+        self._slots.release()
+        if not task.cancelled():
+            task.exception()  # or asyncio would log an error that nobody awaited
 
 
 def _queue_full(reason: str) -> ApiError:

@@ -1,4 +1,4 @@
-"""A reply as a sequence of blocks of reasoning, text and tool calls, built from its deltas."""
+"""Groups a reply's deltas into blocks of reasoning, text and tool calls."""
 
 from __future__ import annotations
 
@@ -17,16 +17,18 @@ Ending = Literal["stop", "tool_calls", "length"]
 
 @dataclass(kw_only=True)
 class Block:
+    """One stretch of reasoning or text, or one tool call."""
+
     index: int
-    """Its place in the reply."""
+    """The block's position in the reply."""
     kind: BlockKind
     call_id: str = ""
     name: str = ""
-    """With `call_id`, set for a call."""
+    """The tool's name. Only a call has this and `call_id`."""
     pieces: list[str] = field(default_factory=list)
     logprobs: list[Logprob] = field(default_factory=list)
     is_cut: bool = False
-    """The reply ended before this block was complete. It is known by the block's end."""
+    """Whether the reply ended in the middle of this block. Set before its `end` event."""
 
     @property
     def text(self) -> str:
@@ -36,30 +38,33 @@ class Block:
 
 @dataclass(frozen=True)
 class BlockEvent:
+    """Reports that a block started, gained text or ended."""
+
     step: Literal["start", "grow", "end"]
     block: Block
     text: str = ""
-    """What a `grow` adds. It is never empty."""
+    """The text that a `grow` event adds, which is never empty."""
     logprobs: list[Logprob] = field(default_factory=list)
-    """If they were asked for, those of the tokens behind `text`."""
+    """The logprobs of the tokens in `text`, if the request asked for them."""
 
 
 class Blocks:
-    """Collects one completion's blocks. Only the last is open, and it ends before the next starts.
+    """Builds one completion's blocks. Only the last is open, and it ends before the next starts.
 
-    An event's block is as that event leaves it until the next event is taken.
+    Blocks are changed in place, so read an event's block before taking the next event.
     """
 
     def __init__(self, vocabulary: Sequence[bytes]) -> None:
         self._vocabulary = vocabulary
         self.items: list[Block] = []
         self.ending: Ending | None = None
-        """Set by the last delta."""
+        """Why the reply ended. None until the last delta."""
         self.stop_reason: str | int | None = None
         """The stop string or stop token that ended the reply, if one did."""
         self._held_logprobs: list[Logprob] = []
 
     def add(self, delta: Delta) -> Iterator[BlockEvent]:
+        """Add a delta to the blocks, and yield the events that it causes."""
         if delta.finish_reason != "stop" or isinstance(delta.stop_reason, str):  # not an end token
             self._held_logprobs += delta.logprobs or ()
         for call in delta.tool_calls:
@@ -92,10 +97,10 @@ class Blocks:
         yield BlockEvent("grow", block, text, logprobs)
 
     def _drop_markers(self, text: str) -> None:
-        """Forget the held tokens that come before `text`, which opens a block."""
+        """Drop the logprobs of marker tokens, such as `</think>`, before a block's first `text`."""
         pieces = [self._vocabulary[entry.token_id] for entry in self._held_logprobs]
         start = b"".join(pieces).rfind(text.encode())
-        if start < 0:  # Broken UTF-8, or whitespace from before a call, is not spelt as it reads.
+        if start < 0:  # Broken UTF-8, or whitespace from before a call, does not match its bytes.
             del self._held_logprobs[: -1 if self.items else 0]
         elif start > 0:
             ends = itertools.accumulate(map(len, pieces))
@@ -115,7 +120,7 @@ class Blocks:
 
 
 def find_ending(last: Completion | Delta, last_arguments: str | None) -> Ending:
-    """Say why a reply ended, given the arguments of its last call, if it has one."""
+    """Return why a reply ended. `last_arguments` is its last tool call's, if it has a call."""
     if last.finish_reason == "length":
         return "length"
     # A stop string or token may have cut the arguments short.

@@ -1,4 +1,4 @@
-"""Reading a request's JSON, and writing a reply's."""
+"""Parses and validates a request's JSON within size limits, and encodes a reply's."""
 
 from __future__ import annotations
 
@@ -13,28 +13,28 @@ from pydantic_core import from_json
 from bedplate_server.api.errors import ApiError
 from bedplate_server.api.sizes import Punctuation, count_punctuation
 
-MOST_BODY_BYTES = 16 << 20
-# The parser holds the GIL, for some tens of milliseconds at each of these limits. The last admits
-# 2,048 inputs of 512 token ids.
-_MOST_PUNCTUATION = Punctuation(opening_brackets=100_000, colons=200_000, commas=1_100_000)
+MAX_BODY_BYTES = 16 << 20
+# The parser holds the GIL, for some tens of milliseconds at each of these limits. The limit on
+# commas admits 2,048 inputs of 512 token ids.
+_MAX_PUNCTUATION = Punctuation(opening_brackets=100_000, colons=200_000, commas=1_100_000)
 _PUNCTUATED = ("lists and objects", "keys", "values")
 
 to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
 
 
 class Body(BaseModel):
-    """A JSON object in which null means absent, and no field is dropped unseen."""
+    """Base of all request models. Null means absent, and an unknown field is an error."""
 
     model_config = ConfigDict(strict=True, frozen=True, extra="forbid")
 
     IGNORED: ClassVar[frozenset[str]] = frozenset()
-    """Fields that cannot change the answer."""
+    """Fields that are accepted and dropped, because they cannot change the reply."""
     UNSUPPORTED: ClassVar[dict[str, tuple[Any, ...]]] = {}
-    """Fields that can, with the values at which they do not."""
+    """Fields that would change the reply and are refused, each with its accepted no-op values."""
 
     @model_validator(mode="before")
     @classmethod
-    def _sift(cls, given: Any) -> Any:
+    def _filter_fields(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
         known = {field.alias or name for name, field in cls.model_fields.items()}
@@ -62,16 +62,17 @@ BodyT = TypeVar("BodyT", bound=Body)
 
 def too_large(noun: str) -> ApiError:
     return ApiError(
-        f"The {noun} is over the limit of {MOST_BODY_BYTES >> 20} MiB. Send less at once.",
+        f"The {noun} is over the limit of {MAX_BODY_BYTES >> 20} MiB. Send less at once.",
         status=413,
         code="request_too_large",
     )
 
 
 def parse_object(data: bytes, noun: str) -> dict[str, Any]:
-    if len(data) > min(_MOST_PUNCTUATION):
+    """Parse a JSON object within the limits. `noun` is what error messages call it."""
+    if len(data) > min(_MAX_PUNCTUATION):
         counts = count_punctuation(data)
-        for count, limit, things in zip(counts, _MOST_PUNCTUATION, _PUNCTUATED, strict=True):
+        for count, limit, things in zip(counts, _MAX_PUNCTUATION, _PUNCTUATED, strict=True):
             if count > limit:
                 raise ApiError(f"The {noun} has over {limit} {things}. Send less at once.")
     try:
@@ -92,16 +93,17 @@ def parse_object(data: bytes, noun: str) -> dict[str, Any]:
 
 
 def read_body(kind: type[BodyT], given: Any) -> BodyT:
+    """Validate parsed JSON as `kind`. Raises an `ApiError` that names the first bad field."""
     try:
         return kind.model_validate(given)
     except ValidationError as error:
-        complaint = error.errors()[0]
-    steps = (f"[{step}]" if isinstance(step, int) else f".{step}" for step in complaint["loc"])
+        first_error = error.errors()[0]
+    steps = (f"[{step}]" if isinstance(step, int) else f".{step}" for step in first_error["loc"])
     param = "".join(steps).lstrip(".") or None
-    if complaint["type"] == "missing":
+    if first_error["type"] == "missing":
         raise ApiError(f"{param} is required.", param, code="missing_required_parameter")
-    is_shapeless = complaint["type"] in ("model_type", "dict_type")
-    reason = "input should be an object" if is_shapeless else complaint["msg"]
+    is_shapeless = first_error["type"] in ("model_type", "dict_type")
+    reason = "input should be an object" if is_shapeless else first_error["msg"]
     reason = reason.removeprefix("Value error, ")
-    value = reprlib.repr(complaint["input"])
+    value = reprlib.repr(first_error["input"])
     raise ApiError(f"Invalid {param or 'body'}={value}: {reason[0].lower()}{reason[1:]}.", param)

@@ -1,4 +1,4 @@
-"""`/v1/chat/completions`."""
+"""The handler of `/v1/chat/completions`."""
 
 from __future__ import annotations
 
@@ -7,18 +7,20 @@ from dataclasses import replace
 from typing import Any
 
 from bedplate import Completion, Delta, Output, ToolCall, ToolCallDelta
-from bedplate_server.api.answer import Json
 from bedplate_server.api.backend import Backend
 from bedplate_server.api.blocks import find_ending
 from bedplate_server.api.chat_fields import ChatBody
-from bedplate_server.api.choices import ChoicesAnswer
+from bedplate_server.api.choices import ChoicesHandler
 from bedplate_server.api.errors import ApiError
+from bedplate_server.api.handler import Json
 from bedplate_server.api.logprobs import chat_logprobs
 from bedplate_server.api.run import Prompt, Usage
-from bedplate_server.api.truncation import MOST_TOKENS
+from bedplate_server.api.truncation import MAX_PROMPT_TOKENS
 
 
-class ChatAnswer(ChoicesAnswer[ChatBody]):
+class ChatHandler(ChoicesHandler[ChatBody]):
+    """Generates a chat completion: for each choice, a message with any reasoning and tool calls."""
+
     ID_PREFIX = "chatcmpl"
     WHOLE_OBJECT = "chat.completion"
     CHUNK_OBJECT = "chat.completion.chunk"
@@ -36,13 +38,13 @@ class ChatAnswer(ChoicesAnswer[ChatBody]):
         self._shows_reasoning = body.include_reasoning and not body.reasoning.exclude
         self._is_parallel = True
         self._last_arguments: dict[int, list[str] | None] = {}
-        """For each choice that a stream has opened, the pieces of its last call's arguments."""
+        """For each choice streamed so far, the pieces of its latest tool call's arguments."""
 
     async def _make_prompts(self) -> Sequence[Prompt]:
         truncation = self._plan_truncation()
-        max_len = MOST_TOKENS if truncation else None
+        max_len = MAX_PROMPT_TOKENS if truncation else None
         prompt = await self._conversation.encode(self.backend.engine, max_len)
-        if truncation and len(prompt) > truncation.most_tokens:
+        if truncation and len(prompt) > truncation.max_prompt_len:
             prompt[:] = truncation.cut(prompt)  # in place, so that its reply is still parsed
             if truncation.side == "right":  # Any reasoning that the template opened is cut off.
                 prompt.reply = replace(prompt.reply, start="start")
@@ -74,10 +76,11 @@ class ChatAnswer(ChoicesAnswer[ChatBody]):
             yield {"delta": added, **self._describe(delta, arguments)}
 
     def _describe(self, part: Completion | Delta, last_arguments: str | None) -> Json:
+        """Return a choice's fields other than its message: index, logprobs and why it ended."""
         logprobs = None
         if part.logprobs is not None:
-            # The token that ends a turn is no part of its content. A reply that may have only one
-            # call ends with that call's own last token.
+            # Leave out the end-of-turn token, which is not content. A reply limited to one call has
+            # no such token: it ends with the call's last token.
             ends_with_call = last_arguments is not None and not self._is_parallel
             has_end_token = isinstance(part.stop_reason, int) or (
                 part.finish_reason == "stop" and part.stop_reason is None and not ends_with_call
@@ -96,7 +99,7 @@ class ChatAnswer(ChoicesAnswer[ChatBody]):
         return {**super()._write_usage(usage), "completion_tokens_details": details}
 
     def _write_parts(self, part: Completion | Delta) -> Json:
-        """Return the fields of a message, or of a chunk's delta, that are not empty."""
+        """Return the non-empty fields of a message, or of a chunk's delta."""
         fields: Json = {}
         if part.reasoning and self._shows_reasoning:
             # DeepSeek's clients read the first name, and those of vLLM and OpenRouter the second.

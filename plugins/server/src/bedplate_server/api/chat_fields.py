@@ -1,4 +1,4 @@
-"""The fields of a chat completion's request, some of which `/tokenize` shares."""
+"""The request body of `/v1/chat/completions`. `/tokenize` shares its conversation fields."""
 
 from __future__ import annotations
 
@@ -7,12 +7,14 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field, SkipValidation
 
 from bedplate_server.api.bodies import Body, read_body
-from bedplate_server.api.conversation import MOST_TOOLS, Conversation
+from bedplate_server.api.conversation import MAX_TOOLS, Conversation
 from bedplate_server.api.errors import ApiError
 from bedplate_server.api.fields import GenerationBody, NumAlternatives
 
 
 class Function(Body):
+    """A function that the model may call."""
+
     name: Annotated[str, Field(min_length=1, max_length=256)]
     description: str = ""
     parameters: dict[str, Any] = Field(default_factory=dict)
@@ -20,18 +22,22 @@ class Function(Body):
 
 
 class Tool(Body):
+    """An entry of `tools`."""
+
     IGNORED = frozenset({"cache_control"})
 
     type: Literal["function"]
     function: Function
 
 
-class _Toolbox(Body):
+class _ToolsField(Body):
+    """Validates `tools` separately, so that the request's own copy stays as it was sent."""
+
     tools: list[Tool]
 
 
 class Reasoning(Body):
-    """OpenRouter's object for what OpenAI and vLLM have as fields of their own."""
+    """Reasoning options in OpenRouter's format. OpenAI and vLLM have them as top-level fields."""
 
     effort: str | None = None
     enabled: bool | None = None
@@ -40,10 +46,13 @@ class Reasoning(Body):
 
 
 class ConversationFields(Body):
-    """Messages and tools reach the engine as they were sent, since a template may print them."""
+    """The fields that make up a chat prompt.
+
+    Messages and tools reach the engine exactly as sent, since a chat template may print them.
+    """
 
     messages: SkipValidation[list[dict[str, Any]] | None] = None
-    tools: Annotated[list[dict[str, Any]], Field(max_length=MOST_TOOLS)] = Field(
+    tools: Annotated[list[dict[str, Any]], Field(max_length=MAX_TOOLS)] = Field(
         default_factory=list
     )
     tool_choice: SkipValidation[str | dict[str, Any]] = "auto"
@@ -55,6 +64,7 @@ class ConversationFields(Body):
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
 
     def conversation(self, structure: dict[str, Any] | None = None) -> Conversation:
+        """Check the tools and return the conversation. Its reply must match any `structure`."""
         for at, tool in enumerate(self.tools):
             if isinstance(kind := tool.get("type"), str) and kind != "function":
                 raise ApiError(
@@ -62,7 +72,7 @@ class ConversationFields(Body):
                     f"tools[{at}].type",
                     code="unsupported_value",
                 )
-        read_body(_Toolbox, {"tools": self.tools})
+        read_body(_ToolsField, {"tools": self.tools})
         args = dict(self.chat_template_kwargs)
         if self.add_generation_prompt is not None:
             args.setdefault("add_generation_prompt", self.add_generation_prompt)
@@ -78,6 +88,7 @@ class ConversationFields(Body):
         )
 
     def _effort(self) -> str | None:
+        """Return the reasoning effort, which any of three fields may set."""
         reasoning = self.reasoning
         off = "none" if reasoning.enabled is False else None
         efforts = {self.reasoning_effort, reasoning.effort, off} - {None}
@@ -90,6 +101,8 @@ class ConversationFields(Body):
 
 
 class ChatBody(GenerationBody, ConversationFields):
+    """A request for a chat completion."""
+
     UNSUPPORTED: ClassVar[dict[str, tuple[Any, ...]]] = {
         **GenerationBody.UNSUPPORTED,
         "add_special_tokens": (False,),

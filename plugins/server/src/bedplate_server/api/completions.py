@@ -1,4 +1,4 @@
-"""`/v1/completions`."""
+"""The request body and handler of `/v1/completions`."""
 
 from __future__ import annotations
 
@@ -8,20 +8,22 @@ from typing import Any, ClassVar
 from pydantic import SkipValidation
 
 from bedplate import Completion, Delta, Logprob, Output, SamplingParams
-from bedplate_server.api.answer import Json
 from bedplate_server.api.backend import Backend
-from bedplate_server.api.choices import ChoicesAnswer
+from bedplate_server.api.choices import ChoicesHandler
 from bedplate_server.api.errors import ApiError
 from bedplate_server.api.fields import GenerationBody, NumAlternatives
+from bedplate_server.api.handler import Json
 from bedplate_server.api.logprobs import CompletionLogprobs
 from bedplate_server.api.run import Prompt, Run
 from bedplate_server.api.tokens import tokenize_text
 
-MOST_PROMPTS = 2048
+MAX_PROMPTS = 2048
 _DEFAULT_MAX_TOKENS = 16
 
 
 class CompletionBody(GenerationBody):
+    """A request to continue one or more prompts."""
+
     UNSUPPORTED: ClassVar[dict[str, tuple[Any, ...]]] = {
         **GenerationBody.UNSUPPORTED,
         "suffix": ("",),
@@ -33,15 +35,18 @@ class CompletionBody(GenerationBody):
     add_special_tokens: bool = True
 
 
-class CompletionAnswer(ChoicesAnswer[CompletionBody]):
+class CompletionHandler(ChoicesHandler[CompletionBody]):
+    """Generates `n` text completions for each prompt."""
+
     ID_PREFIX = "cmpl"
     WHOLE_OBJECT = CHUNK_OBJECT = "text_completion"
 
     def __init__(self, backend: Backend, body: CompletionBody, defaults: Mapping[str, Any]) -> None:
         super().__init__(backend, body)
-        # A stream would learn the prompt's logprobs only at its end, so it asks for them apart.
+        # Prompt logprobs arrive only with the final output, so a stream gets them from a separate
+        # run.
         scoring = body.logprobs if body.echo and not body.stream else None
-        # A batch's thinking budget is for its chats.
+        # A batch's default thinking budget applies only to its chats.
         defaults = {**defaults, "thinking_token_budget": None}
         self.params = self._make_params(defaults, logprobs=body.logprobs, prompt_logprobs=scoring)
         self.echoes = body.echo
@@ -86,6 +91,7 @@ class CompletionAnswer(ChoicesAnswer[CompletionBody]):
             yield choice
 
     def _choice(self, index: int, part: Completion | Delta) -> Json:
+        """Return a choice, or a streamed part of one. With `echo`, it starts with the prompt."""
         text, token_ids = part.text, part.token_ids
         entries: Sequence[Logprob | None] | None = part.logprobs
         if self.body.echo and index not in self._echoed:
@@ -116,12 +122,12 @@ class CompletionAnswer(ChoicesAnswer[CompletionBody]):
 
 
 def split_prompts(given: Any, field: str) -> list[Prompt]:
-    """The engine checks the members of a list of token ids."""
+    """Return a field that holds one prompt or several as a list. The engine checks token ids."""
     is_many = isinstance(given, list) and given and isinstance(given[0], str | list)
     prompts = given if is_many else [given]
-    if len(prompts) > MOST_PROMPTS:
+    if len(prompts) > MAX_PROMPTS:
         raise ApiError(
-            f"{field} has {len(prompts)} entries, and the limit is {MOST_PROMPTS}. Send fewer.",
+            f"{field} has {len(prompts)} entries, and the limit is {MAX_PROMPTS}. Send fewer.",
             field,
         )
     if not all(isinstance(each, str | list) for each in prompts):

@@ -1,4 +1,4 @@
-"""The one conversation type that chat completions, responses and messages translate to."""
+"""`Conversation`, the common form of chat completions, responses and messages requests."""
 
 from __future__ import annotations
 
@@ -13,22 +13,22 @@ from bedplate_server.api.bodies import parse_object
 from bedplate_server.api.errors import ApiError
 from bedplate_server.api.sampling import check_grammar_size
 from bedplate_server.api.sizes import count_digits, count_punctuation, walk
-from bedplate_server.api.truncation import MOST_CHARACTERS
+from bedplate_server.api.truncation import MAX_TEXT_CHARACTERS
 
-MOST_MESSAGES = 16384
-MOST_TOOLS = 512
-# The engine copies each, and a template may print them all in one call of the JSON encoder.
-_MOST_TEMPLATE_VALUES = 300_000
-_MOST_TEMPLATE_DIGITS = 1_000_000
-# Several times what ordinary text has.
-_MOST_CHARACTERS_PER_TOKEN = 16
+MAX_MESSAGES = 16384
+MAX_TOOLS = 512
+# The engine copies every value, and a template may print them all in one call of the JSON encoder.
+_MAX_TEMPLATE_VALUES = 300_000
+_MAX_TEMPLATE_DIGITS = 1_000_000
+# Several times the ratio of ordinary text.
+_MAX_CHARACTERS_PER_TOKEN = 16
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Conversation:
-    """A chat so far and what its reply may hold, in the forms of OpenAI's chat completions."""
+    """A chat's messages and the constraints on its reply, in the chat completions format."""
 
     messages: list[dict[str, Any]]
     tools: list[dict[str, Any]] = field(default_factory=list)
@@ -38,10 +38,10 @@ class Conversation:
     continue_final_message: bool = False
     template_args: dict[str, Any] = field(default_factory=dict)
     structure: dict[str, Any] | None = None
-    """What the reply's text must match, as the `structured` plugin takes it."""
+    """The schema, regex or choices that the reply must match, for the `structured` plugin."""
 
     def __post_init__(self) -> None:
-        """Refuse a tool that is too large for its grammar now, before the request is queued."""
+        """Refuse a tool whose schema is too large for a grammar, before the request is queued."""
         for tool in self.tools:
             match tool, self.tool_choice:
                 case _, "none":
@@ -69,12 +69,12 @@ class Conversation:
         )
 
     def _check_limits(self, max_model_len: int) -> None:
-        if not isinstance(self.messages, list) or not 0 < len(self.messages) <= MOST_MESSAGES:
+        if not isinstance(self.messages, list) or not 0 < len(self.messages) <= MAX_MESSAGES:
             raise RequestError(
-                f"messages must be a list of 1 to {MOST_MESSAGES} messages.", "messages"
+                f"messages must be a list of 1 to {MAX_MESSAGES} messages.", "messages"
             )
-        if len(self.tools) > MOST_TOOLS:
-            raise RequestError(f"There are over {MOST_TOOLS} tools. Send fewer.", "tools")
+        if len(self.tools) > MAX_TOOLS:
+            raise RequestError(f"There are over {MAX_TOOLS} tools. Send fewer.", "tools")
         budget = _Budget(max_model_len)
         for name in ("tools", "tool_choice", "template_args", "messages"):
             budget.spend(getattr(self, name), name)
@@ -86,30 +86,30 @@ class Conversation:
 
 
 class _Budget:
-    """Bounds what one request hands to the template: its values, their digits, and each text."""
+    """Limits what one request gives the template: count of values, digits and length of a text."""
 
     def __init__(self, max_model_len: int) -> None:
-        self._values_left, self._digits_left = _MOST_TEMPLATE_VALUES, _MOST_TEMPLATE_DIGITS
+        self._values_left, self._digits_left = _MAX_TEMPLATE_VALUES, _MAX_TEMPLATE_DIGITS
         # The engine searches a text for the template's markers in one call, which holds the GIL.
-        self._most_characters = max(MOST_CHARACTERS, _MOST_CHARACTERS_PER_TOKEN * max_model_len)
+        self._max_characters = max(MAX_TEXT_CHARACTERS, _MAX_CHARACTERS_PER_TOKEN * max_model_len)
 
     def spend(self, value: Any, param: str) -> None:
         for part in walk(value):
             self._take(1, count_digits(part), param)
-            if isinstance(part, str) and len(part) > self._most_characters:
+            if isinstance(part, str) and len(part) > self._max_characters:
                 raise ContextLengthError(
                     f"A text in the conversation has {len(part)} characters, and the limit is "
-                    f"{self._most_characters}. Shorten it.",
+                    f"{self._max_characters}. Shorten it.",
                     param,
                 )
 
     def spend_on_json(self, text: str) -> None:
-        """Count a call's arguments, which the engine will parse for the template."""
+        """Count a tool call's JSON arguments, which the engine will parse for the template."""
         data = text.encode()
         try:
             self.spend(parse_object(data, "text"), "messages")
         except ApiError:
-            # It may only be cut short, which is allowed. Count the most that a parser could find.
+            # Truncated arguments are allowed. Count the most that a parser could find in them.
             num_digits = len(data) - len(data.translate(None, b"0123456789"))
             self._take(sum(count_punctuation(data)), num_digits, "messages")
 
@@ -118,8 +118,8 @@ class _Budget:
         self._digits_left -= num_digits
         if self._values_left < 0 or self._digits_left < 0:
             raise RequestError(
-                f"The conversation has over {_MOST_TEMPLATE_VALUES} keys and values, or over "
-                f"{_MOST_TEMPLATE_DIGITS} digits in numbers. Send less.",
+                f"The conversation has over {_MAX_TEMPLATE_VALUES} keys and values, or over "
+                f"{_MAX_TEMPLATE_DIGITS} digits in numbers. Send less.",
                 param,
             )
 
@@ -135,10 +135,11 @@ def _check_role(message: Any, at: int) -> None:
 
 
 def _called_functions(message: dict[str, Any], at: int) -> list[Any]:
+    """Return the `function` of each tool call in a message. Their contents are not checked."""
     calls = message.get("tool_calls") or []
-    if not isinstance(calls, list) or len(calls) > MOST_TOOLS:
+    if not isinstance(calls, list) or len(calls) > MAX_TOOLS:
         raise RequestError(
-            f"messages[{at}].tool_calls must be a list of up to {MOST_TOOLS} calls.", "messages"
+            f"messages[{at}].tool_calls must be a list of up to {MAX_TOOLS} calls.", "messages"
         )
     functions = [call.get("function", call) for call in calls if isinstance(call, dict)]
     return [*functions, message.get("function_call")]

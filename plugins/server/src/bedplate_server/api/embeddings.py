@@ -1,4 +1,4 @@
-"""`/v1/embeddings`."""
+"""The request body and handler of `/v1/embeddings`."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from pydantic import Field, SkipValidation
 from bedplate_server.api.backend import Backend
 from bedplate_server.api.bodies import Body
 from bedplate_server.api.completions import split_prompts
-from bedplate_server.api.errors import ApiError, naming_context, renaming
+from bedplate_server.api.errors import ApiError, renaming_params, wording_overflow
 from bedplate_server.api.truncation import TruncationLength
 
 if TYPE_CHECKING:
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 
 class EmbeddingBody(Body):
+    """A request to embed one or more inputs."""
+
     IGNORED = frozenset({"request_id", "user"})
     UNSUPPORTED: ClassVar[dict[str, tuple[Any, ...]]] = {
         "add_special_tokens": (True,),
@@ -34,21 +36,23 @@ class EmbeddingBody(Body):
     dimensions: int | None = None
     truncate_prompt_tokens: TruncationLength | None = None
     cache_salt: Annotated[str, Field(min_length=1, max_length=1024)] | None = None
-    """It has nothing to keep apart: inputs to embed never use the prefix cache."""
+    """Accepted but unused: embedding inputs never use the prefix cache."""
 
 
-class EmbeddingAnswer:
+class EmbeddingHandler:
+    """Embeds the inputs, and returns the vectors as floats or base64."""
+
     def __init__(self, backend: Backend, body: EmbeddingBody) -> None:
         self._backend, self._body = backend, body
         self._model = backend.find_model(body.model)
         self._inputs = split_prompts(body.input, "input")
         self.num_sequences = len(self._inputs)
 
-    async def whole(self) -> dict[str, Any]:
+    async def respond(self) -> dict[str, Any]:
         body, engine = self._body, self._backend.engine
         truncate = body.truncate_prompt_tokens == -1 or body.truncate_prompt_tokens or False
         names = {"inputs": "input", "truncate": "truncate_prompt_tokens"}
-        with renaming(names), naming_context(self._model.max_model_len):
+        with renaming_params(names), wording_overflow(self._model.max_model_len):
             prompts = await engine.embedding_prompts(self._inputs, truncate=truncate)
             self._backend.check_unchanged(self._model)
             vectors = await engine.embed(prompts)

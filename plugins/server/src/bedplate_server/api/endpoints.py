@@ -1,4 +1,4 @@
-"""The endpoints that run the model, which the server and the batch runner both offer."""
+"""The table of endpoints that run the model. The server and the batch runner both read it."""
 
 from __future__ import annotations
 
@@ -6,20 +6,20 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from bedplate_server.api.answer import Answer, Json
 from bedplate_server.api.backend import Backend
 from bedplate_server.api.bodies import Body
-from bedplate_server.api.chat import ChatAnswer
+from bedplate_server.api.chat import ChatHandler
 from bedplate_server.api.chat_fields import ChatBody
-from bedplate_server.api.completions import CompletionAnswer, CompletionBody
-from bedplate_server.api.embeddings import EmbeddingAnswer, EmbeddingBody
+from bedplate_server.api.completions import CompletionBody, CompletionHandler
+from bedplate_server.api.embeddings import EmbeddingBody, EmbeddingHandler
 from bedplate_server.api.errors import ApiError
-from bedplate_server.api.messages.answers import CountAnswer, MessageAnswer
+from bedplate_server.api.handler import Handler, Json
 from bedplate_server.api.messages.errors import write_error as write_messages_error
 from bedplate_server.api.messages.fields import MessagesBody
-from bedplate_server.api.responses.answer import (
-    InputTokensAnswer,
-    ResponseAnswer,
+from bedplate_server.api.messages.handlers import CountHandler, MessageHandler
+from bedplate_server.api.responses.handlers import (
+    InputTokensHandler,
+    ResponseHandler,
     delete_response,
     get_response,
 )
@@ -34,35 +34,35 @@ RESPONSES = "/v1/responses"
 
 @dataclass(frozen=True)
 class Route:
-    """A route without a body, which only the server offers."""
+    """A GET or DELETE route that belongs to an endpoint. Only the server offers it."""
 
     method: Literal["GET", "DELETE"]
     path: str
     summary: str
     reply: Callable[[Backend, Mapping[str, str]], Awaitable[Json]]
-    """Takes the query's parameters and the path's, such as `{response_id}`, by name."""
+    """Called with the query and path parameters, such as `response_id`, in one mapping."""
 
 
 @dataclass(frozen=True)
 class Endpoint:
-    """A POST route."""
+    """A POST route: its request model, its handler and its error format."""
 
     summary: str
     body: type[Body]
-    answer: Callable[[Backend, Any, Mapping[str, Any]], Answer]
-    """Takes a `body`, and defaults for its sampling parameters."""
+    handler: Callable[[Backend, Any, Mapping[str, Any]], Handler]
+    """Makes the handler from the backend, the validated body and default sampling parameters."""
     write_error: Callable[[ApiError], Json] = ApiError.as_json
-    """Gives the body of any refusal on this path, or on one under it."""
+    """Formats any error on this path, or on a path under it."""
     routes: Sequence[Route] = ()
 
 
 ENDPOINTS = {
-    COMPLETIONS: Endpoint("Continue a text", CompletionBody, CompletionAnswer),
-    CHAT: Endpoint("Answer a conversation", ChatBody, ChatAnswer),
+    COMPLETIONS: Endpoint("Continue a text", CompletionBody, CompletionHandler),
+    CHAT: Endpoint("Answer a conversation", ChatBody, ChatHandler),
     RESPONSES: Endpoint(
         "Answer a conversation of items",
         ResponseBody,
-        ResponseAnswer,
+        ResponseHandler,
         routes=[
             Route("GET", RESPONSES + "/{response_id}", "Read a stored response", get_response),
             Route("DELETE", RESPONSES + "/{response_id}", "Delete a response", delete_response),
@@ -71,30 +71,30 @@ ENDPOINTS = {
     f"{RESPONSES}/input_tokens": Endpoint(
         "Count the tokens of a conversation of items",
         ResponseBody,
-        lambda backend, body, _: InputTokensAnswer(backend, body),
+        lambda backend, body, _: InputTokensHandler(backend, body),
     ),
     MESSAGES: Endpoint(
         "Answer a conversation in Anthropic's format",
         MessagesBody,
-        MessageAnswer,
+        MessageHandler,
         write_messages_error,
     ),
     f"{MESSAGES}/count_tokens": Endpoint(
         "Count a conversation's tokens in Anthropic's format",
         MessagesBody,
-        lambda backend, body, _: CountAnswer(backend, body),
+        lambda backend, body, _: CountHandler(backend, body),
         write_messages_error,
     ),
     EMBEDDINGS: Endpoint(
         "Turn texts into vectors",
         EmbeddingBody,
-        lambda backend, body, _: EmbeddingAnswer(backend, body),
+        lambda backend, body, _: EmbeddingHandler(backend, body),
     ),
 }
 
 
 def write_error(path: str, error: ApiError) -> Json:
-    """Return an error in the shape of the API that `path` belongs to. The default is OpenAI's."""
+    """Return an error in the format of the API that `path` belongs to. The default is OpenAI's."""
     for start, endpoint in ENDPOINTS.items():
         if f"{path}/".startswith(f"{start}/"):
             return endpoint.write_error(error)

@@ -1,4 +1,4 @@
-"""Errors in OpenAI's shape."""
+"""`ApiError`, and the translation of the engine's errors to it."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ from bedplate.plugin import BedplateError
 
 
 class ApiError(BedplateError):
+    """An error for the client, with its HTTP status and the field (`param`) at fault."""
+
     def __init__(
         self,
         message: str,
@@ -34,12 +36,14 @@ class ApiError(BedplateError):
         self.headers = headers
 
     def as_json(self) -> dict[str, Any]:
+        """Return the error in OpenAI's format."""
         kind = "invalid_request_error" if self.status < 500 else "server_error"
         details = {"message": str(self), "type": kind, "param": self.param, "code": self.code}
         return {"error": details}
 
 
 def as_api_error(error: Exception) -> ApiError:
+    """Give any exception its HTTP status. An unexpected one's message is kept from the client."""
     match error:
         case ApiError():
             return error
@@ -59,8 +63,8 @@ def as_api_error(error: Exception) -> ApiError:
 
 
 @contextmanager
-def renaming(names: Mapping[str, str]) -> Iterator[None]:
-    """Have the engine's errors name the field that the client sent, not the argument it became."""
+def renaming_params(names: Mapping[str, str]) -> Iterator[None]:
+    """Make the engine's errors name the client's fields. `names` maps the engine's to those."""
     try:
         yield
     except RequestError as error:
@@ -71,8 +75,11 @@ def renaming(names: Mapping[str, str]) -> Iterator[None]:
 
 
 @contextmanager
-def naming_context(max_model_len: int) -> Iterator[None]:
-    """Open an overflow's message as OpenAI does. LiteLLM knows it by these words, not its code."""
+def wording_overflow(max_model_len: int) -> Iterator[None]:
+    """Start a context overflow's message with OpenAI's words.
+
+    LiteLLM recognises the error by these words, not by its code.
+    """
     try:
         yield
     except ContextLengthError as error:

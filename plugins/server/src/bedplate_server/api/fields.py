@@ -1,4 +1,4 @@
-"""The fields that completions and chat share."""
+"""The request fields that completions and chat completions share."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ NumAlternatives = Annotated[int, Field(ge=0, le=20)]
 
 
 class SamplingFields(Body):
-    """Those that `SamplingParams` has under the same name, and checks."""
+    """Fields that are passed to `SamplingParams` under the same name, and validated there."""
 
     max_tokens: SkipValidation[int | None] = None
     min_tokens: SkipValidation[int | None] = None
@@ -36,6 +36,8 @@ class SamplingFields(Body):
 
 
 class StreamOptions(Body):
+    """Whether a stream reports token usage: in a last chunk, and in every chunk."""
+
     IGNORED = frozenset({"include_obfuscation"})
 
     include_usage: bool = False
@@ -43,6 +45,8 @@ class StreamOptions(Body):
 
 
 class NamedSchema(Body):
+    """The JSON schema of a `response_format`."""
+
     IGNORED = frozenset({"name", "description"})
 
     json_schema: dict[str, Any] = Field(alias="schema", default_factory=lambda: {"type": "object"})
@@ -50,10 +54,13 @@ class NamedSchema(Body):
 
 
 class ResponseFormat(Body):
+    """Whether the reply is free text, any JSON object, or JSON that fits a schema."""
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
 
     def structure(self) -> dict[str, Any] | None:
+        """Return the constraint for the `structured` plugin, or None for free text."""
         if (self.type == "json_schema") != (self.json_schema is not None):
             raise ApiError(
                 "response_format must have json_schema if, and only if, that is its type.",
@@ -65,6 +72,8 @@ class ResponseFormat(Body):
 
 
 class GenerationBody(SamplingFields):
+    """Base of the completion and chat completion requests."""
+
     IGNORED = frozenset(
         {
             "metadata",
@@ -105,7 +114,10 @@ class GenerationBody(SamplingFields):
     guided_choice: SkipValidation[list[str] | None] = None
 
     def structure(self) -> tuple[str, dict[str, Any] | None]:
-        """Return the field that says what the answer's text must match, and what that is."""
+        """Return the name of the field that asks for structured output, and its constraint.
+
+        Without such a field, the result is `("extra", None)`.
+        """
         asked: dict[str, dict[str, Any] | None] = {
             "response_format": self.response_format.structure() if self.response_format else None,
             "structured_outputs": self.structured_outputs,

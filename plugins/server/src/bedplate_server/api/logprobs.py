@@ -1,4 +1,4 @@
-"""Log probabilities in the two shapes that OpenAI gives them."""
+"""Logprobs in OpenAI's two formats: that of chat completions, and that of completions."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def chat_logprobs(entries: Iterable[Logprob], vocabulary: Sequence[bytes]) -> di
 
 
 class CompletionLogprobs:
-    """One choice's, of which each part continues the offsets of the part before."""
+    """Formats one completion choice's logprobs, keeping `text_offset` running across chunks."""
 
     def __init__(self, vocabulary: Sequence[bytes]) -> None:
         self._vocabulary = vocabulary
@@ -38,6 +38,7 @@ class CompletionLogprobs:
         self._offset = 0
 
     def part(self, token_ids: Sequence[int], entries: Sequence[Logprob | None]) -> dict[str, Any]:
+        """Return the `logprobs` object for the next tokens. A prompt's first entry is None."""
         pieces = [self._vocabulary[token_id] for token_id in token_ids]
         offsets = []
         for piece in pieces:
@@ -53,12 +54,13 @@ class CompletionLogprobs:
     def _alternatives(self, entry: Logprob) -> dict[str, float]:
         found: dict[str, float] = {}
         for token_id, logprob in (*entry.top.items(), (entry.token_id, entry.logprob)):
-            # Of two tokens that are spelt alike, the likelier stays.
+            # If two tokens have the same text, keep the likelier one.
             found.setdefault(_spell(self._vocabulary[token_id]), max(_LOWEST, logprob))
         return found
 
 
 def _spell(data: bytes) -> str:
+    """Return a token's text, or its escaped bytes if it is not valid UTF-8 by itself."""
     try:
         return data.decode()
     except UnicodeDecodeError:

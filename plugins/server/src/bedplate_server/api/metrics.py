@@ -16,6 +16,8 @@ _BUCKETS_S = [step * 10**power / 1000 for power in range(6) for step in (1, 2.5,
 
 
 class Metrics(Collector):
+    """One server's metrics. Requests record latencies, and each scrape reads the engine's stats."""
+
     def __init__(self, engine: AsyncEngine) -> None:
         self.model_name = ""
         self.is_simulated = engine.plan.config.settings.simulate
@@ -68,8 +70,8 @@ class Metrics(Collector):
         )
 
 
-class RequestClock:
-    """Times each sequence of one request."""
+class RequestTimer:
+    """Records the latencies and finish reason of each sequence of one request."""
 
     def __init__(self, metrics: Metrics) -> None:
         self._metrics = metrics
@@ -80,7 +82,7 @@ class RequestClock:
 
     def record(self, choice: int, delta: Delta) -> None:
         metrics = self._metrics
-        if not delta.token_ids:  # It only scored its prompt.
+        if not delta.token_ids:  # The request only scored its prompt.
             return
         if delta.finish_reason:
             metrics.finished.labels(self._name, delta.finish_reason).inc()

@@ -1,4 +1,4 @@
-"""One request's prompts on their way through the engine."""
+"""`Run`, which submits one request's prompts to the engine and merges their streams."""
 
 from __future__ import annotations
 
@@ -12,13 +12,13 @@ from typing import Self
 from bedplate import AsyncStream, ChatPrompt, Delta, Output, RequestError, SamplingParams
 from bedplate_server.api.backend import Backend, ServedModel
 from bedplate_server.api.errors import ApiError
-from bedplate_server.api.metrics import RequestClock
+from bedplate_server.api.metrics import RequestTimer
 
 Prompt = str | Sequence[int]
 
-# A slow reader's backlog is written out in turns, between which others are served.
-_MOST_DELTAS_AT_ONCE = 128
-_MOST_REPLY_ENTRIES = 2_000_000
+# A slow client's backlog is sent in batches, so that other requests are served in between.
+_MAX_DELTAS_AT_ONCE = 128
+_MAX_REPLY_ENTRIES = 2_000_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,15 +28,16 @@ class Usage:
     prompt_tokens: int = 0
     completion_tokens: int = 0
     cached_tokens: int = 0
-    """Those of `prompt_tokens` that the prefix cache supplied."""
+    """How many of `prompt_tokens` came from the prefix cache."""
     reasoning_tokens: int = 0
-    """Those of `completion_tokens` that are reasoning."""
+    """How many of `completion_tokens` are reasoning."""
 
 
 class Run:
-    """Takes tokens as they come, so a client that reads slowly holds no cache block.
+    """One request's engine streams, one for each prompt, merged into a single queue of deltas.
 
-    Entering it checks and starts every prompt. Leaving it aborts those that are unfinished.
+    Entering the context checks and starts every prompt, and leaving it aborts the unfinished ones.
+    Deltas are buffered as they arrive, so a client that reads slowly holds no cache blocks.
     """
 
     def __init__(
@@ -58,18 +59,19 @@ class Run:
         self._group = backend.group or object()
         self._model = model
         self._params = params
-        # One object for all prompts, since the engine shares its tables among calls that bring it.
+        # All prompts use one object, because the engine shares its tables among calls that pass the
+        # same `SamplingParams`.
         self._limited_params = (
             params.model_copy(update={"max_tokens": default_max_tokens})
             if default_max_tokens
             else None
         )
         self._grammar_key = hash((repr(params.extra), params.cache_salt)) if params.extra else None
-        self._clock = RequestClock(backend.metrics)
-        self._pumps: list[asyncio.Task[None]] = []
+        self._timer = RequestTimer(backend.metrics)
+        self._readers: list[asyncio.Task[None]] = []
         self._num_unfinished = len(prompts)
-        self._news: deque[tuple[int, Delta]] = deque()
-        self._has_news = asyncio.Event()
+        self._deltas: deque[tuple[int, Delta]] = deque()
+        self._has_deltas = asyncio.Event()
         self._error: Exception | None = None
         self._num_taken = 0
 
@@ -83,32 +85,34 @@ class Run:
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        for pump in self._pumps:
-            pump.cancel()
+        for reader in self._readers:
+            reader.cancel()
         for stream in self._streams:
             await stream.aclose()
 
     async def take(self) -> list[tuple[int, Delta]]:
-        """Return the next deltas, each with its choice's index; at the end, none."""
-        if self._news:
+        """Wait for the next deltas, each with its choice's index. An empty list means the end."""
+        if self._deltas:
             await asyncio.sleep(0)
-        while not (self._news or self._error) and self._num_unfinished:
-            self._has_news.clear()
-            await self._has_news.wait()
+        while not (self._deltas or self._error) and self._num_unfinished:
+            self._has_deltas.clear()
+            await self._has_deltas.wait()
         if self._error:
             raise self._error
-        most = 1 if self._echoes else _MOST_DELTAS_AT_ONCE  # One may bring a whole prompt.
-        news = [self._news.popleft() for _ in range(min(len(self._news), most))]
-        self._num_taken += sum(len(delta.token_ids) for _, delta in news)
-        return news
+        # With echo, one delta may bring a whole prompt.
+        most = 1 if self._echoes else _MAX_DELTAS_AT_ONCE
+        deltas = [self._deltas.popleft() for _ in range(min(len(self._deltas), most))]
+        self._num_taken += sum(len(delta.token_ids) for _, delta in deltas)
+        return deltas
 
     async def outputs(self) -> list[Output]:
+        """Wait for the end, and return each prompt's output."""
         while await self.take():
             pass
         return [stream.output for stream in self._streams if stream.output]
 
     def usage(self) -> Usage:
-        """Count what has been taken. Cached and reasoning tokens are known only at the end."""
+        """Count the tokens taken so far. Cached and reasoning tokens are known only at the end."""
         outputs = [stream.output for stream in self._streams if stream.output]
         completions = [each for output in outputs for each in output.completions]
         return Usage(
@@ -121,7 +125,8 @@ class Run:
     async def _start(self, number: int, prompt: Prompt) -> None:
         submit, key = partial(self._submit, prompt), self._grammar_key
         if isinstance(prompt, ChatPrompt) and (key is not None or prompt.reply.needs_grammar):
-            # A chat's grammar also has its tools, whose schemas may be long.
+            # A chat's grammar also depends on its tools. Their schemas may be long, hence the
+            # thread.
             key = hash((key, self._params.cache_salt, await asyncio.to_thread(repr, prompt.reply)))
         try:
             stream = await (submit() if key is None else self._backend.grammars.admit(key, submit))
@@ -132,10 +137,15 @@ class Run:
         self._streams.append(stream)
         self._backend.check_unchanged(self._model)
         self._check_reply_size(len(stream.prompt_token_ids))
-        self._pumps.append(asyncio.create_task(self._pump(number * self._params.n, stream)))
+        self._readers.append(
+            asyncio.create_task(self._read_stream(number * self._params.n, stream))
+        )
 
     def _check_reply_size(self, prompt_len: int) -> None:
-        """A short request can ask for gigabytes. One sequence's reply is bounded by the context."""
+        """Refuse a request whose logprobs and echoes could take gigabytes.
+
+        A single sequence is always allowed, since the context bounds its reply.
+        """
         params = self._params
         alternatives = params.prompt_logprobs if params.logprobs is None else params.logprobs
         tokens = prompt_len if self._echoes else 0
@@ -143,9 +153,9 @@ class Run:
             limit = self._default_max_tokens if params.max_tokens is None else params.max_tokens
             tokens += self._model.max_model_len - prompt_len if limit is None else limit
         self._reply_entries += params.n * tokens * (1 + (alternatives or 0))
-        if self._reply_entries > _MOST_REPLY_ENTRIES and len(self._prompts) * params.n > 1:
+        if self._reply_entries > _MAX_REPLY_ENTRIES and len(self._prompts) * params.n > 1:
             raise ApiError(
-                f"The reply could hold over {_MOST_REPLY_ENTRIES} logprobs and echoed tokens. "
+                f"The reply could hold over {_MAX_REPLY_ENTRIES} logprobs and echoed tokens. "
                 "Lower n, logprobs or max_tokens, or send fewer prompts.",
                 "logprobs" if alternatives is not None else "echo",
             )
@@ -156,19 +166,19 @@ class Run:
             try:
                 return await engine.stream(prompt, self._limited_params, group=self._group)
             except RequestError as error:
-                # A limit that the client did not ask for gives way to the context's end.
+                # If the default limit does not fit in the context, generate to the context's end.
                 if error.param != "max_tokens":
                     raise
         return await engine.stream(prompt, self._params, group=self._group)
 
-    async def _pump(self, first_choice: int, stream: AsyncStream) -> None:
+    async def _read_stream(self, first_choice: int, stream: AsyncStream) -> None:
         try:
             async for delta in stream:
                 choice = first_choice + delta.index
-                self._clock.record(choice, delta)
-                self._news.append((choice, delta))
-                self._has_news.set()
+                self._timer.record(choice, delta)
+                self._deltas.append((choice, delta))
+                self._has_deltas.set()
         except Exception as error:
             self._error = error
         self._num_unfinished -= 1
-        self._has_news.set()
+        self._has_deltas.set()

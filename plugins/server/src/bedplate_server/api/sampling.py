@@ -1,4 +1,4 @@
-"""From a request's sampling fields to the engine's `SamplingParams`."""
+"""Builds the engine's `SamplingParams` from a request's sampling fields."""
 
 from __future__ import annotations
 
@@ -9,17 +9,17 @@ from typing import Any
 
 from bedplate import RequestError, SamplingParams
 from bedplate_server.api.sizes import count_digits, walk
-from bedplate_server.structured.grammar import MOST_GRAMMAR_BYTES
 from bedplate_server.structured.hooks import NAME as STRUCTURED
+from bedplate_server.structured.structures import MAX_GRAMMAR_BYTES
 
-_MOST_LISTED_TOKENS = 65536
+_MAX_LISTED_TOKENS = 65536
 _ENTRIES_AT_ONCE = 2048
 
 
 def make_sampling_params(
     fields: Mapping[str, Any], defaults: Mapping[str, Any], structure: Mapping[str, Any] | None
 ) -> SamplingParams:
-    """`fields` win over `defaults` unless they are None. Both have `SamplingParams`' names.
+    """Merge `fields` over `defaults`, skipping None. Both use the names of `SamplingParams`.
 
     What neither gives is left unset, for the engine to take from the checkpoint.
     """
@@ -37,9 +37,12 @@ def make_sampling_params(
 
 
 def _check_entries(name: str, entries: list[Any] | dict[str, Any]) -> None:
-    """pydantic reports every bad entry in one call, so a long table is first tried in parts."""
-    if len(entries) > _MOST_LISTED_TOKENS:
-        raise RequestError(f"{name} has over {_MOST_LISTED_TOKENS} entries. Send fewer.", name)
+    """Refuse an overlong list or table, and validate a long one in parts.
+
+    pydantic would report every bad entry in a single slow call.
+    """
+    if len(entries) > _MAX_LISTED_TOKENS:
+        raise RequestError(f"{name} has over {_MAX_LISTED_TOKENS} entries. Send fewer.", name)
     if len(entries) > _ENTRIES_AT_ONCE and name in ("logit_bias", "stop_token_ids"):
         remaining = iter(entries.items() if isinstance(entries, dict) else entries)
         while part := type(entries)(itertools.islice(remaining, _ENTRIES_AT_ONCE)):
@@ -47,11 +50,14 @@ def _check_entries(name: str, entries: list[Any] | dict[str, Any]) -> None:
 
 
 def check_grammar_size(sources: Iterable[Any], param: str) -> None:
-    """Refuse early what is surely too large. The plugin has to write it out to know its size."""
+    """Refuse a schema or pattern that is certainly too large, by a cheap lower bound.
+
+    The `structured` plugin knows the exact size only after serialising it.
+    """
     parts = itertools.chain.from_iterable(map(walk, sources))
     sizes = (max(len(part) if isinstance(part, str) else count_digits(part), 1) for part in parts)
-    if any(total > MOST_GRAMMAR_BYTES for total in itertools.accumulate(sizes)):
+    if any(total > MAX_GRAMMAR_BYTES for total in itertools.accumulate(sizes)):
         raise RequestError(
-            f"The grammar has too many bytes: the limit is {MOST_GRAMMAR_BYTES}. Shorten it.",
+            f"The grammar has too many bytes: the limit is {MAX_GRAMMAR_BYTES}. Shorten it.",
             param,
         )

@@ -1,6 +1,6 @@
-"""Measuring JSON, as text or parsed, without holding the GIL for long.
+"""Measures JSON, as text or parsed, without holding the GIL for long.
 
-A parser, encoder or validator holds it for a whole call, so their input is measured first.
+A parser, encoder or validator holds the GIL for a whole call, so its input is measured first.
 """
 
 from __future__ import annotations
@@ -14,18 +14,20 @@ _SLICE_BYTES = 1 << 18
 
 
 class Punctuation(NamedTuple):
+    """Counts of JSON's structural characters, which bound the work of parsing it."""
+
     opening_brackets: int
     colons: int
     commas: int
 
 
 def count_punctuation(data: bytes) -> Punctuation:
-    """Count the marks that stand outside the strings of a JSON text."""
+    """Count the brackets, colons and commas outside the strings of a JSON text."""
     counts = np.zeros(256, np.int64)
     is_in_string, carried = False, b""
     for start in range(0, len(data), _SLICE_BYTES):
         part = (carried + data[start : start + _SLICE_BYTES]).replace(b"\\\\", b"")
-        # A last backslash escapes the first byte of the next slice.
+        # A trailing backslash escapes the first byte of the next slice.
         carried = b"\\" if part.endswith(b"\\") else b""
         codes = np.frombuffer(part.replace(b'\\"', b""), np.uint8)
         if codes.size:
@@ -37,10 +39,10 @@ def count_punctuation(data: bytes) -> Punctuation:
 
 
 def count_digits(value: Any) -> int:
-    """Return at most as many characters as a number takes to write, and 0 for anything else."""
+    """Return a lower bound on the characters in a number, and 0 for any other value."""
     if isinstance(value, float):
         return len(repr(value))
-    # Writing an integer out takes time with the square of its length.
+    # Converting an integer to text takes quadratic time, so estimate from its bits.
     return value.bit_length() * 3 // 10 if isinstance(value, int) else 0
 
 

@@ -1,4 +1,4 @@
-"""`truncate_prompt_tokens`, for completions and chat."""
+"""Truncates prompts as `truncate_prompt_tokens` asks, for completions and chat."""
 
 from __future__ import annotations
 
@@ -9,11 +9,12 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator
 
 from bedplate import AsyncEngine
-from bedplate_server.api.errors import ApiError, renaming
+from bedplate_server.api.errors import ApiError, renaming_params
 
-MOST_CHARACTERS = 2_000_000
-"""Of a text that is tokenized whole, whatever the context."""
-MOST_TOKENS = 1_000_000
+MAX_TEXT_CHARACTERS = 2_000_000
+"""The longest text that is tokenized in one call, regardless of the context's length."""
+MAX_PROMPT_TOKENS = 1_000_000
+"""The limit where a prompt need not fit the context: to count, detokenize or truncate it."""
 
 Side = Literal["left", "right"]
 
@@ -29,28 +30,33 @@ TruncationLength = Annotated[int, AfterValidator(_check_length)]
 
 @dataclass(frozen=True)
 class Truncation:
-    most_tokens: int
+    """The length to cut a prompt to, and from which side."""
+
+    max_prompt_len: int
     side: Side
     """The side that loses tokens."""
 
     def cut(self, token_ids: Sequence[int], num_reserved: int = 0) -> Sequence[int]:
-        room = self.most_tokens - num_reserved
+        room = self.max_prompt_len - num_reserved
         return token_ids[-room:] if self.side == "left" else token_ids[:room]
 
     async def cut_text(
         self, engine: AsyncEngine, text: str, add_special_tokens: bool
     ) -> Sequence[int] | None:
-        """Return the tokens that stay, or None if all do. Added ones, such as BOS, always stay."""
-        kept = text[-MOST_CHARACTERS:] if self.side == "left" else text[:MOST_CHARACTERS]
-        with renaming({"text": "prompt"}):
+        """Tokenize and truncate a text, or return None if it fits as it is.
+
+        Tokens that the tokenizer adds, such as BOS, are always kept.
+        """
+        kept = text[-MAX_TEXT_CHARACTERS:] if self.side == "left" else text[:MAX_TEXT_CHARACTERS]
+        with renaming_params({"text": "prompt"}):
             token_ids = await engine.tokenize(kept, add_special_tokens=False)
             before, after = await _added_tokens(engine) if add_special_tokens else ([], [])
         num_added = len(before) + len(after)
-        if len(token_ids) + num_added <= self.most_tokens:
+        if len(token_ids) + num_added <= self.max_prompt_len:
             return None
-        if num_added >= self.most_tokens:
+        if num_added >= self.max_prompt_len:
             raise ApiError(
-                f"A text cut to {self.most_tokens} tokens would hold only special tokens. "
+                f"A text cut to {self.max_prompt_len} tokens would hold only special tokens. "
                 f"Truncate to {num_added + 1} or more.",
                 "truncate_prompt_tokens",
             )

@@ -1,1 +1,1 @@
-"""Requests from one file, and their replies to another."""
+"""`bedplate batch`: runs a JSON Lines file of requests, and writes their replies to another."""

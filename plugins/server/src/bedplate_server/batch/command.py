@@ -1,4 +1,4 @@
-"""`bedplate batch`."""
+"""The `bedplate batch` command."""
 
 from __future__ import annotations
 
@@ -19,21 +19,20 @@ from bedplate.cli import EngineFlags, ModelChecksum
 from bedplate_server.api.backend import Backend
 from bedplate_server.api.errors import ApiError
 from bedplate_server.arguments import ModelName, ServedNames
-from bedplate_server.batch.input import InputFile
-from bedplate_server.batch.lines import Line
-from bedplate_server.batch.origin import Origin, decisive_settings, model_name
+from bedplate_server.batch.input import InputFile, Line
 from bedplate_server.batch.output import OutputFile
-from bedplate_server.batch.requests import Outcome, answer_line, log
-from bedplate_server.batch.window import run_in_order
+from bedplate_server.batch.provenance import Provenance, model_name, result_settings
+from bedplate_server.batch.requests import LineResult, answer_line, log, run_in_order
 
 _INPUT = typer.Option("--input", "-i", metavar="FILE", help="The requests, as JSON Lines.")
 _OUTPUT = typer.Option("--output", "-o", metavar="FILE", help="Where the records go.")
 _RESUME = typer.Option("--resume", help="Keep the output's records, and run the other lines.")
 _OVERWRITE = typer.Option("--overwrite", help="Replace the output if it exists.")
 
-# Finished lines wait behind a long one, and meanwhile others must keep the engine busy.
+# Records are written in order, so finished lines wait behind a slow one. Extra open lines keep the
+# engine busy meanwhile.
 _LINES_PER_SEQUENCE = 4
-_MOST_ERRORS_SHOWN = 10
+_MAX_ERRORS_SHOWN = 10
 
 
 def batch(
@@ -58,8 +57,9 @@ def batch(
             if resume:
                 output.keep_records(lines)
             first = next(lines, None)
-            # Even a finished output is checked against the model, lest it pass for this one's.
-            if first or output.origin:
+            # Check even a finished output against the model, or another model's could pass for this
+            # one's.
+            if first or output.provenance:
                 engine = _start(model, flags, defaults, source, output)
                 rest = chain([first] if first else [], lines)
                 asyncio.run(_run(engine, names or [model], defaults, rest, total, source, output))
@@ -77,14 +77,16 @@ def batch(
 def _start(
     model: str, flags: EngineFlags, defaults: SamplingParams, source: InputFile, output: OutputFile
 ) -> AsyncEngine:
-    """Load the model, and begin the output if the model suits it."""
+    """Load the model, check that any kept records came from it, and start writing the output."""
     checksum = ModelChecksum(model)
     engine = flags.start(model, AsyncEngine)
     try:
         plan = engine.plan
-        origin = Origin(checksum.compute(plan.folder), decisive_settings(plan.config, defaults))
+        provenance = Provenance(
+            checksum.compute(plan.folder), result_settings(plan.config, defaults)
+        )
         source.check()
-        output.begin(origin)
+        output.begin(provenance)
     except BaseException:
         asyncio.run(engine.close())
         raise
@@ -100,6 +102,7 @@ async def _run(
     source: InputFile,
     output: OutputFile,
 ) -> None:
+    """Run the remaining lines and append their records, with a progress bar."""
     bar = rich.progress.Progress(
         rich.progress.BarColumn(),
         rich.progress.MofNCompleteColumn(),
@@ -110,12 +113,12 @@ async def _run(
     )
     task = bar.add_task("", total=total, completed=output.num_records)
 
-    def deliver(outcome: Outcome) -> None:
+    def deliver(result: LineResult) -> None:
         source.check()
-        output.append(outcome)
+        output.append(result)
         bar.advance(task)
-        if isinstance(outcome.reply, ApiError) and output.num_errors <= _MOST_ERRORS_SHOWN:
-            log.warning(f"Line {outcome.line.number}: {outcome.reply}")
+        if isinstance(result.reply, ApiError) and output.num_errors <= _MAX_ERRORS_SHOWN:
+            log.warning(f"Line {result.line.number}: {result.reply}")
 
     async with engine:
         backend = Backend(engine, names, max_queue=None, is_one_caller=True)

@@ -1,25 +1,59 @@
-"""The input file, which must not change while it is being answered."""
+"""Reads the input file's lines, and detects changes to the file during the run."""
 
 from __future__ import annotations
 
+import codecs
 import hashlib
 import io
+import itertools
 import os
 import stat
 from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TextIO
 
 from bedplate import SettingsError
-from bedplate_server.batch.lines import Line, read_lines
+from bedplate_server.api.bodies import MAX_BODY_BYTES
 
 _BLOCK_BYTES = 1 << 20
-# It keeps the bytes as they are, so a line that is not UTF-8 spoils no other.
+# Latin-1 keeps the bytes as they are, so a line that is not UTF-8 spoils no other.
 _ENCODING = "latin-1"
 
 
+@dataclass(frozen=True)
+class Line:
+    """A non-blank line of the input. `number` counts all lines from 1, as an editor does."""
+
+    number: int
+    index: int
+    """How many non-blank lines come before this one."""
+    data: bytes
+    """The line without a byte-order mark or surrounding space, truncated if it is too long."""
+    is_too_long: bool
+
+    @cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(self.data).hexdigest()
+
+
+def _read_lines(file: TextIO) -> Iterator[Line]:
+    """Yield the lines that are not blank, from a file that was opened as Latin-1."""
+    number, indices = 0, itertools.count()
+    while text := file.readline(MAX_BODY_BYTES + 1):
+        number += 1
+        rest = text
+        while rest and not rest.endswith("\n"):
+            rest = file.readline(MAX_BODY_BYTES)
+        is_too_long = len(text.removesuffix("\n")) > MAX_BODY_BYTES
+        data = text.encode("latin-1").removeprefix(codecs.BOM_UTF8).strip()
+        if data or is_too_long:
+            yield Line(number, next(indices), data, is_too_long)
+
+
 class InputFile:
-    """Gives the lines that a file held when it was opened, or those of a pipe as they come."""
+    """A batch's input: the lines that a file had when opened, or a pipe's lines as they come."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -36,7 +70,7 @@ class InputFile:
         self._file.close()
 
     def count_lines(self) -> int | None:
-        """Return None for a pipe, which can be read only once."""
+        """Count the non-blank lines. Returns None for a pipe, which can be read only once."""
         return sum(1 for _ in self.lines()) if self._is_regular else None
 
     def lines(self) -> Iterator[Line]:
@@ -46,21 +80,22 @@ class InputFile:
         else:
             blocks = iter(lambda: os.read(descriptor, io.DEFAULT_BUFFER_SIZE), b"")
         with io.TextIOWrapper(io.BufferedReader(_BlockReader(blocks)), _ENCODING) as text:
-            yield from read_lines(text)
+            yield from _read_lines(text)
 
     def check(self) -> None:
-        """Raise if the file was cut, rewritten or replaced. It is quick while nothing happens."""
+        """Raise if the file was truncated, rewritten or replaced. Cheap while it is unchanged."""
         if not self._is_regular:
             return
         before, now = self._status, self._stat()
-        # Reading it all at each append would take too long. Reading its lines checks them anyway.
+        # Rereading a growing file after each append would be too slow, and its blocks are checked
+        # anyway as lines are read.
         has_grown = now.st_ino == before.st_ino and now.st_size > before.st_size
         if not has_grown and _stamp(now) != _stamp(before):
             self._compare()
         self._status = now
 
     def check_at_end(self) -> None:
-        """Raise unless the file is exactly what was answered."""
+        """Raise unless the file still holds exactly the lines that were run."""
         if not self._is_regular:
             return
         self._compare()
@@ -77,13 +112,14 @@ class InputFile:
             raise self._changed() from None
 
     def _compare(self) -> None:
-        """Open the path anew, since an editor puts another file in the place of the open one."""
+        """Check every block. Reopens the path, since an editor saves by replacing the file."""
         self._stat()
         with self.path.open("rb") as file:
             for _ in self._blocks(file.fileno()):
                 pass
 
     def _blocks(self, descriptor: int) -> Iterator[bytes]:
+        """Yield the file's blocks, and raise if one differs from when it was first read."""
         for offset in range(0, self._size, _BLOCK_BYTES):
             size = min(_BLOCK_BYTES, self._size - offset)
             block = os.pread(descriptor, size, offset)

@@ -1,4 +1,4 @@
-"""The plugin's entry. Every engine imports it, so llguidance waits until a request needs it."""
+"""The plugin's entry point. Every engine imports it, so llguidance is imported on first use."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ manifest = Manifest(contract=1, enforces_tools=True)
 def bedplate_logits_processor(
     params: SamplingParams, sequence: SequenceStart
 ) -> LogitsProcessor | None:
+    """Return a grammar's processor, if the request has structured output or enforced tools."""
     wanted, reply = params.extra.get(NAME), sequence.reply
     if wanted is None and not (reply and reply.needs_grammar):
         return None
@@ -47,10 +48,12 @@ def bedplate_logits_processor(
 
 
 def _has_parts(reply: ReplySpec) -> bool:
+    """Return whether a reply may hold more than bare content: calls, reasoning or a wrapper."""
     return bool(reply.tools or reply.format.reasoning) or reply.format.content != ("$content",)
 
 
 def _check_can_end(params: SamplingParams, sequence: SequenceStart, noun: str) -> None:
+    """Refuse sampling parameters that would keep the sequence from ending with its grammar."""
     if params.min_tokens:
         raise RequestError(
             f"min_tokens cannot go with {noun}, whose grammar decides where the answer ends. "

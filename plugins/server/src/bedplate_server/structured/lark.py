@@ -1,8 +1,11 @@
 """Builds a grammar in llguidance's dialect of Lark.
 
-llguidance's lexer is greedy and never backs up: a terminal ends only where no terminal beside it
-can go on. So alternatives that begin alike are written as whole terminals, with any whitespace at
-their start.
+llguidance's lexer is greedy and never backtracks: a terminal ends only where no competing terminal
+can go on. So alternatives with a common prefix are each written as one whole terminal, which
+includes any leading whitespace.
+
+"The parser" here and in the neighbouring modules is the engine's reply parser. A "marker" is a
+token that structures a reply, such as `<tool_call>`.
 """
 
 from __future__ import annotations
@@ -12,26 +15,26 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-MOST_WHITESPACE = 8
+MAX_WHITESPACE = 8
 
 MARKER_BYTE = 0xFE
-"""No UTF-8 text has it. To a reply's grammar, a marker token is this byte and a number."""
+"""A byte that UTF-8 never has. A reply's grammar sees a marker token as this byte and a number."""
 
 # With forcing, a literal that spells a special token would be generated as that token.
 HEADER = '%llguidance {"no_forcing": true}\n'
 
 _BLANK = r"[ \n\r\t]"
-_JSON_STYLE = {"whitespace_pattern": f"{_BLANK}{{1,{MOST_WHITESPACE}}}"}
+_JSON_STYLE = {"whitespace_pattern": f"{_BLANK}{{1,{MAX_WHITESPACE}}}"}
 
-SPACE = f"/{_BLANK}{{0,{MOST_WHITESPACE}}}/"
-SOME_SPACE = f"/{_BLANK}{{1,{MOST_WHITESPACE}}}/"
+SPACE = f"/{_BLANK}{{0,{MAX_WHITESPACE}}}/"
+SOME_SPACE = f"/{_BLANK}{{1,{MAX_WHITESPACE}}}/"
 ANY_SPACE = r"/(?u:[\s\x1c-\x1f]*)/"
-"""All that the parser takes for whitespace."""
+"""Any run of the characters that the parser treats as whitespace."""
 TEXT = "/(?su:.*)/"
 ANYTHING = rf"/((?su:.)|\x{MARKER_BYTE:X}...)*/"
-"""Text and markers."""
+"""Any mix of text and markers."""
 BYTES = "/(?s:.*)/"
-"""For what is excluded: llguidance sees at once, and with no search, that nothing gets past it."""
+"""Any bytes. Used in exclusions, where llguidance sees without a search that it matches all."""
 NOTHING = '("a" & "b")'
 
 
@@ -58,6 +61,7 @@ def all_of(conditions: Iterable[str]) -> str:
 
 
 def without(expression: str, excluded: Iterable[str]) -> str:
+    """Return an expression for what matches `expression` but none of `excluded`."""
     excluded = list(excluded)
     return all_of([expression, f"~{any_of(excluded)}"]) if excluded else expression
 
@@ -70,7 +74,7 @@ def json_rule(schema: Any) -> str:
 
 
 class Lark:
-    """The rules and terminals of a reply's grammar. Equal bodies share one name."""
+    """Collects the rules and terminals of a grammar. Equal bodies share one name."""
 
     def __init__(self, markers: Iterable[str]) -> None:
         self._markers = {text: index for index, text in enumerate(markers)}
@@ -81,9 +85,11 @@ class Lark:
         self._count = 0
 
     def terminal(self, *parts: str) -> str:
+        """Define a terminal that is `parts` in sequence, and return its name."""
         return self._name("T", parts)
 
     def rule(self, *parts: str) -> str:
+        """Define a rule that is `parts` in sequence, and return its name."""
         return self._name("r", parts)
 
     def reserve(self) -> str:
@@ -98,7 +104,7 @@ class Lark:
         return self._marker.search(text) is not None
 
     def exact(self, text: str) -> str:
-        """Return an expression for a format's text, in which markers are tokens."""
+        """Return an expression for exactly this text, with its markers as tokens."""
         pieces = [
             rf"/\x{MARKER_BYTE:X}{self._markers[piece]:03d}/" if at % 2 else quote(piece)
             for at, piece in enumerate(self._marker.split(text))
@@ -107,20 +113,24 @@ class Lark:
         return " ".join(pieces)
 
     def spaced(self, text: str) -> str:
-        """Return an expression for a format's text, in which whitespace may vary a little."""
+        """Like `exact`, but each run of whitespace may vary a little."""
         runs = re.split(r"(?<=\w)\s+(?=\w)", text)
         return f" {SOME_SPACE} ".join(self._with_spaces(run, SPACE) for run in runs)
 
-    def as_read(self, text: str) -> str:
-        """Return an expression for all that the parser takes for a format's text."""
+    def as_parsed(self, text: str) -> str:
+        """Like `exact`, but with all the whitespace that the parser tolerates."""
         return self._with_spaces(text.strip(), ANY_SPACE)
 
     def write(self, start: str) -> str:
+        """Return the grammar's text, with `start` as the body of its start rule."""
         options = '%llguidance {"allow_invalid_utf8": true}\n'
         return HEADER + options + "\n".join([f"start: {start}", *self._lines])
 
     def _name(self, prefix: str, parts: Iterable[str]) -> str:
-        """An empty body gets an empty name, which stands for no text in any sequence."""
+        """Define a body once and return its name.
+
+        An empty body has the name "", which adds nothing.
+        """
         body = " ".join(parts).strip()
         if body and (prefix, body) not in self._names:
             self._count += 1

@@ -1,4 +1,4 @@
-"""Compiled grammars, kept for the requests that bring the same one."""
+"""Checks and compiles grammars with llguidance, and caches the results."""
 
 from __future__ import annotations
 
@@ -18,31 +18,32 @@ from bedplate_server.structured.shapes import TOO_COMPLEX, SchemaError
 # llguidance quotes the grammar that we wrote, and its positions mean nothing in the caller's text.
 _OUR_GRAMMAR = re.compile(r"^at \d+\(\d+\): |^ *\d* \|.*$|^ *\^+$", re.MULTILINE)
 
-_MOST_WRITTEN_CHARACTERS = 8 << 20
+_MAX_WRITTEN_CHARACTERS = 8 << 20
 
 SUBJECTS = {"extra": "The structured output's schema or pattern", "tools": "A tool's schema"}
 
 
 @dataclass(frozen=True)
 class Matcher:
-    """One sequence's place in a grammar."""
+    """One sequence's position in a compiled grammar."""
 
     state: LLMatcher
-    phantom_end: int
-    """The token that `state` allows where the text may end. The model knows nothing of it."""
+    dummy_eos: int
+    """The token that `state` allows where the text may end. It is not one of the model's."""
 
 
 def new_matcher(grammar: str, vocabulary: LLTokenizer, cache_salt: str | None) -> Matcher:
-    """The grammar must have been `checked`. Any other fault shows in the matcher's state.
+    """Return a matcher at the start of a grammar, which must have been `checked`.
 
-    The salt is part of each cache's key, or a quick start would give away another's schema.
+    Any remaining fault shows as an error in the matcher's state. The salt is part of every cache
+    key, or a fast start would reveal that another client had sent the same schema.
     """
     return Matcher(_compile(grammar, vocabulary, cache_salt).deep_copy(), vocabulary.eos_token)
 
 
 def checked(grammar: str, cache_salt: str | None) -> str:
-    """Return a grammar once it has passed its trial."""
-    if len(grammar) > _MOST_WRITTEN_CHARACTERS:
+    """Return the grammar if it compiles in a trial process, and otherwise raise `SchemaError`."""
+    if len(grammar) > _MAX_WRITTEN_CHARACTERS:
         raise SchemaError(TOO_COMPLEX)
     if fault := _find_fault(grammar, cache_salt):
         raise SchemaError(fault)
@@ -50,6 +51,7 @@ def checked(grammar: str, cache_salt: str | None) -> str:
 
 
 def explain_fault(fault: str) -> str:
+    """Reword an error of llguidance for the client."""
     if "NoExtensionBias" in fault:
         return "no text matches it"
     fault = fault.replace("anyOf is empty", "an enum or an anyOf has no member that fits")
@@ -75,7 +77,7 @@ def _find_fault(grammar: str, cache_salt: str | None) -> str:
         raise RuntimeError(f"Trying the grammar failed: {done.stderr.decode(errors='replace')}")
     if done.returncode:
         return (
-            f"{TOO_COMPLEX} to compile in {trial.MOST_SECONDS} s and "
-            f"{trial.MOST_BYTES >> 20} MiB, or its references nest too deep"
+            f"{TOO_COMPLEX} to compile in {trial.MAX_SECONDS} s and "
+            f"{trial.MAX_BYTES >> 20} MiB, or its references nest too deep"
         )
     return explain_fault(done.stdout.decode())

@@ -1,4 +1,8 @@
-"""Rules for a call's arguments in the notations where strings are raw: tagged, and quoted."""
+"""Grammar rules for tool arguments in the two notations that are not JSON.
+
+Both write strings raw, without escapes: one puts each argument in a tag, and the other puts strings
+between quote markers.
+"""
 
 from __future__ import annotations
 
@@ -25,17 +29,17 @@ from bedplate_server.structured.lark import (
 from bedplate_server.structured.schemas import CleanSchema, refuse_keyword
 from bedplate_server.structured.shapes import Schema, SchemaError, Shape
 
-_MOST_TRACKED_KEYS = 64  # the bits of a rule's parameter
-_MOST_KEY_LENGTH = 64
+_MAX_TRACKED_KEYS = 64  # A parametric rule's parameter has 64 bits.
+_MAX_KEY_LENGTH = 64
 _BARE_KEY = r"[\w$@./-]+"
 _INTEGER = "-?(0|[1-9][0-9]{0,14})"
 _LARGEST_INTEGER = 10**15
 _NUMBERS = ("integer", "number")
 _BOUNDS = ("minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum")
-_BEYOND_KEYS = ("patternProperties", "minProperties", "maxProperties", "enum", "const")
+_WHOLE_OBJECT_KEYWORDS = ("patternProperties", "minProperties", "maxProperties", "enum", "const")
 
 # The raw text that the parser may read as each type.
-_READ_AS = {
+_PARSED_AS = {
     "null": f'("null" | "None") {ANY_SPACE}',
     "boolean": f'("true" | "false" | "True" | "False") {ANY_SPACE}',
     "integer": f"/-?(0|[1-9][0-9]*)/ {ANY_SPACE}",
@@ -46,6 +50,8 @@ _READ_AS = {
 
 
 class _Notation:
+    """Base of the writers of one tool's argument rules."""
+
     def __init__(self, lark: Lark, schema: CleanSchema) -> None:
         self._lark = lark
         self._schema = schema
@@ -55,8 +61,8 @@ class _Notation:
         schema = {"anyOf": [shape.schema for shape in shapes]}
         return self._lark.rule(json_rule(self._shapes.standalone(schema)))
 
-    def _lacking(self, text: str, end: str) -> str:
-        """Return an expression for those of `text` that do not have their `end` inside them."""
+    def _without_end(self, text: str, end: str) -> str:
+        """Return the expression `text`, without the strings that contain the delimiter `end`."""
         return without(
             text, [] if self._lark.has_marker(end) else [f"{BYTES} {quote(end)} {BYTES}"]
         )
@@ -64,9 +70,9 @@ class _Notation:
     def _members(
         self, shape: Shape, write: Callable[[str | None], str | None], separator: str = ""
     ) -> str | None:
-        """Return a rule for an object's members, in any order, or None if there can be none.
+        """Return a rule for an object's members in any order, or None if no object fits.
 
-        `write` returns the rule of one member, or with None that of any whose key is not listed.
+        `write(key)` returns one member's rule, and `write(None)` the rule for an unlisted key.
         """
         required = shape.required
         self._shapes.spend(len(keys := list(dict.fromkeys([*required, *shape.keys]))))
@@ -74,11 +80,11 @@ class _Notation:
         if not rules.keys() >= set(required):
             return None
         # Each key has a bit, which is set once it is written. The required ones have the lowest.
-        ordered, num_tracked = list(rules.values()), max(len(required), _MOST_TRACKED_KEYS)
+        ordered, num_tracked = list(rules.values()), max(len(required), _MAX_TRACKED_KEYS)
         tracked = ordered[:num_tracked]
         untracked = [*ordered[num_tracked:], *filter(None, [write(None)])]
         more = f"({separator} {any_of(untracked)})*" if untracked else ""
-        if len(required) > _MOST_TRACKED_KEYS:
+        if len(required) > _MAX_TRACKED_KEYS:
             return self._lark.rule(f" {separator} ".join(tracked), more)
         if not tracked:
             return self._lark.rule(f"({any_of(untracked)} {more})?" if untracked else '""')
@@ -96,8 +102,8 @@ class _Notation:
         return self._lark.rule(f"{member}::0", "" if required else '| ""')
 
 
-class Tagged(_Notation):
-    """Each argument stands in a tag of its own: a string bare, and any other value as JSON."""
+class TaggedArguments(_Notation):
+    """Arguments that each have a tag of their own: a string raw, and any other value as JSON."""
 
     def __init__(self, lark: Lark, schema: CleanSchema, tool: Tool, pattern: str) -> None:
         super().__init__(lark, schema)
@@ -113,7 +119,7 @@ class Tagged(_Notation):
         return self._lark.rule(any_of(rules))
 
     def _object(self, shape: Shape) -> str | None:
-        for keyword in _BEYOND_KEYS:
+        for keyword in _WHOLE_OBJECT_KEYWORDS:
             if shape.each(keyword) and self._schema.is_strict:
                 raise refuse_keyword(keyword, " on arguments that stand in this model's tags")
         has_patterns = bool(shape.each("patternProperties"))
@@ -129,7 +135,7 @@ class Tagged(_Notation):
         return self._members(shape, write)
 
     def _parameter(self, key: str, types: Collection[str], schema: Schema) -> str | None:
-        """`types` are those by which the parser reads the value."""
+        """Return the rule for one argument's tag. The parser reads the value as one of `types`."""
         lark, shapes = self._lark, self._shapes.of(schema)
         strings = [shape for shape in shapes if shape.type == "string"]
         others = [shape for shape in shapes if shape.type != "string"]
@@ -137,7 +143,7 @@ class Tagged(_Notation):
         before_value = f"{lark.spaced(last.rstrip())} {lark.exact(last[len(last.rstrip()) :])}"
         head = f"{SPACE} {lark.spaced(self._opening.lstrip())} {key}"
         ways = []
-        if len(self._middles) > 1:  # The model says which it writes.
+        if len(self._middles) > 1:  # The tag says whether its value is a string.
             head += f" {lark.spaced(self._middles[0])}"
             if strings:
                 ways.append(
@@ -153,13 +159,19 @@ class Tagged(_Notation):
     def _bare_values(
         self, strings: list[Shape], others: list[Shape], types: Collection[str], *, is_free: bool
     ) -> Iterator[str]:
+        """Yield the alternatives for a value whose tag does not say whether it is a string.
+
+        Strings that the parser would read as another type are excluded.
+        """
         if strings and (is_free or set(types) == {"string"}):
             yield self._raw(strings)
             return
-        misread = [_READ_AS[name] for name in _READ_AS if name in types or "string" not in types]
+        misread = [
+            _PARSED_AS[name] for name in _PARSED_AS if name in types or "string" not in types
+        ]
         # A raw string would swallow the end of a number, unless that is in a terminal like its own.
         words, rest = [], []
-        for shape in (shape for shape in others if _is_read(shape, types)):
+        for shape in (shape for shape in others if _is_parsed_as_json(shape, types)):
             if (word := _word(shape)) and (strings or shape.type not in _NUMBERS):
                 words.append(word)
             else:
@@ -177,15 +189,19 @@ class Tagged(_Notation):
         return f"{self._json(shapes)} {self._lark.terminal(self._lark.exact(self._closing))}"
 
     def _raw(self, strings: list[Shape], misread: str = "") -> str:
+        """Return a terminal for a raw string and its closing tag, excluding `misread`."""
         lark, text = self._lark, any_of(map(_raw_string, strings))
-        # The parser does without the padding before the tag, and so may text that is free.
+        # The parser does not need the padding before the tag, so unconstrained text may omit it.
         closing = self._closing if all(shape.parts for shape in strings) else self._tag
-        value = without(self._lacking(text, self._tag), [misread] if misread else [])
+        value = without(self._without_end(text, self._tag), [misread] if misread else [])
         return lark.terminal(value, lark.exact(closing))
 
 
-class Quoted(_Notation):
-    """Like JSON, with bare keys and a marker around raw strings. JSON itself may stand in it."""
+class QuotedArguments(_Notation):
+    """Arguments like JSON, but with bare keys and raw strings between quote markers.
+
+    The parser also accepts plain JSON values, which are used for what this cannot express.
+    """
 
     def __init__(self, lark: Lark, schema: CleanSchema, quote: str) -> None:
         super().__init__(lark, schema)
@@ -198,7 +214,7 @@ class Quoted(_Notation):
         return rule
 
     def _value(self, schema: Schema) -> str | None:
-        """Return the rule of a schema's values, or None if it has none."""
+        """Return the rule for the values that fit a schema, or None if none does."""
         if (key := json.dumps(schema)) not in self._rules:
             self._shapes.spend(len(key) // 64)
             name = self._rules[key] = self._lark.reserve()
@@ -217,14 +233,14 @@ class Quoted(_Notation):
                 return self._listed_arrays(shape, values)
             if values is None:
                 return self._array(shape)
-        if shape.type == "object" and not any(map(shape.each, _BEYOND_KEYS)):
+        if shape.type == "object" and not any(map(shape.each, _WHOLE_OBJECT_KEYWORDS)):
             members = self._members(shape, lambda key: self._member(shape, key), '","')
             return members and f'"{{" {members} "}}"'
         return self._json([shape])
 
     def _string(self, text: str) -> str:
         mark = self._lark.exact(self._quote)
-        return f"{mark} {self._lacking(text, self._quote)} {mark}"
+        return f"{mark} {self._without_end(text, self._quote)} {mark}"
 
     def _member(self, shape: Shape, key: str | None) -> str | None:
         if not (value := self._value(shape.member(key))):
@@ -255,6 +271,7 @@ class Quoted(_Notation):
         return f'"[" {rest} "]"'
 
     def _listed_arrays(self, shape: Shape, values: list[list[str]]) -> str | None:
+        """Return an expression for an `enum` or `const` of arrays of strings."""
         rest = [{k: part[k] for k in part if k not in ("enum", "const")} for part in shape.parts]
         ways = []
         for value in values:
@@ -265,6 +282,7 @@ class Quoted(_Notation):
 
 
 def _raw_string(shape: Shape) -> str:
+    """Return an expression for the unescaped strings that fit a shape."""
     conditions = [patterns.containing(pattern) for pattern in shape.each("pattern")]
     conditions += [patterns.matching(patterns.FORMATS[name]) for name in shape.each("format")]
     if (values := shape.values) is not None:
@@ -278,19 +296,20 @@ def _raw_string(shape: Shape) -> str:
 
 
 def _other_key(shape: Shape, character: str = _BARE_KEY[:-1]) -> str:
-    any_key = patterns.matching(f"{character}{{1,{_MOST_KEY_LENGTH}}}", use_ascii="w")
+    """Return an expression for any key that the shape does not list."""
+    any_key = patterns.matching(f"{character}{{1,{_MAX_KEY_LENGTH}}}", use_ascii="w")
     return without(any_key, map(quote, shape.keys))
 
 
-def _is_read(shape: Shape, types: Collection[str]) -> bool:
-    """Whether the parser takes this shape's JSON for more than a string."""
+def _is_parsed_as_json(shape: Shape, types: Collection[str]) -> bool:
+    """Return whether the parser reads this shape's values as JSON, rather than as strings."""
     kinds = {shape.type, "number"} if shape.type == "integer" else {shape.type}
     is_whole = shape.values is not None and all(type(value) is int for value in shape.values)
     return "string" not in types or not kinds.union(["integer"] * is_whole).isdisjoint(types)
 
 
 def _word(shape: Shape) -> str | None:
-    """Return an expression for a shape's JSON, if it is a word that needs no range worked out."""
+    """Return an expression for a simple scalar, or None for a container or a constrained number."""
     if shape.type in ("array", "object") or shape.each("multipleOf"):
         return None
     is_bounded = any(

@@ -1,4 +1,4 @@
-"""JSON Schema's `pattern` and `format`, as regexes that llguidance can follow."""
+"""Turns JSON Schema's `pattern` and `format` into regexes that llguidance supports."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ NATIVE_FORMATS = {
     "uuid": _uuid(_HEX, _HEX),
     "uri": _URI,
 }
-"""The formats that llguidance knows in JSON. Raw strings need them spelt out."""
+"""The formats that llguidance supports in JSON. Raw strings need these regexes for them."""
 
 FORMATS = {
     **NATIVE_FORMATS,
@@ -67,10 +67,10 @@ FORMATS = {
 }
 
 FREE_FORMATS = frozenset(["path", "file-path", "directory-path", "binary", "password", "unknown"])
-"""They say what a string is for, and any text will do."""
+"""Formats that only say what a string is for, so any text fits them."""
 
 # The look-aheads that start pydantic's pattern for a Decimal and zod's for an email address, each
-# with a pattern that asks the same.
+# with an equivalent plain pattern.
 _LOOK_AHEADS = {
     r"(?!^[-+.]*$)": r"[^-+.]",
     r"(?!\.)": r"^[^.]|^$",
@@ -81,7 +81,7 @@ _NOT_REGULAR = re.compile(r"\\[1-9kbB]|\(\?<?[=!]")
 
 
 def split_look_aheads(pattern: str) -> list[str] | None:
-    """Return patterns without look-around that together ask the same, or None if it cannot."""
+    """Return plain patterns that together equal `pattern`, or None if it is not regular."""
     others = []
     for look_ahead, same in _LOOK_AHEADS.items():
         if pattern.startswith(f"^{look_ahead}") and len(_branches(pattern)) == 1:

@@ -1,14 +1,15 @@
-"""Rewrites a caller's JSON schema in the keywords that a grammar can enforce."""
+"""Rewrites a client's JSON schema to use only the keywords that a grammar can enforce."""
 
 from __future__ import annotations
 
 import itertools
 import reprlib
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
+from urllib.parse import unquote, urljoin
 
 from bedplate_server.structured import patterns
-from bedplate_server.structured.references import References
 from bedplate_server.structured.shapes import (
     DEFS,
     TYPES,
@@ -20,7 +21,7 @@ from bedplate_server.structured.shapes import (
     Shapes,
 )
 
-_MOST_UNIQUE_VALUES = 5  # All their orders are listed.
+_MAX_UNIQUE_VALUES = 5  # `uniqueItems` is enforced by listing every permutation.
 
 
 def _is_count(value: Any) -> bool:
@@ -66,7 +67,7 @@ _UNENFORCEABLE = frozenset(
     ]
 )
 # llguidance enforces these only in some cases, which it alone can tell.
-_DOUBTFUL = ("multipleOf", "minProperties", "maxProperties")
+_PARTLY_SUPPORTED = ("multipleOf", "minProperties", "maxProperties")
 
 
 def refuse_keyword(keyword: str, detail: str = "") -> SchemaError:
@@ -78,17 +79,18 @@ def refuse_keyword(keyword: str, detail: str = "") -> SchemaError:
 class CleanSchema:
     """A schema without annotations, whose references all point into one flat `$defs`.
 
-    Whatever fits it fits the original, except for keywords that cannot be enforced. Those are
-    refused if `is_strict`, and otherwise left out. `is_cautious` also leaves out the doubtful ones.
+    A value that fits it fits the original, except for keywords that cannot be enforced. Those are
+    refused if `is_strict`, and otherwise dropped. `is_relaxed` also drops patterns and the keywords
+    that llguidance supports only in part, for a second try after it refused the schema.
     """
 
     def __init__(
-        self, schema: Node, budget: Budget, *, is_strict: bool, is_cautious: bool = False
+        self, schema: Node, budget: Budget, *, is_strict: bool, is_relaxed: bool = False
     ) -> None:
         self.is_strict = is_strict
-        self._is_cautious = is_cautious
+        self._is_relaxed = is_relaxed
         self.shapes = Shapes(budget)
-        self._references = References(schema)
+        self._references = _References(schema)
         self._nodes: list[Node] = []
         self._names: dict[int, str] = {}
         self._pending: list[Any] = []
@@ -107,17 +109,18 @@ class CleanSchema:
 
     @property
     def whole(self) -> Node:
+        """The root schema together with its `$defs`."""
         return {**self.root, "$defs": self.shapes.defs} if self.shapes.defs else self.root
 
     def close_objects(self) -> None:
-        """Forbid other keys wherever properties are listed and nothing is said of the rest."""
+        """Forbid extra keys in objects that list properties and say nothing about others."""
         combined: set[int] = set()  # Closing these one by one would forbid each other's keys.
         wholes = []
         for node in self._nodes:
             factors = [key for key in ("$ref", "anyOf") if key in node] + node.get("allOf", [])
             has_own = "properties" in node or "required" in node
             if has_own or len(factors) > 1:
-                wholes.append((node, parts := list(self.shapes.in_place(node))))
+                wholes.append((node, parts := list(self.shapes.subschemas(node))))
                 combined.update(map(id, parts[1:]))
         for node, parts in wholes:
             opening = (
@@ -138,6 +141,7 @@ class CleanSchema:
                 node["additionalProperties"] = False
 
     def _leave_out(self, keyword: str, detail: str = "") -> None:
+        """Note that a keyword is dropped, which is an error in a strict schema."""
         if self.is_strict:
             raise refuse_keyword(keyword, detail)
 
@@ -154,7 +158,7 @@ class CleanSchema:
                 if (keyword, value) == ("not", {}):  # zod's way to write `false`
                     return {"enum": []}
                 self._leave_out(keyword)
-            elif _asks_nothing(keyword, value) or (self._is_cautious and keyword in _DOUBTFUL):
+            elif _is_ignored(keyword, value) or (self._is_relaxed and keyword in _PARTLY_SUPPORTED):
                 continue
             elif not _CHECKS[keyword](value):
                 raise SchemaError(f"its {keyword} cannot be {reprlib.repr(value)}")
@@ -173,17 +177,19 @@ class CleanSchema:
         return node
 
     def _name(self, target: Any) -> str:
+        """Return a reference target's name in `$defs`, and queue it for cleaning if it is new."""
         if id(target) not in self._names:
             self._names[id(target)] = f"d{len(self._names)}"
             self._pending.append(target)
         return self._names[id(target)]
 
     def _rewrite_patterns(self, node: Node, original: Node) -> None:
+        """Turn `pattern` and unsupported formats into regexes that llguidance accepts."""
         found: list[str] = []
         if (pattern := node.pop("pattern", None)) is not None:
             if (regular := patterns.split_look_aheads(pattern)) is None:
                 self._leave_out("pattern", " with look-around or a back-reference")
-            elif not (self._is_cautious and patterns.is_valid(pattern)):
+            elif not (self._is_relaxed and patterns.is_valid(pattern)):
                 found += regular
         name = node.get("format")
         if name is not None and name not in patterns.NATIVE_FORMATS:
@@ -201,13 +207,14 @@ class CleanSchema:
         if found[1:]:
             node["allOf"] = [*node.get("allOf", []), *({"pattern": each} for each in found[1:])]
         keys = node.get("patternProperties", {})
-        if keys and self._is_cautious and all(map(patterns.is_valid, keys)):
+        if keys and self._is_relaxed and all(map(patterns.is_valid, keys)):
             schemas = [*node.pop("patternProperties").values()]
             node["additionalProperties"] = {
                 "anyOf": [*schemas, node.get("additionalProperties", True)]
             }
 
     def _rewrite_property_names(self, node: Node) -> bool:
+        """Replace `propertyNames` by listed keys or a pattern. Return whether that worked."""
         shapes = [s for s in self.shapes.of(node.pop("propertyNames")) if s.type == "string"]
         if any(not shape.parts for shape in shapes):
             return True
@@ -224,10 +231,11 @@ class CleanSchema:
         return True
 
     def _rewrite_unique_items(self, node: Node) -> bool:
+        """Replace `uniqueItems` by an enum of all valid arrays. Return whether that worked."""
         if not node.pop("uniqueItems") or node.get("maxItems", 2) < 2:
             return True
         values = _listed_values(self.shapes.of(node.get("items", True)))
-        if values is None or len(values) > _MOST_UNIQUE_VALUES:
+        if values is None or len(values) > _MAX_UNIQUE_VALUES:
             return False
         if node.get("type") != "array" or node.keys() & {"prefixItems", "enum"}:
             return False
@@ -236,7 +244,7 @@ class CleanSchema:
         return True
 
     def _rewrite_one_of(self, node: Node) -> bool:
-        """Make it `anyOf`, which is the same if no value fits two branches."""
+        """Replace `oneOf` by `anyOf`. Return whether they are equal: no value fits two branches."""
         branches = node.pop("oneOf")
         choices = [self.shapes.of({"allOf": [node, branch]}) for branch in branches]
         if "anyOf" in node:
@@ -255,21 +263,65 @@ class CleanSchema:
             if tag is None:
                 return False
             tags.add(tag)
-        for part in self.shapes.in_place({"anyOf": branches}):
+        for part in self.shapes.subschemas({"anyOf": branches}):
             if missing := sorted(tags & part.get("properties", {}).keys()):
                 part["required"] = list(dict.fromkeys(part.get("required", []) + missing))
         return True
 
 
-def _asks_nothing(keyword: str, value: Any) -> bool:
-    """Some clients send null for what is unset, and people write `"required": true` on a string."""
+class _References:
+    """Resolves a schema's `$ref`s, by JSON pointer, `$id` or `$anchor`. Nothing is fetched."""
+
+    def __init__(self, root: Node) -> None:
+        self._bases: dict[int, str] = {}
+        self._named: dict[str, Node] = {"https://schema.invalid/": root}
+        pending: list[tuple[Any, str]] = [(root, next(iter(self._named)))]
+        while pending:
+            node, base = pending.pop()
+            if isinstance(node, dict):
+                if isinstance(name := node.get("$id", node.get("id")), str):
+                    base, anchor = _join(base, name)
+                    self._named.setdefault(f"{base}#{anchor}" if anchor else base, node)
+                if isinstance(name := node.get("$anchor"), str):
+                    self._named[f"{base}#{name}"] = node
+                self._bases[id(node)] = base
+                pending += [(each, base) for each in node.values()]
+            elif isinstance(node, list):
+                pending += [(each, base) for each in node]
+
+    def follow(self, node: Node) -> Any:
+        """Return the target of a node's `$ref`, which must be within the root."""
+        base, fragment = _join(self._bases[id(node)], node["$ref"])
+        with suppress(LookupError, TypeError, ValueError):
+            if fragment and not fragment.startswith("/"):
+                return self._named[f"{base}#{fragment}"]
+            target: Any = self._named[base]
+            for step in fragment.split("/")[1:]:
+                key = step.replace("~1", "/").replace("~0", "~")
+                target = target[int(key) if isinstance(target, list) else key]
+            return target
+        raise SchemaError(f"its $ref {reprlib.repr(node['$ref'])} points to nothing in it")
+
+
+def _join(base: str, reference: str) -> tuple[str, str]:
+    path, _, fragment = reference.partition("#")
+    with suppress(ValueError):
+        path = urljoin(base, path)
+    return path, unquote(fragment)
+
+
+def _is_ignored(keyword: str, value: Any) -> bool:
+    """Return whether a keyword constrains nothing: an annotation, or a tolerated mistake.
+
+    Some clients send null for what is unset, and people write `"required": true` on a string.
+    """
     if keyword not in _CHECKS:
         return True
     return (value is None and keyword != "const") or (keyword == "required" and type(value) is bool)
 
 
 def _with_prefix_items(schema: Node) -> Node:
-    """Return a schema with a tuple of the older drafts written as the newest has it."""
+    """Rewrite the older drafts' tuple form, a list in `items`, as `prefixItems`."""
     if not isinstance(schema.get("items"), list):
         return schema
     names = {"items": "prefixItems", "additionalItems": "items"}
@@ -277,7 +329,7 @@ def _with_prefix_items(schema: Node) -> Node:
 
 
 def _listed_values(shapes: list[Shape]) -> list[Any] | None:
-    """Return the strings and numbers that fit, if they are listed and nothing else is asked."""
+    """Return the strings and numbers that fit, if the shapes are plain enums. Otherwise None."""
     values = []
     for shape in shapes:
         is_only_listed = all(part.keys() <= {"enum", "const"} for part in shape.parts)
@@ -290,6 +342,7 @@ def _listed_values(shapes: list[Shape]) -> list[Any] | None:
 
 
 def _as_one_pattern(shape: Shape) -> str | None:
+    """Return a string shape's only constraint as a regex, or None if it is not that simple."""
     if shape.values is not None:
         return None
     found = shape.each("pattern") + [f"^({patterns.FORMATS[n]})$" for n in shape.each("format")]

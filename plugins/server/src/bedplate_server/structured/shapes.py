@@ -1,4 +1,4 @@
-"""Takes a cleaned schema apart into its alternatives, each of one JSON type."""
+"""Splits a cleaned schema into its alternatives, called shapes, each of one JSON type."""
 
 from __future__ import annotations
 
@@ -16,25 +16,26 @@ DEFS = "#/$defs/"
 TOO_COMPLEX = "it is too complex"
 
 _APPLICATORS = ("$ref", "allOf", "anyOf", "oneOf")
-_MOST_STEPS = 500_000
-_MOST_PROOF_DEPTH = 4
+_MAX_STEPS = 500_000
+_MAX_PROOF_DEPTH = 4
 
 
 class SchemaError(ValueError):
-    """A schema cannot be used. The message says why, as a clause."""
+    """A schema cannot be used. The message is a clause, for the caller to put in a sentence."""
 
     @property
     def is_too_complex(self) -> bool:
         return str(self).startswith(TOO_COMPLEX)
 
     @property
-    def may_pass_with_less(self) -> bool:
-        """Whether to try again without the doubtful keywords. What nothing fits stays refused."""
+    def may_pass_relaxed(self) -> bool:
+        """Whether to retry with a relaxed schema. An unsatisfiable or huge one stays refused."""
         return not (self.is_too_complex or "Unsatisfiable" in str(self))
 
 
 @contextmanager
 def limit_nesting() -> Iterator[None]:
+    """Turn a `RecursionError` into a `SchemaError`."""
     try:
         yield
     except RecursionError:
@@ -46,15 +47,18 @@ def type_of(value: Any) -> str:
     return "null" if value is None else kinds.get(type(value), "number")
 
 
-def both(schemas: list[Schema]) -> Schema:
-    """Return a schema that asks all that these ask."""
+def _intersect(schemas: list[Schema]) -> Schema:
+    """Return a schema for the values that fit all of `schemas`."""
     asking = [schema for schema in schemas if schema not in (True, {})]
     return {"allOf": asking} if len(asking) > 1 else next(iter(asking), True)
 
 
 @dataclass(frozen=True)
 class Shape:
-    """The values of one type that fit all of `parts`, which have no references or unions on top."""
+    """One alternative of a schema: the values of one JSON type that fit all of `parts`.
+
+    The parts have no `$ref`, `allOf`, `anyOf` or `oneOf` at their top level.
+    """
 
     type: str
     parts: tuple[Node, ...] = ()
@@ -64,6 +68,7 @@ class Shape:
         return [part[keyword] for part in self.parts if keyword in part]
 
     def bounds(self, lower: str, upper: str) -> tuple[int, int | None]:
+        """Return the tightest values of a pair of keywords, such as `minItems` and `maxItems`."""
         return max(self.each(lower), default=0), min(self.each(upper), default=None)
 
     @property
@@ -72,7 +77,7 @@ class Shape:
 
     @cached_property
     def values(self) -> list[Any] | None:
-        """The only values that it may have, or None if it does not list them."""
+        """The values that `enum` and `const` allow, or None if the shape has neither."""
         lists = [[value] for value in self.each("const")] + self.each("enum")
         if not lists:
             return None
@@ -93,8 +98,8 @@ class Shape:
         return dict.fromkeys(listed + self.required).keys()
 
     def member(self, key: str | None) -> Schema:
-        """Return the schema of a property, or with None that of any which is not listed."""
-        return both(
+        """Return the schema of the property `key`, or of any unlisted property if it is None."""
+        return _intersect(
             [
                 part.get("properties", {}).get(key, part.get("additionalProperties", True))
                 for part in self.parts
@@ -102,11 +107,12 @@ class Shape:
         )
 
     def item(self, index: int) -> Schema:
+        """Return the schema of an array's item at `index`."""
         schemas = []
         for part in self.parts:
             prefix = part.get("prefixItems", [])
             schemas.append(prefix[index] if index < len(prefix) else part.get("items", True))
-        return both(schemas)
+        return _intersect(schemas)
 
 
 class Budget:
@@ -117,12 +123,12 @@ class Budget:
 
     def spend(self, steps: int = 1) -> None:
         self._steps += steps
-        if self._steps > _MOST_STEPS:
+        if self._steps > _MAX_STEPS:
             raise SchemaError(TOO_COMPLEX)
 
 
 class Shapes:
-    """Reads the schemas that share one `$defs`."""
+    """Analyses schemas that share one `$defs`, within a budget."""
 
     def __init__(self, budget: Budget) -> None:
         self.defs: dict[str, Schema] = {}
@@ -146,8 +152,8 @@ class Shapes:
             found += [Shape(name, asking) for name in types]
         return [shape for shape in found if shape.values != []]
 
-    def in_place(self, schema: Schema) -> Iterator[Node]:
-        """Yield a schema, and all those that it applies to the same value."""
+    def subschemas(self, schema: Schema) -> Iterator[Node]:
+        """Yield a schema, and those that apply to the same value through `$ref` or `*Of`."""
         pending, seen = [schema], set()
         while pending:
             self.spend()
@@ -187,7 +193,7 @@ class Shapes:
             self.spend((len(ours) + len(theirs)) // 16)
             is_scalar = first.type not in ("array", "object")
             return is_scalar and set(ours).isdisjoint(theirs)
-        if first.type != "object" or depth == _MOST_PROOF_DEPTH:
+        if first.type != "object" or depth == _MAX_PROOF_DEPTH:
             return False
         keys = first.required + second.required
         self.spend(len(keys) // 16)

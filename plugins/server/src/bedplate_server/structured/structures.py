@@ -1,4 +1,4 @@
-"""Reads `extra["structured"]`: what an answer's text must match."""
+"""Validates `extra["structured"]`: the schema, regex or choices that a reply must match."""
 
 from __future__ import annotations
 
@@ -12,19 +12,23 @@ from llguidance import regex_to_lark
 from bedplate.plugin import RequestError
 from bedplate_server.structured.lark import quote
 
-MOST_GRAMMAR_BYTES = 256 * 1024
+MAX_GRAMMAR_BYTES = 256 * 1024
 
 
 @dataclass(frozen=True)
 class JsonStructure:
+    """A request for JSON that fits a schema. The schema is kept as text, to be hashable."""
+
     schema_text: str
     is_strict: bool
 
 
 @dataclass(frozen=True)
 class TextStructure:
+    """A request for text that matches a regex, or is one of some choices."""
+
     expression: str
-    """The body of a terminal."""
+    """The regex or the choices, as the body of a Lark terminal."""
 
 
 def read_structure(wanted: Any) -> JsonStructure | TextStructure:
@@ -53,23 +57,24 @@ def read_structure(wanted: Any) -> JsonStructure | TextStructure:
     )
 
 
-def dump_schema(schema: Any, noun: str, param: str, most_bytes: int = MOST_GRAMMAR_BYTES) -> str:
+def dump_schema(schema: Any, noun: str, param: str, max_bytes: int = MAX_GRAMMAR_BYTES) -> str:
+    """Return a schema as compact JSON, or raise if it is not JSON data or is too large."""
     try:
         text = json.dumps(schema, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
     except (TypeError, ValueError, RecursionError) as error:
         raise RequestError(f"The {noun} is not JSON data: {error}.", param) from None
-    return _check_text(text, noun, param, most_bytes)
+    return _check_text(text, noun, param, max_bytes)
 
 
 def _check_text(
-    text: str, noun: str, param: str = "extra", most_bytes: int = MOST_GRAMMAR_BYTES
+    text: str, noun: str, param: str = "extra", max_bytes: int = MAX_GRAMMAR_BYTES
 ) -> str:
     try:
         size = len(text.encode())
     except UnicodeEncodeError:
         raise RequestError(f"The {noun} has a lone surrogate. Remove it.", param) from None
-    if size > most_bytes:
+    if size > max_bytes:
         raise RequestError(
-            f"The {noun} has {size} bytes, and the limit is {most_bytes}. Shorten it.", param
+            f"The {noun} has {size} bytes, and the limit is {max_bytes}. Shorten it.", param
         )
     return text

@@ -1,7 +1,7 @@
-"""A script that compiles the grammar on its stdin, within limits, and prints any fault in it.
+"""A script that compiles the grammar on its stdin under resource limits, and prints any error.
 
-llguidance is native code, and a few kilobytes of grammar can overflow its stack or ask it for
-gigabytes. Either would end the engine's process, so a new grammar is tried in this one first.
+llguidance is native code, and a few kilobytes of grammar can overflow its stack or make it allocate
+gigabytes. Either would kill the engine's process, so a new grammar is first tried here.
 """
 
 from __future__ import annotations
@@ -13,9 +13,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-MOST_SECONDS = 3
-MOST_BYTES = 512 << 20
-# Less than any of the engine's threads has.
+MAX_SECONDS = 3
+MAX_BYTES = 512 << 20
+# Smaller than the stack of any engine thread, so a grammar that passes here is safe there.
 _STACK_BYTES = 1 << 20
 
 LIMITS = LLParserLimits(verbose_errors=False)
@@ -36,8 +36,8 @@ def _lower_limit(kind: int, limit: int) -> None:
 
 if __name__ == "__main__":
     _lower_limit(resource.RLIMIT_CORE, 0)
-    _lower_limit(resource.RLIMIT_CPU, MOST_SECONDS)
-    _lower_limit(resource.RLIMIT_DATA, MOST_BYTES)
+    _lower_limit(resource.RLIMIT_CPU, MAX_SECONDS)
+    _lower_limit(resource.RLIMIT_DATA, MAX_BYTES)
     threading.stack_size(_STACK_BYTES)
     fault = ThreadPoolExecutor().submit(_find_fault, sys.stdin.buffer.read().decode()).result()
     sys.stdout.buffer.write(fault.encode())

@@ -18,12 +18,15 @@ _lock = threading.Lock()  # Indexing is slow, and the first requests come togeth
 
 @dataclass(frozen=True)
 class Vocabulary:
+    """llguidance's index of a model's tokens."""
+
     tokens: LLTokenizer
     may_reason_later: bool = False
-    """Reasoning opens with a special token, which the parser heeds in mid-answer too."""
+    """Whether reasoning opens with a special token, which the parser also heeds in mid-reply."""
 
 
 def index_vocabulary(tokenizer: Tokenizer, reply: ReplySpec | None) -> Vocabulary:
+    """Return the cached index of a tokenizer. With `reply`, grammars can use its markers."""
     with _lock:
         if reply is None:
             return Vocabulary(_index(tokenizer))
@@ -32,12 +35,15 @@ def index_vocabulary(tokenizer: Tokenizer, reply: ReplySpec | None) -> Vocabular
 
 @lru_cache(maxsize=2)
 def _index(tokenizer: Tokenizer) -> LLTokenizer:
-    """llguidance ties its end token to the vocabulary, while ours depend on the request."""
-    twin = Tokenizer.from_str(tokenizer.to_str())
-    phantom = f"<|{secrets.token_hex(8)}|>"
-    twin.add_special_tokens([phantom])
+    """Index a tokenizer, with a dummy EOS token added.
+
+    llguidance fixes its EOS token in the index, while our end tokens depend on the request.
+    """
+    extended = Tokenizer.from_str(tokenizer.to_str())
+    dummy = f"<|{secrets.token_hex(8)}|>"
+    extended.add_special_tokens([dummy])
     try:
-        return LLTokenizer(twin.to_str(), eos_token=twin.token_to_id(phantom))
+        return LLTokenizer(extended.to_str(), eos_token=extended.token_to_id(dummy))
     except ValueError as error:
         raise RequestError(
             f"Structured output does not work with this model's tokenizer: {error}.", "extra"
@@ -68,7 +74,7 @@ def _index_markers(
 
 
 class _Tokens:
-    """What `TokenizerWrapper` asks for."""
+    """A token list with the interface that llguidance's `TokenizerWrapper` expects."""
 
     bos_token_id = None
 

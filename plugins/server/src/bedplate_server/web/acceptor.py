@@ -1,6 +1,6 @@
 """Accepts connections, and keeps their number within the limit on open files.
 
-asyncio's own accepting takes every descriptor, and then logs thousands of tracebacks a second.
+asyncio's accept loop would use up every descriptor, and then log thousands of tracebacks a second.
 """
 
 from __future__ import annotations
@@ -16,23 +16,28 @@ from functools import partial
 from bedplate_server.web.connections import Awaiting, Connection
 from bedplate_server.web.replies import log
 
-_MOST_STARTING = 128
-# A client that has only just connected, or sent something, is not the one to drop.
+_MAX_STARTING = 128
+# A client that connected or sent something this recently is never dropped to make room.
 _GRACE_S = 0.5
 _RETRY_S = 0.05
 _WARNING_INTERVAL_S = 600.0
 
 
 class Acceptor:
+    """The accept loop.
+
+    At the connection limit, it drops idle or stalled clients to admit new ones.
+    """
+
     def __init__(
         self,
         listener: socket.socket,
-        most_connections: int,
+        max_connections: int,
         new_connection: Callable[[Callable[[], None]], Connection],
     ) -> None:
-        """`new_connection` takes the function to call when that connection has closed."""
+        """`new_connection` makes a connection, given a callback for when that one closes."""
         self._listener = listener
-        self._most_connections = most_connections
+        self._max_connections = max_connections
         self._new_connection = new_connection
         self._connections: dict[socket.socket, Connection] = {}
         self._starting: set[asyncio.Task[None]] = set()
@@ -43,8 +48,8 @@ class Acceptor:
         self._listener.setblocking(False)
         while True:
             await self._wait_for_client()
-            if len(self._connections) >= self._most_connections:
-                await self._make_room(f"All {self._most_connections} connections are in use")
+            if len(self._connections) >= self._max_connections:
+                await self._make_room(f"All {self._max_connections} connections are in use")
                 continue
             try:
                 self._accept_waiting()
@@ -63,7 +68,7 @@ class Acceptor:
 
     def _accept_waiting(self) -> None:
         with suppress(BlockingIOError, ConnectionAbortedError):
-            for _ in range(min(_MOST_STARTING, self._most_connections - len(self._connections))):
+            for _ in range(min(_MAX_STARTING, self._max_connections - len(self._connections))):
                 client, _address = self._listener.accept()
                 self._connections[client] = self._new_connection(partial(self._forget, client))
                 task = asyncio.create_task(self._start(client))
@@ -96,7 +101,7 @@ class Acceptor:
                 for each in self._connections.values()
                 if each.transport and each.awaiting is not Awaiting.NOTHING
             ),
-            # Dropping a reader loses an answer, so it is the last resort.
+            # Dropping a client that is reading loses its reply, so that is the last resort.
             key=lambda each: (each.awaiting is Awaiting.READING, each.waiting_since),
             default=None,
         )

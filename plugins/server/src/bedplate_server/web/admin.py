@@ -1,4 +1,4 @@
-"""The routes of `--enable-admin`: sleep, wake, swap and profiling."""
+"""The routes that `--enable-admin` adds: sleep, wake, model swap and profiling."""
 
 from __future__ import annotations
 
@@ -15,27 +15,30 @@ from bedplate import EngineError, OutOfMemoryError
 from bedplate_server.api.backend import Backend
 from bedplate_server.api.bodies import Body
 from bedplate_server.api.errors import ApiError
-from bedplate_server.web.posts import Posts
-from bedplate_server.web.replies import LaterReply
+from bedplate_server.web.posts import PostRoutes
+from bedplate_server.web.replies import DeferredReply
 
 _Name = Annotated[str, Field(min_length=1, max_length=4096)]
 
 
 class LoadBody(Body):
+    """A request to replace the loaded model."""
+
     model: _Name
     settings: dict[str, Any] = Field(default_factory=dict)
     served_model_name: _Name | None = None
 
 
 def add_admin_routes(
-    app: FastAPI, posts: Posts, backend: Backend, fixed_names: Sequence[str]
+    app: FastAPI, posts: PostRoutes, backend: Backend, fixed_names: Sequence[str]
 ) -> None:
     engine = backend.engine
-    # The model's name must change in the same order as the model.
+    # Concurrent swaps must update the served name in the same order as the model.
     swapping = asyncio.Lock()
 
     @contextmanager
-    def refusing_bad_timing() -> Iterator[None]:
+    def conflict_if_refused() -> Iterator[None]:
+        """Reply 409 if a live engine cannot do this in its present state."""
         try:
             yield
         except (EngineError, OutOfMemoryError) as error:
@@ -49,13 +52,13 @@ def add_admin_routes(
 
     @app.post("/sleep")
     async def sleep(level: int = 1) -> dict[str, bool]:
-        with refusing_bad_timing():
+        with conflict_if_refused():
             await engine.sleep(level)
         return await is_sleeping()
 
     @app.post("/wake_up")
     async def wake_up(tags: Annotated[list[str] | None, Query()] = None) -> dict[str, bool]:
-        with refusing_bad_timing():
+        with conflict_if_refused():
             await engine.wake(tags)
         return await is_sleeping()
 
@@ -63,7 +66,7 @@ def add_admin_routes(
         for name in body.settings.keys() & {"self", "model", "progress"}:
             raise ApiError(f"Unknown setting {name!r}. Leave it out.", "settings")
         if body.settings.get("chat_template") is not None:
-            # Any file is a valid template, and /tokenize would then give its text away.
+            # Any file is a valid template, so /tokenize would reveal the file's text.
             raise ApiError(
                 "A request cannot name a file as chat_template. Start the server with "
                 "--chat-template, or put a chat_template.jinja in the model's folder.",
@@ -71,28 +74,28 @@ def add_admin_routes(
             )
         names = [body.served_model_name] if body.served_model_name else fixed_names or [body.model]
         async with swapping:
-            with refusing_bad_timing():
+            with conflict_if_refused():
                 await engine.load(body.model, **body.settings)
-            backend.name_model(names)
+            backend.set_model(names)
         return {"model": names[0]}
 
-    posts.add("/load", "Swap the model", LoadBody, lambda body: LaterReply(partial(load, body)))
+    posts.add("/load", "Swap the model", LoadBody, lambda body: DeferredReply(partial(load, body)))
 
     @app.post("/unload")
     async def unload() -> dict[str, None]:
         async with swapping:
-            with refusing_bad_timing():
+            with conflict_if_refused():
                 await engine.unload()
             backend.model = None
         return {"model": None}
 
     @app.post("/start_profile")
     async def start_profile() -> dict[str, None]:
-        with refusing_bad_timing():
+        with conflict_if_refused():
             await engine.start_profile()
         return {}
 
     @app.post("/stop_profile")
     async def stop_profile() -> dict[str, str]:
-        with refusing_bad_timing():
+        with conflict_if_refused():
             return {"trace": str(await engine.stop_profile())}

@@ -1,4 +1,4 @@
-"""The routes, and what stands before them."""
+"""Builds the ASGI app: its routes, error handlers and middleware."""
 
 from __future__ import annotations
 
@@ -18,25 +18,27 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp
 
 import bedplate
-from bedplate_server.api.answer import Answer
 from bedplate_server.api.backend import Backend, ServedModel
 from bedplate_server.api.bodies import Body
 from bedplate_server.api.endpoints import ENDPOINTS, Endpoint, Route
 from bedplate_server.api.errors import ApiError
+from bedplate_server.api.handler import Handler
 from bedplate_server.api.tokens import (
-    DetokenizeAnswer,
     DetokenizeBody,
-    TokenizeAnswer,
+    DetokenizeHandler,
     TokenizeBody,
+    TokenizeHandler,
 )
 from bedplate_server.web.admin import add_admin_routes
-from bedplate_server.web.guards import Guards
-from bedplate_server.web.posts import Posts
-from bedplate_server.web.replies import AnswerReply, error_reply, json_reply
+from bedplate_server.web.guards import AccessMiddleware
+from bedplate_server.web.posts import PostRoutes
+from bedplate_server.web.replies import HandlerReply, error_reply, json_reply
 
 
 @dataclass(frozen=True, kw_only=True)
 class Access:
+    """Who may use the server, and whether it has the admin routes."""
+
     api_key: str | None = field(repr=False)
     origins: Sequence[str]
     has_admin: bool
@@ -45,27 +47,27 @@ class Access:
 def make_app(
     backend: Backend, access: Access, fixed_names: Sequence[str], heartbeat_s: float
 ) -> ASGIApp:
-    """`fixed_names`, if there are any, stay the model's names through a swap."""
-    # The documentation pages would load scripts from another site.
+    """Return the app. Any `fixed_names` remain the served names when the model is swapped."""
+    # No /docs or /redoc: those pages would load scripts from another site.
     app = FastAPI(title="Bedplate", version=bedplate.__version__, docs_url=None, redoc_url=None)
     kinds = (bedplate.BedplateError, HTTPException, RequestValidationError, ClientDisconnect)
     for kind in (*kinds, Exception):
         app.add_exception_handler(kind, _refuse)
     _add_status_routes(app, backend)
 
-    def reply(answer: Answer) -> Response:
-        return AnswerReply(answer, backend, heartbeat_s)
+    def reply(handler: Handler) -> Response:
+        return HandlerReply(handler, backend, heartbeat_s)
 
     def run(endpoint: Endpoint, body: Body) -> Response:
-        return reply(endpoint.answer(backend, body, {}))
+        return reply(endpoint.handler(backend, body, {}))
 
     def tokenize(body: TokenizeBody) -> Response:
-        return reply(TokenizeAnswer(backend, body))
+        return reply(TokenizeHandler(backend, body))
 
     def detokenize(body: DetokenizeBody) -> Response:
-        return reply(DetokenizeAnswer(backend, body))
+        return reply(DetokenizeHandler(backend, body))
 
-    posts = Posts(app)
+    posts = PostRoutes(app)
     for path, endpoint in ENDPOINTS.items():
         posts.add(path, endpoint.summary, endpoint.body, partial(run, endpoint))
         for route in endpoint.routes:
@@ -74,9 +76,9 @@ def make_app(
     posts.add("/detokenize", "Token ids to text", DetokenizeBody, detokenize)
     if access.has_admin:
         add_admin_routes(app, posts, backend, fixed_names)
-    posts.complete_document()
+    posts.add_schemas_to_openapi()
 
-    guarded = Guards(app, access.api_key, access.origins)
+    guarded = AccessMiddleware(app, access.api_key, access.origins)
     if not access.origins:
         return guarded
     return CORSMiddleware(
@@ -148,6 +150,7 @@ def _add_status_routes(app: FastAPI, backend: Backend) -> None:
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
+    """Turn any exception of a route into an error reply in that API's format."""
     match error:
         case HTTPException():
             error = ApiError(
@@ -158,9 +161,9 @@ async def _refuse(request: Request, error: Exception) -> Response:
                 headers=error.headers,
             )
         case RequestValidationError():
-            complaint = error.errors()[0]
-            param = str(complaint["loc"][1])
-            error = ApiError(f"Invalid {param}: {complaint['msg']}.", param)
+            first_error = error.errors()[0]
+            param = str(first_error["loc"][1])
+            error = ApiError(f"Invalid {param}: {first_error['msg']}.", param)
         case ClientDisconnect():
             error = ApiError("The connection closed before the body's end.")
     return error_reply(request.scope["path"], error)

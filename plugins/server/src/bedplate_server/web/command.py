@@ -1,4 +1,4 @@
-"""`bedplate serve`."""
+"""The `bedplate serve` command."""
 
 from __future__ import annotations
 
@@ -45,6 +45,8 @@ _MAX_QUEUE = typer.Option(
 
 
 def _seconds(flag: str, meaning: str) -> Any:
+    """Return an option that takes a positive, finite number of seconds."""
+
     def check(value: float) -> float:
         if not 0 < value < math.inf:
             raise typer.BadParameter(f"{value} is not a number of seconds above 0.")
@@ -91,12 +93,12 @@ def serve(
 
     async def run(engine: AsyncEngine) -> int | None:
         async with engine:
-            most_connections = count_possible_connections()
+            max_connections = count_possible_connections()
             # The rest stay free for /health, and for telling a client that the queue is full.
-            most_requests = most_connections * 3 // 4
-            backend = Backend(engine, names or [model], max_queue, most_requests)
+            max_requests = max_connections * 3 // 4
+            backend = Backend(engine, names or [model], max_queue, max_requests)
             app = make_app(backend, access, names or (), heartbeat_s)
-            server = Server(app, backend, timeouts, most_connections)
+            server = Server(app, backend, timeouts, max_connections)
             await server.serve([listener])
             if engine.closed:
                 await engine.memory()  # Any call to a dead engine raises what killed it.

@@ -1,4 +1,4 @@
-"""One client's connection, with a deadline whenever the server waits for that client."""
+"""One client's HTTP connection, with a timeout on every wait for that client."""
 
 from __future__ import annotations
 
@@ -18,25 +18,27 @@ from typing import Any
 import h11
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from bedplate_server.api.bodies import MOST_BODY_BYTES, to_json
+from bedplate_server.api.bodies import MAX_BODY_BYTES, to_json
 from bedplate_server.api.endpoints import write_error
 from bedplate_server.api.errors import ApiError
 
-_LEAST_BODY_BYTES_PER_S = 1024
+_MIN_BODY_BYTES_PER_S = 1024
 
 
 @dataclass(frozen=True, kw_only=True)
 class Timeouts:
+    """How long the server waits for a client, in seconds."""
+
     request_s: float
-    """For a request's headers, and for how far its body may fall behind the least rate."""
+    """The wait for a request's headers, and how far its body may lag the minimum rate."""
     send_s: float
-    """For a client to take any more of its reply."""
+    """The wait for a client to read any more of its reply."""
     keep_alive_s: float
-    """For the next request to begin."""
+    """The wait for the next request to begin."""
 
 
 class Awaiting(Enum):
-    """What the server needs from the client to go on."""
+    """What the server is waiting for the client to send or do."""
 
     NOTHING = auto()
     NEXT_REQUEST = auto()
@@ -46,9 +48,10 @@ class Awaiting(Enum):
 
 
 class Connection(H11Protocol):
-    """uvicorn's HTTP/1.1 protocol, which by itself waits for a client for ever.
+    """uvicorn's HTTP/1.1 protocol, plus the timeouts that it lacks.
 
-    Not the httptools one: that drops the body of a request that offers HTTP/2, as Java's do.
+    Based on h11, because uvicorn's httptools protocol drops the body of a request that offers an
+    upgrade to HTTP/2, as Java's clients do.
     """
 
     def __init__(self, timeouts: Timeouts, on_close: Callable[[], None], **arguments: Any) -> None:
@@ -76,10 +79,11 @@ class Connection(H11Protocol):
         self._note_state()
         if self.awaiting is Awaiting.BODY:
             self._body_bytes += len(data)
-            # uvicorn would discard the body of a refused request without end. The factor leaves
-            # room for the framing of chunks.
-            if not self.cycle.response_complete and self._body_bytes <= 2 * MOST_BODY_BYTES:
-                earned_s = len(data) / _LEAST_BODY_BYTES_PER_S
+            # Data extends the deadline, but not after a refusal or beyond the size limit: uvicorn
+            # would go on discarding such a body for ever. The factor of 2 leaves room for chunk
+            # framing.
+            if not self.cycle.response_complete and self._body_bytes <= 2 * MAX_BODY_BYTES:
+                earned_s = len(data) / _MIN_BODY_BYTES_PER_S
                 self.waiting_since = min(self.waiting_since + earned_s, monotonic())
 
     def on_response_complete(self) -> None:
@@ -115,7 +119,8 @@ class Connection(H11Protocol):
         """Close at once. A client that has sent part of a request is told why."""
         has_begun = self.awaiting is Awaiting.BODY or self.conn.trailing_data[0]
         if self.awaiting is Awaiting.READING:
-            # A reset frees the kernel's share of the reply, and is not mistaken for its end.
+            # A TCP reset frees the kernel's send buffer, and cannot be mistaken for the reply's
+            # end.
             with suppress(OSError):
                 client = self.transport.get_extra_info("socket")
                 client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
@@ -125,6 +130,7 @@ class Connection(H11Protocol):
         self.transport.abort()
 
     def _note_state(self) -> None:
+        """Work out what the server is waiting for, and restart the clock if that has changed."""
         if self.flow.write_paused:
             awaiting = Awaiting.READING
         elif self.conn.their_state is h11.SEND_BODY:
@@ -140,9 +146,12 @@ class Connection(H11Protocol):
             self.waiting_since, self._body_bytes = monotonic(), 0
 
     def _count_unread_bytes(self) -> int:
-        """The kernel takes more only when megabytes have gone, so its queue is counted too."""
+        """Return how much of the reply the client has yet to take.
+
+        The kernel's send queue counts too, since it accepts more only after megabytes have drained.
+        """
         in_kernel = bytearray(4)
-        with suppress(OSError, ValueError):  # Only Linux says, and only of an open socket.
+        with suppress(OSError, ValueError):  # Works only on Linux, and on an open socket.
             fcntl.ioctl(self.transport.get_extra_info("socket"), termios.TIOCOUTQ, in_kernel)
         return self.transport.get_write_buffer_size() + int.from_bytes(in_kernel, sys.byteorder)
 

@@ -1,4 +1,4 @@
-"""Who may ask: the key, and the origins of web pages."""
+"""Access control: the API key, and the origins of web pages."""
 
 from __future__ import annotations
 
@@ -13,7 +13,9 @@ from bedplate_server.api.errors import ApiError
 from bedplate_server.web.replies import error_reply
 
 
-class Guards:
+class AccessMiddleware:
+    """ASGI middleware that refuses a request from a foreign origin, or without the API key."""
+
     def __init__(self, app: ASGIApp, api_key: str | None, origins: Collection[str]) -> None:
         self._app = app
         self._key_digest = _digest(api_key.encode(errors="surrogateescape")) if api_key else None
@@ -26,7 +28,8 @@ class Guards:
 
     def _find_refusal(self, scope: Scope) -> ApiError | None:
         headers = Headers(scope=scope)
-        # A browser posts plain text to any origin unasked, so withholding CORS headers is too late.
+        # A browser posts plain text to any origin without a preflight, so withholding CORS headers
+        # would not stop the request from running.
         origin = headers.get("origin")
         if origin is not None and origin not in self._origins and "*" not in self._origins:
             return ApiError(
@@ -52,5 +55,5 @@ class Guards:
 
 
 def _digest(key: bytes) -> bytes:
-    """Digests are all one length, so the time to compare them does not tell the key's."""
+    """Hash a key to a fixed length, so that the time to compare it does not reveal its length."""
     return hashlib.sha256(key).digest()

@@ -1,4 +1,4 @@
-"""The listening socket, which is taken before the model loads."""
+"""The listening socket, which is bound before the model loads, and the limit on open files."""
 
 from __future__ import annotations
 
@@ -12,10 +12,11 @@ from pathlib import Path
 from bedplate import SettingsError
 
 _BACKLOG = 4096
-_MOST_SPARE_FILES = 256
+_MAX_SPARE_FILES = 256
 
 
 def listen(host: str, port: int) -> socket.socket:
+    """Bind and listen, preferring IPv4 if the host has several addresses."""
     try:
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
         family, *_, address = min(found, key=lambda each: each[0] != socket.AF_INET)
@@ -28,7 +29,7 @@ def listen(host: str, port: int) -> socket.socket:
         raise SettingsError(
             f"Cannot listen on {host!r}, port {port}: {error}. Check --host and --port."
         ) from None
-    # Connections inherit this. Without it, a token waits for the last one's acknowledgement.
+    # Connections inherit this. Without it, each token waits for the previous one's ACK.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
     return listener
 
@@ -43,15 +44,15 @@ def is_loopback(listener: socket.socket) -> bool:
 
 
 def allow_many_connections() -> None:
-    """The usual limit of 1,024 open files is less than the queue holds."""
+    """Raise the soft limit on open files, since the usual 1,024 is less than the queue holds."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 def count_possible_connections() -> int:
-    """Return how many may be open, with files to spare for grammars' trials and for swaps."""
+    """Return the connection limit, leaving spare files for grammar trials and model swaps."""
     limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     in_use = len(list(Path("/dev/fd").iterdir()))
     free = (1 << 20 if limit == resource.RLIM_INFINITY else limit) - in_use
-    return max(free - min(free // 2, _MOST_SPARE_FILES), 2)
+    return max(free - min(free // 2, _MAX_SPARE_FILES), 2)

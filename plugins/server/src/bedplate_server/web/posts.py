@@ -1,4 +1,4 @@
-"""Routes that take a JSON body. They read it themselves, so that its limits come first."""
+"""POST routes with a JSON body. They bypass FastAPI's parsing, to check size limits first."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from fastapi import FastAPI, Request, Response
 from pydantic.json_schema import models_json_schema
 
 from bedplate_server.api.bodies import (
-    MOST_BODY_BYTES,
+    MAX_BODY_BYTES,
     Body,
     BodyT,
     parse_object,
@@ -20,30 +20,37 @@ from bedplate_server.api.bodies import (
 
 _REFERENCE = "#/components/schemas/{model}"
 # A body of this size takes a few milliseconds at most, so a thread would only delay it.
-_MOST_INLINE_BYTES = 16 << 10
-_MOST_ORDINARY_BYTES = 1 << 20
+_MAX_INLINE_BYTES = 16 << 10
+_MAX_ORDINARY_BYTES = 1 << 20
 
 
-class Posts:
+class PostRoutes:
+    """Adds POST routes to an app, and describes their bodies in its OpenAPI document."""
+
     def __init__(self, app: FastAPI) -> None:
         self._app = app
         self._bodies: list[type[Body]] = []
-        # Larger bodies take turns: at once they would be no faster, and leave less of the GIL.
+        # Large bodies are parsed one at a time: in parallel they would be no faster, and would
+        # leave less of the GIL to everything else.
         self._parser = ThreadPoolExecutor(1, thread_name_prefix="bedplate-parser")
 
     def add(
         self, path: str, summary: str, kind: type[BodyT], prepare: Callable[[BodyT], Response]
     ) -> None:
-        """`prepare` checks a body, perhaps on another thread. Its response does the work."""
+        """Add a route whose body is a `kind`.
+
+        `prepare` may run on another thread, and should only check the body. The response that it
+        returns does the work when it is sent.
+        """
 
         def read(data: bytes) -> Response:
             return prepare(read_body(kind, parse_object(data, "body")))
 
         async def route(request: Request) -> Response:
             data = await _receive(request)
-            if len(data) <= _MOST_INLINE_BYTES:
+            if len(data) <= _MAX_INLINE_BYTES:
                 return read(data)
-            executor = self._parser if len(data) > _MOST_ORDINARY_BYTES else None
+            executor = self._parser if len(data) > _MAX_ORDINARY_BYTES else None
             return await asyncio.get_running_loop().run_in_executor(executor, read, data)
 
         schema = {"$ref": _REFERENCE.format(model=kind.__name__)}
@@ -51,7 +58,7 @@ class Posts:
         self._app.post(path, summary=summary, openapi_extra={"requestBody": body})(route)
         self._bodies.append(kind)
 
-    def complete_document(self) -> None:
+    def add_schemas_to_openapi(self) -> None:
         """Add the bodies' schemas to the OpenAPI document. Call it after the last route."""
         kinds = [(kind, "validation") for kind in self._bodies]
         _, found = models_json_schema(kinds, ref_template=_REFERENCE)  # type: ignore[arg-type]
@@ -60,11 +67,11 @@ class Posts:
 
 
 async def _receive(request: Request) -> bytes:
-    if int(request.headers.get("content-length", 0)) > MOST_BODY_BYTES:
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise too_large("body")
     data = bytearray()
     async for part in request.stream():
         data += part
-        if len(data) > MOST_BODY_BYTES:
+        if len(data) > MAX_BODY_BYTES:
             raise too_large("body")
     return bytes(data)

@@ -1,4 +1,4 @@
-"""Sending replies, for as long as the client is there to take them."""
+"""HTTP responses: JSON, errors, and handlers' replies, whole or as server-sent events."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from bedplate.plugin import Logger
-from bedplate_server.api.answer import Answer, GenerationAnswer, Json
 from bedplate_server.api.backend import Backend
 from bedplate_server.api.bodies import to_json
 from bedplate_server.api.endpoints import write_error
 from bedplate_server.api.errors import ApiError, as_api_error
+from bedplate_server.api.handler import GenerationHandler, Handler, Json
 
 log = Logger("server")
 
@@ -39,8 +39,8 @@ def error_reply(path: str, error: Exception) -> Response:
     return json_reply(write_error(path, refusal), refusal.status, refusal.headers)
 
 
-class LaterReply(Response):
-    """Sends the JSON that a coroutine returns. It runs to its end even if the client leaves."""
+class DeferredReply(Response):
+    """Runs a coroutine to its end, even if the client disconnects, and sends its result as JSON."""
 
     def __init__(self, work: Callable[[], Awaitable[Any]]) -> None:
         super().__init__()
@@ -50,64 +50,70 @@ class LaterReply(Response):
         await json_reply(await self._work())(scope, receive, send)
 
 
-class AnswerReply(Response):
-    """Runs the answer as it is sent, and aborts it if the client leaves."""
+class HandlerReply(Response):
+    """Runs a handler and sends its reply. Aborts the request if the client disconnects."""
 
-    def __init__(self, answer: Answer, backend: Backend, heartbeat_s: float) -> None:
+    def __init__(self, handler: Handler, backend: Backend, heartbeat_s: float) -> None:
         super().__init__()
-        self._answer = answer
+        self._handler = handler
         self._backend = backend
         self._heartbeat_s = heartbeat_s
         self._last_event = 0.0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         work = asyncio.create_task(self._serve(send))
-        departure = asyncio.ensure_future(receive())  # The body is read, so nothing else can come.
+        # The body has been read, so the only message left to receive is the disconnect.
+        disconnect = asyncio.ensure_future(receive())
         try:
-            await asyncio.wait([work, departure], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([work, disconnect], return_when=asyncio.FIRST_COMPLETED)
         finally:
-            departure.cancel()
+            disconnect.cancel()
             work.cancel()
             await asyncio.wait([work])
         if not work.cancelled():
             work.result()
 
     async def _serve(self, send: Send) -> None:
-        answer = self._answer
-        with self._backend.place_in_queue(answer.num_sequences):
-            if isinstance(answer, GenerationAnswer) and answer.is_streamed:
-                await self._stream(answer, send)
+        handler = self._handler
+        with self._backend.reserve_queue_room(handler.num_sequences):
+            if isinstance(handler, GenerationHandler) and handler.is_streamed:
+                await self._stream(handler, send)
             else:
                 await self._send_whole(send)
-            # This waits until the kernel has taken the rest, so an unread reply keeps its place.
+            # This waits until the kernel has taken the rest, so an unread reply still counts
+            # towards the queue.
             await send({"type": "http.response.body"})
 
     async def _send_whole(self, send: Send) -> None:
-        data = await asyncio.to_thread(_encode_in_parts, await self._answer.whole())
+        data = await asyncio.to_thread(_encode_in_parts, await self._handler.respond())
         headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(data))]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         await _write(send, data)
 
-    async def _stream(self, answer: GenerationAnswer, send: Send) -> None:
-        async with aclosing(answer.chunks()) as batches:
-            # Until the engine has taken the request, a refusal can still have its own status.
+    async def _stream(self, handler: GenerationHandler, send: Send) -> None:
+        async with aclosing(handler.stream()) as batches:
+            # Hold the headers until the engine accepts the request, so that an error can set the
+            # status.
             await anext(batches)
             await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
             heartbeats = asyncio.create_task(self._send_heartbeats(send))
             try:
                 async for chunks in batches:
                     if chunks:
-                        await _write(send, _events(answer, chunks))
+                        await _write(send, _events(handler, chunks))
                         self._last_event = time.monotonic()
             except Exception as error:
-                await _write(send, _events(answer, answer.error_events(_report(error))))
+                await _write(send, _events(handler, handler.error_events(_report(error))))
             finally:
                 heartbeats.cancel()
-        if answer.ENDS_WITH_DONE:
+        if handler.ENDS_WITH_DONE:
             await _write(send, b"data: [DONE]\n\n")
 
     async def _send_heartbeats(self, send: Send) -> None:
-        """Proxies and clients give up on a stream that is silent, as it is before a first token."""
+        """Send a comment whenever the stream is silent, as it is before the first token.
+
+        Proxies and clients give up on a silent stream.
+        """
         self._last_event = time.monotonic()
         while True:
             await asyncio.sleep(self._last_event + self._heartbeat_s - time.monotonic())
@@ -121,7 +127,7 @@ async def _write(send: Send, data: bytes) -> None:
 
 
 def _encode_in_parts(reply: dict[str, Any]) -> bytes:
-    """No other thread runs during a call of the encoder, so each call gets only a part."""
+    """Encode a reply's long list piece by piece, since each call of the encoder holds the GIL."""
     key = next((key for key in _ITEMS_AT_ONCE if key in reply), None)
     if key is None:
         return to_json(reply).encode()
@@ -130,13 +136,14 @@ def _encode_in_parts(reply: dict[str, Any]) -> bytes:
     return f'{to_json(reply)[:-1]},"{key}":[{parts}]}}'.encode()
 
 
-def _events(answer: GenerationAnswer, chunks: Iterable[Json]) -> bytes:
-    if answer.NAMES_EVENTS:
+def _events(handler: GenerationHandler, chunks: Iterable[Json]) -> bytes:
+    if handler.NAMES_EVENTS:
         return "".join([f"event: {c['type']}\ndata: {to_json(c)}\n\n" for c in chunks]).encode()
     return "".join([f"data: {to_json(chunk)}\n\n" for chunk in chunks]).encode()
 
 
 def _report(error: Exception) -> ApiError:
+    """Convert an exception for the client, and log it if it is the server's fault."""
     refusal = as_api_error(error)
     if refusal.status == 500:
         log.warning("A request failed: " + "".join(traceback.format_exception(error)).rstrip())

@@ -1,4 +1,4 @@
-"""The server's life: it serves until a signal or the engine's death, and then drains."""
+"""The server's lifecycle: it serves until a signal or the engine's death, and then drains."""
 
 from __future__ import annotations
 
@@ -22,13 +22,15 @@ from bedplate_server.web.replies import log
 
 # Long enough for a health check to see the failure, and for open requests to get their errors.
 _LINGER_AFTER_DEATH_S = 2.0
-_PATIENCE_WITH_CLIENTS_S = 10.0
+_SHUTDOWN_IDLE_S = 10.0
 _DEADLINE_CHECK_S = 0.25
 
 
 class Server(uvicorn.Server):
+    """uvicorn's server, with our accept loop, client timeouts and graceful shutdown."""
+
     def __init__(
-        self, app: ASGIApp, backend: Backend, timeouts: Timeouts, most_connections: int
+        self, app: ASGIApp, backend: Backend, timeouts: Timeouts, max_connections: int
     ) -> None:
         config = uvicorn.Config(
             app,
@@ -44,17 +46,17 @@ class Server(uvicorn.Server):
         super().__init__(config)
         self._backend = backend
         self._timeouts = timeouts
-        self._most_connections = most_connections
+        self._max_connections = max_connections
         self._last_alive = time.monotonic()
         self.ending_signal: int | None = None
         uvicorn_log = logging.getLogger("uvicorn")
-        uvicorn_log.addHandler(_Forwarder())
+        uvicorn_log.addHandler(_UvicornLogHandler())
         uvicorn_log.propagate = False
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup([])
         assert sockets
-        acceptor = Acceptor(sockets[0], self._most_connections, self._new_connection)
+        acceptor = Acceptor(sockets[0], self._max_connections, self._new_connection)
         self._accepting = asyncio.create_task(acceptor.run())
         self._enforcing = asyncio.create_task(self._enforce_deadlines())
         model = self._backend.find_model(None).names[0]
@@ -64,7 +66,10 @@ class Server(uvicorn.Server):
         print(f"Serving {model} on {device} at {url_of(sockets[0])}", file=sys.stderr, flush=True)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """Unlike uvicorn's own, this does not raise the signal again once the server has ended."""
+        """Drain on the first signal, and drop everything on the second.
+
+        Unlike uvicorn's version, this does not raise the signal again after the server has ended.
+        """
         self.force_exit = self.should_exit
         self.should_exit = True
         self.ending_signal = sig
@@ -73,7 +78,8 @@ class Server(uvicorn.Server):
         if not self._backend.engine.closed:
             self._last_alive = time.monotonic()
         if self._accepting.done():
-            self._accepting.result()  # Only a fault ends it, and a deaf server must not live on.
+            # The accept loop ends only by failing. Raise that, rather than live on unreachable.
+            self._accepting.result()
         is_dead = time.monotonic() - self._last_alive > _LINGER_AFTER_DEATH_S
         return await super().on_tick(counter) or is_dead
 
@@ -112,9 +118,12 @@ class Server(uvicorn.Server):
                 connection.close_if_overdue(now)
 
     async def _drop_stragglers(self) -> None:
-        """A client that neither reads nor sends must not keep the process alive."""
+        """During shutdown, drop the connections once no request has been worked on for a while.
+
+        A client that neither reads nor sends must not keep the process alive.
+        """
         last_busy = time.monotonic()
-        while not self.force_exit and time.monotonic() - last_busy < _PATIENCE_WITH_CLIENTS_S:
+        while not self.force_exit and time.monotonic() - last_busy < _SHUTDOWN_IDLE_S:
             await asyncio.sleep(0.1)
             stats = self._backend.engine.stats()
             is_serving = any(each.awaiting is Awaiting.NOTHING for each in self._connections())
@@ -127,7 +136,9 @@ class Server(uvicorn.Server):
             connection.transport.abort()
 
 
-class _Forwarder(logging.Handler):
+class _UvicornLogHandler(logging.Handler):
+    """Forwards uvicorn's log to ours, at debug level."""
+
     def emit(self, record: logging.LogRecord) -> None:
-        # It warns of malformed requests, with which any client could flood the log.
+        # uvicorn warns of malformed requests, with which any client could flood the log.
         log.debug(self.format(record))

@@ -1,1 +1,1 @@
-"""`/v1/messages` and its `count_tokens`, in Anthropic's format."""
+"""Anthropic's Messages API: `/v1/messages` and `/v1/messages/count_tokens`."""

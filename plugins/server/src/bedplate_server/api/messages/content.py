@@ -1,4 +1,4 @@
-"""The content blocks of a request, and how each reads as text."""
+"""The content blocks of a Messages request, and their conversion to text."""
 
 from __future__ import annotations
 
@@ -13,14 +13,17 @@ from bedplate_server.api.bodies import Body, BodyT, read_body
 from bedplate_server.api.errors import ApiError
 
 Content = SkipValidation[str | list[dict[str, Any]]]
-"""A text or a list of blocks, for `read_blocks` to check."""
+"""A string or a list of blocks. `read_blocks` validates it."""
 
 SIGNATURE = "bedplate."
-"""Clients send back only thinking that has a signature. Nothing is signed or verified."""
+"""The prefix of our thinking signatures. Nothing is really signed or verified.
+
+Clients send back only thinking that has a signature.
+"""
 
 
 def read_part(kind: type[BodyT], given: Any, path: str) -> BodyT:
-    """Read a part of the request. An error starts with the part's path."""
+    """Validate a nested object of the request. An error's message starts with its `path`."""
     try:
         return read_body(kind, given)
     except ApiError as error:
@@ -32,12 +35,14 @@ def refusal(path: str, reason: str) -> ApiError:
 
 
 class Typed(Body):
-    """An object with a `type`, by which its class was chosen."""
+    """Base of the objects whose class is chosen by their `type` field."""
 
     IGNORED = frozenset({"type", "cache_control"})
 
 
 class Text(Typed):
+    """A `text` block."""
+
     # The SDKs add the last two to a reply's blocks, which callers then send back.
     IGNORED = Typed.IGNORED | {"citations", "parsed_output", "parsed"}
 
@@ -48,12 +53,16 @@ class Text(Typed):
 
 
 class _Citable(Typed):
+    """Base of the blocks that may ask for citations, which are not supported."""
+
     UNSUPPORTED: ClassVar[dict[str, tuple[Any, ...]]] = {"citations": ({}, {"enabled": False})}
 
     title: str = ""
 
 
 class Document(_Citable):
+    """A `document` block. Only text sources are supported."""
+
     source: dict[str, Any]
     context: str = ""
 
@@ -73,6 +82,8 @@ class Document(_Citable):
 
 
 class SearchResult(_Citable):
+    """A `search_result` block."""
+
     source: str
     content: Content
 
@@ -82,7 +93,7 @@ class SearchResult(_Citable):
 
 
 class ToolReference(Typed):
-    """The result of a client's own tool search. It loads a deferred tool."""
+    """A result of the client's own tool search, which loads a deferred tool."""
 
     tool_name: str
 
@@ -91,6 +102,8 @@ class ToolReference(Typed):
 
 
 class Thinking(Typed):
+    """A `thinking` block of an earlier reply. If its text was omitted, the signature holds it."""
+
     thinking: str = ""
     signature: str = ""
 
@@ -104,7 +117,7 @@ class Thinking(Typed):
 
 
 def sign(omitted_thinking: str) -> str:
-    """Return a signature that carries thinking which the reply does not show."""
+    """Return a signature that encodes the thinking which the reply omits."""
     return SIGNATURE + base64.b64encode(omitted_thinking.encode()).decode()
 
 
@@ -115,6 +128,8 @@ class RedactedThinking(Typed):
 
 
 class ToolUse(Typed):
+    """A tool call of an earlier reply."""
+
     IGNORED = Typed.IGNORED | {"caller"}
 
     id: Annotated[str, Field(min_length=1)]
@@ -123,6 +138,8 @@ class ToolUse(Typed):
 
 
 class ToolResult(Typed):
+    """The result of a tool call."""
+
     tool_use_id: Annotated[str, Field(min_length=1)]
     content: Content = ""
     is_error: bool = False
@@ -130,6 +147,8 @@ class ToolResult(Typed):
 
 
 class ToolChange(Body):
+    """A block in a system message that adds or removes a tool."""
+
     IGNORED = frozenset({"cache_control"})
 
     type: Literal["tool_addition", "tool_removal"]
@@ -139,7 +158,7 @@ class ToolChange(Body):
 def read_blocks(
     content: Any, path: str, kinds: Mapping[str, type[BodyT]]
 ) -> Iterator[tuple[BodyT, str]]:
-    """Yield each block and its path. `kinds` has the classes of the types that may stand here."""
+    """Validate and yield each block with its path. `kinds` maps the allowed types to classes."""
     if isinstance(content, str):
         content = [{"type": "text", "text": content}]
     if not isinstance(content, list):

@@ -1,4 +1,4 @@
-"""Errors in Anthropic's shape and words."""
+"""Errors in Anthropic's format and wording."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from bedplate import ContextLengthError
-from bedplate_server.api.answer import Json
 from bedplate_server.api.errors import ApiError
+from bedplate_server.api.handler import Json
 
 _TYPES = {
     401: "authentication_error",
@@ -18,13 +18,13 @@ _TYPES = {
     429: "rate_limit_error",
     503: "overloaded_error",
 }
-# Claude Code, LangChain and LiteLLM know an overflow by these words.
+# Claude Code, LangChain and LiteLLM recognise a context overflow by these words.
 _TOO_LONG = "prompt is too long"
 _NO_THREADS = "thread_unsupported_request"
 
 
 def write_error(error: ApiError) -> Json:
-    """The shape has no place for the field at fault, so the message names it."""
+    """Return an error in Anthropic's format. That has no `param`, so the message names it."""
     kind = _TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "api_error")
     message = str(error)
     if error.param and error.param not in message and error.status == 400:
@@ -34,7 +34,10 @@ def write_error(error: ApiError) -> Json:
 
 
 def no_threads() -> ApiError:
-    """The SDKs' tool runners ask for a thread. At this code they go on without one."""
+    """Return the error for the `thread` field.
+
+    The SDKs' tool runners ask for a thread, and go on without one when they see this code.
+    """
     return ApiError(
         "thread is not supported. Leave it out, and send the whole conversation.",
         "thread",
@@ -42,18 +45,18 @@ def no_threads() -> ApiError:
     )
 
 
-def check_prompt_len(num_tokens: int, most_tokens: int) -> None:
-    """Claude Code reads both numbers, to know how much of its history to drop."""
-    if num_tokens > most_tokens:
+def check_prompt_len(num_tokens: int, max_prompt_len: int) -> None:
+    """Refuse a long prompt. Claude Code reads both numbers to decide how much history to drop."""
+    if num_tokens > max_prompt_len:
         raise ApiError(
-            f"{_TOO_LONG}: {num_tokens} tokens > {most_tokens} maximum. Shorten it, or raise "
+            f"{_TOO_LONG}: {num_tokens} tokens > {max_prompt_len} maximum. Shorten it, or raise "
             "max_model_len."
         )
 
 
 @contextmanager
-def naming_overflow() -> Iterator[None]:
-    """Word the refusal of a prompt that is too long even to be counted."""
+def wording_overflow() -> Iterator[None]:
+    """Use Anthropic's words for a prompt that is too long even to be counted."""
     try:
         yield
     except ContextLengthError as error:

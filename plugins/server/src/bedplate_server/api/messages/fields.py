@@ -1,4 +1,4 @@
-"""The bodies of the two requests, and the conversation that they stand for."""
+"""The request body of the Messages API, and its translation to a `Conversation`."""
 
 from __future__ import annotations
 
@@ -7,16 +7,18 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field, SkipValidation, model_validator
 
 from bedplate_server.api.bodies import Body
-from bedplate_server.api.conversation import MOST_MESSAGES, MOST_TOOLS, Conversation
+from bedplate_server.api.conversation import MAX_MESSAGES, MAX_TOOLS, Conversation
 from bedplate_server.api.messages.content import Content, refusal
 from bedplate_server.api.messages.errors import no_threads
 from bedplate_server.api.messages.history import Effort, History
-from bedplate_server.api.messages.tools import Toolbox
+from bedplate_server.api.messages.tools import ToolSet
 
 _Objects = list[SkipValidation[dict[str, Any]]]
 
 
 class ThinkingConfig(Body):
+    """Whether the model thinks, for how many tokens, and whether the reply shows it."""
+
     IGNORED = frozenset({"block_binding"})
 
     type: Literal["enabled", "adaptive", "disabled", "between_tools"]
@@ -25,28 +27,34 @@ class ThinkingConfig(Body):
 
 
 class ToolChoice(Body):
+    """Whether the model may, must or must not call a tool."""
+
     type: Literal["auto", "any", "tool", "none"]
     name: str | None = None
     disable_parallel_tool_use: bool = False
 
-    def translate(self, toolbox: Toolbox) -> str | dict[str, Any]:
-        """Return the choice in the form of chat completions."""
+    def translate(self, tool_set: ToolSet) -> str | dict[str, Any]:
+        """Return the choice in the chat completions format."""
         if (self.type == "tool") != (self.name is not None):
             raise refusal("tool_choice", "Send a name if, and only if, its type is 'tool'.")
         if self.name is not None:
-            toolbox.load(self.name)
+            tool_set.load(self.name)
             return {"type": "function", "function": {"name": self.name}}
-        if self.type == "any" and not toolbox.offered():
+        if self.type == "any" and not tool_set.offered():
             raise refusal("tool_choice", "Its type is 'any', but there are no tools. Send some.")
         return "required" if self.type == "any" else self.type
 
 
 class OutputFormat(Body):
+    """A JSON schema that the reply's text must fit."""
+
     type: Literal["json_schema"]
     json_schema: dict[str, Any] = Field(alias="schema")
 
 
 class OutputConfig(Body):
+    """The reasoning effort, and the format of the reply."""
+
     IGNORED = frozenset({"task_budget"})
 
     effort: Effort | None = None
@@ -54,7 +62,7 @@ class OutputConfig(Body):
 
 
 class MessagesBody(Body):
-    """`count_tokens` takes it too, so a request can be counted just as it would be sent."""
+    """A request for a message. `count_tokens` takes the same body, to count it as it is sent."""
 
     IGNORED = frozenset(
         {
@@ -79,13 +87,13 @@ class MessagesBody(Body):
 
     model: str | None = None
     system: Content = ""
-    messages: Annotated[_Objects, Field(min_length=1, max_length=MOST_MESSAGES)]
-    tools: Annotated[_Objects, Field(max_length=MOST_TOOLS)] = Field(default_factory=list)
+    messages: Annotated[_Objects, Field(min_length=1, max_length=MAX_MESSAGES)]
+    tools: Annotated[_Objects, Field(max_length=MAX_TOOLS)] = Field(default_factory=list)
     tool_choice: ToolChoice = ToolChoice(type="auto")
     thinking: ThinkingConfig | None = None
     output_config: OutputConfig = OutputConfig()
     output_format: OutputFormat | None = None
-    """The beta's place for `output_config.format`."""
+    """The beta API's name for `output_config.format`."""
     context_management: dict[str, Any] | None = None
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     stream: bool = False
@@ -110,16 +118,16 @@ class MessagesBody(Body):
             raise no_threads()
         return given
 
-    def conversation(self, toolbox: Toolbox) -> Conversation:
-        """`toolbox` starts with the body's `tools`, and ends as the messages leave it."""
+    def conversation(self, tool_set: ToolSet) -> Conversation:
+        """Translate the request. Messages that load, add or remove tools update `tool_set`."""
         if self.output_format and self.output_config.format:
             raise refusal("output_format", "Send either this or output_config.format.")
         wanted = self.output_config.format or self.output_format
-        history = History(self.system, self.messages, toolbox)
-        tool_choice = self.tool_choice.translate(toolbox)
+        history = History(self.system, self.messages, tool_set)
+        tool_choice = self.tool_choice.translate(tool_set)
         return Conversation(
             messages=history.messages,
-            tools=toolbox.offered(),
+            tools=tool_set.offered(),
             tool_choice=tool_choice,
             parallel_tool_calls=not self.tool_choice.disable_parallel_tool_use,
             reasoning_effort=self._reasoning_effort(history.effort or self.output_config.effort),

@@ -1,4 +1,4 @@
-"""From a request's `system` and `messages` to the messages of chat completions."""
+"""Translates a request's `system` and `messages` to the chat completions format."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Literal
 
-from bedplate_server.api.answer import Json
 from bedplate_server.api.bodies import Body
+from bedplate_server.api.handler import Json
 from bedplate_server.api.messages.content import (
     Content,
     Document,
@@ -25,7 +25,7 @@ from bedplate_server.api.messages.content import (
     read_texts,
     refusal,
 )
-from bedplate_server.api.messages.tools import Toolbox
+from bedplate_server.api.messages.tools import ToolSet
 
 Effort = Literal["low", "medium", "high", "xhigh", "max"]
 
@@ -48,16 +48,20 @@ _BY_ROLE: dict[str, dict[str, type[Body]]] = {
         "tool_use": ToolUse,
     },
 }
-# Claude Code opens its system prompt with this line for Anthropic's server, which removes it. Its
-# fingerprints change, so no later prompt would find a cached prefix.
+# Claude Code starts its system prompt with this line, which Anthropic's server removes. We do too:
+# its fingerprints change, so later prompts would miss the prefix cache.
 _ATTRIBUTION = re.compile(r"\Ax-anthropic-billing-header:(?: *\w+=[^;\n]*;)*\s*")
 
 
 class _TurnConfig(Body):
+    """The `output_config` of a system message."""
+
     effort: Effort | None = None
 
 
 class _Message(Body):
+    """An entry of `messages`."""
+
     IGNORED = frozenset({"cache_control"})
 
     role: Literal["user", "assistant", "system"]
@@ -67,18 +71,21 @@ class _Message(Body):
 
 
 class History:
-    """Making one translates the conversation, and applies its changes to `toolbox`."""
+    """A request's messages in the chat completions format.
 
-    def __init__(self, system: Any, messages: Sequence[Any], toolbox: Toolbox) -> None:
+    The constructor translates them, and applies any tool changes in them to `tool_set`.
+    """
+
+    def __init__(self, system: Any, messages: Sequence[Any], tool_set: ToolSet) -> None:
         self.messages: list[Json] = []
         self.effort: Effort | None = None
-        """The latest that a message has set."""
-        self._toolbox = toolbox
+        """The last reasoning effort that a message set."""
+        self._tool_set = tool_set
         if texts := [_ATTRIBUTION.sub("", text) for text in read_texts(system, "system")]:
             self._add_text("system", texts)
         read = [read_part(_Message, each, f"messages[{at}]") for at, each in enumerate(messages)]
         last_user = max((at for at, each in enumerate(read) if each.role == "user"), default=-1)
-        # The API makes one turn of consecutive messages of a role.
+        # The API merges consecutive messages of one role into a single turn.
         for role, turn in itertools.groupby(enumerate(read), lambda pair: pair[1].role):
             blocks = itertools.chain.from_iterable(
                 self._blocks(message, at, is_past=at < last_user) for at, message in turn
@@ -88,9 +95,10 @@ class History:
             else:
                 self._add_turn(role, blocks)
         self.is_prefilled = read[-1].role == "assistant" and self._check_prefill(len(read) - 1)
-        """The reply continues the last message."""
+        """Whether the reply continues the last message, which is the assistant's."""
 
     def _blocks(self, message: _Message, at: int, *, is_past: bool) -> Iterator[tuple[Body, str]]:
+        """Yield a message's blocks and their paths. `is_past` means that a user message follows."""
         self.effort = message.output_config.effort or self.effort
         path = f"messages[{at}]"
         if message.role != "system" and message.model_fields_set != {"role", "content"}:
@@ -101,13 +109,13 @@ class History:
                 yield block, where
 
     def _add_turn(self, role: str, blocks: Iterable[tuple[Body, str]]) -> None:
-        """Add a user's or the system's turn. Results come first, straight after their calls."""
+        """Add a user or system turn. Tool results go first, to directly follow their calls."""
         texts, num_before = [], len(self.messages)
         for block, path in blocks:
             if isinstance(block, ToolResult):
                 self._add_result(block, path)
             elif isinstance(block, ToolChange):
-                self._toolbox.change(block, path)
+                self._tool_set.change(block, path)
             elif isinstance(block, Text | Document | SearchResult):
                 texts.append(block.as_text(path))
         self._add_text(role, texts)
@@ -122,9 +130,9 @@ class History:
         texts = []
         for block, where in read_blocks(result.content, f"{path}.content", _IN_RESULT):
             if isinstance(block, ToolReference):
-                self._toolbox.load(block.tool_name)
+                self._tool_set.load(block.tool_name)
             texts.append(block.as_text(where))
-        if result.is_error or result.status == "failed":  # Templates have no flag for it.
+        if result.is_error or result.status == "failed":  # Templates have no error flag.
             first, *rest = texts or [""]
             is_marked = first[:5].lower() == "error"
             texts = [first if is_marked else f"Error: {first or 'the tool failed.'}", *rest]
@@ -150,7 +158,7 @@ class History:
         self.messages.append(message)
 
     def _check_prefill(self, at: int) -> bool:
-        """Return whether the last message, the assistant's, has something to continue."""
+        """Return whether the final assistant message has text to continue. Drop it if empty."""
         last = self.messages[-1]
         if "tool_calls" in last:
             raise refusal(
@@ -164,6 +172,6 @@ class History:
 
 
 def _as_content(texts: Sequence[str]) -> str | list[Json]:
-    """Several texts stay apart, for the engine to join as the template expects."""
+    """Return a message's content. Several texts stay parts, to be joined as the template needs."""
     parts = [text for text in texts if text]
     return [{"type": "text", "text": text} for text in parts] if len(parts) > 1 else "".join(parts)

@@ -1,4 +1,4 @@
-"""A request's tools, and which of them the model is shown."""
+"""The tools of a Messages request, and which of them the model is shown."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from bedplate_server.api.messages.content import ToolChange, Typed, read_part, r
 
 
 class Tool(Typed):
+    """A tool's definition."""
+
     name: Annotated[str, Field(min_length=1, max_length=256)]
     description: str = ""
     input_schema: dict[str, Any]
@@ -23,7 +25,7 @@ class Tool(Typed):
     allowed_callers: list[Literal["direct"]] = Field(default_factory=list, fail_fast=True)
 
     def as_function(self) -> dict[str, Any]:
-        """Return the tool in the form of chat completions."""
+        """Return the tool in the chat completions format."""
         examples = [
             f"Example input: {json.dumps(each, ensure_ascii=False)}" for each in self.input_examples
         ]
@@ -36,12 +38,12 @@ class Tool(Typed):
         return {"type": "function", "function": function}
 
 
-class Toolbox:
-    """Follows the tools through a conversation, which may load, add and remove them."""
+class ToolSet:
+    """Tracks which tools are on offer, as a conversation loads, adds and removes them."""
 
     def __init__(self, tools: Sequence[Any]) -> None:
         self.eager_names: set[str] = set()
-        """The tools whose input is streamed before it is known to be whole."""
+        """The tools whose input is streamed at once, before it is known to be complete."""
         self._defined: dict[str, dict[str, Any]] = {}
         self._offered: dict[str, None] = {}
         for at, given in enumerate(tools):
@@ -52,10 +54,11 @@ class Toolbox:
                 self.load(tool.name)
 
     def offered(self) -> list[dict[str, Any]]:
+        """Return the tools that the model is shown, in the chat completions format."""
         return [self._defined[name] for name in self._offered]
 
     def load(self, name: str) -> None:
-        """Offer a tool. An old turn may name one that the request no longer has."""
+        """Offer a tool. An unknown name is ignored: an old turn may name a tool that is gone."""
         if name in self._defined:
             self._offered[name] = None
 

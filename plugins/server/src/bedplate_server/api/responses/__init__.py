@@ -1,1 +1,1 @@
-"""OpenAI's Responses API, as a translation to and from a `Conversation`."""
+"""OpenAI's Responses API: `/v1/responses` and the routes under it."""

@@ -1,4 +1,4 @@
-"""A conversation whose messages come from items, and which may drop its oldest to fit."""
+"""The `Conversation` of the Responses API, which is built from items and can be truncated."""
 
 from __future__ import annotations
 
@@ -6,19 +6,22 @@ import asyncio
 from dataclasses import dataclass, replace
 
 from bedplate import AsyncEngine, ChatPrompt, ContextLengthError
-from bedplate_server.api.answer import Json
 from bedplate_server.api.conversation import Conversation
+from bedplate_server.api.handler import Json
 from bedplate_server.api.responses.items import merge_fragments
 from bedplate_server.api.responses.store import History
 
 
 @dataclass(frozen=True, kw_only=True)
 class ItemConversation(Conversation):
-    """`messages` has only the instructions. The rest is read from `history`, off the event loop."""
+    """A conversation that is read from stored items, and may drop its oldest turns to fit.
+
+    `messages` has only the instructions. `encode` reads the rest from `history`, on a thread.
+    """
 
     history: History
     strict_if_possible: frozenset[str]
-    """Functions to hold to their schemas, though the prompt does not call them strict."""
+    """Functions whose schemas are enforced, although the prompt does not mark them strict."""
     room_for_reply: int | None
     """If set, old turns are dropped until the context has this many tokens left."""
 
@@ -29,8 +32,8 @@ class ItemConversation(Conversation):
         if self.room_for_reply is None:
             prompt = await self._encode(engine, messages, max_len)
         else:
-            most_tokens = engine.plan.max_model_len - self.room_for_reply
-            prompt = await self._encode_latest(engine, messages, most_tokens)
+            max_prompt_len = engine.plan.max_model_len - self.room_for_reply
+            prompt = await self._encode_latest(engine, messages, max_prompt_len)
         tools = tuple(
             replace(tool, is_strict=True) if tool.name in self.strict_if_possible else tool
             for tool in prompt.reply.tools
@@ -44,12 +47,12 @@ class ItemConversation(Conversation):
         return await Conversation.encode(replace(self, messages=messages), engine, max_len)
 
     async def _encode_latest(
-        self, engine: AsyncEngine, messages: list[Json], most_tokens: int
+        self, engine: AsyncEngine, messages: list[Json], max_prompt_len: int
     ) -> ChatPrompt:
         """Drop as few turns as needed. System messages and the user's last message always stay."""
         roles = [message["role"] for message in messages]
         question = max((at for at, role in enumerate(roles) if role == "user"), default=-1)
-        # No cut falls between a call and its result.
+        # Cut only at the start of a turn, never between a tool call and its result.
         cuts = [0] + [
             at
             for at, role in enumerate(roles)
@@ -70,7 +73,7 @@ class ItemConversation(Conversation):
                 prompt = await self._encode(engine, cut(cuts[middle]))
             except ContextLengthError:
                 prompt = None
-            if prompt is not None and len(prompt) <= most_tokens:
+            if prompt is not None and len(prompt) <= max_prompt_len:
                 best, high = prompt, middle
             else:
                 low = middle + 1

@@ -1,7 +1,7 @@
-"""Input items, and the chat messages that they add up to.
+"""Validates the `input` items of a Responses request, and turns them into chat messages.
 
-Each item is first written as a fragment: the JSON of a chat message that holds that item alone.
-The store keeps fragments, and `merge_fragments` joins those of one assistant's turn.
+Each item first becomes a "fragment": the JSON of a chat message that holds only that item. The
+store keeps fragments, and `merge_fragments` joins those that form one assistant turn.
 """
 
 from __future__ import annotations
@@ -14,9 +14,9 @@ from typing import Any, Literal
 from pydantic import Field
 from pydantic_core import from_json, to_json
 
-from bedplate_server.api.answer import Json
 from bedplate_server.api.bodies import Body
 from bedplate_server.api.errors import ApiError
+from bedplate_server.api.handler import Json
 from bedplate_server.api.responses.reading import read_by_type
 from bedplate_server.api.responses.tools import Name, function_name, write_custom_input
 
@@ -26,9 +26,9 @@ _REASONING_PREFIX = "bedplate.1."
 
 
 def pack_reasoning(text: str) -> str:
-    """Return an item's `encrypted_content`, which is all that many clients send back.
+    """Return a reasoning item's `encrypted_content`, which is all that many clients send back.
 
-    It is only encoded: the same item has the text in the clear.
+    The text is encoded, not encrypted: the same item also has it in the clear.
     """
     return _REASONING_PREFIX + base64.b64encode(text.encode()).decode()
 
@@ -43,6 +43,8 @@ def _unpack_reasoning(packed: str) -> str | None:
 
 
 class _Text(Body):
+    """A text part of an item's content."""
+
     IGNORED = frozenset(
         {"annotations", "cache_control", "logprobs", "parsed", "prompt_cache_breakpoint"}
     )
@@ -52,6 +54,8 @@ class _Text(Body):
 
 
 class _Refusal(_Text):
+    """A `refusal` part, which is read as text."""
+
     text: str = Field(alias="refusal")
 
 
@@ -77,6 +81,8 @@ def _as_content(texts: list[str]) -> str | list[Json]:
 
 
 class _Item(Body):
+    """Base of the input items. Used directly, it is an `item_reference`."""
+
     # Clients send output items back with whatever the API or their own library added.
     IGNORED = frozenset(
         {
@@ -95,7 +101,7 @@ class _Item(Body):
     id: str = ""
 
     def fragment(self, path: str, find_item: FindItem) -> bytes:
-        """Return the stored item that has this id, as an `item_reference` asks."""
+        """Return the item's fragment. For a reference, that is the stored item with this id."""
         found = find_item(self.id)
         if found is None:
             raise ApiError(
@@ -108,6 +114,8 @@ class _Item(Body):
 
 
 class _Message(_Item):
+    """A `message` item."""
+
     role: Literal["system", "developer", "user", "assistant"]
     content: Any
 
@@ -118,6 +126,8 @@ class _Message(_Item):
 
 
 class _Reasoning(_Item):
+    """A `reasoning` item. Its text is the content, the packed content, the summary or stored."""
+
     content: Any = ()
     summary: Any = ()
     encrypted_content: str = ""
@@ -139,6 +149,8 @@ class _Reasoning(_Item):
 
 
 class _Call(_Item):
+    """A `function_call` item."""
+
     call_id: Name
     name: Name
     namespace: str | None = None
@@ -152,10 +164,14 @@ class _Call(_Item):
 
 
 class _CustomCall(_Call):
+    """A `custom_tool_call` item, whose input is free text."""
+
     arguments: str = Field(alias="input")
 
 
 class _Result(_Item):
+    """The output of a function call or a custom tool call."""
+
     call_id: str | None = None
     name: str | None = None
     namespace: str | None = None
@@ -207,14 +223,17 @@ def call_fragment(call_id: str, name: str, arguments: str) -> bytes:
 
 @dataclass
 class _Turn:
-    """The items of one assistant's message."""
+    """Collects the fragments that form one assistant message."""
 
     reasoning: list[str] = field(default_factory=list)
     content: list[str] = field(default_factory=list)
     calls: list[Json] = field(default_factory=list)
 
     def takes(self, fragment: Json) -> bool:
-        """Text ends a turn, unless the turn has calls: their results must come right after it."""
+        """Return whether `fragment` belongs to this turn.
+
+        Text ends a turn, unless the turn has calls: their results must come right after it.
+        """
         return "call" in fragment or bool(self.calls) or not self.content
 
     def add(self, fragment: Json) -> None:

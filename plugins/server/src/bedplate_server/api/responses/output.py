@@ -1,4 +1,4 @@
-"""A reply's blocks as output items, and the events that stream each."""
+"""Writes a reply's blocks as the `output` items of a response, and as streaming events."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 
 from bedplate import Logprob
-from bedplate_server.api.answer import Json
 from bedplate_server.api.blocks import Block, BlockEvent
+from bedplate_server.api.handler import Json
 from bedplate_server.api.logprobs import chat_logprobs
 from bedplate_server.api.responses.items import (
     call_fragment,
@@ -16,23 +16,23 @@ from bedplate_server.api.responses.items import (
     reasoning_fragment,
     text_fragment,
 )
-from bedplate_server.api.responses.tools import Target, read_custom_input
+from bedplate_server.api.responses.tools import ClientTool, read_custom_input
 
 
 def new_id(prefix: str) -> str:
-    """Whoever has an id can read what is stored under it, so it cannot be guessed."""
+    """Return an unguessable id, since anyone who has an id can read what is stored under it."""
     return f"{prefix}_{secrets.token_hex(24)}"
 
 
 class OutputItem(ABC):
-    """One block as an item of `output`. Its events lack only their sequence numbers."""
+    """Writes one block as an item of `output`. The caller adds its events' sequence numbers."""
 
     def __init__(self, block: Block, id_prefix: str) -> None:
         self.block = block
         self.id = new_id(id_prefix)
 
     def as_json(self) -> Json:
-        """Return the item with all that its block has."""
+        """Return the item, with all of the block's text so far."""
         return self._item("incomplete" if self.block.is_cut else "completed", self.block.text)
 
     def events(self, event: BlockEvent) -> Iterator[Json]:
@@ -53,23 +53,27 @@ class OutputItem(ABC):
 
     @abstractmethod
     def fragment(self) -> bytes:
-        """Return the item as a later request's history has it."""
+        """Return the item in the form that is stored for later requests (see `items.py`)."""
 
     @abstractmethod
     def _item(self, status: str, text: str | None) -> Json:
-        """`text` is None before the item has any."""
+        """Return the item's JSON. `text` is None when the item has only just started."""
 
     def _opening(self) -> list[Json]:
         return []
 
     @abstractmethod
-    def _growth(self, event: BlockEvent) -> list[Json]: ...
+    def _growth(self, event: BlockEvent) -> list[Json]:
+        """Return the events for text that was added to the block."""
 
     @abstractmethod
-    def _closing(self, text: str) -> list[Json]: ...
+    def _closing(self, text: str) -> list[Json]:
+        """Return the events that end the block, given its whole text."""
 
 
 class MessageItem(OutputItem):
+    """A text block, as a `message` item."""
+
     def __init__(self, block: Block, vocabulary: Sequence[bytes]) -> None:
         super().__init__(block, "msg")
         self._vocabulary = vocabulary
@@ -106,7 +110,10 @@ class MessageItem(OutputItem):
 
 
 class ReasoningItem(OutputItem):
-    """Its summary, if one is asked for, is the whole reasoning: many clients show nothing else."""
+    """A reasoning block, as a `reasoning` item.
+
+    A requested summary repeats the whole reasoning, because many clients show nothing else.
+    """
 
     def __init__(self, block: Block, has_summary: bool) -> None:
         super().__init__(block, "rs")
@@ -151,7 +158,9 @@ class ReasoningItem(OutputItem):
 
 
 class FunctionCallItem(OutputItem):
-    def __init__(self, block: Block, target: Target) -> None:
+    """A tool call, as a `function_call` item."""
+
+    def __init__(self, block: Block, target: ClientTool) -> None:
         super().__init__(block, "ctc" if target.is_custom else "fc")
         self._head = {"id": self.id, "call_id": block.call_id, "name": target.name}
         if target.namespace:
@@ -171,7 +180,7 @@ class FunctionCallItem(OutputItem):
 
 
 class CustomCallItem(FunctionCallItem):
-    """Its input is sent in one piece, once the JSON around it is whole."""
+    """A `custom_tool_call` item. Its input is sent at once, when the JSON around it is complete."""
 
     def _item(self, status: str, text: str | None) -> Json:
         text = read_custom_input(text) if text else ""

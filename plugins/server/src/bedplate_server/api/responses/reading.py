@@ -1,4 +1,4 @@
-"""Checks the objects within a request's body, so that an error gives its field's whole path."""
+"""Validates nested objects of a Responses request, so that an error gives the field's path."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from bedplate_server.api.errors import ApiError
 
 
 def read_object(kind: type[BodyT], given: Any, path: str) -> BodyT:
+    """Validate the object at `path` as `kind`."""
     try:
         return read_body(kind, given)
     except ApiError as error:
@@ -21,7 +22,7 @@ def read_object(kind: type[BodyT], given: Any, path: str) -> BodyT:
 def read_by_type(
     kinds: Mapping[str, type[BodyT]], given: Any, path: str, advice: str, default: str | None = None
 ) -> BodyT:
-    """Read an object as the class that its `type` names. `advice` is for any other type."""
+    """Validate an object as the class that its `type` names. `advice` ends the error for others."""
     if not isinstance(given, dict):
         raise ApiError(f"{path} is {reprlib.repr(given)}. It must be an object.", path)
     name = given.get("type") or default

@@ -1,4 +1,4 @@
-"""The body of a request for a response, and its translation to a conversation."""
+"""The request body of the Responses API, and its translation to a conversation."""
 
 from __future__ import annotations
 
@@ -8,16 +8,16 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, SkipValidation, model_validator
 
-from bedplate_server.api.answer import Json
-from bedplate_server.api.bodies import MOST_BODY_BYTES, Body
-from bedplate_server.api.conversation import MOST_MESSAGES
+from bedplate_server.api.bodies import MAX_BODY_BYTES, Body
+from bedplate_server.api.conversation import MAX_MESSAGES
 from bedplate_server.api.errors import ApiError
 from bedplate_server.api.fields import GenerationBody, NumAlternatives, SamplingFields
+from bedplate_server.api.handler import Json
 from bedplate_server.api.responses.conversation import ItemConversation
 from bedplate_server.api.responses.items import read_item, text_fragment
 from bedplate_server.api.responses.reading import read_by_type, read_object
 from bedplate_server.api.responses.store import History, ResponseStore, not_stored
-from bedplate_server.api.responses.tools import Toolbox, ToolList
+from bedplate_server.api.responses.tools import ToolList, ToolSet
 from bedplate_server.api.sizes import walk
 
 FIELD_NAMES = {
@@ -30,11 +30,12 @@ FIELD_NAMES = {
 }
 """This API's names for the engine's arguments."""
 
-# Of a whole conversation, which references and stored responses can make larger than its body.
-_MOST_ITEMS = 2 * MOST_MESSAGES
-_MOST_HISTORY_BYTES = 2 * MOST_BODY_BYTES
+# Limits on a whole conversation, which references and stored responses can make larger than the
+# request's body.
+_MAX_ITEMS = 2 * MAX_MESSAGES
+_MAX_HISTORY_BYTES = 2 * MAX_BODY_BYTES
 
-_INSTEAD = {
+_ALTERNATIVES = {
     "background": "Keep the connection open, and use stream=true for a long reply.",
     "context_management": "Shorten the conversation in the client, or send truncation='auto'.",
     "conversation": "Use previous_response_id, or send the whole conversation as input.",
@@ -48,6 +49,8 @@ _INSTEAD = {
 
 
 class ResponseBody(SamplingFields):
+    """A request for a response. `input_tokens` takes the same body."""
+
     IGNORED = (GenerationBody.IGNORED - {"metadata", "store"}) | {
         "access_programs",
         "background_options",
@@ -85,14 +88,14 @@ class ResponseBody(SamplingFields):
     def _refuse_with_advice(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        for name, advice in _INSTEAD.items():
+        for name, advice in _ALTERNATIVES.items():
             if given.get(name):
                 raise ApiError(
                     f"{name} is not supported on /v1/responses. {advice}",
                     name,
                     code="unsupported_parameter",
                 )
-        return {name: value for name, value in given.items() if name not in _INSTEAD}
+        return {name: value for name, value in given.items() if name not in _ALTERNATIVES}
 
     def sampling(self) -> dict[str, Any]:
         """Return the sampling fields, under the engine's names."""
@@ -106,6 +109,8 @@ class ResponseBody(SamplingFields):
 
 
 class _Reasoning(Body):
+    """The `reasoning` field."""
+
     UNSUPPORTED: ClassVar[dict[str, tuple[Any, ...]]] = {
         "context": ("auto",),
         "experimental": ({},),
@@ -118,16 +123,22 @@ class _Reasoning(Body):
 
 
 class _Text(Body):
+    """The `text` field."""
+
     IGNORED = frozenset({"verbosity"})
 
     format: dict[str, Any] = Field(default_factory=dict)
 
 
 class _Format(Body):
+    """A `text.format` of the type `text` or `json_object`."""
+
     type: str
 
 
 class _SchemaFormat(_Format):
+    """A `text.format` of the type `json_schema`."""
+
     name: str = "response"
     description: str | None = None
     json_schema: dict[str, Any] = Field(alias="schema")
@@ -142,11 +153,11 @@ _FORMATS: dict[str, type[_Format]] = {
 
 
 class ResponseRequest:
-    """A body, checked, with what it refers to in the store."""
+    """A fully validated request, with its references to stored responses resolved."""
 
     def __init__(self, body: ResponseBody, store: ResponseStore, max_model_len: int) -> None:
         self.body = body
-        self.toolbox = Toolbox(body.tools)
+        self.tool_set = ToolSet(body.tools)
         self._reasoning = read_object(_Reasoning, body.reasoning, "reasoning")
         self.wants_summary = bool(self._reasoning.summary or self._reasoning.generate_summary)
         given_format = read_object(_Text, body.text, "text").format
@@ -161,9 +172,9 @@ class ResponseRequest:
         self.conversation = ItemConversation(
             messages=instructions if body.instructions else [],
             history=_read_history(body, store),
-            tools=self.toolbox.functions,
-            strict_if_possible=frozenset(self.toolbox.strict_if_possible),
-            tool_choice=self.toolbox.read_choice(body.tool_choice),
+            tools=self.tool_set.functions,
+            strict_if_possible=frozenset(self.tool_set.strict_if_possible),
+            tool_choice=self.tool_set.read_choice(body.tool_choice),
             parallel_tool_calls=body.parallel_tool_calls,
             reasoning_effort=self._reasoning.effort,
             template_args=body.chat_template_kwargs,
@@ -177,7 +188,7 @@ class ResponseRequest:
         return {"json_object": True} if self._format.type == "json_object" else None
 
     def echo(self) -> Json:
-        """Return the settings that a response repeats."""
+        """Return the request's settings that the response repeats."""
         as_sent = (
             "instructions",
             "max_output_tokens",
@@ -197,17 +208,18 @@ class ResponseRequest:
             "reasoning": {"effort": self._reasoning.effort, "summary": self._reasoning.summary},
             "text": {"format": text_format},
             "tool_choice": self.body.tool_choice,
-            "tools": self.toolbox.echo,
+            "tools": self.tool_set.echo,
         }
 
 
 def _check_numbers(value: Any, name: str) -> None:
-    """A number such as 1e999 is read as infinity, which the response could not repeat."""
+    """Refuse a number such as 1e999: it parses as infinity, which the response cannot repeat."""
     if any(isinstance(part, float) and math.isinf(part) for part in walk(value)):
         raise ApiError(f"{name} has a number too large for a float. Make it smaller.", name)
 
 
 def _read_history(body: ResponseBody, store: ResponseStore) -> History:
+    """Return the request's input items, linked to those of any previous response."""
     earlier = None
     if body.previous_response_id:
         previous = store.find(body.previous_response_id, body.cache_salt)
@@ -226,20 +238,20 @@ def _read_history(body: ResponseBody, store: ResponseStore) -> History:
         fragments = [text_fragment("user", given)]
     elif not isinstance(given, list) or not (given or earlier or body.instructions):
         raise ApiError("input must be a string, or a list of at least one item.", "input")
-    elif len(given) > _MOST_ITEMS:
+    elif len(given) > _MAX_ITEMS:
         raise _too_long()
     else:
         find_item = partial(store.find_item, cache_salt=body.cache_salt)
         fragments = [read_item(item, f"input[{at}]", find_item) for at, item in enumerate(given)]
     history = History(earlier, fragments)
-    if history.num_items > _MOST_ITEMS or history.total_bytes > _MOST_HISTORY_BYTES:
+    if history.num_items > _MAX_ITEMS or history.total_bytes > _MAX_HISTORY_BYTES:
         raise _too_long()
     return history
 
 
 def _too_long() -> ApiError:
     return ApiError(
-        f"The conversation has over {_MOST_ITEMS} items, or over {_MOST_HISTORY_BYTES >> 20} MiB. "
+        f"The conversation has over {_MAX_ITEMS} items, or over {_MAX_HISTORY_BYTES >> 20} MiB. "
         "Start a new one from its latest items.",
         "input",
     )

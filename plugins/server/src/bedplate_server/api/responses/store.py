@@ -7,17 +7,17 @@ from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-MOST_STORED_BYTES = 256 << 20
-MOST_STORED_RESPONSES = 10_000
+MAX_STORED_BYTES = 256 << 20
+MAX_STORED_RESPONSES = 10_000
 
-# Python's own objects are counted too, generously.
+# Generous estimates of Python's overhead, which counts towards the limit too.
 _RECORD_BYTES = 512
 _ITEM_BYTES = 64
 _INDEX_BYTES = 256
 
 
 def not_stored(response_id: str) -> str:
-    """Return the end of a sentence that says why an id finds nothing."""
+    """Return the end of the error message for a response id that is not found."""
     return (
         f"with id {response_id[:100]!r} not found. It had store=false or another cache_salt, was "
         "deleted, or was dropped to make room or by a restart."
@@ -25,12 +25,12 @@ def not_stored(response_id: str) -> str:
 
 
 class History:
-    """A conversation's items as fragments of JSON: the latest, and a link to those before them.
+    """A conversation as a linked list: the latest items' fragments, and a link to earlier ones.
 
-    The responses of a chain share its earlier links, so its size grows in step with its length.
+    The responses of a chain share their earlier links, so memory grows linearly with its length.
     """
 
-    __slots__ = ("items", "num_items", "num_users", "own_bytes", "parent", "total_bytes")
+    __slots__ = ("items", "num_items", "own_bytes", "parent", "ref_count", "total_bytes")
 
     def __init__(self, parent: History | None, items: Sequence[bytes]) -> None:
         self.parent = parent
@@ -38,8 +38,8 @@ class History:
         self.own_bytes = _RECORD_BYTES + sum(len(item) + _ITEM_BYTES for item in items)
         self.total_bytes: int = self.own_bytes + (parent.total_bytes if parent else 0)
         self.num_items: int = len(items) + (parent.num_items if parent else 0)
-        self.num_users = 0
-        """The stored responses and links that refer to this one."""
+        self.ref_count = 0
+        """How many stored responses and links refer to this link."""
 
     def links(self) -> Iterator[History]:
         """Yield this link and each one before it."""
@@ -54,13 +54,15 @@ class History:
 
 @dataclass(frozen=True, slots=True)
 class StoredResponse:
+    """A finished response: its JSON, and the conversation that a later request may continue."""
+
     id: str
     cache_salt: str | None
     body: bytes
     history: History
-    """It ends with this response's output."""
+    """The conversation, up to and including this response's output."""
     output: Mapping[str, bytes]
-    """The last items of `history`, by id."""
+    """The fragments of the output items, by item id."""
 
     @property
     def own_bytes(self) -> int:
@@ -75,19 +77,19 @@ class ResponseStore:
     """
 
     def __init__(
-        self, most_bytes: int = MOST_STORED_BYTES, most_responses: int = MOST_STORED_RESPONSES
+        self, max_bytes: int = MAX_STORED_BYTES, max_responses: int = MAX_STORED_RESPONSES
     ) -> None:
         self.num_bytes = 0
-        self._most_bytes = most_bytes
-        self._most_responses = most_responses
+        self._max_bytes = max_bytes
+        self._max_responses = max_responses
         self._responses: OrderedDict[str, StoredResponse] = OrderedDict()
         self._owners: dict[str, str] = {}
-        """The id of each output item's response."""
+        """Maps each output item's id to its response's id."""
         self._lock = threading.RLock()
 
     def add(self, response: StoredResponse) -> None:
         """Keep a response, unless it and its history alone would overfill the store."""
-        if response.own_bytes + response.history.total_bytes > self._most_bytes:
+        if response.own_bytes + response.history.total_bytes > self._max_bytes:
             return
         with self._lock:
             self._responses[response.id] = response
@@ -95,11 +97,11 @@ class ResponseStore:
             self.num_bytes += response.own_bytes
             # A link that was evicted while this response was being made is counted again.
             for link in response.history.links():
-                link.num_users += 1
-                if link.num_users > 1:
+                link.ref_count += 1
+                if link.ref_count > 1:
                     break
                 self.num_bytes += link.own_bytes
-            while self.num_bytes > self._most_bytes or len(self._responses) > self._most_responses:
+            while self.num_bytes > self._max_bytes or len(self._responses) > self._max_responses:
                 self._evict(next(iter(self._responses)))
 
     def find(self, response_id: str, cache_salt: str | None) -> StoredResponse | None:
@@ -116,7 +118,7 @@ class ResponseStore:
             return response.output[item_id] if response else None
 
     def delete(self, response_id: str, cache_salt: str | None) -> bool:
-        """Return whether there was such a response. Those that continue it keep its items."""
+        """Delete a response, and return whether it existed. Its continuations keep its items."""
         with self._lock:
             if self.find(response_id, cache_salt) is None:
                 return False
@@ -129,7 +131,7 @@ class ResponseStore:
             del self._owners[item_id]
         self.num_bytes -= response.own_bytes
         for link in response.history.links():
-            link.num_users -= 1
-            if link.num_users:
+            link.ref_count -= 1
+            if link.ref_count:
                 break
             self.num_bytes -= link.own_bytes

@@ -1,4 +1,4 @@
-"""A request's tools and `tool_choice`, as the functions of a chat.
+"""Translates a Responses request's tools and `tool_choice` to the chat completions format.
 
 A tool in a namespace becomes a function with a joined name. A custom tool, which takes free text,
 becomes a function of one string.
@@ -12,14 +12,14 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
 
-from bedplate_server.api.answer import Json
 from bedplate_server.api.bodies import Body, parse_object
-from bedplate_server.api.conversation import MOST_TOOLS
+from bedplate_server.api.conversation import MAX_TOOLS
 from bedplate_server.api.errors import ApiError
+from bedplate_server.api.handler import Json
 from bedplate_server.api.responses.reading import read_by_type
 
 Name = Annotated[str, Field(min_length=1, max_length=256)]
-ToolList = Annotated[list[Any], Field(max_length=MOST_TOOLS)]
+ToolList = Annotated[list[Any], Field(max_length=MAX_TOOLS)]
 
 _NO_HOSTED_TOOLS = (
     "This server runs no hosted or built-in tools. Turn it off in the client, or offer it as a "
@@ -38,7 +38,7 @@ def write_custom_input(text: str) -> str:
 
 
 def read_custom_input(arguments: str) -> str:
-    """Return a custom tool's input. Malformed arguments stay whole, for the tool to refuse."""
+    """Return a custom tool's input. Malformed arguments are passed on, for the tool to refuse."""
     try:
         text = parse_object(arguments.encode(), "call").get("input")
     except ApiError:
@@ -47,7 +47,9 @@ def read_custom_input(arguments: str) -> str:
 
 
 class _Tool(Body):
-    # Every tool is loaded, called directly and waited for.
+    """Base of the entries of `tools`."""
+
+    # These change nothing here: every tool is loaded, called directly and waited for.
     IGNORED = frozenset({"allowed_callers", "async", "defer_loading", "output_schema"})
 
     type: str
@@ -56,6 +58,8 @@ class _Tool(Body):
 
 
 class _Function(_Tool):
+    """A `function` tool, whose arguments are JSON."""
+
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
 
@@ -70,29 +74,41 @@ class _Function(_Tool):
 
 
 class _Custom(_Tool):
+    """A `custom` tool, whose input is free text."""
+
     format: dict[str, Any] | None = None
 
 
 class _Namespace(_Tool):
+    """A named group of tools."""
+
     tools: ToolList
 
 
 class _AnyText(Body):
+    """A custom tool's `format` of the type `text`."""
+
     type: str
 
 
 class _Grammar(_AnyText):
+    """A custom tool's `format` of the type `grammar`."""
+
     syntax: Literal["lark", "regex"]
     definition: str
 
 
 class _NamedChoice(Body):
+    """A `tool_choice` that names one tool."""
+
     type: str
     name: Name
     namespace: str | None = None
 
 
 class _AllowedChoice(Body):
+    """A `tool_choice` that lists the tools which may be called."""
+
     type: str
     mode: Literal["auto", "required"]
     tools: ToolList
@@ -105,29 +121,29 @@ _NAMED_CHOICES = dict.fromkeys(_LEAVES, _NamedChoice)
 
 
 @dataclass(frozen=True)
-class Target:
-    """A tool as the client knows it."""
+class ClientTool:
+    """A tool's name and kind as the client sent them, before it became a function."""
 
     name: str
     namespace: str | None = None
     is_custom: bool = False
 
 
-class Toolbox:
-    """One request's tools, checked and translated."""
+class ToolSet:
+    """One request's tools, validated and translated."""
 
     def __init__(self, tools: list[Any]) -> None:
         self.functions: list[Json] = []
-        """The tools in the form of chat completions."""
-        self.targets: dict[str, Target] = {}
-        """By function name."""
+        """The tools in the chat completions format."""
+        self.targets: dict[str, ClientTool] = {}
+        """Maps the function names that the model sees to the client's tools."""
         self.strict_if_possible: set[str] = set()
-        """The functions that leave `strict` out and have a closed schema."""
+        """Custom tools, and functions that omit `strict` and forbid additional properties."""
         self.echo = [self._add(tool, f"tools[{at}]") for at, tool in enumerate(tools)]
         """The tools as the response repeats them."""
 
     def read_choice(self, choice: Any) -> str | Json:
-        """Return `tool_choice` in the form of chat completions."""
+        """Return `tool_choice` in the chat completions format."""
         if isinstance(choice, str):
             if choice not in ("none", "auto", "required"):
                 raise ApiError(
@@ -156,6 +172,7 @@ class Toolbox:
         return {"type": "function", "function": {"name": name}}
 
     def _add(self, given: Any, path: str, namespace: str | None = None, preface: str = "") -> Json:
+        """Register a tool or a namespace's tools, and return the JSON to echo in the response."""
         kinds = _LEAVES if namespace else _TOOLS
         tool = read_by_type(kinds, given, path, _NO_HOSTED_TOOLS)
         if isinstance(tool, _Namespace):
@@ -166,8 +183,8 @@ class Toolbox:
                 for at, member in enumerate(tool.tools)
             ]
             return {**dict(tool), "tools": members}
-        if len(self.functions) == MOST_TOOLS:
-            raise ApiError(f"There are over {MOST_TOOLS} tools. Send fewer.", "tools")
+        if len(self.functions) == MAX_TOOLS:
+            raise ApiError(f"There are over {MAX_TOOLS} tools. Send fewer.", "tools")
         name = function_name(namespace, tool.name)
         texts = [preface, tool.description]
         if isinstance(tool, _Function):
@@ -181,7 +198,7 @@ class Toolbox:
         function = {"name": name, "description": "\n\n".join(filter(None, texts)) or None, **fields}
         function = {key: value for key, value in function.items() if value is not None}
         self.functions.append({"type": "function", "function": function})
-        self.targets[name] = Target(tool.name, namespace, isinstance(tool, _Custom))
+        self.targets[name] = ClientTool(tool.name, namespace, isinstance(tool, _Custom))
         return dict(tool)
 
 

@@ -1,4 +1,4 @@
-"""What `/v1/responses` and the routes under it answer."""
+"""The handlers of `/v1/responses` and the routes under it."""
 
 from __future__ import annotations
 
@@ -12,11 +12,11 @@ from typing import Any
 from pydantic_core import from_json, to_json
 
 from bedplate import RequestError
-from bedplate_server.api.answer import Json
 from bedplate_server.api.backend import Backend
-from bedplate_server.api.block_answer import BlockAnswer
+from bedplate_server.api.block_handler import BlockHandler
 from bedplate_server.api.blocks import Block, BlockEvent
-from bedplate_server.api.errors import ApiError, renaming
+from bedplate_server.api.errors import ApiError, renaming_params
+from bedplate_server.api.handler import Json
 from bedplate_server.api.responses.output import (
     CustomCallItem,
     FunctionCallItem,
@@ -28,7 +28,7 @@ from bedplate_server.api.responses.output import (
 from bedplate_server.api.responses.request import FIELD_NAMES, ResponseBody, ResponseRequest
 from bedplate_server.api.responses.store import History, ResponseStore, StoredResponse, not_stored
 from bedplate_server.api.run import Run
-from bedplate_server.api.truncation import MOST_TOKENS
+from bedplate_server.api.truncation import MAX_PROMPT_TOKENS
 
 
 def _read_request(backend: Backend, body: ResponseBody) -> ResponseRequest:
@@ -36,8 +36,8 @@ def _read_request(backend: Backend, body: ResponseBody) -> ResponseRequest:
     return ResponseRequest(body, backend.shared(ResponseStore), max_model_len)
 
 
-class ResponseAnswer(BlockAnswer):
-    """One response, whole or as events. It is stored before the client learns of its end."""
+class ResponseHandler(BlockHandler):
+    """Generates a response, whole or as events, and stores it before the client sees its end."""
 
     def __init__(self, backend: Backend, body: ResponseBody, defaults: Mapping[str, Any]) -> None:
         self._request = _read_request(backend, body)
@@ -55,7 +55,7 @@ class ResponseAnswer(BlockAnswer):
         self._items: list[OutputItem] = []
         self._sequence_numbers = itertools.count()
 
-    def whole_reply(self) -> Json:
+    def build_reply(self) -> Json:
         self._items = [self._make_item(block) for block in self.blocks.items]
         return self._finish()
 
@@ -74,7 +74,7 @@ class ResponseAnswer(BlockAnswer):
         return self._number([{"type": f"response.{response['status']}", "response": response}])
 
     def error_events(self, error: ApiError) -> list[Json]:
-        """Some clients look only for the first of these, and others only for the second."""
+        """Return both `error` and `response.failed`, since clients differ in which they read."""
         if self._items:
             self._items[-1].block.is_cut = True
         failed = self._response("failed", error={"code": "server_error", "message": str(error)})
@@ -87,7 +87,7 @@ class ResponseAnswer(BlockAnswer):
 
     @asynccontextmanager
     async def _running(self) -> AsyncIterator[Run]:
-        """Tools that leave `strict` out go unenforced if their schemas cannot be enforced."""
+        """Start generating. If tools without `strict` cannot be enforced, retry unenforced."""
         conversation = self._request.conversation
         async with AsyncExitStack() as stack:
             try:
@@ -107,7 +107,7 @@ class ResponseAnswer(BlockAnswer):
             return MessageItem(block, self.model.vocabulary or ())
         if block.kind == "reasoning":
             return ReasoningItem(block, self._request.wants_summary)
-        target = self._request.toolbox.targets[block.name]
+        target = self._request.tool_set.targets[block.name]
         return (CustomCallItem if target.is_custom else FunctionCallItem)(block, target)
 
     def _response(self, status: str, **fields: Any) -> Json:
@@ -127,6 +127,7 @@ class ResponseAnswer(BlockAnswer):
         }
 
     def _finish(self) -> Json:
+        """Return the final response, and store it if the request asks for that."""
         counts = self.usage
         usage = {
             "input_tokens": counts.prompt_tokens,
@@ -143,7 +144,7 @@ class ResponseAnswer(BlockAnswer):
             response = self._response("incomplete", usage=usage, incomplete_details=details)
         else:
             response = self._response("completed", usage=usage, completed_at=int(time.time()))
-        is_batch = self.backend.group is not None  # No line can know another's id.
+        is_batch = self.backend.group is not None  # No batch line could refer to the stored id.
         if self._request.body.store and not is_batch:
             self._keep(response)
         return response
@@ -156,8 +157,8 @@ class ResponseAnswer(BlockAnswer):
         self.backend.shared(ResponseStore).add(stored)
 
 
-class InputTokensAnswer:
-    """The length of the prompt that a request would have."""
+class InputTokensHandler:
+    """Counts the tokens of the prompt that a request would have."""
 
     num_sequences = 1
 
@@ -165,9 +166,9 @@ class InputTokensAnswer:
         self._engine = backend.engine
         self._conversation = _read_request(backend, body).conversation
 
-    async def whole(self) -> Json:
-        with renaming(FIELD_NAMES):
-            prompt = await self._conversation.encode(self._engine, MOST_TOKENS)
+    async def respond(self) -> Json:
+        with renaming_params(FIELD_NAMES):
+            prompt = await self._conversation.encode(self._engine, MAX_PROMPT_TOKENS)
         return {"object": "response.input_tokens", "input_tokens": len(prompt)}
 
 

@@ -1,4 +1,4 @@
-"""What made a record: the model, and the settings that change its answers."""
+"""What produced a batch's records, so that `--resume` does not mix results of different setups."""
 
 from __future__ import annotations
 
@@ -13,12 +13,14 @@ from bedplate.plugin import Config
 
 
 @dataclass(frozen=True)
-class Origin:
+class Provenance:
+    """The model's checksum, and the settings that change its replies. Every record has both."""
+
     model_sha256: str
     settings: Mapping[str, Any]
 
-    def difference_from(self, present: Origin) -> str | None:
-        """Say why answers of the `present` origin must not join those of this one, if so."""
+    def difference_from(self, present: Provenance) -> str | None:
+        """Return why the `present` run cannot add to records of this provenance, or None."""
         if self.model_sha256 != present.model_sha256:
             return (
                 "was made by another model: its weights, config, tokenizer or chat template were "
@@ -42,10 +44,11 @@ def model_name(model: str) -> str:
     return str(Path(model).resolve()) if Path(model).is_dir() else model
 
 
-def decisive_settings(config: Config, defaults: SamplingParams) -> dict[str, Any]:
-    """Return the settings that make other answers, and not just other samples or rounding.
+def result_settings(config: Config, defaults: SamplingParams) -> dict[str, Any]:
+    """Return the settings that change replies by more than sampling noise or rounding.
 
-    The rest stay free, so that a run that ran out of memory can go on with less, or elsewhere.
+    The others may differ on resuming, so that a run that ran out of memory can go on with smaller
+    limits, or on another device.
     """
     settings = {
         "dtype": config.dtype,

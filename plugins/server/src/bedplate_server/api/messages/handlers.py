@@ -1,27 +1,27 @@
-"""The answers of the two endpoints: a message, whole or as events, and a count of tokens."""
+"""The handlers of `/v1/messages` and `/v1/messages/count_tokens`."""
 
 from __future__ import annotations
 
 import secrets
-from collections.abc import AsyncIterator, Iterator, Mapping
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
-from bedplate_server.api.answer import Json
+from bedplate import ChatPrompt
 from bedplate_server.api.backend import Backend
-from bedplate_server.api.block_answer import BlockAnswer
+from bedplate_server.api.block_handler import BlockHandler
 from bedplate_server.api.blocks import Block, BlockEvent
 from bedplate_server.api.bodies import parse_object, to_json
-from bedplate_server.api.errors import ApiError, renaming
+from bedplate_server.api.errors import ApiError, renaming_params
+from bedplate_server.api.handler import Json
 from bedplate_server.api.messages.content import sign
-from bedplate_server.api.messages.errors import check_prompt_len, naming_overflow, write_error
+from bedplate_server.api.messages.errors import check_prompt_len, wording_overflow, write_error
 from bedplate_server.api.messages.fields import MessagesBody
-from bedplate_server.api.messages.tools import Toolbox
-from bedplate_server.api.run import Run
-from bedplate_server.api.truncation import MOST_TOKENS
+from bedplate_server.api.messages.tools import ToolSet
+from bedplate_server.api.truncation import MAX_PROMPT_TOKENS
 
 # A prompt that overflows the context by no more than this is refused with its exact length.
-_MOST_EXCESS_TOKENS = 200_000
+_MAX_EXCESS_TOKENS = 200_000
 _DELTAS = {
     "text": ("text_delta", "text"),
     "reasoning": ("thinking_delta", "thinking"),
@@ -29,55 +29,52 @@ _DELTAS = {
 }
 
 
-class MessageAnswer(BlockAnswer):
-    """Writes a reply's blocks as a message.
+class MessageHandler(BlockHandler):
+    """Generates an Anthropic message, whole or as events.
 
-    A call is broken if its input was cut short or is malformed. Clients repair partial JSON and
-    run the tool, so a call is held until it is whole. A broken one is given as text instead, and
-    ends the message.
+    A tool call is "broken" if its input is truncated or malformed. Clients would repair the partial
+    JSON and run the tool, so a call is held back until it is complete. A broken call is sent as
+    text instead, and ends the message.
     """
 
     def __init__(self, backend: Backend, body: MessagesBody, defaults: Mapping[str, Any]) -> None:
-        toolbox = Toolbox(body.tools)
+        tool_set = ToolSet(body.tools)
         super().__init__(
             backend,
             body.model,
-            body.conversation(toolbox),
+            body.conversation(tool_set),
             sampling=body.sampling(),
             defaults=defaults,
             field_names=body.field_names(),
             is_streamed=body.stream,
         )
         self._id = f"msg_{secrets.token_hex(12)}"
-        self._eager_names = toolbox.eager_names
+        self._eager_names = tool_set.eager_names
         self._omits_thinking = body.thinking is not None and body.thinking.display == "omitted"
         self._has_broken_call = False
-        # The API reports which of the permitted edits it made to the history. None is made here.
+        # The API reports which of the permitted edits it made to the history. We make none.
         self._edits: Json = {}
         if body.context_management is not None:
             self._edits = {"context_management": {"applied_edits": []}}
 
     @contextmanager
-    def explaining_errors(self) -> Iterator[None]:
-        with renaming(self.field_names), naming_overflow():
+    def translating_errors(self) -> Iterator[None]:
+        with renaming_params(self.field_names), wording_overflow():
             yield
 
-    @asynccontextmanager
-    async def _running(self) -> AsyncIterator[Run]:
-        """Agents ask for more tokens than most contexts hold, so the context's end stops them."""
-        context, max_tokens = self.model.max_model_len, self.params.max_tokens
-        with self.explaining_errors():
-            engine = self.backend.engine
-            prompt = await self.conversation.encode(engine, context + _MOST_EXCESS_TOKENS)
-            check_prompt_len(len(prompt), context if max_tokens == 0 else context - 1)
-            if max_tokens is not None and len(prompt) + max_tokens > context:
-                self.params = self.params.model_copy(update={"max_tokens": None})
-            async with Run(self.backend, self.model, [prompt], self.params) as run:
-                self.usage = run.usage()
-                yield run
-                self.usage = run.usage()
+    async def _make_prompt(self) -> ChatPrompt:
+        """Return the prompt, and drop a `max_tokens` that does not fit in the context.
 
-    def whole_reply(self) -> Json:
+        Agents ask for more tokens than most contexts hold, so they generate to the context's end.
+        """
+        context, max_tokens = self.model.max_model_len, self.params.max_tokens
+        prompt = await self.conversation.encode(self.backend.engine, context + _MAX_EXCESS_TOKENS)
+        check_prompt_len(len(prompt), context if max_tokens == 0 else context - 1)
+        if max_tokens is not None and len(prompt) + max_tokens > context:
+            self.params = self.params.model_copy(update={"max_tokens": None})
+        return prompt
+
+    def build_reply(self) -> Json:
         content = []
         for block in self.blocks.items:
             content.append(self._finish_block(block))
@@ -113,6 +110,7 @@ class MessageAnswer(BlockAnswer):
         return [write_error(error)]
 
     def _release_call(self, block: Block) -> Iterator[Json]:
+        """Yield all the events of a call that was held back until its end."""
         finished = self._finish_block(block)
         if self._has_broken_call:
             yield _start(block, {"type": "text", "text": ""})
@@ -123,7 +121,7 @@ class MessageAnswer(BlockAnswer):
         yield _end(block)
 
     def _finish_block(self, block: Block) -> Json:
-        """Return a block that has ended, and note whether it is a broken call."""
+        """Return the JSON of a finished block, and note whether it is a broken call."""
         text = block.text
         if block.kind == "text":
             return {"type": "text", "text": text}
@@ -164,7 +162,7 @@ class MessageAnswer(BlockAnswer):
         return {"stop_reason": reason, "stop_sequence": sequence}
 
     def _usage(self) -> Json:
-        """The three kinds of input tokens add up to the prompt."""
+        """Return the token counts. In this API, `input_tokens` leaves out the cached ones."""
         usage = self.usage
         return {
             "input_tokens": usage.prompt_tokens - usage.cached_tokens,
@@ -175,20 +173,24 @@ class MessageAnswer(BlockAnswer):
         }
 
 
-class CountAnswer:
-    """Counts a prompt's tokens, even if they are more than the context holds."""
+class CountHandler:
+    """Counts a prompt's tokens, even if they exceed the context."""
 
     num_sequences = 1
 
     def __init__(self, backend: Backend, body: MessagesBody) -> None:
         backend.find_model(body.model)
         self._engine = backend.engine
-        self._conversation = body.conversation(Toolbox(body.tools))
+        self._conversation = body.conversation(ToolSet(body.tools))
         self._field_names = body.field_names()
 
-    async def whole(self) -> Json:
-        with renaming(self._field_names), naming_overflow():
-            return {"input_tokens": len(await self._conversation.encode(self._engine, MOST_TOKENS))}
+    async def respond(self) -> Json:
+        with renaming_params(self._field_names), wording_overflow():
+            return {
+                "input_tokens": len(
+                    await self._conversation.encode(self._engine, MAX_PROMPT_TOKENS)
+                )
+            }
 
 
 def _empty(block: Block) -> Json:

@@ -1,4 +1,4 @@
-"""The base of the APIs that present a conversation's reply as a sequence of blocks."""
+"""The base handler of the Responses and Messages APIs, whose replies are lists of blocks."""
 
 from __future__ import annotations
 
@@ -7,16 +7,17 @@ from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping
 from contextlib import asynccontextmanager
 from typing import Any
 
-from bedplate_server.api.answer import GenerationAnswer, Json
+from bedplate import ChatPrompt
 from bedplate_server.api.backend import Backend
 from bedplate_server.api.blocks import BlockEvent, Blocks
 from bedplate_server.api.conversation import Conversation
+from bedplate_server.api.handler import GenerationHandler, Json
 from bedplate_server.api.run import Run, Usage
 from bedplate_server.api.sampling import make_sampling_params
 
 
-class BlockAnswer(GenerationAnswer):
-    """Runs a conversation. A subclass writes the blocks in its API's form."""
+class BlockHandler(GenerationHandler):
+    """Generates a conversation's reply as blocks. A subclass writes them in its API's format."""
 
     NAMES_EVENTS = True
 
@@ -39,31 +40,31 @@ class BlockAnswer(GenerationAnswer):
             "prompt": field_names.get("messages", "messages"),
             "extra": field_names.get("structure", "extra"),
         }
-        with self.explaining_errors():
+        with self.translating_errors():
             # These APIs have one reply, whatever a batch's default is.
             self.params = make_sampling_params(
                 {**sampling, "n": 1}, defaults, conversation.structure
             )
         self.blocks = Blocks(self.model.vocabulary or ())
         self.usage = Usage()
-        """It has the prompt's tokens once the request has started, and the rest at the end."""
+        """Token counts. The prompt's are set when the request starts, and the rest at its end."""
 
-    async def whole(self) -> Json:
+    async def respond(self) -> Json:
         async with self._running() as run:
-            while news := await run.take():
-                for _, delta in news:
+            while deltas := await run.take():
+                for _, delta in deltas:
                     for _ in self.blocks.add(delta):
                         pass
-        return self.whole_reply()
+        return self.build_reply()
 
-    async def chunks(self) -> AsyncGenerator[list[Json]]:
+    async def stream(self) -> AsyncGenerator[list[Json]]:
         async with self._running() as run:
             yield []
             yield list(self.opening_events())
-            while news := await run.take():
+            while deltas := await run.take():
                 yield [
                     event
-                    for _, delta in news
+                    for _, delta in deltas
                     for step in self.blocks.add(delta)
                     for event in self.block_events(step)
                 ]
@@ -71,15 +72,19 @@ class BlockAnswer(GenerationAnswer):
 
     @asynccontextmanager
     async def _running(self) -> AsyncIterator[Run]:
-        with self.explaining_errors():
-            prompt = await self.conversation.encode(self.backend.engine)
+        """Build the prompt and start generating. Updates `usage` on entry and on exit."""
+        with self.translating_errors():
+            prompt = await self._make_prompt()
             async with Run(self.backend, self.model, [prompt], self.params) as run:
                 self.usage = run.usage()
                 yield run
                 self.usage = run.usage()
 
+    async def _make_prompt(self) -> ChatPrompt:
+        return await self.conversation.encode(self.backend.engine)
+
     @abstractmethod
-    def whole_reply(self) -> Json:
+    def build_reply(self) -> Json:
         """Return the reply of a request that is not streamed, once `blocks` is complete."""
 
     @abstractmethod
