@@ -1,6 +1,7 @@
 """What `/v1/responses` refuses, and that no malformed body is the server's failure."""
 
 import copy
+import json
 import random
 
 import pytest
@@ -93,6 +94,18 @@ def test_a_number_too_large_to_repeat_is_refused(qwen3_server):
     tools = '[{"type": "function", "name": "a", "parameters": {"maximum": 1e999}}]'
     body = f'{{"input": "Hi", "max_output_tokens": 1, "tools": {tools}}}'
     assert refusal(qwen3_server.http.post(RESPONSES, content=body))["param"] == "tools"
+
+
+@pytest.mark.parametrize("param", ["input", "chat_template_kwargs"])
+def test_too_deep_nesting_is_blamed_on_the_field_that_was_sent(qwen3_server, param):
+    deep = '{"a":' * 100 + "1" + "}" * 100
+    too_deep = {
+        "input": [{"role": "user", "content": "Hi"}, {**CALL, "arguments": deep}, RESULT],
+        "chat_template_kwargs": json.loads(deep),
+    }
+    error = qwen3_server.refuse(RESPONSES, **{"input": "Hi", param: too_deep[param]})
+    assert error["param"] == param
+    assert error["message"].startswith(f"{param} is nested over")
 
 
 def test_references_cannot_multiply_an_item_without_bound(qwen3_server):

@@ -68,9 +68,12 @@ def renaming_params(names: Mapping[str, str]) -> Iterator[None]:
     try:
         yield
     except RequestError as error:
-        if error.param in ("max_tokens", "reasoning_effort") and error.param in names:
-            error.args = (str(error).replace(error.param, names[error.param]),)
-        error.param = names.get(error.param or "", error.param)
+        if error.param and error.param in names:
+            message, old, new = str(error), error.param, names[error.param]
+            # Elsewhere a name such as "messages" or "stop" may be an ordinary word of the message.
+            if old in ("max_tokens", "reasoning_effort") or message.startswith(f"{old} is nested"):
+                error.args = (message.replace(old, new),)
+            error.param = new
         raise
 
 
