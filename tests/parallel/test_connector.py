@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from bedplate import Engine, SamplingParams, SettingsError
-from bedplate.builtin.kv_folder import folder as folders
+from bedplate.builtin import kv_folder
 from bedplate.plugin import Manifest, hookimpl
 from bedplate.plugin.experimental import KvConnector
 from models.harness import TOKEN_IDS
@@ -207,7 +207,7 @@ def test_the_folder_stays_within_its_bound_and_keeps_the_starts_of_new_prompts(
 def test_a_folder_that_is_locked_or_gone_costs_only_a_warning(
     start, tmp_path, warnings, monkeypatch
 ):
-    monkeypatch.setattr(folders, "_LOCK_WAIT_S", 0.01)
+    monkeypatch.setattr(kv_folder, "_LOCK_WAIT_S", 0.01)
     with start(enable_prefix_caching=False) as engine:
         with (tmp_path / "kv/.bedplate-kv-size").open() as ledger:
             fcntl.flock(ledger, fcntl.LOCK_EX)

@@ -286,3 +286,14 @@ def test_a_faulty_model_class_is_named(launch, read, words):
 
     with pytest.raises(ModelError, match=rf"Faulty\.read_spec.*{words}"):
         launch(Card().plugin(), registering("LlamaForCausalLM", Faulty))
+
+
+@pytest.mark.parametrize("is_in_use", [True, False])
+def test_a_failure_points_at_a_models_plugin_only_if_its_model_is_in_use(start, is_in_use):
+    card = Card()
+    card.describe = raising(OSError("bus error"))
+    zoo = registering("LlamaForCausalLM" if is_in_use else "OtherForCausalLM", Negated)
+    idle = plugin("idle", models=lambda: {"IdleForCausalLM": Negated.__base__})
+    ending = "with these plugins: zoo" if is_in_use else "bus error"
+    with pytest.raises(DeviceError, match=rf"{ending}\.$"):
+        start(card.plugin(), idle, zoo)

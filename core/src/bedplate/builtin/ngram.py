@@ -1,7 +1,4 @@
-"""The `ngram` drafter: it guesses that what followed the latest tokens before will follow again.
-
-It is an ordinary add-on, which imports the contract and nothing else of the core.
-"""
+"""The `ngram` drafter: it proposes the tokens that followed the latest ones before."""
 
 from __future__ import annotations
 
@@ -14,14 +11,16 @@ from pydantic import Field, model_validator
 from bedplate.plugin import Config, Manifest, Options, hookimpl
 from bedplate.plugin.experimental import Drafter
 
-# How often a guess is right after a match of 1, 2, ... tokens, as counted in the answers of
+# How often a draft token is right after a match of 1, 2, ... tokens, as counted in the answers of
 # SmolLM2-135M-Instruct. The last stands for longer matches too.
 _USUAL_CHANCES = (0.15, 0.35, 0.5, 0.7, 0.7, 0.8, 0.8, 0.85, 0.85, 0.85, 0.9, 0.95)
-# A sequence's own estimate of each starts as if from a few guesses, and remembers only so many.
+# Each sequence refines those chances with a running mean, over at first few tokens and then more.
 _FIRST_MEMORY, _LONGEST_MEMORY = 6, 20
 
 
 class NgramOptions(Options):
+    """The options `ngram.*`."""
+
     max_draft: int = Field(12, ge=1, le=64, description="Most tokens in one draft.")
     min_match: int = Field(1, ge=1, le=16, description="Fewest latest tokens that must recur.")
     max_match: int = Field(3, ge=1, le=16, description="Most latest tokens that are looked up.")
@@ -45,10 +44,10 @@ def bedplate_drafter(config: Config) -> Callable[[], Drafter]:
 
 
 class NgramDrafter(Drafter):
-    """Copies from one earlier place for as long as that is right, and then looks for another.
+    """Drafts one sequence by copying from an earlier match until that is wrong, then from another.
 
-    It scores its guess at every token, proposed or not. So it stops proposing where guesses fail,
-    and learns at no cost when to start again.
+    It scores its prediction at every token, proposed or not. So it stops proposing where drafts
+    fail, and learns at no cost when to start again.
     """
 
     def __init__(self, options: NgramOptions) -> None:
@@ -58,9 +57,9 @@ class NgramDrafter(Drafter):
         self._latest_ends: dict[tuple[int, ...], int] = {}
         self._num_indexed = 0
         self._source = 0
-        """Where the next guess is copied from."""
+        """The position that the next draft token is copied from."""
         self._match_len = 0
-        """How many of the latest tokens equal those before `_source`. With none, it is void."""
+        """How many of the latest tokens equal those before `_source`. Zero means no match."""
         self._chances = list(_USUAL_CHANCES)
         self._memories = [_FIRST_MEMORY] * len(_USUAL_CHANCES)
 

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import gc
 import io
 import os
 import sys
 from typing import NoReturn
 
 from bedplate.cli import interrupts
-from bedplate.executor.collector import collecting_seldom
 
 
-@collecting_seldom()
 def main() -> NoReturn:
     """Run the command line in `sys.argv`, and exit."""
+    # At the default threshold, collections are a tenth of the time that importing torch takes.
+    gc.set_threshold(50_000)
     try:
         _prepare_streams()
         interrupts.raise_on_first_interrupt()
@@ -24,6 +25,7 @@ def main() -> NoReturn:
         sys.exit(interrupts.INTERRUPTED)
     finally:
         interrupts.exit_at_once_on_interrupt()
+        gc.freeze()  # The last collection, which takes longest, then finds no work.
 
 
 def _prepare_streams() -> None:

@@ -1,92 +1,84 @@
-"""Carrying a `WorkerConfig` to another process, where its plugins are loaded again."""
+"""What the driver and a worker process send each other.
+
+The driver sends an `Assignment`, then `Step`s and `Call`s, and at last None. Some of a worker's
+messages are questions, after which it waits for a `Reply`.
+"""
 
 from __future__ import annotations
 
 import pickle
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 # Unlike pickle, it carries classes of the main script without running that script again.
 import cloudpickle
 
-from bedplate.hooks.loader import Plugin, import_object
+from bedplate.hooks.loader import Plugin, import_plugin
 from bedplate.hooks.manager import Hooks
 from bedplate.plugin import CONTRACT_VERSION, BedplateError, Manifest, Placement, PluginError
 from bedplate.plugin.errors import summarise
 from bedplate.worker.config import WorkerConfig
 from bedplate.worker.ranks import Rendezvous
 
+HEARTBEAT_INTERVAL_S = 0.5
 
-@dataclass(frozen=True, kw_only=True)
-class PackedConfig:
-    plugins: list[tuple[Plugin, bytes | None]]
-    """Each without its code, which is pickled beside it unless it has an import path."""
+
+class PackedConfig(NamedTuple):
+    """A `WorkerConfig` on its way to another process, which loads its plugins again."""
+
+    plugins: list[tuple[Plugin, str | bytes]]
+    """Each plugin without its code, and the import path or the pickle that gives the code."""
     rest: bytes
-    """It may hold the plugins' classes, so it is unpickled after them."""
+    """The other fields. They may hold the plugins' classes, so they are unpickled last."""
+
+    def unpack(self) -> WorkerConfig:
+        for plugin, source in self.plugins:
+            if not plugin.error:
+                problem = "cannot be loaded in the worker's process"
+                advice = "Define it in the main script, or in a module that `sys.path` leads to."
+                plugin.adopt(import_plugin(source, plugin.name, problem, advice))
+        hooks = Hooks([plugin for plugin, _ in self.plugins])
+        return WorkerConfig(**pickle.loads(self.rest), hooks=hooks)
 
 
-def pack(launch: WorkerConfig) -> PackedConfig:
+def pack(config: WorkerConfig) -> PackedConfig:
     blank = Manifest(contract=CONTRACT_VERSION)
     plugins = [
-        (replace(plugin, implementation=None, impls=[], manifest=blank), _pickle(plugin))
-        for plugin in launch.hooks.plugins
+        (replace(plugin, implementation=None, impls=[], manifest=blank), _source_of(plugin))
+        for plugin in config.hooks.plugins
     ]
-    rest = cloudpickle.dumps((launch.config, launch.folder, launch.model_class))
-    return PackedConfig(plugins=plugins, rest=rest)
+    rest = {name: value for name, value in vars(config).items() if name != "hooks"}
+    return PackedConfig(plugins, cloudpickle.dumps(rest))
 
 
-def unpack(packed: PackedConfig) -> WorkerConfig:
-    for plugin, pickled in packed.plugins:
-        if not plugin.error:
-            plugin.adopt(_load(plugin, pickled))
-    config, folder, model_class = pickle.loads(packed.rest)
-    hooks = Hooks([plugin for plugin, _ in packed.plugins])
-    return WorkerConfig(config=config, folder=folder, model_class=model_class, hooks=hooks)
-
-
-def _pickle(plugin: Plugin) -> bytes | None:
-    if plugin.import_path or plugin.error:
-        return None
+def _source_of(plugin: Plugin) -> str | bytes:
     try:
-        pickled: bytes = cloudpickle.dumps(plugin.implementation)
+        return plugin.import_path or cloudpickle.dumps(plugin.implementation)
     except Exception as error:
         raise PluginError(
             plugin.name,
             f"cannot be sent to the worker's process: {summarise(error)}. Make it picklable, "
             "for instance by opening files and making locks inside its hooks.",
         ) from error
-    return pickled
-
-
-def _load(plugin: Plugin, pickled: bytes | None) -> object:
-    try:
-        return pickle.loads(pickled) if pickled else import_object(str(plugin.import_path))
-    except Exception as error:
-        raise PluginError(
-            plugin.name,
-            f"cannot be loaded in the worker's process: {summarise(error)}. "
-            "Define it in the main script, or in a module that `sys.path` leads to.",
-        ) from error
-
-
-BEAT_INTERVAL_S = 0.5
 
 
 class Listen(NamedTuple):
-    """Before its assignment, a group's first rank opens a port at which the others can meet it."""
+    """Asks a group's first rank, before its assignment, to open the group's rendezvous port."""
 
     address: str
 
 
 class Assignment(NamedTuple):
-    launch: PackedConfig
+    """Tells a process which worker to start."""
+
+    config: PackedConfig
     placement: Placement
     rendezvous: Rendezvous | None
 
 
 class Call(NamedTuple):
-    """Of a method of `Worker`. The child outlives its failure."""
+    """Asks a worker to call one of its methods. The process survives a `BedplateError` there."""
 
     method: str
     arguments: tuple[Any, ...]
@@ -94,22 +86,28 @@ class Call(NamedTuple):
 
 
 class Reply(NamedTuple):
-    """To a message after which the child waits."""
+    """The driver's answer to a worker's question."""
 
     value: Any
 
 
-class Done(NamedTuple):
+class CallDone(NamedTuple):
+    """A worker's answer to `Listen`, `Assignment` or `Call`."""
+
     result: Any
     counters: Mapping[str, int]
 
 
-class Ran(NamedTuple):
+class StepDone(NamedTuple):
+    """A worker's answer to a `Step`, with its shard of the logits if it has one."""
+
     logits: Any
     counters: Mapping[str, int]
 
 
 class Failed(NamedTuple):
+    """A worker's error. After a fatal one, the worker only waits to be ended."""
+
     error: BedplateError
     traceback: str
     is_fatal: bool = True
@@ -120,7 +118,7 @@ class Failed(NamedTuple):
 
 
 class Progressed(NamedTuple):
-    """The child waits to hear whether it should go on."""
+    """A question: the worker reports its progress, and asks whether to go on."""
 
     task: str
     done: int
@@ -128,26 +126,28 @@ class Progressed(NamedTuple):
 
 
 class Objection(NamedTuple):
-    """The child waits until this is noted, so the failures that it goes on to cause come second."""
+    """A question: the worker has its failure noted, before that can make other ranks fail."""
 
     failure: Failed
 
 
 class Vote(NamedTuple):
-    """The child waits for the least of everyone's values, or for None if any has failed."""
+    """A question: the worker asks for the least of all ranks' values, or None if one failed."""
 
     value: int | None
 
 
 class Logged(NamedTuple):
+    """A worker's log record."""
+
     level: str
     text: str
     traceback: str
 
 
-class Beat(NamedTuple):
-    """The process has not been stopped."""
+class Heartbeat(NamedTuple):
+    """Shows that a rank's process has not been stopped or cut off."""
 
 
 class WorkerError(Exception):
-    """Stands for an exception in the child, whose own class the driver may be unable to import."""
+    """A worker's traceback, in place of an exception whose class the driver might not import."""

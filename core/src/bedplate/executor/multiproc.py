@@ -1,4 +1,4 @@
-"""The driver's side: it starts the workers, speaks for them, and makes sure that they end."""
+"""`MultiprocExecutor`: the driver's side of workers that run in other processes."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ import numpy as np
 from loguru import logger
 
 from bedplate.executor.base import ModelExecutor, StepOutput
-from bedplate.executor.handle import Link, Round, Watch
+from bedplate.executor.handle import HealthMonitor, PendingCall, WorkerHandle
 from bedplate.executor.messages import (
     Assignment,
     Call,
@@ -23,67 +23,72 @@ from bedplate.executor.messages import (
     Listen,
     Logged,
     Objection,
-    Ran,
+    StepDone,
     WorkerError,
     pack,
 )
 from bedplate.executor.process import ChildProcess, LocalExecutor
+from bedplate.hooks.guard import clean_up
 from bedplate.plugin import BedplateError, DeviceError, EngineError, Progress, Step
 from bedplate.worker.config import WorkerConfig
-from bedplate.worker.phases import clean_up
 from bedplate.worker.plan import Plan
 from bedplate.worker.ranks import LOOPBACK, Rendezvous, place_ranks, replica_size, world_size
 
 _POLL_S = 0.1
 _GRACE_S = 10.0
 """How long a closing engine waits for a step to finish, and then for a child to exit."""
-_INQUEST_S = 1.0
-"""How long the news of a rank's death may lag behind the failures that it causes in others."""
+_DEATH_NOTICE_S = 1.0
+"""How much later than the failures that it causes in other ranks a death may be noticed."""
 
 
 class MultiprocExecutor(ModelExecutor):
-    """A crew is the ranks that compute together, and so fail together."""
+    """Starts a process for each rank, sends them steps and calls, and makes sure that they end.
+
+    Ranks that compute together form a group, and are lost together. A group is one replica, or
+    all of them if they are in lockstep.
+    """
 
     lost: dict[int, BedplateError]
 
-    def __init__(self, launch: WorkerConfig, is_closing: Callable[[], bool]) -> None:
-        settings = launch.config.settings
+    def __init__(self, config: WorkerConfig, is_closing: Callable[[], bool]) -> None:
+        settings = config.config.settings
         self.lost = {}
-        self._launch = launch
+        self._worker_config = config
         self._is_closing = is_closing
-        self._size = world_size(settings)
-        self._crew_size = self._size if launch.replicas_in_step else replica_size(settings)
-        self._everyone: list[Link] = []
-        self._living: list[Link] = []
-        self._inbox: SimpleQueue[tuple[Link, object]] = SimpleQueue()
+        self._world_size = world_size(settings)
+        self._group_size = self._world_size if config.replicas_in_step else replica_size(settings)
+        self._workers: list[WorkerHandle] = []
+        self._living: list[WorkerHandle] = []
+        self._inbox: SimpleQueue[tuple[WorkerHandle, object]] = SimpleQueue()
         self._finished: list[StepOutput] = []
-        self._round: Round | None = None
-        self._watch = Watch(settings.distributed_timeout_seconds)
+        self._call: PendingCall | None = None
+        self._monitor = HealthMonitor(settings.distributed_timeout_seconds)
         self._has_started = False
-        self._fatality: BaseException | None = None
-        is_ours = settings.executor in (None, "mp")
-        self._executor = LocalExecutor() if is_ours else launch.hooks.executor(launch.config)
+        self._fatal_error: BaseException | None = None
+        """Why no worker is left."""
+        is_local = settings.executor in (None, "mp")
+        self._spawner = LocalExecutor() if is_local else config.hooks.executor(config.config)
 
     @property
     def counters(self) -> Mapping[str, int]:
         sums: Counter[str] = Counter()
-        for link in self._everyone:
-            sums.update(link.counters)
+        for worker in self._workers:
+            sums.update(worker.counters)
         return dict(sums)
 
     def start(self, progress: Progress) -> Sequence[Plan]:
         try:
-            packed = pack(self._launch)
+            packed = pack(self._worker_config)
             self._spawn(progress)
             places = self._arrange_rendezvous()
             messages = {
-                link: pickle.dumps(Assignment(packed, link.placement, places.get(link)))
-                for link in self._living
+                worker: pickle.dumps(Assignment(packed, worker.placement, places.get(worker)))
+                for worker in self._living
             }
-            plans = self._ask(messages, progress, patience_s=0)
+            plans = self._run_call(messages, progress, patience_s=0)
         except BaseException:
             self._end(self._living, 0)
-            clean_up(self._executor.close)
+            clean_up(self._spawner.close)
             raise
         self._has_started = True
         return plans
@@ -96,160 +101,168 @@ class MultiprocExecutor(ModelExecutor):
         replica: int | None = None,
     ) -> Sequence[Any]:
         pickled = cloudpickle.dumps(Call(method, arguments, takes_progress=progress is not None))
-        links = self._living if replica is None else self._ranks_of(replica)
-        # What reports its progress is long, and can be given up.
+        workers = self._living if replica is None else self._ranks_of(replica)
+        # A call that reports progress is long, so a closing engine does not wait for it.
         patience_s = 0 if progress else _GRACE_S
-        is_brief = replica is not None and not progress
-        return self._ask(dict.fromkeys(links, pickled), progress, patience_s, is_brief=is_brief)
+        is_brief = replica is not None and not progress  # It is part of a step, or as quick.
+        messages = dict.fromkeys(workers, pickled)
+        return self._run_call(messages, progress, patience_s, is_brief=is_brief)
 
     def submit(self, replica: int, step: Step) -> None:
         pickled = pickle.dumps(step)
-        for link in self._ranks_of(replica):
-            link.num_steps_owed += 1
-            link.send(pickled)
+        for worker in self._ranks_of(replica):
+            worker.num_steps_running += 1
+            worker.send(pickled)
 
     def collect(self, wait_s: float) -> Sequence[StepOutput]:
-        self._listen(0 if self._finished else wait_s)
+        self._receive(0 if self._finished else wait_s)
         finished, self._finished = self._finished, []
         return finished
 
     def close(self) -> None:
         with ExitStack() as undo:
-            undo.callback(self._executor.close)
+            undo.callback(self._spawner.close)
             undo.callback(lambda: self._end(self._living, _GRACE_S))
             if self._living:
-                # Any call waits for the steps. A stage that closed first would cut off the next.
-                if any(link.num_steps_owed for link in self._living):
+                # Let the steps finish, as any call does. A closed stage would cut off the next.
+                if any(worker.num_steps_running for worker in self._living):
                     self.call("held")
                 self.call("close")
 
     def _spawn(self, progress: Progress) -> None:
-        settings = self._launch.config.settings
+        settings = self._worker_config.config.settings
         try:
-            processes = self._executor.start(self._size, ChildProcess, progress)
+            processes = self._spawner.start(self._world_size, ChildProcess, progress)
         except OSError as error:
             raise DeviceError(
-                f"Cannot start {self._size} worker processes: {error}. Use fewer ranks, or raise "
-                "the system's limits."
+                f"Cannot start {self._world_size} worker processes: {error}. Use fewer ranks, or "
+                "raise the system's limits."
             ) from error
         placements = place_ranks(settings, [process.machine for process in processes])
-        self._everyone = self._living = [
-            Link(process, placement, settings.device, self._inbox)
+        self._workers = self._living = [
+            WorkerHandle(process, placement, settings.device, self._inbox)
             for process, placement in zip(processes, placements, strict=True)
         ]
 
-    def _arrange_rendezvous(self) -> dict[Link, Rendezvous]:
-        if self._crew_size == 1:
+    def _arrange_rendezvous(self) -> dict[WorkerHandle, Rendezvous]:
+        """Have each group's first rank open a port, and return where each rank finds it."""
+        if self._group_size == 1:
             return {}
         addresses = {}
-        for first in self._living[:: self._crew_size]:
-            is_local = all(x.process.machine == first.process.machine for x in self._crew_of(first))
-            addresses[first] = LOOPBACK if is_local else first.process.address
+        for first in self._living[:: self._group_size]:
+            machines = {worker.process.machine for worker in self._group_of(first)}
+            addresses[first] = LOOPBACK if len(machines) == 1 else first.process.address
         orders = {first: pickle.dumps(Listen(address)) for first, address in addresses.items()}
         return {
-            link: Rendezvous(self._crew_size, addresses[first], port)
-            for first, port in zip(addresses, self._ask(orders, None, 0), strict=True)
-            for link in self._crew_of(first)
+            worker: Rendezvous(self._group_size, addresses[first], port)
+            for first, port in zip(addresses, self._run_call(orders, None, 0), strict=True)
+            for worker in self._group_of(first)
         }
 
-    def _ask(
+    def _run_call(
         self,
-        messages: Mapping[Link, bytes],
+        messages: Mapping[WorkerHandle, bytes],
         progress: Progress | None,
         patience_s: float,
         *,
         is_brief: bool = False,
     ) -> list[Any]:
-        """Once the engine is closing, workers have `patience_s` to answer."""
-        self._round = this = Round(messages, progress, is_brief)
-        for link, pickled in messages.items():
-            link.send(pickled)
+        """Send the messages and wait for the answers. A closing engine waits only `patience_s`."""
+        self._call = call = PendingCall(messages, progress, is_brief)
+        for worker, pickled in messages.items():
+            worker.send(pickled)
         deadline = None
         try:
-            self._listen(0)
-            while not this.is_over:
+            self._receive(0)
+            while not call.is_done:
                 if self._is_closing():
                     deadline = deadline or time.monotonic() + patience_s
                     if time.monotonic() >= deadline:
                         raise EngineError(
                             "The engine closed while a worker was busy, and ended it."
                         )
-                self._listen(_POLL_S)
+                self._receive(_POLL_S)
         except BaseException as failure:
-            self._fatality = failure
+            self._fatal_error = failure
             self._end(self._living, 0)
             raise
         finally:
-            self._round = None
-        return this.results()
+            self._call = None
+        return call.results()
 
-    def _listen(self, wait_s: float) -> None:
-        if self._fatality:
-            raise self._fatality
+    def _receive(self, wait_s: float) -> None:
+        """Handle every message that has come, waiting up to `wait_s` for the first."""
+        if self._fatal_error:
+            raise self._fatal_error
         with suppress(Empty):
-            self._hear(*self._inbox.get(timeout=wait_s))
+            self._handle(*self._inbox.get(timeout=wait_s))
             while True:
-                self._hear(*self._inbox.get_nowait())
-        if self._size > 1 and (late := self._watch.find_late(self._living, self._round)):
+                self._handle(*self._inbox.get_nowait())
+        if self._world_size > 1 and (late := self._monitor.find_late(self._living, self._call)):
             self._lose(*late)
 
-    def _hear(self, link: Link, message: object) -> None:
-        if link not in self._living:
+    def _handle(self, worker: WorkerHandle, message: object) -> None:
+        if worker not in self._living:
             return
         match message:
-            case Ran(logits, counters):
-                link.counters, link.awaited_s = counters, 0
-                link.num_steps_owed -= 1
-                link.logits.append(logits)
-                replica = link.placement.data_rank
-                if all(each.logits for each in self._ranks_of(replica)):
-                    parts = [each.logits.popleft() for each in self._ranks_of(replica)]
-                    shares = [part for part in parts if part is not None]
-                    joined = shares[0] if len(shares) == 1 else np.concatenate(shares, axis=1)
-                    self._finished.append((replica, joined))
+            case StepDone(logits, counters):
+                worker.counters, worker.awaited_s = counters, 0
+                worker.num_steps_running -= 1
+                worker.logits.append(logits)
+                self._join_logits(worker.placement.data_rank)
             case Logged(level, text, traceback):
                 cause = WorkerError(traceback) if traceback else None
-                origin = f"Rank {link.placement.rank}: " if self._size > 1 else ""
+                origin = f"Rank {worker.placement.rank}: " if self._world_size > 1 else ""
                 logger.opt(exception=cause).log(level, "{}{}", origin, text)
             case DeviceError():
-                self._lose(link, message)
+                self._lose(worker, message)
             case Failed(is_fatal=True):
-                self._fail(link, message)
+                self._fail(worker, message)
             case Objection(failure) if not self._has_started:
-                self._fail(link, failure)
-            case _ if self._round:
-                self._round.hear(link, message)
+                self._fail(worker, failure)
+            case _ if self._call:
+                self._call.handle(worker, message)
 
-    def _fail(self, link: Link, failure: Failed) -> None:
-        if self._size == 1:
-            link.process.end(_GRACE_S)  # It is giving its device back.
-        others = [each for each in self._crew_of(link) if each is not link]
-        deadline = time.monotonic() + _INQUEST_S
+    def _join_logits(self, replica: int) -> None:
+        """Finish the replica's oldest step, if all of its ranks have run it."""
+        ranks = self._ranks_of(replica)
+        if all(worker.logits for worker in ranks):
+            shards = [shard for worker in ranks if (shard := worker.logits.popleft()) is not None]
+            logits = shards[0] if len(shards) == 1 else np.concatenate(shards, axis=1)
+            self._finished.append((replica, logits))
+
+    def _fail(self, worker: WorkerHandle, failure: Failed) -> None:
+        """Lose a worker that has failed. If a peer has died, that is the likelier cause."""
+        if self._world_size == 1:
+            worker.process.end(_GRACE_S)  # Give it time to close its device.
+        others = [each for each in self._group_of(worker) if each is not worker]
+        deadline = time.monotonic() + _DEATH_NOTICE_S
         while others and time.monotonic() < deadline and not any(x.death for x in others):
             time.sleep(0.01)
-        self._lose(link, next((x.death for x in others if x.death), failure.with_cause()))
+        self._lose(worker, next((x.death for x in others if x.death), failure.with_cause()))
 
-    def _lose(self, culprit: Link, error: BedplateError) -> None:
-        doomed = self._crew_of(culprit) if self._has_started else self._living
+    def _lose(self, culprit: WorkerHandle, error: BedplateError) -> None:
+        """End the culprit's group, or every worker during the start. Raise if none is left."""
+        doomed = self._group_of(culprit) if self._has_started else self._living
         self._end(doomed, 0)
-        for link in doomed:
-            self.lost[link.placement.data_rank] = error
-            if self._round:
-                self._round.drop(link, error)
+        for worker in doomed:
+            self.lost[worker.placement.data_rank] = error
+            if self._call:
+                self._call.drop(worker, error)
         if not self._living:
-            self._fatality = error
+            self._fatal_error = error
             raise error
         logger.error("Replica {} is lost. The others go on. {}", culprit.placement.data_rank, error)
 
-    def _end(self, links: Iterable[Link], grace_s: float) -> None:
+    def _end(self, workers: Iterable[WorkerHandle], grace_s: float) -> None:
         deadline = time.monotonic() + grace_s
-        for link in links:
-            self._living = [each for each in self._living if each is not link]
-            link.end(max(0, deadline - time.monotonic()))
+        for worker in workers:
+            self._living = [each for each in self._living if each is not worker]
+            worker.end(max(0, deadline - time.monotonic()))
 
-    def _ranks_of(self, replica: int) -> list[Link]:
-        return [link for link in self._living if link.placement.data_rank == replica]
+    def _ranks_of(self, replica: int) -> list[WorkerHandle]:
+        return [worker for worker in self._living if worker.placement.data_rank == replica]
 
-    def _crew_of(self, link: Link) -> list[Link]:
-        first = link.placement.rank // self._crew_size * self._crew_size
-        return self._everyone[first : first + self._crew_size]
+    def _group_of(self, worker: WorkerHandle) -> list[WorkerHandle]:
+        first = worker.placement.rank // self._group_size * self._group_size
+        return self._workers[first : first + self._group_size]

@@ -30,7 +30,10 @@ main(*arguments)
 
 
 class ChildProcess(WorkerProcess):
-    """Make it on a thread that lasts as long as it should: Linux ends the child with that."""
+    """A worker process on this machine.
+
+    Create it on a thread that outlives it: Linux kills the child when that thread ends.
+    """
 
     address = LOOPBACK
 
@@ -47,7 +50,7 @@ class ChildProcess(WorkerProcess):
                 start_new_session=True,  # Ctrl-C is for the driver to act on.
             )
         self.pid, self.machine = self._process.pid, socket.gethostname()
-        self._only_once, self._sending = threading.Lock(), threading.Lock()
+        self._killed, self._sending = threading.Lock(), threading.Lock()
 
     def send(self, message: bytes) -> None:
         with self._sending, suppress(OSError):
@@ -70,14 +73,16 @@ class ChildProcess(WorkerProcess):
     def end(self, grace_s: float) -> None:
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(grace_s)
-        # The group also holds whatever the child started. Later, its number may be another's.
-        if self._only_once.acquire(blocking=False):
+        # The process group has whatever the child started. Kill it once: its id may be reused.
+        if self._killed.acquire(blocking=False):
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.pid, signal.SIGKILL)
         self._process.wait()
 
 
 class LocalExecutor(Executor):
+    """The executor `mp`, which puts every rank on this machine."""
+
     def start(self, count: int, spawn: Spawn, progress: Progress) -> Sequence[WorkerProcess]:
         return [spawn({}) for _ in range(count)]
 

@@ -1,4 +1,4 @@
-"""The core's own answers, which stand wherever no plugin gives one."""
+"""The core's default answers to hooks, used where no plugin gives one."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from bedplate.plugin import (
 )
 
 CORE = "core"
+"""Stands for a plugin's name in the adjustments and limits that the core makes."""
 
 
 @hookimpl(trylast=True)

@@ -1,4 +1,4 @@
-"""Stands between pluggy and one hook implementation, so that every fault has a name on it.
+"""Wraps each hook implementation, so that a fault is blamed on the plugin that made it.
 
 pluggy reports neither whose answer it returns nor whose exception it raises. A guard checks each
 answer where it is given, and lets a plugin that nobody asked for fail without stopping the rest.
@@ -15,17 +15,16 @@ import pluggy
 from loguru import logger
 
 from bedplate.hooks.checks import Arguments, BadAnswerError, accept, show
-from bedplate.hooks.loader import REQUIRED_OF_DEVICES, Plugin
+from bedplate.hooks.loader import PLUGIN_FAULTS, REQUIRED_OF_DEVICES, Plugin
 from bedplate.plugin import BedplateError, Cache, Device, PluginError, Runner, hookimpl
 from bedplate.plugin.errors import summarise
 
 Wrapping: TypeAlias = Generator[None, Any, Any]
 
-# Vendors' SDKs are known to call `sys.exit`.
-_FAULTS = (Exception, SystemExit)
-
 
 class Guard:
+    """Calls one plugin's implementation of one hook, and checks its answer."""
+
     def __init__(self, plugin: Plugin, caller: pluggy.HookCaller, impl: pluggy.HookImpl) -> None:
         assert caller.spec is not None
         self._plugin = plugin
@@ -35,23 +34,18 @@ class Guard:
 
     def as_hookimpl(self) -> Callable[..., Any]:
         """Return the function to register in the implementation's place."""
-        folds = self._hook == "bedplate_wrap_graph" and not self._impl.wrapper
-
-        def named(values: tuple[Any, ...]) -> Arguments:
-            return dict(zip(self._spec.argnames, values, strict=True))
+        impl, names = self._impl, self._spec.argnames
 
         def plain(*values: Any) -> Any:
-            return self._answer(named(values))
+            return self._answer(dict(zip(names, values, strict=True)))
 
         def wrapper(*values: Any) -> Wrapping:
-            return (yield from (self._fold if folds else self._wrap)(named(values)))
+            wrap = self._wrap if impl.wrapper else self._chain
+            return (yield from wrap(dict(zip(names, values, strict=True))))
 
-        wraps = folds or self._impl.wrapper
+        wraps = impl.wrapper or self._hook == "bedplate_wrap_graph"
         mark = hookimpl(
-            specname=self._hook,
-            wrapper=wraps,
-            tryfirst=self._impl.tryfirst,
-            trylast=self._impl.trylast,
+            specname=self._hook, wrapper=wraps, tryfirst=impl.tryfirst, trylast=impl.trylast
         )
         # Taking the spec's signature makes pluggy pass every argument, which the checks need.
         return mark(functools.wraps(self._spec.function)(wrapper if wraps else plain))
@@ -65,26 +59,27 @@ class Guard:
             return None
         try:
             answer = self._call(arguments)
-            owed = self._plugin.kind == "device" and self._hook in REQUIRED_OF_DEVICES
-            return None if answer is None and not owed else self._accept(answer, arguments)
-        except _FAULTS as error:
+            may_defer = self._plugin.kind != "device" or self._hook not in REQUIRED_OF_DEVICES
+            return None if answer is None and may_defer else self._accept(answer, arguments)
+        except PLUGIN_FAULTS as error:
             self._blame(error, arguments)
             return None
 
-    def _fold(self, arguments: Arguments) -> Wrapping:
-        """pluggy cannot hand one answer to the next plugin, but nested wrappers can."""
+    def _chain(self, arguments: Arguments) -> Wrapping:
+        """Give the plugin the runner of the plugins inside it. In pluggy, only a wrapper can."""
         inner = yield
         with _closed_on_failure(inner):
             outer = self._answer({**arguments, "runner": inner})
         return inner if outer is None else outer
 
     def _wrap(self, arguments: Arguments) -> Wrapping:
+        """Run the plugin's wrapper. If that fails and is left out, the inner result stands."""
         if self._plugin.error:
             return (yield)
         try:
             generator = self._call(arguments)
             next(generator)
-        except _FAULTS as error:
+        except PLUGIN_FAULTS as error:
             self._blame(error, arguments)
             return (yield)
 
@@ -100,7 +95,7 @@ class Guard:
                 if result is None and inner is None and inner_error is None:
                     return None
                 return self._accept_whole(result, arguments)
-            except _FAULTS as error:
+            except PLUGIN_FAULTS as error:
                 if error is not inner_error:
                     self._blame(error, arguments)
         if inner_error:
@@ -108,7 +103,7 @@ class Guard:
         return inner
 
     def _accept_whole(self, result: Any, arguments: Arguments) -> Any:
-        """A wrapper returns the hook's whole result: a list, if every plugin is asked."""
+        """Check what a wrapper returned: the list of all answers, if every plugin is asked."""
         if result is None:
             raise _AnswerError("None; a wrapper must return the result that it wraps")
         if self._spec.opts.get("firstresult"):
@@ -124,7 +119,7 @@ class Guard:
             raise _AnswerError(f"{show(answer)}; expected {expected}") from None
 
     def _blame(self, cause: BaseException, arguments: Arguments) -> None:
-        """Raise, unless the engine can do without this plugin."""
+        """Raise an error that names the plugin, or only warn if the engine can do without it."""
         if isinstance(cause, BedplateError) and self._hook != "bedplate_probe":
             raise cause
         if isinstance(cause, _AnswerError):
@@ -144,20 +139,25 @@ class Guard:
 
 
 class _AnswerError(Exception):
-    """Its message is the answer, and what was expected."""
+    """A wrong answer. The message shows it, and says what was expected."""
+
+
+def clean_up(action: Callable[[], object]) -> None:
+    """Run `action` after a failure. Its own error is only logged, so as not to hide the first."""
+    try:
+        action()
+    except Exception as error:
+        logger.warning("Cleaning up after a failure: {}.", summarise(error))
 
 
 @contextmanager
 def _closed_on_failure(answer: object) -> Iterator[None]:
-    """An answer that an outer plugin's failure cuts off never reaches the worker's clean-up."""
+    """Close an inner plugin's answer if the block fails, since the worker will never get it."""
     try:
         yield
     except BaseException:
         if isinstance(answer, Device | Runner | Cache):
-            try:
-                answer.close()
-            except Exception as error:
-                logger.warning("Cleaning up after a failed start: {}.", summarise(error))
+            clean_up(answer.close)
         raise
 
 

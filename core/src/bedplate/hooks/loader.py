@@ -1,15 +1,16 @@
-"""One plugin: loading it, and checking that it fits the contract."""
+"""Finds plugins, imports them, and checks that each fits the contract."""
 
 from __future__ import annotations
 
 import inspect
+import pickle
 import pkgutil
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, Self
 
 import pluggy
-from importlib_metadata import EntryPoint, entry_points
+from importlib_metadata import entry_points
 from loguru import logger
 
 from bedplate.plugin import (
@@ -25,8 +26,14 @@ from bedplate.plugin.experimental import hookspecs as experimental_hookspecs
 
 PluginKind = Literal["device", "runner", "add-on"]
 
+GROUPS: dict[PluginKind, str] = {
+    "device": "bedplate.devices",
+    "runner": "bedplate.runners",
+    "add-on": "bedplate.plugins",
+}
+"""The entry-point group of each kind of plugin."""
 HOOK_NAMES = tuple(name for name in vars(hookspecs) if name.startswith("bedplate_"))
-"""In the order in which they are called."""
+"""The stable hooks, in the order that they are called."""
 ALL_HOOK_NAMES = (
     *HOOK_NAMES,
     *(name for name in vars(experimental_hookspecs) if name.startswith("bedplate_")),
@@ -38,11 +45,8 @@ _ANSWERED_BY_DEVICES = (
     "bedplate_cache_cost",
     "bedplate_allocate_cache",
 )
-
-
-def import_object(path: str) -> object:
-    """Return `module` or `module:name`. Only with a colon does a failed import keep its cause."""
-    return pkgutil.resolve_name(path if ":" in path else f"{path}:")
+PLUGIN_FAULTS = (Exception, SystemExit)
+"""What to catch around a plugin's code. Vendors' SDKs are known to call `sys.exit`."""
 
 
 def new_manager() -> pluggy.PluginManager:
@@ -52,28 +56,64 @@ def new_manager() -> pluggy.PluginManager:
     return manager
 
 
+def import_plugin(source: str | bytes, blamed: str, problem: str, advice: str) -> object:
+    """Return what an import path (`module` or `module:name`) names, or what a pickle holds.
+
+    A failure is a `PluginError` for `blamed`, which reads "problem: cause. advice".
+    """
+    try:
+        if isinstance(source, bytes):
+            return pickle.loads(source)
+        # Without a colon, a failed import would lose its cause.
+        return pkgutil.resolve_name(source if ":" in source else f"{source}:")
+    except PLUGIN_FAULTS as error:
+        raise PluginError(blamed, f"{problem}: {summarise(error)}. {advice}") from error
+
+
 @dataclass(kw_only=True, eq=False)
 class Plugin:
+    """A plugin: where it comes from and, once it is loaded, its manifest and hooks."""
+
     name: str
     kind: PluginKind
     distribution: str | None = None
     version: str | None = None
     import_path: str | None = None
-    """None for an object that was passed in."""
+    """None for an object in `Engine(plugins=[...])`."""
+    rivals: frozenset[str] = frozenset()
+    """The other installed distributions that claim the same name."""
     implementation: object = None
     manifest: Manifest = field(default=Manifest(contract=CONTRACT_VERSION))
     impls: list[tuple[str, pluggy.HookImpl]] = field(default_factory=list)
-    """Each with its hook's name."""
+    """Its hook implementations, each with the hook's name."""
     required: bool = False
-    """Its failure is the engine's. Any other plugin that fails is reported and left out."""
+    """Whether the user asked for it, so that its failure stops the engine. Others are left out."""
     error: PluginError | None = None
+    """Why none of its hooks is called."""
 
     def answers(self, hook_name: str) -> bool:
         """Whether it answers the hook itself, as opposed to wrapping it."""
         return any(name == hook_name and not impl.wrapper for name, impl in self.impls)
 
     def implements(self, hook_name: str) -> bool:
+        """Whether it answers or wraps the hook."""
         return any(name == hook_name for name, _ in self.impls)
+
+    def load(self, *, required: bool = False) -> Self:
+        """Import the plugin, unless it is an object. If not required, it keeps any error."""
+        if self.import_path is None:
+            return self
+        self.required = required
+        try:
+            self._check_name()
+            problem = f"failed to import {self.import_path}"
+            advice = f"Reinstall or uninstall {self.distribution}."
+            self.adopt(import_plugin(self.import_path, self.name, problem, advice))
+        except PluginError as error:
+            if required:
+                raise
+            self.error = error
+        return self
 
     def adopt(self, implementation: object) -> None:
         """Take the manifest and hooks of a module or object, or raise `PluginError`."""
@@ -81,55 +121,37 @@ class Plugin:
             raise self._unfit(f"is a class. Give an instance: `{implementation.__name__}()`.")
         self.implementation = implementation
         try:
-            self.manifest = self._read_manifest(implementation)
-            self._read_hooks(implementation)
+            self._read_manifest()
+            self._read_hooks()
         except PluginError:
             raise
         except Exception as error:
             # Looking at attributes runs the plugin's code, if it loads them lazily.
             raise self._unfit(f"cannot be inspected: {summarise(error)}.") from error
-
-    def check_kind(self) -> None:
-        """Raise `PluginError` unless its hooks suit its kind."""
-        if self.kind == "device":
-            if missing := [name for name in REQUIRED_OF_DEVICES if not self.answers(name)]:
-                raise self._unfit(f"is a device, so it must implement {' and '.join(missing)}.")
-        # It would be asked before the device, and so take its place unnoticed.
-        elif taken := [name for name in _ANSWERED_BY_DEVICES if self.answers(name)]:
-            raise self._unfit(
-                f"answers {taken[0]}, which only a device may do. Wrap the hook with "
-                "`@hookimpl(wrapper=True)`, or make the plugin a device."
-            )
+        if self.import_path is None and self.answers("bedplate_probe"):
+            self.kind = "device"  # An object has no entry-point group to say so.
+        self._check_kind()
 
     def leave_out(self, error: PluginError) -> None:
-        """Call none of its hooks from now on."""
+        """Warn, and call none of the plugin's hooks from now on."""
         self.error = error
         logger.warning("{} Going on without it.", error)
-
-    def _read_hooks(self, implementation: object) -> None:
-        manager = new_manager()
-        try:
-            manager.register(implementation, self.name)
-        except pluggy.PluginValidationError as error:
-            reason = str(error).splitlines()[-1]
-            hook = str(error).splitlines()[0].rpartition(" ")[2]
-            raise self._unfit(f"implements {hook} wrongly: {reason}.") from error
-        self.impls = [
-            (caller.name, impl)
-            for caller in manager.get_hookcallers(implementation) or ()
-            for impl in caller.get_hookimpls()
-            # An optional hook belongs to a later contract than ours.
-            if caller.has_spec() or not impl.optionalhook
-        ]
-        self._check_hooks(implementation, manager)
 
     def _unfit(self, problem: str) -> PluginError:
         return PluginError(self.name, problem)
 
-    def _read_manifest(self, implementation: object) -> Manifest:
-        manifest = getattr(implementation, "manifest", None)
+    def _check_name(self) -> None:
+        own = str(self.distribution)
+        # A newcomer must not knock out `bedplate-NAME` merely by being installed.
+        keeps_name = own.lower().replace("_", "-") == f"bedplate-{self.name}" and not self.required
+        if self.rivals and not keeps_name:
+            claimants = " and ".join(sorted((own, *self.rivals)))
+            raise self._unfit(f"is provided by {claimants}. Uninstall all but one.")
+
+    def _read_manifest(self) -> None:
+        manifest = getattr(self.implementation, "manifest", None)
         if manifest is None and self.distribution is None:
-            return self.manifest
+            return  # Only what is installed can fall behind the contract.
         if not isinstance(manifest, Manifest):
             raise self._unfit(
                 "does not state its contract version. "
@@ -144,108 +166,73 @@ class Plugin:
         options = manifest.options
         if options is not None and not (inspect.isclass(options) and issubclass(options, Options)):
             raise self._unfit("names options that are not a subclass of bedplate.plugin.Options.")
-        return manifest
+        self.manifest = manifest
 
-    def _check_hooks(self, implementation: object, manager: pluggy.PluginManager) -> None:
+    def _read_hooks(self) -> None:
+        implementation, manager = self.implementation, new_manager()
+        try:
+            manager.register(implementation, self.name)
+        except pluggy.PluginValidationError as error:
+            lines = str(error).splitlines()
+            hook, reason = lines[0].rpartition(" ")[2], lines[-1]
+            raise self._unfit(f"implements {hook} wrongly: {reason}.") from error
+        self.impls = [
+            (caller.name, impl)
+            for caller in manager.get_hookcallers(implementation) or ()
+            for impl in caller.get_hookimpls()
+            # An optional hook belongs to a later contract than ours.
+            if caller.has_spec() or not impl.optionalhook
+        ]
         for name, impl in self.impls:
             if name not in ALL_HOOK_NAMES:
                 raise self._unfit(f"has an unknown hook {name!r}. {suggest(name, ALL_HOOK_NAMES)}")
             if impl.hookwrapper:
                 raise self._unfit(f"wraps {name} in pluggy's old style. Use `wrapper=True`.")
         for name in ALL_HOOK_NAMES:
-            if hasattr(implementation, name) and (
-                manager.parse_hookimpl_opts(implementation, name) is None
-            ):
+            is_defined = hasattr(implementation, name)
+            if is_defined and manager.parse_hookimpl_opts(implementation, name) is None:
                 raise self._unfit(
                     f"defines {name}, which would never be called. "
                     "Make it a plain function or method, decorated with `@hookimpl`."
                 )
 
-
-GROUPS: dict[PluginKind, str] = {
-    "device": "bedplate.devices",
-    "runner": "bedplate.runners",
-    "add-on": "bedplate.plugins",
-}
-
-
-@dataclass(frozen=True, kw_only=True)
-class Installed:
-    """A plugin that is installed and has not been imported."""
-
-    kind: PluginKind
-    entry: EntryPoint
-    rivals: tuple[str, ...]
-    """Other distributions that claim the same name."""
-
-    @property
-    def name(self) -> str:
-        return self.entry.name
-
-    def describe(self) -> Plugin:
-        """Return what is known of it without importing it."""
-        return Plugin(
-            name=self.name,
-            kind=self.kind,
-            distribution=_distribution(self.entry),
-            version=self.entry.dist.version if self.entry.dist else None,
-            import_path=f"{self.entry.module}:{self.entry.attr or ''}",
-        )
-
-    def load(self, *, required: bool = False) -> Plugin:
-        """Import it. A plugin that is not required comes back with its error instead of raising."""
-        plugin = self.describe()
-        plugin.required = required
-        try:
-            self._check_name(required)
-            plugin.adopt(self._import())
-            plugin.check_kind()
-        except PluginError as error:
-            if required:
-                raise
-            plugin.error = error
-        return plugin
-
-    def _check_name(self, required: bool) -> None:
-        own = _distribution(self.entry)
-        # A newcomer must not knock out `bedplate-NAME` merely by being installed.
-        keeps_name = own.lower().replace("_", "-") == f"bedplate-{self.name}" and not required
-        if self.rivals and not keeps_name:
-            claimants = " and ".join(sorted((own, *self.rivals)))
-            raise PluginError(self.name, f"is provided by {claimants}. Uninstall all but one.")
-
-    def _import(self) -> object:
-        try:
-            return self.entry.load()
-        except (Exception, SystemExit) as error:
-            raise PluginError(
-                self.name,
-                f"failed to import {self.entry.value}: {summarise(error)}. "
-                f"Reinstall or uninstall {_distribution(self.entry)}.",
-            ) from error
+    def _check_kind(self) -> None:
+        if self.kind == "device":
+            if missing := [name for name in REQUIRED_OF_DEVICES if not self.answers(name)]:
+                raise self._unfit(f"is a device, so it must implement {' and '.join(missing)}.")
+        # It would be asked before the device, and so take the device's place unnoticed.
+        elif taken := [name for name in _ANSWERED_BY_DEVICES if self.answers(name)]:
+            raise self._unfit(
+                f"answers {taken[0]}, which only a device may do. Wrap the hook with "
+                "`@hookimpl(wrapper=True)`, or make the plugin a device."
+            )
 
 
-def _distribution(entry: EntryPoint) -> str:
-    return entry.dist.name if entry.dist else entry.module
-
-
-def find_installed() -> list[Installed]:
-    """Return every installed plugin, in an order that does not depend on the file system."""
+def find_installed() -> list[Plugin]:
+    """Return the installed plugins, not yet imported, sorted by kind and name."""
     everything = entry_points()
-    found: list[Installed] = []
+    found: list[Plugin] = []
     for kind, group in GROUPS.items():
-        entries = sorted(everything.select(group=group), key=lambda e: (e.name, _distribution(e)))
-        # Options go by name alone, so a name is also taken if an earlier group has it.
-        claims = [*(installed.entry for installed in found), *entries]
-        for entry in entries:
-            claimants = {_distribution(claim) for claim in claims if claim.name == entry.name}
-            rivals = tuple(claimants - {_distribution(entry)})
-            found.append(Installed(kind=kind, entry=entry, rivals=rivals))
+        plugins = [
+            Plugin(
+                name=entry.name,
+                kind=kind,
+                distribution=entry.dist.name if entry.dist else entry.module,
+                version=entry.dist.version if entry.dist else None,
+                import_path=f"{entry.module}:{entry.attr}" if entry.attr else entry.module,
+            )
+            for entry in everything.select(group=group)
+        ]
+        found += sorted(plugins, key=lambda plugin: (plugin.name, plugin.distribution))
+        for plugin in plugins:
+            # Options go by name alone, so a name is also taken if an earlier group has it.
+            claimants = frozenset(str(x.distribution) for x in found if x.name == plugin.name)
+            plugin.rivals = claimants - {plugin.distribution}
     return found
 
 
 def adopt_objects(objects: Sequence[object], runner_names: Sequence[str]) -> list[Plugin]:
-    """Make plugins of `Engine(plugins=[...])`. One that answers the probe is a device."""
+    """Return the plugins for the objects in `Engine(plugins=[...])`."""
     if isinstance(objects, str) or not isinstance(objects, Sequence):
         raise SettingsError("`plugins` takes a list of plugin objects or modules.")
     plugins: list[Plugin] = []
@@ -256,9 +243,6 @@ def adopt_objects(objects: Sequence[object], runner_names: Sequence[str]) -> lis
         plugin.adopt(implementation)
         if not plugin.impls:
             raise PluginError(name, "has no hooks. Pass an object with `@hookimpl` methods.")
-        if plugin.answers("bedplate_probe"):
-            plugin.kind = "device"
-        plugin.check_kind()
         plugins.append(plugin)
     return plugins
 

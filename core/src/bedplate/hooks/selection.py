@@ -1,21 +1,18 @@
-"""Choosing an engine's plugins, and reporting on all that are installed."""
+"""Chooses an engine's plugins, and reports on all that are installed."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from loguru import logger
-
 from bedplate.hooks.loader import (
     ALL_HOOK_NAMES,
-    Installed,
     Plugin,
     PluginKind,
     adopt_objects,
     find_installed,
-    import_object,
+    import_plugin,
 )
 from bedplate.hooks.manager import Hooks
 from bedplate.plugin import (
@@ -26,7 +23,7 @@ from bedplate.plugin import (
     SettingsError,
     UnsupportedError,
 )
-from bedplate.plugin.errors import suggest, summarise
+from bedplate.plugin.errors import suggest
 
 PluginState = Literal["active", "available", "absent", "disabled", "broken"]
 
@@ -38,6 +35,8 @@ NO_DEVICE_PLUGIN = (
 
 @dataclass(frozen=True, kw_only=True)
 class PluginStatus:
+    """One line of `bedplate plugins`, or of a plan's list of plugins."""
+
     name: str
     kind: PluginKind
     state: PluginState
@@ -67,41 +66,41 @@ def select_plugins(
 
     `addressed` says whether a plugin was given options, which counts as asking for it.
     """
-    everything = find_installed()
-    _check_known("plugin", settings.disabled_plugins, [entry.name for entry in everything])
-    installed = [entry for entry in everything if entry.name not in settings.disabled_plugins]
+    installed = find_installed()
+    _check_known("plugin", settings.disabled_plugins, [plugin.name for plugin in installed])
+    enabled = [plugin for plugin in installed if plugin.name not in settings.disabled_plugins]
     given = adopt_objects(objects, settings.runner)
     for plugin in given:
-        if any(entry.name == plugin.name for entry in installed):
+        if any(other.name == plugin.name for other in enabled):
             raise PluginError(
                 plugin.name,
                 "is both installed and in `plugins`. Rename the object through `Manifest.name`, "
                 "or put the name in `disabled_plugins`.",
             )
+    enabled += given
 
-    add_ons = [e.load(required=addressed(e.name)) for e in installed if e.kind == "add-on"]
-    _warn_of_broken(add_ons)
-    add_ons += [plugin for plugin in given if plugin.kind == "add-on"]
-    runners = [_named("runner", name, installed, given) for name in dict.fromkeys(settings.runner)]
-    if "device" not in {entry.kind for entry in everything} | {plugin.kind for plugin in given}:
+    add_ons = _load_all(_of_kind("add-on", enabled), addressed)
+    runners = [_load_named("runner", name, enabled) for name in dict.fromkeys(settings.runner)]
+    if not _of_kind("device", installed + given):
         raise DeviceError(NO_DEVICE_PLUGIN)
     if settings.simulate:
-        device = _device_to_simulate(settings.device, installed, given)
-        return [device, *runners, *add_ons, *load_simulators(device, runners)]
-    device = _select_device(settings.device, installed, given, add_ons, addressed)
-    return [device, *runners, *add_ons]
+        device = _device_to_simulate(settings.device, enabled)
+        return [device, *runners, *add_ons, *_load_simulators(device, runners)]
+    if not (devices := _of_kind("device", given) or _of_kind("device", enabled)):
+        raise SettingsError("Every device plugin is in `disabled_plugins`. Leave one enabled.")
+    if settings.device is None:
+        candidates = _load_all(devices, addressed)
+    else:
+        candidates = [_load_named("device", settings.device, enabled)]
+    return [_select_device(candidates, add_ons), *runners, *add_ons]
 
 
 def survey_plugins(settings: Settings) -> list[PluginStatus]:
     """Return every installed plugin's state for an engine with these settings."""
-    plugins, disabled = [], []
-    for entry in find_installed():
-        if entry.name in settings.disabled_plugins:
-            disabled.append(status_of(entry.describe(), "disabled"))
-        else:
-            plugins.append(entry.load())
-    add_ons = [plugin for plugin in plugins if plugin.kind == "add-on"]
-    probes = _probe_all([plugin for plugin in plugins if plugin.kind == "device"], add_ons)
+    installed = find_installed()
+    enabled = [each.load() for each in installed if each.name not in settings.disabled_plugins]
+    add_ons = _of_kind("add-on", enabled)
+    probes = _probe_all(_of_kind("device", enabled), add_ons)
     chosen = _best({p: probe for p, probe in probes.items() if settings.device in (None, p.name)})
 
     def status(plugin: Plugin) -> PluginStatus:
@@ -111,28 +110,38 @@ def survey_plugins(settings: Settings) -> list[PluginStatus]:
             return status_of(plugin, "absent", probe.detail)
         return status_of(plugin, "active" if active else "available", probe.detail if probe else "")
 
-    return [*map(status, plugins), *disabled]
+    disabled = [status_of(plugin, "disabled") for plugin in installed if plugin not in enabled]
+    return [*map(status, enabled), *disabled]
 
 
-def _select_device(
-    name: str | None,
-    installed: Sequence[Installed],
-    given: Sequence[Plugin],
-    add_ons: Sequence[Plugin],
-    addressed: Callable[[str], bool],
-) -> Plugin:
-    given_devices = [plugin for plugin in given if plugin.kind == "device"]
-    installed_devices = [entry for entry in installed if entry.kind == "device"]
-    if not given_devices and not installed_devices:
-        raise SettingsError("Every device plugin is in `disabled_plugins`. Leave one enabled.")
-    if name is not None:
-        candidates = [_named("device", name, installed, given)]
-    else:
-        candidates = given_devices or [
-            entry.load(required=addressed(entry.name)) for entry in installed_devices
-        ]
-        _warn_of_broken(candidates)
+def _of_kind(kind: PluginKind, plugins: Sequence[Plugin]) -> list[Plugin]:
+    return [plugin for plugin in plugins if plugin.kind == kind]
 
+
+def _load_all(plugins: list[Plugin], addressed: Callable[[str], bool]) -> list[Plugin]:
+    """Load the plugins, and warn of the broken ones that nobody asked for."""
+    for plugin in plugins:
+        if error := plugin.load(required=addressed(plugin.name)).error:
+            plugin.leave_out(error)
+    return plugins
+
+
+def _load_named(kind: PluginKind, name: str, plugins: Sequence[Plugin]) -> Plugin:
+    by_name = {plugin.name: plugin for plugin in _of_kind(kind, plugins)}
+    _check_known(kind, [name], list(by_name))
+    return by_name[name].load(required=True)
+
+
+def _check_known(noun: str, names: Sequence[str], known: Sequence[str]) -> None:
+    for name in names:
+        if name not in known:
+            raise SettingsError(
+                f"No {noun} named {name!r} is installed and enabled. {suggest(name, known)} "
+                "`bedplate plugins` lists them."
+            )
+
+
+def _select_device(candidates: Sequence[Plugin], add_ons: Sequence[Plugin]) -> Plugin:
     probes = _probe_all(candidates, add_ons)
     if best := _best(probes):
         best.required = True
@@ -142,18 +151,6 @@ def _select_device(
         for plugin in candidates
     ]
     raise DeviceError("\n".join(reasons))
-
-
-def _device_to_simulate(
-    name: str | None, installed: Sequence[Installed], given: Sequence[Plugin]
-) -> Plugin:
-    """It is not probed, since its hardware need not be here."""
-    if name is not None:
-        return _named("device", name, installed, given)
-    devices = [entry.load() for entry in installed if entry.kind == "device"]
-    names = [plugin.name for plugin in (*given, *devices) if plugin.manifest.simulator]
-    offer = f"These have a simulator: {', '.join(names)}." if names else "None has a simulator."
-    raise SettingsError(f"`simulate` needs `device`, to say which one. {offer}")
 
 
 def _probe_all(devices: Sequence[Plugin], add_ons: Sequence[Plugin]) -> dict[Plugin, Probe]:
@@ -166,61 +163,32 @@ def _best(probes: dict[Plugin, Probe]) -> Plugin | None:
     return max(present, key=lambda plugin: probes[plugin].priority, default=None)
 
 
-def _named(
-    kind: PluginKind, name: str, installed: Sequence[Installed], given: Sequence[Plugin]
-) -> Plugin:
-    objects = {plugin.name: plugin for plugin in given if plugin.kind == kind}
-    entries = {entry.name: entry for entry in installed if entry.kind == kind}
-    _check_known(kind, [name], [*objects, *entries])
-    return objects.get(name) or entries[name].load(required=True)
+def _device_to_simulate(name: str | None, plugins: Sequence[Plugin]) -> Plugin:
+    """Return the named device without probing it, since its hardware need not be here."""
+    if name is not None:
+        return _load_named("device", name, plugins)
+    names = [each.name for each in _of_kind("device", plugins) if each.load().manifest.simulator]
+    offer = f"These have a simulator: {', '.join(names)}." if names else "None has a simulator."
+    raise SettingsError(f"`simulate` needs `device`, to say which one. {offer}")
 
 
-def _check_known(noun: str, names: Sequence[str], known: Sequence[str]) -> None:
-    for name in names:
-        if name not in known:
-            raise SettingsError(
-                f"No {noun} named {name!r} is installed and enabled. {suggest(name, known)} "
-                "`bedplate plugins` lists them."
-            )
-
-
-def _warn_of_broken(plugins: Sequence[Plugin]) -> None:
-    for plugin in plugins:
-        if plugin.error:
-            logger.warning("{} Going on without it.", plugin.error)
-
-
-def load_simulators(device: Plugin, runners: Sequence[Plugin]) -> list[Plugin]:
-    """Return them innermost first, so the device's is in place before any other."""
+def _load_simulators(device: Plugin, runners: Sequence[Plugin]) -> Iterator[Plugin]:
+    """Yield the simulators innermost first, so that the device's is in place before the others."""
     if device.manifest.simulator is None:
         raise UnsupportedError(f"Device {device.name!r} has no simulator. Leave out `simulate`.")
-    named = {f"{runner.name}-simulator": runner for runner in reversed(runners)}
-    named["simulator"] = device
-    return [
-        _load(name, path, owner)
-        for name, owner in named.items()
-        if (path := owner.manifest.simulator)
-    ]
-
-
-def _load(name: str, import_path: str, owner: Plugin) -> Plugin:
-    try:
-        implementation = import_object(import_path)
-    except Exception as error:
-        extra = f"`{owner.distribution}[simulator]`" if owner.distribution else "it"
-        raise PluginError(
-            owner.name,
-            f"failed to import its simulator: {summarise(error)}. "
-            f"Install what {extra} needs, which is usually bedplate-testing.",
-        ) from error
-    plugin = Plugin(
-        name=name,
-        kind="add-on",
-        distribution=owner.distribution,
-        version=owner.version,
-        import_path=import_path,
-        required=True,
-    )
-    plugin.adopt(implementation)
-    plugin.check_kind()
-    return plugin
+    for owner in [*reversed(runners), device]:
+        if path := owner.manifest.simulator:
+            extra = f"`{owner.distribution}[simulator]`" if owner.distribution else "it"
+            advice = f"Install what {extra} needs, which is usually bedplate-testing."
+            simulator = Plugin(
+                name="simulator" if owner is device else f"{owner.name}-simulator",
+                kind="add-on",
+                distribution=owner.distribution,
+                version=owner.version,
+                import_path=path,
+                required=True,
+            )
+            simulator.adopt(
+                import_plugin(path, owner.name, "failed to import its simulator", advice)
+            )
+            yield simulator

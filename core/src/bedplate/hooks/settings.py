@@ -1,4 +1,4 @@
-"""Reading what the user asked for: arguments first, then `BEDPLATE_*` variables."""
+"""Reads settings and plugins' options: from arguments first, then `BEDPLATE_*` variables."""
 
 from __future__ import annotations
 
@@ -20,14 +20,14 @@ _PREFIX = "BEDPLATE_"
 
 
 def read_settings(arguments: Mapping[str, Any]) -> Settings:
-    """None stands for a setting that was not given."""
+    """Return the validated settings. An argument of None counts as not given."""
     values: dict[str, Any] = {}
     for name, value in _variables().items():
         if name in Settings.model_fields:
             values[name] = value
         elif "__" in name:  # A plugin's option.
             continue
-        # Only a near miss is ours: Kubernetes, for one, sets BEDPLATE_PORT for a service so named.
+        # Refuse only near misses: Kubernetes sets BEDPLATE_PORT for a service named bedplate.
         elif near := difflib.get_close_matches(name, Settings.model_fields, n=1, cutoff=0.8):
             raise SettingsError(
                 f"Unknown variable {_PREFIX}{name.upper()}. "
@@ -60,6 +60,7 @@ class OptionValues:
             self._sources.setdefault(plugin, {}).pop(option, None)
 
     def addresses(self, plugin_name: str) -> bool:
+        """Whether any option was given for this plugin."""
         return _as_in_variables(plugin_name) in self._values
 
     def validate(self, plugins: Sequence[Plugin]) -> dict[str, Options]:
@@ -81,7 +82,7 @@ class OptionValues:
 
 
 def _as_in_variables(plugin_name: str) -> str:
-    """A variable's name can hold neither hyphens nor dots, and has no case."""
+    """Spell a plugin's name as a variable does: without hyphens, dots or case."""
     return plugin_name.lower().replace("-", "_").replace(".", "_")
 
 

@@ -1,1 +1,1 @@
-"""Plugin loading, and one device's life. Nothing here imports torch before the worker starts."""
+"""One device's life. Nothing here imports torch before the worker starts."""

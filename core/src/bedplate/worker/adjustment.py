@@ -1,4 +1,4 @@
-"""Changing the settings until every plugin, and the core, can work with them."""
+"""Adjusts the settings until every plugin, and the core, can work with them."""
 
 from __future__ import annotations
 
@@ -48,6 +48,7 @@ def _core_adjustments(config: Config) -> list[Adjustment]:
 
 
 def _for_the_model(config: Config) -> Iterator[Adjustment]:
+    """Turn off what the model's architecture cannot do."""
     model = config.model
     if any(isinstance(layer, EncoderAttentionSpec) for layer in model.layers):
         reason = "in an encoder, each token depends on those after it"
@@ -70,6 +71,7 @@ def _for_the_model(config: Config) -> Iterator[Adjustment]:
 
 
 def _for_the_step(config: Config) -> list[Adjustment]:
+    """Make the limits of a step consistent with each other."""
     settings = config.settings
     tokens = settings.max_num_batched_tokens
     if not settings.enable_chunked_prefill and tokens < config.max_model_len:

@@ -1,4 +1,4 @@
-"""The process groups of the ranks that compute together: a replica's, or those of all in step."""
+"""The torch process groups of one replica, or of all replicas if they are in lockstep."""
 
 from __future__ import annotations
 
@@ -16,15 +16,17 @@ from bedplate.plugin import Config, Device, DeviceError
 from bedplate.reference.ops import TensorGroup
 from bedplate.worker.ranks import LOOPBACK, Rendezvous
 
-# The driver's own limit must come first, since it knows whom to blame.
+# The driver must time out before torch does, since only it knows which rank to blame.
 _SPARE_TIME = timedelta(minutes=30)
 
 
 class Groups:
+    """A rank's groups: one for tensor collectives, and one for passing states between stages."""
+
     def __init__(
         self, config: Config, device: Device, rendezvous: Rendezvous, listener: socket.socket | None
     ) -> None:
-        """Their first rank has the `listener`. Left to itself, torch would open every interface."""
+        """The first rank brings a `listener`, because torch's own would be on every interface."""
         settings = config.settings
         self._device = device
         self._size, self._rank = rendezvous.size, config.placement.rank % rendezvous.size
@@ -65,7 +67,7 @@ class Groups:
             self._stages = dist.new_group(backend="gloo", timeout=self._timeout)
 
     def leave(self) -> None:
-        """Closing its connections makes the collectives of the others fail."""
+        """Close this rank's connections, which makes the others' waiting collectives fail."""
         self.tensor.process_group = self._stages = self._sending = None
         if dist.is_initialized():
             dist.destroy_process_group()
@@ -77,7 +79,7 @@ class Groups:
         return states
 
     def send_states(self, states: Tensor) -> None:
-        """It returns early, so that this stage can take its next step while the next is busy."""
+        """Start sending to the next stage, without waiting, so that this one can take a step."""
         if self._sending:
             self._sending.wait()
         copy = states.clone(memory_format=torch.contiguous_format)

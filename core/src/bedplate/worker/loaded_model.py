@@ -1,4 +1,4 @@
-"""One model on the device. Starting, waking and swapping back are made of the same stages."""
+"""`LoadedModel`: one model on the device. Starts, wakes and swaps share its phases."""
 
 from __future__ import annotations
 
@@ -11,6 +11,10 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING
 
+from loguru import logger
+
+from bedplate.checkpoint.fingerprint import Fingerprint
+from bedplate.hooks.guard import clean_up
 from bedplate.hooks.selection import status_of
 from bedplate.modeling.sharding import build_model, weights_of_rank
 from bedplate.plugin import (
@@ -20,6 +24,7 @@ from bedplate.plugin import (
     MemoryBudget,
     MemoryTag,
     Model,
+    ModelError,
     PluginError,
     Progress,
     Runner,
@@ -31,14 +36,14 @@ from bedplate.plugin import (
     WarmUp,
     format_bytes,
 )
+from bedplate.plugin.errors import summarise
 from bedplate.plugin.experimental import Prefix
 from bedplate.reference.ops import ReferenceOps
 from bedplate.worker.config import WorkerConfig
-from bedplate.worker.kv_transfer import Transfer
-from bedplate.worker.phases import Phases, clean_up
+from bedplate.worker.phases import Phases
 from bedplate.worker.plan import ALL_TAGS, Plan
 from bedplate.worker.ranks import Peers
-from bedplate.worker.sizing import largest_step, size_cache
+from bedplate.worker.sizing import fit_context, largest_step, size_cache
 from bedplate.worker.weights import WeightStore
 
 if TYPE_CHECKING:
@@ -46,115 +51,105 @@ if TYPE_CHECKING:
 
 
 class LoadedModel:
+    """A model's weights, runner, cache and KV connector on one rank."""
+
     plan: Plan
 
-    def __init__(self, launch: WorkerConfig, device: Device, phases: Phases, peers: Peers) -> None:
-        self.launch = launch
+    def __init__(self, worker_config: WorkerConfig, device: Device, peers: Peers) -> None:
+        self.config, self._hooks = worker_config.config, worker_config.hooks
+        self.worker_config = worker_config
+        self.phases = Phases(self._hooks, device, worker_config.model_class)
         self.held: set[MemoryTag] = set()
-        """What is on the device. It can run steps when that is everything."""
+        """What is on the device. Steps can run only when that is everything."""
         self.runner: Runner | None = None
-        self._config, self._hooks = launch.config, launch.hooks
+        self.cache: Cache | None = None
+        self.connector: GuardedConnector | None = None
         self._device = device
-        self._phases = phases
         self._peers = peers
-        self._transfer: Transfer | None = None
         self._model: Model | None = None
-        self._cache: Cache | None = None
-        with phases.reporting("load the weights"):
-            specs = weights_of_rank(launch.model_class, self._config)
+        with self.phases.reporting("load the weights"):
+            specs = weights_of_rank(worker_config.model_class, self.config)
             group = peers.groups.tensor if peers.groups and peers.groups.tensor.size > 1 else None
-            fallback = ReferenceOps(device.torch_device, self._config, group)
-            ops = self._hooks.ops(self._config, device, fallback, specs)
-            self.store = WeightStore(launch, device, ops, specs)
+            fallback = ReferenceOps(device.torch_device, self.config, group)
+            ops = self._hooks.ops(self.config, device, fallback, specs)
+            self.store = WeightStore(worker_config, device, ops, specs)
 
     def start(self, progress: Progress, *, is_swap: bool) -> Plan:
         """Read the checkpoint and size a cache. A runner from an earlier start is used again."""
-        transfer = None
-        with self._taking(ALL_TAGS), ExitStack() as undo:
+        self.phases.done.clear()
+        connector = None
+        with self._released_on_failure(ALL_TAGS), ExitStack() as undo:
             with self._peers.all_or_none():
-                with self._phases.timing("load the weights"):
+                with self.phases.timing("load the weights"):
                     self.held.add("weights")
                     fingerprint = self.store.load(progress)
-                if self._config.settings.kv_connector:
-                    transfer = Transfer(self.launch, fingerprint)
-                    undo.callback(clean_up, transfer.connector.close)
+                if self.config.settings.kv_connector:
+                    connector = GuardedConnector(self.worker_config, fingerprint)
+                    undo.callback(clean_up, connector.inner.close)
             with self._peers.all_or_none(computes=True):
-                plan = self._prepare(max(0, self._phases.done[-1].memory_bytes), transfer, progress)
+                weights_bytes = max(0, self.phases.done[-1].memory_bytes)
+                plan = self._prepare(weights_bytes, connector, progress)
                 if is_swap:
                     progress("Swapping", 1, 1)  # the caller's last chance to cancel
             undo.pop_all()
         self.settle()
-        self.plan, self._transfer = plan, transfer
+        self.plan, self.connector = plan, connector
         self.store.settle(fingerprint)
         return plan
 
     def wake(self, tags: Collection[MemoryTag], progress: Progress) -> None:
+        """Bring back what `sleep` or `evict` took. A failure leaves the model as it was."""
         if not (missing := set(tags) - self.held):
             return
-        with self._taking(missing), self._peers.all_or_none(computes=True):
+        self.phases.done.clear()
+        with self._released_on_failure(missing), self._peers.all_or_none(computes=True):
             if "weights" in missing:
-                with self._phases.timing("load the weights"):
+                with self.phases.timing("load the weights"):
                     self.held.add("weights")
                     self.store.reload(progress)
                 self._peers.agree()
                 self._attach_runner()
             if "kv_cache" in missing:
-                self._allocate_cache(self.plan.num_blocks, self.plan.cache_cost, is_back=True)
+                self._allocate_cache(self.plan.num_blocks, self.plan.cache_cost, is_restored=True)
             if self.held == ALL_TAGS:
                 self._warm_up(progress)
         if "weights" in missing:
             self.store.settle()
 
     def sleep(self, level: int) -> None:
-        """What can refuse comes first, so a refusal leaves everything in place."""
-        with self._getting_ready(), self._phases.reporting("sleep"):
+        """Free the device. The checks come first, so a refusal leaves everything in place."""
+        with self._copying_weights(), self.phases.reporting("sleep"):
             if self.runner:
                 self.runner.check_sleep()
             if level == 2:
-                self.store.rely_on_disk()
+                self.store.check_reloadable()
             elif "weights" in self.held:
-                self.store.park()
+                self.store.offload()
         if level == 2:
             self.store.settle()
-        with self._phases.reporting("sleep"):
+        with self.phases.reporting("sleep"):
             self._release(ALL_TAGS)
 
-    def make_way(self, *, may_return: bool) -> None:
-        """Free the device. If a successor fails, `wake` must undo this."""
-        with self._getting_ready(), self._phases.reporting("unload the model"):
+    def evict(self, *, may_return: bool) -> None:
+        """Free the device for another model. With `may_return`, `wake` can undo this."""
+        with self._copying_weights(), self.phases.reporting("unload the model"):
             if may_return and "weights" in self.held:
-                self.store.insure()
-        with self._peers.all_or_none(), self._phases.reporting("unload the model"):
+                self.store.back_up()
+        with self._peers.all_or_none(), self.phases.reporting("unload the model"):
             try:
                 if self.runner:
                     self.runner.check_sleep()
-            except UnsupportedError:
+            except UnsupportedError:  # It cannot let go of its weights, so it goes with them.
                 self._close_runner()
             finally:
                 self._release(ALL_TAGS)
 
-    def load_blocks(self, prefix: Prefix, num_present: int) -> int:
-        assert self._transfer
-        assert self._cache
-        return self._transfer.load(prefix, num_present, self._cache)
-
-    def save_blocks(self, prefix: Prefix) -> None:
-        assert self._transfer
-        assert self._cache
-        self._transfer.save(prefix, self._cache)
-
-    def shrink_cache(self, moves: Sequence[tuple[int, int]], num_kept: int) -> None:
-        assert self._cache
-        with self._phases.reporting("shrink the cache"):
-            self._cache.copy_blocks(moves)
-            self._cache.discard_blocks(num_kept)
-
     def settle(self) -> None:
-        """Drop what only the weights that were loaded last would need."""
-        transfer, self._transfer = self._transfer, None
+        """Drop what was kept for a rollback: the copy of the weights, and their KV connector."""
+        connector, self.connector = self.connector, None
         self.store.settle()
-        if transfer:
-            clean_up(transfer.connector.close)
+        if connector:
+            clean_up(connector.inner.close)
 
     def close(self) -> None:
         with ExitStack() as undo:
@@ -164,8 +159,8 @@ class LoadedModel:
             self._close_runner()
 
     @contextmanager
-    def _getting_ready(self) -> Iterator[None]:
-        """If any rank cannot let go of its weights, no other should keep a copy of its own."""
+    def _copying_weights(self) -> Iterator[None]:
+        """If the block fails on any rank, have every rank drop the copy that it made there."""
         try:
             with self._peers.all_or_none():
                 yield
@@ -174,80 +169,82 @@ class LoadedModel:
                 self.store.settle()
             raise
 
-    def _prepare(self, weights_bytes: int, transfer: Transfer | None, progress: Progress) -> Plan:
-        config, hooks, device = self._config, self._hooks, self._device
-        is_back = self.runner is not None
+    def _prepare(
+        self, weights_bytes: int, connector: GuardedConnector | None, progress: Progress
+    ) -> Plan:
+        """Take the loaded weights to a warm runner with a cache, and return the plan."""
+        config, hooks, device = self.config, self._hooks, self._device
+        is_restored = self.runner is not None
         runner = self._attach_runner()
         self._peers.agree()
-        with self._phases.timing("determine the memory"):
+        with self.phases.timing("determine the memory"):
             cost = hooks.cache_cost(config, device)
             budget = self._determine_memory(runner, weights_bytes)
             limits = hooks.limit_memory(config, device, budget, cost)
-            size = size_cache(config, budget, limits, cost, self._peers)
-        self._allocate_cache(size.num_blocks, cost, is_back=is_back)
+            num_blocks, all_limits = size_cache(config, budget, limits, cost, self._peers)
+        max_model_len, adjustments = fit_context(config, num_blocks)
+        self._allocate_cache(num_blocks, cost, is_restored=is_restored)
         warm_ups = self._warm_up(progress)
-        with self._phases.reporting("seed and describe itself"):
+        with self.phases.reporting("seed and describe itself"):
             # Seeding last keeps a run's draws the same however much was warmed up.
             seed = secrets.randbits(63) if config.settings.seed is None else config.settings.seed
             device.seed(seed)
             facts = {**device.describe(), **runner.model.ops.describe(), **runner.describe()}
-            handshake = transfer.connector.handshake() if transfer else None
-        place = config.placement
-        if place.world_size > 1:
+            handshake = connector.inner.handshake() if connector else None
+        position = config.placement.pipeline_rank, config.placement.tensor_rank
+        if config.placement.world_size > 1:
             facts["process"] = f"{os.getpid()} on {socket.gethostname()}"
         return Plan(
             config=config,
-            folder=self.launch.folder,
+            folder=self.worker_config.folder,
             device=hooks.plugins[0].name,
             plugins=tuple(status_of(plugin, "active") for plugin in hooks.plugins),
             facts=facts,
-            adjustments=config.adjustments + size.adjustments,
+            adjustments=adjustments,
             budget=budget,
-            limits=size.limits,
+            limits=all_limits,
             cache_cost=cost,
-            num_blocks=size.num_blocks,
-            max_model_len=size.max_model_len,
+            num_blocks=num_blocks,
+            max_model_len=max_model_len,
             warm_ups=tuple(warm_ups),
-            phases=tuple(self._phases.done),
+            phases=tuple(self.phases.done),
             seed=seed,
-            kv_handshakes={(place.pipeline_rank, place.tensor_rank): handshake}
-            if handshake
-            else {},
+            kv_handshakes={position: handshake} if handshake else {},
         )
 
     def _attach_runner(self) -> Runner:
-        with self._phases.timing("wrap the graph"):
+        with self.phases.timing("wrap the graph"):
             if self.runner:
                 self.runner.restore({"weights"})
                 return self.runner
             store = self.store
             self._model = self._model or build_model(
-                self.launch.model_class, self._config, store.weights, store.ops
+                self.worker_config.model_class, self.config, store.weights, store.ops
             )
-            runner = self._hooks.wrap_graph(self._config, self._device, EagerRunner(self._model))
+            runner = self._hooks.wrap_graph(self.config, self._device, EagerRunner(self._model))
             self.runner = runner
-            if self._cache:
-                runner.bind(self._cache)
+            if self.cache:
+                runner.bind(self.cache)
         return runner
 
     def _determine_memory(self, runner: Runner, weights_bytes: int) -> MemoryBudget:
-        cache = self._hooks.allocate_temporary_cache(self._config, self._device)
-        self._cache = cache
+        cache = self._hooks.allocate_temporary_cache(self.config, self._device)
+        self.cache = cache
         runner.bind(cache)
         run_step = self._step_runner(runner, cache, "profile")
         budget = self._hooks.determine_memory(
-            self._config, self._device, runner, weights_bytes, run_step
+            self.config, self._device, runner, weights_bytes, run_step
         )
         self._release_cache()
         return budget
 
-    def _allocate_cache(self, num_blocks: int, cost: CacheCost, *, is_back: bool) -> None:
-        with self._phases.timing("allocate the cache"):
-            cache = self._cache = self._hooks.allocate_cache(self._config, self._device, num_blocks)
+    def _allocate_cache(self, num_blocks: int, cost: CacheCost, *, is_restored: bool) -> None:
+        with self.phases.timing("allocate the cache"):
+            cache = self.cache = self._hooks.allocate_cache(self.config, self._device, num_blocks)
             self.held.add("kv_cache")
             if self.runner:
                 self.runner.bind(cache)
-                if is_back:
+                if is_restored:
                     self.runner.restore({"kv_cache"})
             if cache.size_bytes != (predicted := cost.total_bytes(num_blocks)):
                 raise PluginError(
@@ -258,29 +255,27 @@ class LoadedModel:
                 )
 
     def _warm_up(self, progress: Progress) -> list[WarmUp]:
-        runner, cache = self.runner, self._cache
+        runner, cache = self.runner, self.cache
         assert runner
         assert cache
         self._peers.agree()
-        with self._phases.timing("warm up"):
+        with self.phases.timing("warm up"):
             run_step = self._step_runner(runner, cache, "dummy")
-            return self._hooks.warm_up(
-                self._config, self._device, runner, cache, run_step, progress
-            )
+            return self._hooks.warm_up(self.config, self._device, runner, cache, run_step, progress)
 
     def _step_runner(self, runner: Runner, cache: Cache, kind: StepKind) -> RunStep:
         def run_step(shapes: Sequence[SequenceShape] | None = None) -> None:
-            with self._phases.reporting(f"run a {kind} step"):
+            with self.phases.reporting(f"run a {kind} step"):
                 if shapes:
                     runner.run(Step.made_up(shapes, cache, kind))
                 else:
-                    runner.run(largest_step(self._config, cache, kind))
+                    runner.run(largest_step(self.config, cache, kind))
                 self._device.synchronize()
 
         return run_step
 
     @contextmanager
-    def _taking(self, tags: Collection[MemoryTag]) -> Iterator[None]:
+    def _released_on_failure(self, tags: Collection[MemoryTag]) -> Iterator[None]:
         try:
             yield
         except BaseException:
@@ -288,7 +283,7 @@ class LoadedModel:
             raise
 
     def _release(self, tags: Collection[MemoryTag]) -> None:
-        """The memory goes even if a runner fails to let go of it, so `held` is always true."""
+        """Free the memory, even if the runner fails to let go of it, so `held` is always right."""
         with ExitStack() as undo:
             undo.callback(self._device.trim)
             undo.callback(gc.collect)  # A cycle, such as a traceback's, may hold device memory.
@@ -301,7 +296,7 @@ class LoadedModel:
                 self._release_cache()
 
     def _release_cache(self) -> None:
-        cache, self._cache = self._cache, None
+        cache, self.cache = self.cache, None
         self.held.discard("kv_cache")
         if cache:
             with ExitStack() as undo:
@@ -318,8 +313,51 @@ class LoadedModel:
                 runner.close()
 
 
+class GuardedConnector:
+    """Calls a rank's KV connector. A fault there is logged, and harms no request."""
+
+    def __init__(self, worker_config: WorkerConfig, fingerprint: Fingerprint) -> None:
+        fingerprint.learn_contents()
+        if changed := fingerprint.first_changed():
+            raise ModelError(f"{changed} changed while it was being loaded. Load it again.")
+        self.inner = worker_config.hooks.kv_connector(worker_config.config, fingerprint.checksum())
+        self._name = worker_config.config.settings.kv_connector
+        self._reported: set[tuple[str, type]] = set()
+
+    def load(self, prefix: Prefix, num_present: int, cache: Cache) -> int:
+        if not self._may_see(prefix):
+            return 0
+        try:
+            count = self.inner.load(prefix, num_present, cache)
+            if not (isinstance(count, int) and 0 <= count <= len(prefix.blocks) - num_present):
+                raise ValueError(f"it claims to have filled {count!r} blocks")
+        except Exception as error:
+            self._report("load", error)
+            return 0
+        return count
+
+    def save(self, prefix: Prefix, cache: Cache) -> None:
+        if not self._may_see(prefix):
+            return
+        try:
+            self.inner.save(prefix, cache)
+        except Exception as error:
+            self._report("save", error)
+
+    def _may_see(self, prefix: Prefix) -> bool:
+        """Keep salted prompts from a connector that matches by tokens alone."""
+        return prefix.salt_digest is None or self.inner.supports_salt
+
+    def _report(self, task: str, error: Exception) -> None:
+        """Warn only once of each kind of error, since it may recur for every request."""
+        level = "DEBUG" if (task, type(error)) in self._reported else "WARNING"
+        self._reported.add((task, type(error)))
+        message = "The KV connector {!r} failed to {} a prompt: {}. Requests go on without it."
+        logger.log(level, message, self._name, task, summarise(error))
+
+
 class EagerRunner(Runner):
-    """Runs the model op by op."""
+    """The innermost runner, which runs the model op by op."""
 
     def __init__(self, model: Model) -> None:
         self._model = model
@@ -338,14 +376,14 @@ class EagerRunner(Runner):
         self._cache = cache
 
     def check_sleep(self) -> None:
-        """It can."""
+        """Accept any sleep: nothing holds the weights' addresses."""
 
     def release(self, tags: Collection[MemoryTag]) -> None:
         if "kv_cache" in tags:
             self._cache = None
 
     def restore(self, tags: Collection[MemoryTag]) -> None:
-        """Nothing was captured."""
+        """Do nothing: no graph was captured."""
 
     def describe(self) -> Mapping[str, str]:
         return {"graph": "none: the model runs op by op"}

@@ -1,27 +1,34 @@
-"""Timing the stages of a start, and putting a name to their failures."""
+"""Times the phases of a start, and says whose fault a failure on the device may be."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from loguru import logger
 
+from bedplate.hooks.loader import PLUGIN_FAULTS
 from bedplate.hooks.manager import Hooks
-from bedplate.plugin import BedplateError, Device, DeviceError, Progress
+from bedplate.plugin import BedplateError, Device, DeviceError, Model, Progress
 from bedplate.plugin.errors import summarise
 from bedplate.worker.plan import Phase
 
 
 class Phases:
-    def __init__(self, hooks: Hooks) -> None:
-        self.device: Device | None = None
+    """Records each phase's time and memory, and turns a failure in it into a `DeviceError`."""
+
+    def __init__(
+        self, hooks: Hooks, device: Device | None = None, model_class: type[Model] | None = None
+    ) -> None:
+        self.device = device
         self.done: list[Phase] = []
         self._hooks = hooks
+        self._model_class = model_class
 
     @contextmanager
     def timing(self, name: str) -> Iterator[None]:
+        """Record the block as a phase, including the work that it queued on the device."""
         with self.reporting(name):
             started, used_before = time.perf_counter(), self._used_bytes()
             yield
@@ -34,23 +41,29 @@ class Phases:
 
     @contextmanager
     def reporting(self, task: str) -> Iterator[None]:
-        """Give a name to failures in the objects that hooks returned."""
+        """Name the task and the suspects if a device, runner or model fails in the block."""
         try:
             yield
         except BedplateError:
             raise
-        except (Exception, SystemExit) as error:
+        except PLUGIN_FAULTS as error:
             device_name = self._hooks.plugins[0].name
             message = f"Device {device_name!r} failed to {task}: {summarise(error)}."
             # A runner or a model may be another plugin's, and an exception does not say whose.
-            hooks = ("bedplate_wrap_graph", "bedplate_models")
-            suppliers = {name for hook in hooks for name in self._hooks.implementers(hook)}
-            ours = {
-                each.name for each in self._hooks.plugins if each.distribution == "bedplate-core"
-            }
-            if others := sorted(suppliers - ours - {device_name}):
+            suspects = {*self._hooks.implementers("bedplate_wrap_graph"), *self._model_supplier()}
+            if others := sorted(suspects - {device_name}):
                 message += f" The fault may also lie with these plugins: {', '.join(others)}."
             raise DeviceError(message) from error
+
+    def _model_supplier(self) -> list[str]:
+        """Return the name of the plugin that gave the model's class, unless the core defines it."""
+        model_class, plugins = self._model_class, self._hooks.plugins
+        if model_class and not model_class.__module__.startswith("bedplate."):
+            # Add one plugin at a time, since a wrapper may have replaced another's class.
+            for count, plugin in enumerate(plugins, start=1):
+                if model_class in Hooks(plugins[:count]).models().values():
+                    return [plugin.name]
+        return []
 
     def _used_bytes(self) -> int:
         return self.device.memory().used_bytes if self.device else 0
@@ -58,14 +71,6 @@ class Phases:
 
 def ignore_progress(task: str, done: int, total: int) -> None:
     """A `Progress` for work that nobody watches."""
-
-
-def clean_up(action: Callable[[], object]) -> None:
-    """Do it after a failure, which a second one must not hide."""
-    try:
-        action()
-    except Exception as error:
-        logger.warning("Cleaning up after a failure: {}.", summarise(error))
 
 
 class _Cancelled(BaseException):
@@ -76,8 +81,8 @@ class _Cancelled(BaseException):
 
 
 @contextmanager
-def cancellable(progress: Progress) -> Iterator[Progress]:
-    """Give a `Progress` for plugins. What the caller's raises comes out of the block unchanged."""
+def shield_cancellation(progress: Progress) -> Iterator[Progress]:
+    """Yield a `Progress` for plugins. If `progress` raises, the block raises that, unchanged."""
 
     def report(task: str, done: int, total: int) -> None:
         try:

@@ -24,7 +24,7 @@ ALL_TAGS: frozenset[MemoryTag] = frozenset({"weights", "kv_cache"})
 
 @dataclass(frozen=True, kw_only=True)
 class Phase:
-    """One stage of start-up."""
+    """One phase of start-up."""
 
     name: str
     seconds: float
@@ -47,7 +47,7 @@ class Plan:
     facts: Mapping[str, str]
     """What the device, its ops and the runners say of themselves."""
     adjustments: tuple[Adjustment, ...]
-    """Those of `config`, and any that the cache's size forced afterwards."""
+    """The adjustments in `config`, and any that the cache's size forced afterwards."""
     budget: MemoryBudget
     limits: tuple[MemoryLimit, ...]
     cache_cost: CacheCost
@@ -62,7 +62,7 @@ class Plan:
     reply_format: ReplyFormat | None = None
     """How a chat's replies are read. None without a chat template."""
     ranks: tuple[Plan, ...] = ()
-    """Each rank's own, if there are several."""
+    """Each rank's own plan, if there are several ranks."""
     kv_handshakes: Mapping[tuple[int, int], Mapping[str, Any]] = field(default_factory=dict)
     """What the KV connectors tell their peers, by pipeline rank and tensor rank."""
 

@@ -1,4 +1,4 @@
-"""Numbering the ranks, and saying where they meet."""
+"""How ranks are numbered, where they meet, and how they agree."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ MOST_RANKS = 1024
 
 
 class Rendezvous(NamedTuple):
-    """Of a run of ranks that compute together."""
+    """Where a group of consecutive ranks meets to form its process groups."""
 
     size: int
     address: str
@@ -32,7 +32,7 @@ def world_size(settings: Settings) -> int:
 
 
 def place_ranks(settings: Settings, machines: Sequence[str]) -> list[Placement]:
-    """`machines` has an entry for each rank."""
+    """Return each rank's placement, given each rank's machine."""
     tensor_size = settings.tensor_parallel_size
     return [
         Placement(
@@ -49,17 +49,20 @@ def place_ranks(settings: Settings, machines: Sequence[str]) -> list[Placement]:
 
 
 class Peers:
-    """Those of a worker that has none. Where there are others, all make the same calls."""
+    """Coordinates a worker with the other ranks, which must all make the same calls.
+
+    This base class is the single-rank case, and does nothing.
+    """
 
     placement = Placement()
     groups: Groups | None = None
-    """Set once it has connected, if it computes together with others."""
+    """Set by `connect`, if this rank computes together with others."""
 
     def connect(self, config: Config, device: Device) -> None:
-        """Join their process groups."""
+        """Join the process groups."""
 
     def agree(self, value: int = 0) -> int:
-        """Within `all_or_none`, wait for everyone, and return the least of the values."""
+        """Within `all_or_none`, wait for every rank, and return the least of their values."""
         return value
 
     @contextmanager

@@ -1,9 +1,9 @@
-"""From a memory budget to a number of blocks, and the longest sequence that they hold."""
+"""Sizes the KV cache from a memory budget, and builds the step that measures that budget."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from loguru import logger
 
@@ -25,16 +25,8 @@ from bedplate.worker.plan import Plan
 from bedplate.worker.ranks import Peers
 
 
-@dataclass(frozen=True, kw_only=True)
-class CacheSize:
-    num_blocks: int
-    max_model_len: int
-    limits: tuple[MemoryLimit, ...]
-    adjustments: tuple[Adjustment, ...]
-
-
 def largest_step(config: Config, cache: Cache, kind: StepKind) -> Step:
-    """Return the step that needs the most memory: it also wants as many logits as any can."""
+    """Return the step that needs the most memory: the most tokens, and the most logits."""
     step = Step.made_up(_largest_shapes(config), cache, kind)
     last_rows = set(step.rows)
     others = [row for row in range(len(step.token_ids)) if row not in last_rows]
@@ -60,8 +52,11 @@ def size_cache(
     limits: Sequence[MemoryLimit],
     cost: CacheCost,
     peers: Peers,
-) -> CacheSize:
-    """One scheduler hands out every rank's blocks, so all get as many as the poorest."""
+) -> tuple[int, tuple[MemoryLimit, ...]]:
+    """Return the number of blocks, and the limits with any that the core has added.
+
+    All ranks use the smallest count that any can fit, since one scheduler hands out their blocks.
+    """
     if (wanted := config.settings.kv_cache_memory_bytes) is not None:
         if wanted > budget.cache_bytes:
             changes = (a for a in config.adjustments if a.setting == "kv_cache_memory_bytes")
@@ -106,29 +101,22 @@ def size_cache(
             )
         logger.warning("The context is cut to {} tokens, because {}.", capacity, cause)
     if (agreed := peers.agree(num_blocks)) < num_blocks:
-        num_blocks, capacity = agreed, agreed * config.settings.block_size
         reason = "another rank has room for no more blocks"
-        limits = [
-            *limits,
-            MemoryLimit(cache_bytes=cost.total_bytes(agreed), reason=reason, by=CORE),
-        ]
-    adjustments = []
-    if capacity < config.max_model_len:
-        adjustments.append(
-            Adjustment(
-                setting="max_model_len",
-                value=capacity,
-                previous=config.max_model_len,
-                reason="the cache holds no more",
-                by=CORE,
-            )
-        )
-    return CacheSize(
-        num_blocks=num_blocks,
-        max_model_len=min(capacity, config.max_model_len),
-        limits=tuple(limits),
-        adjustments=tuple(adjustments),
+        limit = MemoryLimit(cache_bytes=cost.total_bytes(agreed), reason=reason, by=CORE)
+        limits = [*limits, limit]
+    return agreed, tuple(limits)
+
+
+def fit_context(config: Config, num_blocks: int) -> tuple[int, tuple[Adjustment, ...]]:
+    """Return the longest sequence that the cache holds, and the adjustments, including that cut."""
+    capacity, wanted = num_blocks * config.settings.block_size, config.max_model_len
+    if capacity >= wanted:
+        return wanted, config.adjustments
+    reason = "the cache holds no more"
+    cut = Adjustment(
+        setting="max_model_len", value=capacity, previous=wanted, reason=reason, by=CORE
     )
+    return capacity, (*config.adjustments, cut)
 
 
 def max_idle_blocks(plan: Plan) -> int | None:

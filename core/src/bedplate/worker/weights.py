@@ -1,10 +1,9 @@
-"""Where one model's weights are: on the device, parked on the host, or only on the disk."""
+"""Moves one model's weights between its checkpoint, the device and a copy on the host."""
 
 from __future__ import annotations
 
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
 from tempfile import TemporaryFile, gettempdir
 
 import torch
@@ -24,25 +23,29 @@ from bedplate.plugin.errors import summarise
 from bedplate.worker.config import WorkerConfig
 from bedplate.worker.phases import ignore_progress
 
-_LOAD_ANEW = "call load() to serve the model as it now is"
+_LOAD_AGAIN = "call load() to serve the model as it now is"
 
 
 class WeightStore:
-    """The `Weight` objects last, since the model and what was compiled from it refer to them."""
+    """One model's weights on this rank.
+
+    Only their data comes and goes: the model and its compiled graphs keep the `Weight` objects.
+    """
 
     def __init__(
-        self, launch: WorkerConfig, device: Device, ops: Ops, specs: Sequence[WeightSpec]
+        self, worker_config: WorkerConfig, device: Device, ops: Ops, specs: Sequence[WeightSpec]
     ) -> None:
         self.ops = ops
         self.weights = {spec.name: Weight(spec=spec, data=None) for spec in specs}
-        self._launch = launch
+        self._worker_config = worker_config
         self._is_on_host = device.torch_device == "cpu"
         self._fingerprint = Fingerprint(())
-        self._parked: Packer | None = None
+        self._copy: Packer | None = None
+        """Gives the weights back after `offload` or `back_up`."""
 
     def load(self, progress: Progress) -> Fingerprint:
         """Read the checkpoint as it now is. Until `settle`, `reload` still gives the older one."""
-        folder = self._launch.folder
+        folder = self._worker_config.folder
         fingerprint = Fingerprint(folder / name for name in [CONFIG, *weight_files(folder)])
         self._read(progress)
         if changed := fingerprint.first_changed():
@@ -50,50 +53,47 @@ class WeightStore:
         return fingerprint
 
     def settle(self, fingerprint: Fingerprint | None = None) -> None:
-        """The weights on the device are there to stay, or are not wanted again."""
-        self._parked = None
+        """Drop the copy. With the fingerprint from `load`, reload that checkpoint from now on."""
+        self._copy = None
         self._fingerprint = fingerprint or self._fingerprint
 
     def reload(self, progress: Progress) -> None:
         """Put back exactly the weights that were dropped."""
-        if self._parked:
-            fill_weights(self.weights, self._parked, self.ops, progress)
+        if self._copy:
+            fill_weights(self.weights, self._copy, self.ops, progress)
             return
         self._refuse_changes()
         self._read(progress)
         self._refuse_changes()
 
-    def park(self) -> None:
+    def offload(self) -> None:
         """Keep a copy on the host, from which `reload` works whatever becomes of the files."""
         if self._is_on_host:
             kept = {name: weight.data for name, weight in self.weights.items()}
-            self._parked = lambda spec: kept[spec.name]
+            self._copy = lambda spec: kept[spec.name]
         else:
             exported, ops = dict(self.export(ignore_progress)), self.ops
-            self._parked = lambda spec: import_weight(ops, spec, exported[spec.name])
+            self._copy = lambda spec: import_weight(ops, spec, exported[spec.name])
 
-    def insure(self) -> None:
-        """Park them for a rollback, without taking memory that the next model's budget counts."""
+    def back_up(self) -> None:
+        """Keep a copy for a rollback, without taking memory from the next model's budget."""
         if self._is_on_host:
-            spill, ops = Spill(self.export(ignore_progress)), self.ops
-            self._parked = lambda spec: import_weight(ops, spec, spill[spec.name])
+            file, ops = _WeightFile(self.export(ignore_progress)), self.ops
+            self._copy = lambda spec: import_weight(ops, spec, file[spec.name])
         else:
-            self.park()
+            self.offload()
 
-    def rely_on_disk(self) -> None:
-        """Raise unless `reload` could do without a parked copy."""
+    def check_reloadable(self) -> None:
+        """Raise unless `reload` could read the same weights from the checkpoint."""
         self._fingerprint.learn_contents()
-        if changed := self.changed_file():
+        if changed := self._fingerprint.first_changed():
             raise ModelError(
                 f"{changed} has changed, or been touched, since it was loaded, so the engine could "
-                f"not wake from level 2. Sleep at level 1, or {_LOAD_ANEW}."
+                f"not wake from level 2. Sleep at level 1, or {_LOAD_AGAIN}."
             )
 
-    def changed_file(self) -> Path | None:
-        return self._fingerprint.first_changed()
-
     def export(self, progress: Progress) -> Iterator[tuple[str, PortableWeight]]:
-        """Give one weight at a time, but for those that are computed from the config."""
+        """Yield the weights one at a time, except those that are computed from the config."""
         for done, (name, weight) in enumerate(self.weights.items(), start=1):
             progress("Saving weights", done, len(self.weights))
             if weight.spec.compute is None:
@@ -103,21 +103,23 @@ class WeightStore:
         drop_weights(self.weights.values())
 
     def _read(self, progress: Progress) -> None:
-        launch = self._launch
-        pack = open_checkpoint(launch.folder, launch.model_class, launch.config, self.ops, progress)
+        source = self._worker_config
+        pack = open_checkpoint(source.folder, source.model_class, source.config, self.ops, progress)
         fill_weights(self.weights, pack, self.ops, progress)
 
     def _refuse_changes(self) -> None:
-        if changed := self.changed_file():
+        if changed := self._fingerprint.first_changed():
             raise ModelError(
                 f"{changed} has changed on disk, or is gone, since its weights were dropped. "
-                f"Waking would mix two models. Put the file back, or {_LOAD_ANEW}."
+                f"Waking would mix two models. Put the file back, or {_LOAD_AGAIN}."
             )
 
 
-class Spill:
+class _WeightFile:
+    """Weights in a temporary file, which is deleted with this object."""
+
     def __init__(self, weights: Iterable[tuple[str, PortableWeight]]) -> None:
-        self._outlines: dict[str, tuple[int, PortableWeight]] = {}
+        self._index: dict[str, tuple[int, PortableWeight]] = {}
         """Each weight's place in the file, and its tensors' shapes and types."""
         try:
             self._file = TemporaryFile()  # noqa: SIM115
@@ -132,7 +134,7 @@ class Spill:
             ) from error
 
     def __getitem__(self, name: str) -> PortableWeight:
-        start, outline = self._outlines[name]
+        start, outline = self._index[name]
         self._file.seek(start)
         tensors = {key: torch.empty_like(t, device="cpu") for key, t in outline.tensors.items()}
         for tensor in tensors.values():
@@ -143,7 +145,7 @@ class Spill:
         tensors = {key: tensor.contiguous() for key, tensor in weight.tensors.items()}
         shapes = {key: tensor.to("meta") for key, tensor in tensors.items()}
         outline = PortableWeight(scheme=weight.scheme, tensors=shapes)
-        self._outlines[name] = self._file.tell(), outline
+        self._index[name] = self._file.tell(), outline
         for tensor in tensors.values():
             self._file.write(_bytes_of(tensor))
 

@@ -1,21 +1,25 @@
-"""One device's life: start, run, sleep, swap, close."""
+"""`Worker`: one device's life, from its start through steps, sleeps and swaps to its close."""
 
 from __future__ import annotations
 
+import json
 import os
 import sys
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 from loguru import logger
 
 from bedplate.checkpoint.saved import Shard, write_parts
+from bedplate.hooks.guard import clean_up
 from bedplate.hooks.loader import Plugin
 from bedplate.modeling.sharding import INFLOW, config_of_rank, rank_in_replica
 from bedplate.plugin import (
+    Cache,
     Capabilities,
     Config,
     Device,
@@ -35,9 +39,8 @@ from bedplate.plugin import (
 from bedplate.plugin.errors import summarise
 from bedplate.plugin.experimental import Prefix
 from bedplate.worker.config import WorkerConfig
-from bedplate.worker.phases import Phases, cancellable, clean_up, ignore_progress
+from bedplate.worker.phases import Phases, ignore_progress, shield_cancellation
 from bedplate.worker.plan import Plan
-from bedplate.worker.profiling import TorchProfiler
 from bedplate.worker.ranks import Peers
 
 if TYPE_CHECKING:
@@ -52,103 +55,124 @@ STASH_SIZE = 4
 
 
 class Worker:
-    """Call every method from the same thread: vendors keep the current device per thread.
+    """Runs one rank's device, with one model on it at a time.
 
-    Only `start` and `run` leave it useless by failing. After any other, `held` says how it stands.
+    Call every method from the same thread: vendors keep the current device per thread. A failure
+    in `start` or `run` is fatal. After any other, `held` says what is still on the device.
     """
 
     _device: Device
 
-    def __init__(self, launch: WorkerConfig, peers: Peers | None = None) -> None:
+    def __init__(self, worker_config: WorkerConfig, peers: Peers | None = None) -> None:
         self.counters: Mapping[str, int] = {}
-        """The runners', as of the latest step."""
+        """The runners' counters, as of the latest step."""
         self._peers = peers = peers or Peers()
-        self._placement = peers.placement
-        self._launch = replace(launch, config=config_of_rank(launch.config, peers.placement))
-        self._hooks = launch.hooks
-        self._phases = Phases(launch.hooks)
-        self._active: LoadedModel | None = None
+        config = config_of_rank(worker_config.config, peers.placement)
+        self._first_config = replace(worker_config, config=config)
+        self._hooks = worker_config.hooks
+        self._phases = Phases(worker_config.hooks)
+        self._model: LoadedModel | None = None
         self._stash: list[LoadedModel] = []  # the least recently used first
         self._profiler: Profiler | None = None
         self._cleanup = ExitStack()
 
     def start(self, progress: Progress) -> Plan:
         """Run the start-up hooks in order. A start that fails gives back all that it took."""
-        config = self._launch.config
+        config = self._first_config.config
         try:
             with self._phases.timing("initialise the device"):
                 self._set_environment(config)
-                device = self._hooks.init_device(config, self._placement)
+                device = self._hooks.init_device(config, self._peers.placement)
                 self._device = self._phases.device = device
                 self._cleanup.callback(device.close)
-                check_capabilities(device.capabilities, config, self._hooks.plugins)
-                # Its environment is now set. Later, it would count as weights.
+                _check_capabilities(device.capabilities, config, self._hooks.plugins)
+                # After the environment is set, and before its memory would count as the weights'.
                 _load_torch()
                 self._cleanup.callback(self._peers.close)
                 self._peers.connect(config, device)
             self._cleanup.callback(self._close_models)
-            return self._swap_in(self._launch, progress)
+            plan = self._swap_in(self._first_config, progress)
+            return replace(plan, phases=(*self._phases.done, *plan.phases))
         except BaseException:
             clean_up(self.close)
             raise
 
     def run(self, step: Step) -> NDArray[np.float32] | None:
-        """The logits stay valid until the next call."""
-        assert self._active
-        runner = self._active.runner
+        """Return this rank's shard of the logits, if any. It is valid until the next call."""
+        assert self._model
+        runner, config, groups = self._model.runner, self._model.config, self._peers.groups
         assert runner
-        logits = run_step(step, runner, self._active.launch.config, self._peers.groups)
+        if groups and config.settings.pipeline_parallel_size > 1:
+            step = _step_of_stage(step, runner, config, groups)
+        logits = runner.run(step)
+        expected = (len(step.rows), config.model.output_size)
+        if (shape := getattr(logits, "shape", None)) != expected:
+            raise DeviceError(
+                f"The runner {type(runner).__qualname__} returned logits of shape {shape}, "
+                f"not {expected}. Update or disable the plugin that supplies it."
+            )
+        logits = logits.cpu().float()
         self.counters = dict(runner.counters())
-        return logits
+        if groups and config.model.feeds_stage:
+            groups.send_states(logits)
+            return None
+        # Tensor ranks shard the vocabulary, but each has the whole of a hidden state.
+        is_duplicate = config.model.task == "embed" and config.placement.tensor_rank
+        return None if is_duplicate else logits.numpy()
 
     def load_blocks(self, prefix: Prefix, num_present: int) -> int:
-        assert self._active
-        return self._active.load_blocks(prefix, num_present)
+        """Have the KV connector fill the blocks after `num_present`, and return how many it did."""
+        assert self._model
+        assert self._model.connector
+        return self._model.connector.load(prefix, num_present, self._cache)
 
     def save_blocks(self, prefix: Prefix) -> None:
-        assert self._active
-        self._active.save_blocks(prefix)
+        assert self._model
+        assert self._model.connector
+        self._model.connector.save(prefix, self._cache)
 
     def shrink_cache(self, moves: Sequence[tuple[int, int]], num_kept: int) -> None:
-        assert self._active
-        self._active.shrink_cache(moves, num_kept)
+        """Copy blocks towards the start, and give back the memory of all but the first few."""
+        with self._phases.reporting("shrink the cache"):
+            self._cache.copy_blocks(moves)
+            self._cache.discard_blocks(num_kept)
 
     def held(self) -> frozenset[MemoryTag] | None:
         """Return what the model has on the device, or None if there is no model."""
-        return frozenset(self._active.held) if self._active else None
+        return frozenset(self._model.held) if self._model else None
 
     def sleep(self, level: int) -> None:
-        if self._active:
-            self._active.sleep(level)
+        if self._model:
+            self._model.sleep(level)
 
     def wake(self, tags: Collection[MemoryTag], progress: Progress) -> None:
-        assert self._active
-        self._phases.done.clear()
-        with cancellable(progress) as report:
-            self._active.wake(tags, report)
-        self._count()
+        assert self._model
+        with shield_cancellation(progress) as report:
+            self._model.wake(tags, report)
+        self._read_counters()
 
     def load(
         self, config: Config, folder: Path, model_class: type[Model], progress: Progress
     ) -> Plan:
         """Serve another model or, if that fails, the present one as before."""
-        config = config_of_rank(config, self._placement)
+        config = config_of_rank(config, self._peers.placement)
         with self._peers.all_or_none():
-            check_capabilities(self._device.capabilities, config, self._hooks.plugins)
+            _check_capabilities(self._device.capabilities, config, self._hooks.plugins)
             self._set_environment(config)
-        self._phases.done.clear()
-        launch = replace(self._launch, config=config, folder=folder, model_class=model_class)
-        return self._swap_in(launch, progress)
+        incoming = replace(
+            self._first_config, config=config, folder=folder, model_class=model_class
+        )
+        return self._swap_in(incoming, progress)
 
     def unload(self) -> None:
-        outgoing, self._active, self.counters = self._active, None, {}
+        outgoing, self._model, self.counters = self._model, None, {}
         if outgoing:
             try:
-                outgoing.make_way(may_return=False)
+                outgoing.evict(may_return=False)
             except BaseException:
                 clean_up(outgoing.close)
                 raise
-            self._put_away(outgoing)
+            self._stash_away(outgoing)
 
     def memory(self) -> MemoryReading:
         with self._phases.reporting("read its memory"):
@@ -156,12 +180,13 @@ class Worker:
             return self._device.memory()
 
     def save(self, folder: Path, pattern: str, max_size: int, progress: Progress) -> Shard:
+        """Write this rank's parts of a saved checkpoint."""
         from bedplate.modeling.sharding import saved_name  # It imports torch.
 
-        assert self._active
-        config = self._active.launch.config
-        with cancellable(progress) as report, self._phases.reporting("export the weights"):
-            weights = ((saved_name(n, config), x) for n, x in self._active.store.export(report))
+        assert self._model
+        config, store, phases = self._model.config, self._model.store, self._model.phases
+        with shield_cancellation(progress) as report, phases.reporting("export the weights"):
+            weights = ((saved_name(n, config), x) for n, x in store.export(report))
             try:
                 return write_parts(folder, weights, rank_in_replica(config), pattern, max_size)
             except OSError as error:
@@ -180,7 +205,7 @@ class Worker:
             raise
 
     def stop_profile(self) -> tuple[int, Mapping[str, Any]]:
-        """Return its rank too."""
+        """Return this worker's rank, and its trace."""
         profiler, self._profiler = self._profiler, None
         assert profiler
         with self._phases.reporting("stop its profiler"):
@@ -188,28 +213,34 @@ class Worker:
                 self._device.synchronize()
             finally:
                 trace = profiler.stop()
-        return self._placement.rank, trace
+        return self._peers.placement.rank, trace
 
     def close(self) -> None:
         if self._profiler:
             clean_up(self.stop_profile)
         self._cleanup.close()
 
-    def _swap_in(self, launch: WorkerConfig, progress: Progress) -> Plan:
+    @property
+    def _cache(self) -> Cache:
+        assert self._model
+        assert self._model.cache
+        return self._model.cache
+
+    def _swap_in(self, worker_config: WorkerConfig, progress: Progress) -> Plan:
+        """Replace the present model, if any, and roll back if the new one fails to start."""
         from bedplate.worker.loaded_model import LoadedModel  # It imports torch.
 
-        previous, held = self._active, self.held()
+        previous, held = self._model, self.held()
         known = [*self._stash, *([previous] if previous else [])]
-        incoming = next((each for each in known if _has_same_runner(each.launch, launch)), None)
+        # The config holds the model's shape, every setting and every option, so none is overlooked.
+        incoming = next((each for each in known if each.worker_config == worker_config), None)
         self._stash = [each for each in self._stash if each is not incoming]
         try:
-            with cancellable(progress) as report:
+            with shield_cancellation(progress) as report:
                 if previous:
-                    previous.make_way(may_return=True)
+                    previous.evict(may_return=True)
                 with self._peers.all_or_none():
-                    incoming = incoming or LoadedModel(
-                        launch, self._device, self._phases, self._peers
-                    )
+                    incoming = incoming or LoadedModel(worker_config, self._device, self._peers)
                 plan = incoming.start(report, is_swap=previous is not None)
         except BaseException as error:
             if incoming and incoming is not previous:
@@ -217,10 +248,10 @@ class Worker:
             if previous and held:
                 self._roll_back(previous, held, error)
             raise
-        self._active = incoming
+        self._model = incoming
         if previous and previous is not incoming:
-            self._put_away(previous)
-        self._count()
+            self._stash_away(previous)
+        self._read_counters()
         return plan
 
     def _roll_back(
@@ -233,9 +264,10 @@ class Worker:
                 f"The load failed: {summarise(cause)}. Restoring the previous model failed too: "
                 f"{summarise(error)}. The engine is asleep; call wake() or load()."
             ) from cause
-        self._count()
+        self._read_counters()
 
-    def _put_away(self, outgoing: LoadedModel) -> None:
+    def _stash_away(self, outgoing: LoadedModel) -> None:
+        """Keep an evicted model's runner, in case the model returns."""
         outgoing.settle()
         if outgoing.runner:
             self._stash.append(outgoing)
@@ -244,17 +276,17 @@ class Worker:
 
     def _close_models(self) -> None:
         with ExitStack() as undo:
-            for deployment in filter(None, [*self._stash, self._active]):
-                undo.callback(deployment.close)
-            self._stash, self._active = [], None
+            for model in filter(None, [*self._stash, self._model]):
+                undo.callback(model.close)
+            self._stash, self._model = [], None
 
-    def _count(self) -> None:
-        """It follows a change that has been made, which a fault here must not seem to undo."""
-        if self._active and (runner := self._active.runner):
+    def _read_counters(self) -> None:
+        """Update `counters` after a wake or a load. A fault here must not make that seem failed."""
+        if self._model and (runner := self._model.runner):
             clean_up(lambda: setattr(self, "counters", dict(runner.counters())))
 
     def _set_environment(self, config: Config) -> None:
-        wanted = self._hooks.environment(config, self._placement)
+        wanted = self._hooks.environment(config, self._peers.placement)
         changes = {name: value for name, value in wanted.items() if os.environ.get(name) != value}
         if changes and "torch" in sys.modules:
             logger.warning(
@@ -265,6 +297,26 @@ class Worker:
         os.environ.update(changes)
 
 
+class TorchProfiler(Profiler):
+    """The profiler of a device that brings none of its own."""
+
+    def __init__(self, activities: Sequence[str]) -> None:
+        from torch.profiler import ProfilerActivity, profile
+
+        self._profile = profile(activities=[getattr(ProfilerActivity, name) for name in activities])
+
+    def start(self) -> None:
+        self._profile.start()
+
+    def stop(self) -> Mapping[str, Any]:
+        self._profile.stop()
+        with TemporaryDirectory() as folder:
+            path = Path(folder, "trace.json")
+            self._profile.export_chrome_trace(str(path))
+            trace: Mapping[str, Any] = json.loads(path.read_bytes())
+        return trace
+
+
 def _load_torch() -> None:
     import torch
 
@@ -273,34 +325,8 @@ def _load_torch() -> None:
     torch.ones(1, dtype=torch.float32, device="cpu").cos()
 
 
-def _has_same_runner(one: WorkerConfig, other: WorkerConfig) -> bool:
-    """The config holds the model's shape, every setting and every option, so none is overlooked."""
-    return replace(one, hooks=other.hooks) == other
-
-
-def run_step(
-    step: Step, runner: Runner, config: Config, groups: Groups | None
-) -> NDArray[np.float32] | None:
-    """Return its share of the logits, or None if the driver needs nothing from this rank."""
-    model, placement = config.model, config.placement
-    if groups and config.settings.pipeline_parallel_size > 1:
-        step = _for_stage(step, runner, config, groups)
-    logits = runner.run(step)
-    expected = (len(step.rows), model.output_size)
-    if (shape := getattr(logits, "shape", None)) != expected:
-        raise DeviceError(
-            f"The runner {type(runner).__qualname__} returned logits of shape {shape}, "
-            f"not {expected}. Update or disable the plugin that supplies it."
-        )
-    logits = logits.cpu().float()
-    if groups and model.feeds_stage:
-        groups.send_states(logits)
-        return None
-    # Tensor ranks share out a vocabulary, but each has the whole of a hidden state.
-    return None if model.task == "embed" and placement.tensor_rank else logits.numpy()
-
-
-def _for_stage(step: Step, runner: Runner, config: Config, groups: Groups) -> Step:
+def _step_of_stage(step: Step, runner: Runner, config: Config, groups: Groups) -> Step:
+    """Take the previous stage's hidden states as the step's input, and keep all for the next."""
     every_row = list(range(len(step.token_ids)))
     if config.placement.pipeline_rank:
         states = groups.receive_states(len(every_row), config.model.hidden_size)
@@ -311,7 +337,8 @@ def _for_stage(step: Step, runner: Runner, config: Config, groups: Groups) -> St
     return replace(step, rows=every_row) if config.model.feeds_stage else step
 
 
-def check_capabilities(offered: Capabilities, config: Config, plugins: Sequence[Plugin]) -> None:
+def _check_capabilities(offered: Capabilities, config: Config, plugins: Sequence[Plugin]) -> None:
+    """Raise unless the device suits the settings, the model and every required plugin."""
     device = config.settings.device
     wishes: list[tuple[str, str | None, Sequence[str]]] = [
         ("dtype", config.dtype, offered.dtypes),
