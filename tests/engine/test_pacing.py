@@ -200,3 +200,13 @@ def test_one_very_slow_step_does_not_slow_the_prompt_for_good():
     for _ in range(2):
         count = run(count, 1 + count / 100)
     assert count > 300
+
+
+def test_a_step_in_lockstep_that_has_already_finished_is_not_waited_for(make_rig):
+    rig = make_rig(CARD, in_step=True, data_parallel_size=2)
+    call, waits, collect = rig.call(20, 2), [], rig.collect
+    rig.step()  # One replica finishes.
+    rig.core._poll()  # The other does, just as a request or a command arrives.
+    rig.collect = lambda wait_s: waits.append(wait_s) or collect(wait_s)
+    rig.step()
+    assert (len(call.times), waits) == (1, [0])

@@ -269,13 +269,15 @@ class EngineCore:
         if not model.num_in_flight:
             for scheduler in model.schedulers.values():
                 scheduler.wait_for_grammars()
-        if not model.num_in_flight or (self._finished and not model.idle_step):
+        # A step in lockstep has not ended until the idle replicas' has too.
+        num_needed = len(model.schedulers) if model.idle_step else 1
+        if not model.num_in_flight or len(self._finished) >= num_needed:
             self._poll()
         else:
             capacity = model.settings.pipeline_parallel_size * len(model.schedulers)
             self._poll(_BRIEF_WAIT_S if model.num_in_flight < capacity else _LONG_WAIT_S)
-        if model.idle_step and len(self._finished) < len(model.schedulers):
-            return []  # A step in lockstep has not ended until the idle replicas' has too.
+        if len(self._finished) < num_needed:
+            return []
         finished, self._finished = self._finished, []
         busy = {replica for replica, each in model.schedulers.items() if each.in_flight}
         return [(replica, logits) for replica, logits in finished if replica in busy]
