@@ -8,7 +8,7 @@ from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file, save_file
 
 from bedplate import Engine, EngineError, SamplingParams
-from bedplate.modeling import balancing
+from bedplate.builtin.models import balancing
 from support import outliers
 from support.checkpoints import FAMILIES, RICHER_FAMILIES, make_checkpoint
 from support.cpu_ops import make_ops, packed

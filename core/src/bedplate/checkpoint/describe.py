@@ -1,50 +1,43 @@
-"""From a checkpoint's `config.json` to its model class and spec, without torch."""
+"""Finds a checkpoint's model class and spec from its `config.json`, without torch."""
 
 from __future__ import annotations
 
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from bedplate.builtin.models import BUILTIN_MODELS
 from bedplate.checkpoint.files import CONFIG, weight_files
 from bedplate.checkpoint.headers import FLOAT_DTYPES, have_equal_bytes, list_tensors
 from bedplate.checkpoint.manifest import read_manifest
-from bedplate.modeling.config import SPARSE_ATTENTION, read_dtype
+from bedplate.modeling.config import read_dtype
 from bedplate.modeling.fields import Fields, read_json
 from bedplate.modeling.weights import STORED_HEAD
 from bedplate.plugin import BedplateError, DType, Model, ModelError, ModelSpec, UnsupportedError
-
-_SPARSE = re.compile(r"deepseek_?v(32|4)", re.IGNORECASE)
-# They were published with remote code before transformers had them, and it now runs its own.
-_ONCE_REMOTE = ("deepseek_v2", "deepseek_v3")
 
 
 def describe_model(
     folder: Path, models: Mapping[str, type[Model]]
 ) -> tuple[type[Model], ModelSpec]:
-    """Choose among `models`, or refuse the checkpoint. Its weights need not be there yet."""
+    """Return the checkpoint's class among `models`, and its spec. The weights may be absent."""
     fields = Fields(read_json(folder / CONFIG))
     architecture = _choose_architecture(fields, models)
     model_class = models[architecture]
     _refuse_quantization(fields)
-    is_builtin = model_class is BUILTIN_MODELS.get(architecture)
-    # A plugin's class may well be the port of a model's remote code, or of a variant.
-    if is_builtin:
-        _refuse_lookalike(fields, architecture)
+    if architecture in model_class.transformers_classes:
+        _refuse_lookalike(fields, architecture, models)
     manifest = read_manifest(folder)
     settled = {
         "architectures": [architecture],
         "dtype": manifest.dtype if manifest else read_dtype(fields) or _stored_dtype(folder),
     }
     spec = _read_spec(model_class, {**fields.raw, **settled})
-    if is_builtin and spec.tied_embeddings:
+    if spec.tied_embeddings:
         is_untied = (
-            "embedding" in manifest.schemes
+            {"embedding", "head"} <= manifest.schemes.keys()
             if manifest
             else _has_own_head(folder, model_class, spec)
         )
@@ -53,7 +46,7 @@ def describe_model(
 
 
 def _read_spec(model_class: type[Model], raw: Mapping[str, Any]) -> ModelSpec:
-    """The class may be a plugin's, so a fault in it gets its name."""
+    """Call the class's `read_spec`. An unexpected failure names the class, which is a plugin's."""
     culprit = f"{model_class.__module__}.{model_class.__qualname__}.read_spec"
     advice = "Check config.json, or update the plugin that supplies this class."
     try:
@@ -70,25 +63,31 @@ def _read_spec(model_class: type[Model], raw: Mapping[str, Any]) -> ModelSpec:
 def _choose_architecture(fields: Fields, models: Mapping[str, type[Model]]) -> str:
     if named := fields.texts("architectures"):
         asked = f"architecture {named[0]!r}"
-        found = next((name for name in named if name in models), None)
     elif "model_type" in fields:
         asked = f"model_type {fields.text('model_type')!r}"
-        found = _architecture_of(fields.text("model_type"), models)
     else:
         raise fields.invalid("architectures", "or model_type is required")
-    if found is None:
-        if _SPARSE.search(asked):
-            raise UnsupportedError(f"Bedplate does not implement the {asked}. {SPARSE_ATTENTION}")
-        remote = ", and never runs a model's remote code" if _needs_remote_code(fields) else ""
-        raise UnsupportedError(
-            f"Bedplate does not implement the {asked}{remote}. Install a plugin that adds it, "
-            f"or choose a model of these: {', '.join(sorted(models))}."
-        )
-    return found
+
+    def find(known: Collection[str]) -> str | None:
+        if named:
+            return next((name for name in named if name in known), None)
+        return _architecture_of(fields.text("model_type"), known)
+
+    if found := find(models):
+        return found
+    for model_class in models.values():
+        if variant := find(model_class.unsupported_variants):
+            reason = model_class.unsupported_variants[variant]
+            raise UnsupportedError(f"Bedplate does not implement the {asked}. {reason}")
+    remote = ", and never runs a model's remote code" if _needs_remote_code(fields) else ""
+    raise UnsupportedError(
+        f"Bedplate does not implement the {asked}{remote}. Install a plugin that adds it, "
+        f"or choose a model of these: {', '.join(sorted(models))}."
+    )
 
 
 def _architecture_of(model_type: str, architectures: Iterable[str]) -> str | None:
-    """Match by transformers' habit of naming: `qwen2_moe` is `Qwen2MoeForCausalLM`."""
+    """Return the architecture named after a model type: `qwen2_moe` is `Qwen2MoeForCausalLM`."""
     stem = re.escape(re.sub("[-_]", "", model_type))
     pattern = re.compile(f"{stem}(ForCausalLM|LMHeadModel|Model)", re.IGNORECASE)
     return next((name for name in architectures if pattern.fullmatch(name.replace("_", ""))), None)
@@ -111,15 +110,18 @@ def _refuse_quantization(fields: Fields) -> None:
             )
 
 
-def _refuse_lookalike(fields: Fields, architecture: str) -> None:
-    """Refuse a config that names a built-in architecture, but that transformers runs as another."""
-    if _needs_remote_code(fields) and fields.raw.get("model_type") not in _ONCE_REMOTE:
+def _refuse_lookalike(fields: Fields, architecture: str, models: Mapping[str, type[Model]]) -> None:
+    """Refuse a config that names one of transformers' classes, but that it runs as another."""
+    model_class = models[architecture]
+    is_ported = fields.raw.get("model_type") in model_class.ported_model_types
+    if _needs_remote_code(fields) and not is_ported:
         raise UnsupportedError(
             "config.json has an auto_map: the model brings remote code, which Bedplate never "
             f"runs. If it is a plain {architecture}, remove auto_map from a local copy."
         )
-    typed = _architecture_of(fields.text("model_type", ""), BUILTIN_MODELS)
-    if typed and BUILTIN_MODELS[typed] is not BUILTIN_MODELS[architecture]:
+    known = (name for each in models.values() for name in each.transformers_classes)
+    typed = _architecture_of(fields.text("model_type", ""), known)
+    if typed and typed not in model_class.transformers_classes:
         raise fields.invalid("model_type", f"contradicts architectures ({architecture})")
 
 
@@ -140,9 +142,11 @@ def _has_own_head(folder: Path, model_class: type[Model], spec: ModelSpec) -> bo
         stored = list_tensors(folder)
     except ModelError:
         return False  # Loading explains that, unless a plugin has refused the model by then.
+    if all(tensor.name != STORED_HEAD for tensor in stored):
+        return False
     name = model_class.source_name(STORED_HEAD, spec)
     copies = [tensor for tensor in stored if model_class.source_name(tensor.name, spec) == name]
-    return len(copies) == 2 and not have_equal_bytes(*copies)
+    return name is not None and len(copies) == 2 and not have_equal_bytes(*copies)
 
 
 def _has_weights(folder: Path) -> bool:

@@ -5,17 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
-from bedplate.builtin.models.gpt2 import GPT2
 from bedplate.checkpoint.headers import FLOAT_DTYPES, MappedReader, StoredTensor, list_tensors
 from bedplate.checkpoint.manifest import read_manifest
 from bedplate.checkpoint.saved import ShardReader
-from bedplate.modeling.balancing import Reader, balanced
-from bedplate.modeling.decoder import Decoder
 from bedplate.modeling.sharding import rank_in_replica, saved_name, weights_of_rank, whole_config
 from bedplate.plugin import (
     Config,
@@ -29,12 +26,10 @@ from bedplate.plugin import (
     WeightSpec,
 )
 
-if TYPE_CHECKING:
-    from torch import Tensor
-
 Packer: TypeAlias = Callable[[WeightSpec], Any]
 """Returns a stored weight in the device's form."""
 
+_Reader: TypeAlias = Callable[[WeightSpec], Tensor]
 _TASK = "Loading weights"
 
 
@@ -43,19 +38,17 @@ def open_checkpoint(
 ) -> Packer:
     """Check the whole checkpoint, so that a fault shows before any weight is packed."""
     ours = [spec for spec in weights_of_rank(model_class, config) if spec.compute is None]
-    # Only in our own decoders is it known which weights read which.
     is_narrowed = config.dtype == "float16" != config.model.dtype
-    needs_balance = is_narrowed and issubclass(model_class, Decoder | GPT2)
 
-    def packing(read: Reader) -> Packer:
-        read = balanced(read, ours, config.model) if needs_balance else read
-        return lambda spec: ops.pack(spec, read(spec))
+    def balance(read: _Reader) -> _Reader | None:
+        return model_class.balance_weights(read, ours, config.model) if is_narrowed else None
 
     if manifest := read_manifest(folder):
         names = {spec.name: saved_name(spec.name, config) for spec in ours}
         shards = ShardReader(folder, manifest, rank_in_replica(config), names.values(), progress)
-        if needs_balance and set(manifest.schemes.values()) <= set(COMMON_SCHEMES):
-            return packing(lambda spec: values_of(spec, shards.read(names[spec.name])))
+        balanced = balance(lambda spec: values_of(spec, shards.read(names[spec.name])))
+        if balanced and set(manifest.schemes.values()) <= set(COMMON_SCHEMES):
+            return lambda spec: ops.pack(spec, balanced(spec))
         return lambda spec: import_weight(ops, spec, shards.read(names[spec.name]))
     reader = MappedReader()
     stored: dict[str, StoredTensor] = {}
@@ -64,7 +57,12 @@ def open_checkpoint(
         if name is not None and stored.setdefault(name, tensor) is not tensor:
             _check_duplicate(stored[name], tensor, reader)
     _check_sources(folder, model_class.weight_specs(whole_config(config)), stored)
-    return packing(lambda spec: _assemble(spec, stored, reader))
+
+    def read(spec: WeightSpec) -> Tensor:
+        return _assemble(spec, stored, reader)
+
+    final = balance(read) or read
+    return lambda spec: ops.pack(spec, final(spec))
 
 
 def fill_weights(weights: Mapping[str, Weight], pack: Packer, ops: Ops, progress: Progress) -> None:

@@ -11,7 +11,6 @@ from bedplate.modeling.rope import context_limit, read_rope
 from bedplate.plugin import Activation, AttentionSpec, DType, ModelSpec
 
 MOST_LAYERS = 4096
-SPARSE_ATTENTION = "It has sparse attention. Choose a model without that, such as DeepSeek-V3."
 
 _IS_RECURRENT = {
     "linear_attention": True,

@@ -28,9 +28,21 @@ class Model(ABC):
     """
 
     is_divisible: ClassVar[bool] = False
-    """It runs on a rank's share: its weights have canonical names, by which the core cuts them,
-    and it passes the outputs of its attention and its MLPs through `ops.all_reduce`.
+    """Whether the model can be sharded among ranks.
+
+    If so, each weight has a `sharding` or a canonical name, and the outputs of attention and of
+    each MLP pass through `ops.all_reduce`.
     """
+    transformers_classes: ClassVar[tuple[str, ...]] = ()
+    """The classes of transformers that this one reproduces, such as `LlamaForCausalLM`.
+
+    A config that names one of them is refused if transformers would run it as another model,
+    because of its `auto_map` or its `model_type`.
+    """
+    ported_model_types: ClassVar[tuple[str, ...]] = ()
+    """The values of `model_type` for which `auto_map` is ignored, since that code is ported."""
+    unsupported_variants: ClassVar[Mapping[str, str]] = {}
+    """Related architectures that are not implemented, each with the reason to give the user."""
 
     def __init__(self, config: Config, weights: Mapping[str, Weight], ops: Ops) -> None:
         self.config = config
@@ -59,6 +71,17 @@ class Model(ABC):
     def source_name(cls, stored_name: str, spec: ModelSpec) -> str | None:
         """Return what `weight_specs` calls a checkpoint's tensor, or None if it is of no use."""
         return stored_name
+
+    @classmethod
+    def balance_weights(
+        cls, read: Callable[[WeightSpec], Tensor], specs: Sequence[WeightSpec], model: ModelSpec
+    ) -> Callable[[WeightSpec], Tensor] | None:
+        """Return a reader of weights rescaled to fit float16, or None to load them as they are.
+
+        Called when a checkpoint of a wider type is run in float16. `read` gives the values of any
+        of `specs`, which are this rank's. The model must still compute the same function.
+        """
+        return None
 
     @abstractmethod
     def build_layer(self, index: int) -> Layer:

@@ -1,4 +1,4 @@
-"""Architectures written against `Ops`, and checkpoint reading. Only `loading` imports torch."""
+"""The plugin that supplies the built-in model families, a file for each."""
 
 from collections.abc import Mapping
 
@@ -13,28 +13,24 @@ from bedplate.plugin import Manifest, Model, hookimpl
 
 manifest = Manifest(contract=1)
 
-BUILTIN_MODELS: Mapping[str, type[Model]] = {
-    "LlamaForCausalLM": Llama,
-    "MistralForCausalLM": Mistral,
-    "Qwen2ForCausalLM": Qwen2,
-    "Qwen3ForCausalLM": Qwen3,
-    "GPT2LMHeadModel": GPT2,
-    "Qwen3MoeForCausalLM": Qwen3Moe,
-    "Qwen3_5ForCausalLM": Qwen35,
-    "Qwen3_5ForConditionalGeneration": Qwen35,
-    "GraniteMoeHybridForCausalLM": GraniteHybrid,
-    "DeepseekV2ForCausalLM": DeepseekV2,
-    "DeepseekV3ForCausalLM": DeepseekV3,
-    "BertModel": Bert,
-    "BertForMaskedLM": Bert,
-    "BertForPreTraining": Bert,
-    "RobertaModel": Roberta,
-    "RobertaForMaskedLM": Roberta,
-    "XLMRobertaModel": Roberta,
-    "XLMRobertaForMaskedLM": Roberta,
-}
+_FAMILIES: tuple[type[Model], ...] = (
+    Llama,
+    Mistral,
+    Qwen2,
+    Qwen3,
+    GPT2,
+    Qwen3Moe,
+    Qwen35,
+    GraniteHybrid,
+    DeepseekV2,
+    DeepseekV3,
+    Bert,
+    Roberta,
+)
+BUILTIN_MODELS = {name: family for family in _FAMILIES for name in family.transformers_classes}
 
 
 @hookimpl(trylast=True)
 def bedplate_models() -> Mapping[str, type[Model]]:
+    """Asked last, so that any other plugin can replace a family."""
     return BUILTIN_MODELS

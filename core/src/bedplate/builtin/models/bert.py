@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from bedplate.modeling.config import (
     MOST_LAYERS,
@@ -70,6 +70,11 @@ class BertLayer(Block):
 
 
 class Bert(Model):
+    transformers_classes: ClassVar[tuple[str, ...]] = (
+        "BertModel",
+        "BertForMaskedLM",
+        "BertForPreTraining",
+    )
     is_divisible = True
 
     @classmethod
@@ -141,6 +146,13 @@ class Bert(Model):
 
 
 class Roberta(Bert):
+    transformers_classes = (
+        "RobertaModel",
+        "RobertaForMaskedLM",
+        "XLMRobertaModel",
+        "XLMRobertaForMaskedLM",
+    )
+
     @classmethod
     def first_position(cls, fields: Fields) -> int:
         return fields.count("pad_token_id", 1, least=0) + 1

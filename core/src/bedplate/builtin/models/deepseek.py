@@ -8,9 +8,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from bedplate.builtin.models.balancing import Balanced
 from bedplate.modeling.config import (
     MOST_LAYERS,
-    SPARSE_ATTENTION,
     read_activation,
     read_architecture,
     read_dtype,
@@ -26,10 +26,14 @@ from bedplate.plugin import ExpertsSpec, LatentAttentionSpec, ModelSpec, RopeSpe
 if TYPE_CHECKING:
     from torch import Tensor
 
+SPARSE_ATTENTION = "It has sparse attention. Choose a model without that, such as DeepSeek-V3."
 _LAYER_NUMBER = re.compile(r"model\.layers\.(\d{1,9})\.")
 
 
-class DeepseekV2(Decoder):
+class DeepseekV2(Balanced, Decoder):
+    transformers_classes = ("DeepseekV2ForCausalLM",)
+    ported_model_types = ("deepseek_v2", "deepseek_v3")
+
     @classmethod
     def read_spec(cls, raw: Mapping[str, Any]) -> ModelSpec:
         return read_deepseek_spec(Fields(raw), is_v3=False)
@@ -51,6 +55,11 @@ class DeepseekV2(Decoder):
 
 
 class DeepseekV3(DeepseekV2):
+    transformers_classes = ("DeepseekV3ForCausalLM",)
+    unsupported_variants = dict.fromkeys(
+        ("DeepseekV32ForCausalLM", "DeepseekV4ForCausalLM"), SPARSE_ATTENTION
+    )
+
     @classmethod
     def read_spec(cls, raw: Mapping[str, Any]) -> ModelSpec:
         return read_deepseek_spec(Fields(raw), is_v3=True)

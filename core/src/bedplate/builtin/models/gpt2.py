@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from bedplate.builtin.models.balancing import Balanced
 from bedplate.modeling.config import (
     MOST_LAYERS,
     read_activation,
@@ -30,7 +31,6 @@ from bedplate.plugin import (
     Batch,
     Config,
     Layer,
-    Model,
     ModelSpec,
     Ops,
     Weight,
@@ -90,7 +90,8 @@ class GPT2Layer:
         return ops.linear(inner, self.down, self.down_bias)
 
 
-class GPT2(Model):
+class GPT2(Balanced):
+    transformers_classes = ("GPT2LMHeadModel",)
     is_divisible = True
 
     @classmethod

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+from bedplate.builtin.models.balancing import Balanced
 from bedplate.modeling.config import LLAMA, read_llama_spec, read_recurrent_layers, read_top_k
 from bedplate.modeling.decoder import Decoder
 from bedplate.modeling.fields import Fields
@@ -20,7 +21,9 @@ _FAMILY = replace(
 _NO_STEP_LIMIT = (None, [0, math.inf], [0, {"__float__": "Infinity"}])
 
 
-class GraniteHybrid(Decoder):
+class GraniteHybrid(Balanced, Decoder):
+    transformers_classes = ("GraniteMoeHybridForCausalLM",)
+
     @classmethod
     def read_spec(cls, raw: Mapping[str, Any]) -> ModelSpec:
         fields = Fields(raw)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
+from bedplate.builtin.models.balancing import Balanced
 from bedplate.modeling.config import LLAMA, MISTRAL, QWEN2, QWEN3, Family, read_llama_spec
 from bedplate.modeling.decoder import Decoder
 from bedplate.modeling.fields import Fields
@@ -12,7 +13,8 @@ from bedplate.modeling.weights import LayerWeights
 from bedplate.plugin import ModelSpec, WeightSpec
 
 
-class Llama(Decoder):
+class Llama(Balanced, Decoder):
+    transformers_classes = ("LlamaForCausalLM",)
     family: ClassVar[Family] = LLAMA
 
     @classmethod
@@ -26,12 +28,15 @@ class Llama(Decoder):
 
 
 class Mistral(Llama):
+    transformers_classes = ("MistralForCausalLM",)
     family = MISTRAL
 
 
 class Qwen2(Llama):
+    transformers_classes = ("Qwen2ForCausalLM",)
     family = QWEN2
 
 
 class Qwen3(Llama):
+    transformers_classes = ("Qwen3ForCausalLM",)
     family = QWEN3

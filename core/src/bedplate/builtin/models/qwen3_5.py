@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from bedplate.builtin.models.balancing import Balanced
 from bedplate.modeling.config import QWEN3, read_dtype, read_llama_spec, read_recurrent_layers
 from bedplate.modeling.decoder import Decoder
 from bedplate.modeling.fields import Fields
@@ -30,7 +31,9 @@ _FAMILY = replace(
 _SKIPPED = ("model.visual.", "mtp.")
 
 
-class Qwen35(Decoder):
+class Qwen35(Balanced, Decoder):
+    transformers_classes = ("Qwen3_5ForCausalLM", "Qwen3_5ForConditionalGeneration")
+
     @classmethod
     def read_spec(cls, raw: Mapping[str, Any]) -> ModelSpec:
         whole = Fields(raw)

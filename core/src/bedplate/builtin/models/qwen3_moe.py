@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+from bedplate.builtin.models.balancing import Balanced
 from bedplate.modeling.config import QWEN3, read_llama_spec, read_top_k
 from bedplate.modeling.decoder import Decoder
 from bedplate.modeling.fields import Fields
@@ -21,7 +22,9 @@ _DEFAULTS = {
 }
 
 
-class Qwen3Moe(Decoder):
+class Qwen3Moe(Balanced, Decoder):
+    transformers_classes = ("Qwen3MoeForCausalLM",)
+
     @classmethod
     def read_spec(cls, raw: Mapping[str, Any]) -> ModelSpec:
         # Unlike Qwen3's, its window is in every layer or none.

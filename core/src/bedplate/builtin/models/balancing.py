@@ -8,19 +8,19 @@ side and underflows on the other. The factors here are powers of two, so nothing
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
-import torch
-from torch import Tensor
+from bedplate.plugin import AttentionSpec, LayerSpec, Model, ModelSpec, WeightSpec
 
-from bedplate.modeling.sharding import LAYER_WEIGHT
-from bedplate.plugin import AttentionSpec, LayerSpec, ModelSpec, WeightSpec
+if TYPE_CHECKING:
+    from torch import Tensor
 
-Reader: TypeAlias = Callable[[WeightSpec], Tensor]
+Reader: TypeAlias = Callable[[WeightSpec], "Tensor"]
 
 _SMALLEST_SHIFT = 3
 """A channel that is within 2 to this power of its balance is left as it is."""
 
+# The matrices that read each norm's output.
 _READERS_OF_NORMS = {
     "attention_norm": ("qkv", "kv_down", "q_down", "query", "recurrent_input"),
     "mlp_norm": ("gate_up", "up", "router", "experts_gate_up"),
@@ -28,14 +28,22 @@ _READERS_OF_NORMS = {
 }
 
 
-def balanced(read: Reader, specs: Sequence[WeightSpec], model: ModelSpec) -> Reader:
-    """Return a reader of balanced weights. It keeps one layer in memory until that is read."""
+class Balanced(Model):
+    """A base for the decoders whose weights read each other as their canonical names say."""
+
+    @classmethod
+    def balance_weights(cls, read: Reader, specs: Sequence[WeightSpec], model: ModelSpec) -> Reader:
+        return _balanced(read, specs, model)
+
+
+def _balanced(read: Reader, specs: Sequence[WeightSpec], model: ModelSpec) -> Reader:
+    """Return a reader of balanced weights, which holds a layer in memory until it is all read."""
     groups: dict[int | None, list[WeightSpec]] = {}
     for spec in specs:
         # A tied head is the embedding too, so it has to stay as it is.
         is_last = spec.name.startswith("final_norm") or spec.name == "head"
-        if found := LAYER_WEIGHT.fullmatch(spec.name):
-            groups.setdefault(int(found[1]), []).append(spec)
+        if spec.name.startswith("layers."):
+            groups.setdefault(int(spec.name.split(".")[1]), []).append(spec)
         elif is_last and not model.tied_embeddings:
             groups.setdefault(None, []).append(spec)
     group_of = {spec.name: key for key, group in groups.items() for spec in group}
@@ -55,6 +63,7 @@ def balanced(read: Reader, specs: Sequence[WeightSpec], model: ModelSpec) -> Rea
 
 
 def _balance_layer(weights: Mapping[str, Tensor], layer: LayerSpec | None) -> None:
+    """Balance one layer in place, or with no `layer`, the final norm and the head."""
     for norm, names in _READERS_OF_NORMS.items():
         # With `q_down`, the query is made from that and not from the norm.
         skipped = "query" if "q_down" in weights else None
@@ -80,7 +89,7 @@ def _balance_norm(norm: Sequence[Tensor], readers: Sequence[Tensor]) -> None:
 def _balance_attention(weights: Mapping[str, Tensor], spec: AttentionSpec) -> None:
     heads, size = spec.num_kv_heads, spec.head_size
     sizes = [spec.num_heads * size, heads * size, heads * size]
-    parts = (torch.split(x[: sum(sizes)], sizes) for x in _with_bias(weights, "qkv"))
+    parts = (x[: sum(sizes)].split_with_sizes(sizes) for x in _with_bias(weights, "qkv"))
     queries, keys, values = zip(*parts, strict=True)
     if "k_norm" in weights:
         _balance([weights["k_norm"][None]], [weights["q_norm"][None]])
@@ -94,16 +103,16 @@ def _balance_attention(weights: Mapping[str, Tensor], spec: AttentionSpec) -> No
 def _balance(
     writers: Sequence[Tensor], readers: Sequence[Tensor], ratio: Tensor | float = 1
 ) -> None:
-    """Scale them in place, until the first writer is about `ratio` times the first reader.
+    """Rescale channels in place, until the first writer is about `ratio` times the first reader.
 
-    The first axis of each is the channels.
+    `writers` produce the channels and `readers` consume them. Each has them on its first axis.
     """
-    shifts = (torch.log2(_sizes(writers[0]) / _sizes(readers[0]) / ratio) / 2).round()
+    shifts = ((_sizes(writers[0]) / _sizes(readers[0]) / ratio).log2() / 2).round()
     shifts = shifts.nan_to_num(posinf=0, neginf=0)
     shifts[shifts.abs() < _SMALLEST_SHIFT] = 0
     if not shifts.any():
         return
-    for tensors, factors in (writers, torch.exp2(-shifts)), (readers, torch.exp2(shifts)):
+    for tensors, factors in (writers, (-shifts).exp2()), (readers, shifts.exp2()):
         for tensor in tensors:
             tensor *= factors.view(-1, *[1] * (tensor.ndim - 1))
 
