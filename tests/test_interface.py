@@ -19,7 +19,7 @@ import typer
 from fastapi import FastAPI
 
 import bedplate.plugin
-from bedplate.cli.catalog import BUILT_IN, find_add_ons
+from bedplate.cli.app import BUILT_IN, find_add_ons
 from bedplate.plugin import Settings, hookspecs
 from bedplate_server.web.app import Access, make_app
 

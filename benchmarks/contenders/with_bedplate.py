@@ -11,8 +11,7 @@ import numpy as np
 
 import bedplate
 from bedplate.builtin.models import BUILTIN_MODELS
-from bedplate.cli.stopwatch import time_requests
-from bedplate.cli.workloads import Timing
+from bedplate.cli.workloads import Timing, time_requests
 from benchmarks.contenders.serving import serve
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from bedplate import Engine
-from bedplate.cli import answer as answer_module
+from bedplate.cli import generate
 
 
 @pytest.fixture
@@ -29,14 +29,14 @@ def prompts(monkeypatch):
 
 @pytest.fixture
 def interrupt_at_b(monkeypatch):
-    write = answer_module.write
+    write = generate.write
 
     def interrupted(text):
         write(text)
         if text == "b":
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(answer_module, "write", interrupted)
+    monkeypatch.setattr(generate, "write", interrupted)
 
 
 def test_the_model_sees_the_history_until_it_is_cleared(chat, prompts):

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from bedplate import SamplingParams
-from bedplate.cli.sampling_flags import SAMPLING_FLAGS
+from bedplate.cli.flags import SAMPLING_FLAGS
 from bedplate.plugin import Settings
 
 DOCS = Path(__file__).parents[2] / "docs"

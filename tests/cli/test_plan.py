@@ -66,3 +66,12 @@ def test_it_shows_the_reply_format_that_the_template_selects(plan, tmp_path):
     file = tmp_path / "template.jinja"
     file.write_text("{{ messages }} <think> <tool_call> <arg_key>")
     assert re.search("reply format +glm, with reasoning", plan("--chat-template", file).stdout)
+
+
+def test_built_in_plugins_are_listed_apart_from_installed_ones(plan):
+    installed, built_in = re.search(
+        r"  plugins(.*)  built in(.*?)\n\n", plan().stdout, re.S
+    ).groups()
+    assert "puppet 1.5" in installed
+    assert "builtin-models" in built_in
+    assert "builtin-models" not in installed

@@ -38,3 +38,11 @@ def test_without_a_device_plugin_it_says_how_to_get_one(bedplate, tiny, monkeypa
     assert "pip install" in bedplate("plugins").stderr
     assert bedplate("plugins", "--json").json() == []
     assert "pip install" in bedplate("run", tiny, "Hi").error()
+
+
+def test_the_built_in_add_ons_come_last_with_a_line_each(bedplate, monkeypatch):
+    monkeypatch.setenv("BEDPLATE_DISABLED_PLUGINS", "folder")
+    title, *lines = bedplate("plugins").stdout.split("\n\n")[-1].splitlines()
+    states = dict(line.split()[:2] for line in lines if not line.startswith("   "))
+    assert title == "Built-in add-ons"
+    assert (states["builtin-models"], states["folder"]) == ("active", "disabled")

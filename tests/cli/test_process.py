@@ -23,7 +23,7 @@ def interrupt_cleanly(child):
     assert child.seen.rfind(SHOW_CURSOR) >= child.seen.rfind(HIDE_CURSOR)
 
 
-@pytest.mark.parametrize("arguments", ["--help", "run --help", "plugins --json"])
+@pytest.mark.parametrize("arguments", ["--help", "run --help", "plan --help", "plugins --json"])
 def test_questions_import_neither_torch_nor_rich(spawn, monkeypatch, arguments):
     monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")
     child = spawn(*arguments.split())

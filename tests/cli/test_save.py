@@ -24,3 +24,9 @@ def test_run_writes_a_trace_of_all_steps_or_of_some(bedplate, tiny, tmp_path):
         (path,) = (tmp_path / name).iterdir()
         events = json.loads(path.read_text())["traceEvents"]
         assert [event["args"]["step"] for event in events if event["name"] == "step"] == expected
+
+
+def test_a_folder_that_cannot_hold_traces_is_refused_before_the_load(bedplate, tmp_path):
+    (tmp_path / "file").touch()
+    result = bedplate("run", "no-such-model/", "Hi", "--profile", tmp_path / "file")
+    assert "Cannot write traces" in result.error()

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from loguru import logger as _logger
 
 if TYPE_CHECKING:
+    from bedplate.checkpoint.fingerprint import ModelChecksum
     from bedplate.engine.async_engine import AsyncEngine, AsyncStream
     from bedplate.engine.chat.options import ChatPrompt
     from bedplate.engine.engine import Engine, Stream
@@ -19,6 +20,9 @@ if TYPE_CHECKING:
         ToolCall,
         ToolCallDelta,
     )
+    from bedplate.engine.saving import check_save_path
+    from bedplate.engine.tracing import prepare_profile_dir
+    from bedplate.hooks.selection import PluginStatus, list_plugins
     from bedplate.plugin import (
         BedplateError,
         ContextLengthError,
@@ -49,11 +53,13 @@ __all__ = [
     "EngineError",
     "Logprob",
     "Memory",
+    "ModelChecksum",
     "ModelError",
     "OutOfMemoryError",
     "Output",
     "Plan",
     "PluginError",
+    "PluginStatus",
     "RequestError",
     "SamplingParams",
     "SettingsError",
@@ -63,6 +69,9 @@ __all__ = [
     "ToolCallDelta",
     "UnsupportedError",
     "__version__",
+    "check_save_path",
+    "list_plugins",
+    "prepare_profile_dir",
 ]
 
 # Names load on first use, so a plugin that imports the contract does not import the engine.
@@ -84,7 +93,12 @@ _HOMES = {
         "engine.outputs",
     ),
     "ChatPrompt": "engine.chat.options",
+    "ModelChecksum": "checkpoint.fingerprint",
     "Plan": "worker.plan",
+    "PluginStatus": "hooks.selection",
+    "check_save_path": "engine.saving",
+    "list_plugins": "hooks.selection",
+    "prepare_profile_dir": "engine.tracing",
 }
 
 _logger.disable(__name__)

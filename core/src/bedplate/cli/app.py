@@ -1,26 +1,52 @@
-"""From a command line to an exit status."""
+"""Finds the commands, built in or added by other packages, and runs the one that was typed."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Annotated
+import inspect
+import pkgutil
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Annotated, NamedTuple
 
 import typer
+from importlib_metadata import EntryPoint, entry_points
 from loguru import logger
 
 import bedplate
-from bedplate.cli import interrupts
-from bedplate.cli.catalog import BUILT_IN, Command, find_add_ons
-from bedplate.cli.logs import show_logs
-from bedplate.cli.terminal import note, write
-from bedplate.plugin import BedplateError
+from bedplate.cli.flags import bind
+from bedplate.cli.process import importing
+from bedplate.cli.terminal import note, show_logs, write
+from bedplate.plugin import BedplateError, PluginError
+
+
+class Command(NamedTuple):
+    """A command's line in `--help`, and a function that imports the command."""
+
+    summary: str
+    load: Callable[[], Callable[..., None]]
+
+
+def _built_in(target: str, summary: str) -> Command:
+    return Command(summary, lambda: bind(pkgutil.resolve_name(f"bedplate.cli.{target}")))
+
+
+BUILT_IN = {
+    "run": _built_in("generate:run", "Answer one prompt."),
+    "chat": _built_in("generate:chat", "Talk with a model."),
+    "embed": _built_in("embed:embed", "Turn texts into vectors."),
+    "plan": _built_in("plan:plan", "Show how a model is set up, and its memory."),
+    "bench": _built_in("bench:bench", "Measure a model's speed on this machine."),
+    "save": _built_in("save:save", "Save a model as the device packs it."),
+    "plugins": _built_in("plugins:plugins", "List the installed plugins."),
+}
 
 
 def execute(arguments: Sequence[str]) -> int | str | None:
     """Run one command line, and return what `sys.exit` should be given."""
     show_logs(verbosity=0)
     try:
-        with interrupts.importing():
+        with importing():
             command = typer.main.get_command(_make_app(arguments))
         command.main(list(arguments), prog_name="bedplate")
     except SystemExit as end:
@@ -33,15 +59,13 @@ def execute(arguments: Sequence[str]) -> int | str | None:
 
 
 def _make_app(arguments: Sequence[str]) -> typer.Typer:
-    """Import only the command that was typed."""
+    """Return the typer app. Only the command that was typed is imported."""
     # Plain help keeps long flags whole at 80 columns, reads no text as markup, and needs no rich.
     app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None)
     app.callback()(_root)
     # No flag of the root takes a value, so the first word is the command.
     typed = next((word for word in arguments if not word.startswith("-")), None)
-    commands: dict[str, Command] = {**BUILT_IN}
-    if typed not in BUILT_IN:
-        commands |= find_add_ons()
+    commands = BUILT_IN if typed in BUILT_IN else BUILT_IN | find_add_ons()
     for name, command in commands.items():
         function = command.load() if name == typed else _only_listed
         app.command(name, short_help=command.summary)(function)
@@ -49,7 +73,7 @@ def _make_app(arguments: Sequence[str]) -> typer.Typer:
 
 
 def _only_listed() -> None:
-    """Stands for a command in `--help` and in suggestions."""
+    """A placeholder for a command that is only named in `--help` and in suggestions."""
 
 
 def _print_version(is_wanted: bool) -> None:
@@ -65,3 +89,42 @@ def _root(
     ] = False,
 ) -> None:
     """Run language models on whatever hardware a plugin supplies."""
+
+
+def find_add_ons() -> dict[str, Command]:
+    """Return the commands of other packages, without importing them."""
+    claims = defaultdict(list)
+    for entry in entry_points(group="bedplate.commands"):
+        if entry.name in BUILT_IN:
+            logger.warning(
+                "The command {!r} of {} is ignored, since a built-in one has that name.",
+                entry.name,
+                _providers([entry]),
+            )
+        else:
+            claims[entry.name].append(entry)
+    return {
+        name: Command(f"Added by {_providers(claims[name])}.", partial(_load_add_on, claims[name]))
+        for name in sorted(claims)
+    }
+
+
+def _load_add_on(entries: Sequence[EntryPoint]) -> Callable[..., None]:
+    entry, providers = entries[0], _providers(entries)
+    if len(entries) > 1:
+        raise PluginError(entry.name, f"is a command of {providers}. Uninstall all but one.")
+    try:
+        function = entry.load()
+        if not inspect.isfunction(function):
+            raise TypeError(f"it is a {type(function).__name__}, not a function")
+        return bind(function)
+    except (Exception, SystemExit) as error:
+        raise PluginError(
+            entry.name,
+            f"failed to load its command {entry.value}: {type(error).__name__}: {error}. "
+            f"Reinstall or uninstall {providers}.",
+        ) from error
+
+
+def _providers(entries: Sequence[EntryPoint]) -> str:
+    return " and ".join(sorted(each.dist.name if each.dist else each.module for each in entries))

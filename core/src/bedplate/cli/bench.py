@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Sequence
-from contextlib import ExitStack
-from dataclasses import replace
 from statistics import median
 from typing import Annotated, Any
 
 import typer
 
 from bedplate import Engine, Plan, SettingsError, UnsupportedError
-from bedplate.cli.arguments import AsJson, ModelName
-from bedplate.cli.engine_flags import EngineFlags
-from bedplate.cli.progress import showing_progress
-from bedplate.cli.report import Section, print_report, table
-from bedplate.cli.stopwatch import time_requests
-from bedplate.cli.terminal import note, write_json
-from bedplate.cli.workloads import SHORTEST_CONTEXT, WORKLOADS, Workload, format_spread
+from bedplate.cli.flags import AsJson, EngineFlags, ModelName, with_defaults
+from bedplate.cli.report import Section, print_report
+from bedplate.cli.terminal import note, showing_progress, write_json
+from bedplate.cli.workloads import (
+    SHORTEST_CONTEXT,
+    WORKLOADS,
+    Workload,
+    format_spread,
+    time_requests,
+)
 
 Rates = dict[Workload, list[float]]
 
@@ -35,8 +35,7 @@ def bench(
     flags: EngineFlags,
 ) -> None:
     """Measure tokens per second in decode, in prefill and in a batch of requests."""
-    flags = replace(flags, settings={"enable_prefix_caching": False, **flags.settings})
-    with flags.start(model) as engine:
+    with with_defaults(flags, enable_prefix_caching=False).start(model) as engine:
         plan = engine.plan
         if plan.config.settings.simulate:
             raise UnsupportedError(
@@ -64,12 +63,11 @@ def _fit_workloads(context: int) -> list[Workload]:
 
 
 def _measure(engine: Engine, workloads: Sequence[Workload], rounds: int) -> Rates:
-    """The workloads take turns, so that a busy moment does not spoil every run of one."""
+    """Run the workloads in turns, so that a busy moment does not spoil every run of one."""
     vocab_size = engine.plan.config.model.vocab_size
     rates: Rates = {workload: [] for workload in workloads}
     runs = [(number, workload) for number in range(1 + rounds) for workload in workloads]
-    with ExitStack() as stack:
-        report = stack.enter_context(showing_progress()) if sys.stderr.isatty() else None
+    with showing_progress() as report:
         for done, (number, workload) in enumerate(runs):
             if report:
                 report("Measuring", done, len(runs))
@@ -90,8 +88,8 @@ def _print_rates(model: str, plan: Plan, rates: Rates) -> None:
     rows = [(each.name, str(each), format_spread(values)) for each, values in rates.items()]
     print_report(
         [
-            Section(f"Device {plan.device}", table(list(facts.items()), "<<")),
-            Section("Tokens per second: median (range)", table(rows, "<<<")),
+            Section(f"Device {plan.device}", list(facts.items())),
+            Section("Tokens per second: median (range)", rows, "<<<"),
         ]
     )
 

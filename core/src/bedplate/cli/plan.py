@@ -2,29 +2,27 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
 from pydantic_core import to_jsonable_python
 
 from bedplate import Plan
-from bedplate.cli.arguments import AsJson, ModelName
-from bedplate.cli.engine_flags import EngineFlags
+from bedplate.cli.flags import AsJson, EngineFlags, ModelName, with_defaults
+from bedplate.cli.report import CORE_DISTRIBUTION, Bar, Section, Styled, device_label, print_report
 from bedplate.cli.terminal import write_json
+from bedplate.plugin import format_bytes
 
 
 def plan(model: ModelName, *, as_json: AsJson = False, flags: EngineFlags) -> None:
     """Load a model, and show its device, the settings that plugins changed, and its memory."""
     # Compiling can take an hour, and the plan is how one learns that beforehand.
-    flags = replace(flags, settings={"warm_up": False, **flags.settings})
-    with flags.start(model) as engine:
+    with with_defaults(flags, warm_up=False).start(model) as engine:
         decided = engine.plan
     if as_json:
         write_json(to_jsonable_python(_describe(model, decided), inf_nan_mode="null", fallback=str))
     else:
-        from bedplate.cli.plan_report import print_plan
-
-        print_plan(model, decided)
+        _print_plan(model, decided)
 
 
 def _describe(model: str, plan: Plan) -> dict[str, Any]:
@@ -57,3 +55,144 @@ def _describe(model: str, plan: Plan) -> dict[str, Any]:
         "placement": config.placement,
         "ranks": [_describe(model, each) for each in plan.ranks],
     }
+
+
+def _print_plan(model: str, plan: Plan) -> None:
+    print_report(
+        [
+            _model(model, plan),
+            _device(plan),
+            *([_ranks(plan)] if plan.ranks else []),
+            _adjustments(plan),
+            _memory(plan),
+            _cache(plan),
+            _warm_ups(plan),
+            _phases(plan),
+        ]
+    )
+
+
+def _model(model: str, plan: Plan) -> Section:
+    config, settings = plan.config, plan.config.settings
+    quantised = f", quantised to {settings.quantization}" if settings.quantization else ""
+    rows = [
+        ("architecture", f"{config.model.architecture}, {len(config.model.layers)} layers"),
+        ("task", config.model.task),
+        ("weights", config.dtype + quantised),
+        ("context", f"{plan.max_model_len:,} tokens"),
+        (
+            "largest step",
+            f"{settings.max_num_batched_tokens:,} tokens in {settings.max_num_seqs:,} sequences",
+        ),
+    ]
+    if config.model.task == "generate":
+        defaults = ", ".join(f"{name}={value}" for name, value in plan.sampling_defaults.items())
+        rows.append(("sampling defaults", defaults or "none in the checkpoint"))
+    if reply := plan.reply_format:
+        reasons = "with" if reply.reasoning else "without"
+        rows.append(("reply format", f"{reply.name}, {reasons} reasoning"))
+    return Section(f"Model {model}", rows)
+
+
+def _device(plan: Plan) -> Section:
+    built_in = [each for each in plan.plugins if each.distribution == CORE_DISTRIBUTION]
+    installed = [each for each in plan.plugins if each not in built_in]
+    rows = [
+        *plan.facts.items(),
+        ("plugins", ", ".join(f"{each.name} {each.version}" for each in installed)),
+        ("built in", ", ".join(each.name for each in built_in) or "none"),
+    ]
+    return Section(f"Device {device_label(plan)}", rows)
+
+
+def _ranks(plan: Plan) -> Section:
+    rows = []
+    for each in plan.ranks:
+        place = each.config.placement
+        role = f"replica {place.data_rank}, stage {place.pipeline_rank}, share {place.tensor_rank}"
+        layers = len(each.config.model.layers)
+        holds = f"{layers} layer{'s' * (layers > 1)}, {format_bytes(each.cache_bytes)} of cache"
+        rows.append((f"rank {place.rank}", f"{role}: {holds}, in process {each.facts['process']}"))
+    return Section("Ranks, of which the other sections show the first", rows)
+
+
+def _adjustments(plan: Plan) -> Section:
+    rows = [
+        (
+            each.setting,
+            f"{_show(each.previous)} -> {_show(each.value)}, by {each.by}: {each.reason}",
+        )
+        for each in plan.adjustments
+    ]
+    return Section("Adjusted settings", rows or [("none",)])
+
+
+def _show(value: object) -> str:
+    if isinstance(value, tuple):
+        return ",".join(value) or "none"
+    return "unset" if value is None else str(value)
+
+
+def _memory(plan: Plan) -> Section:
+    budget = plan.budget
+    parts = [(item.name, item.size_bytes, "blue") for item in budget.items]
+    parts.append(("KV cache", plan.cache_bytes, "green"))
+    if unused_bytes := budget.cache_bytes - plan.cache_bytes:
+        parts.append(("not used", unused_bytes, "dim"))
+    rows: list[tuple[str | Styled | Bar, ...]] = []
+    for name, size_bytes, style in parts:
+        share = size_bytes / budget.total_bytes
+        rows.append((name, format_bytes(size_bytes), f"{share:.1%}", Bar(share, style)))
+    rows.append((Styled("total", "bold"), Styled(format_bytes(budget.total_bytes), "bold")))
+    return Section("Memory", rows, "<>><")
+
+
+def _cache(plan: Plan) -> Section:
+    config, cost = (plan.ranks[0] if plan.ranks else plan).config, plan.cache_cost
+    block_size = config.settings.block_size
+    if not plan.cache_bytes:
+        return Section("KV cache", [("none: this model keeps nothing between steps",)], "<")
+    rows = [("size", f"{format_bytes(plan.cache_bytes)} of {config.kv_cache_dtype}")]
+    if config.state_bytes:
+        rows = [
+            ("size", f"{format_bytes(plan.cache_bytes)}, with blocks of {config.kv_cache_dtype}"),
+            (
+                "recurrent state",
+                f"{format_bytes(config.state_bytes)} of {config.settings.mamba_cache_dtype}, for "
+                f"{config.num_state_slots:,} sequences and a scratch slot",
+            ),
+        ]
+    if cost.bytes_per_block:
+        rows += [
+            ("holds", f"{plan.num_blocks * block_size:,} tokens"),
+            (
+                "blocks",
+                f"{plan.num_blocks:,} of {block_size} tokens, {format_bytes(cost.bytes_per_block)} "
+                f"each, and {format_bytes(cost.fixed_bytes)} fixed",
+            ),
+        ]
+    for limit in plan.limits:
+        rows.append(("limit", f"{format_bytes(limit.cache_bytes)}, by {limit.by}: {limit.reason}"))
+    return Section("KV cache", rows)
+
+
+def _warm_ups(plan: Plan) -> Section:
+    rows = [(each.by, *_timing(plan, each.seconds), each.summary) for each in plan.warm_ups]
+    return Section("Warm-up", rows, "<<<")
+
+
+def _phases(plan: Plan) -> Section:
+    rows = [
+        (phase.name, *_timing(plan, phase.seconds), _signed_bytes(phase.memory_bytes))
+        for phase in plan.phases
+    ]
+    return Section("Start-up", rows, "<>>")
+
+
+def _timing(plan: Plan, seconds: float) -> list[str]:
+    """Return the cell for a time, or no cell: a simulator's speed says nothing of the device's."""
+    return [] if plan.config.settings.simulate else [f"{seconds:.2f} s"]
+
+
+def _signed_bytes(size_bytes: int) -> str:
+    return ("-" if size_bytes < 0 else "+") + format_bytes(abs(size_bytes))

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
 from contextlib import redirect_stdout
 from dataclasses import asdict
 
-from bedplate.cli.arguments import AsJson
-from bedplate.cli.terminal import note, write_json
-from bedplate.hooks.selection import NO_DEVICE_PLUGIN, PluginStatus, survey_plugins
-from bedplate.hooks.settings import read_settings
+from bedplate import PluginStatus, list_plugins
+from bedplate.cli.flags import AsJson
+from bedplate.cli.report import CORE_DISTRIBUTION, Section, Styled, print_report
+from bedplate.cli.terminal import write_json
 
 _STYLES = {"active": "green", "absent": "yellow", "broken": "red", "disabled": "dim"}
 
@@ -18,26 +17,32 @@ _STYLES = {"active": "green", "absent": "yellow", "broken": "red", "disabled": "
 def plugins(*, as_json: AsJson = False) -> None:
     """List each installed plugin with its version, hooks, state and, if unusable, the reason."""
     with redirect_stdout(sys.stderr):  # A plugin may print as it is imported.
-        found = survey_plugins(read_settings({}))
+        found = list_plugins()
     if as_json:
         write_json([asdict(status) for status in found])
     elif found:
-        _print_statuses(found)
-    if not any(status.kind == "device" for status in found):
-        note(NO_DEVICE_PLUGIN)
-
-
-def _print_statuses(statuses: Sequence[PluginStatus]) -> None:
-    from bedplate.cli.report import Section, plain, print_report, table
-
-    sections = []
-    for status in statuses:
-        rows = [
-            ("state", plain(status.state, _STYLES.get(status.state, ""))),
-            ("reason" if status.state in ("absent", "broken") else "found", plain(status.detail)),
-            ("version", plain(f"{status.version} ({status.distribution})")),
-            ("hooks", plain(", ".join(hook.removeprefix("bedplate_") for hook in status.hooks))),
+        # The core's own plugins get one line each, unless there is a fault to explain.
+        brief = [
+            each for each in found if each.distribution == CORE_DISTRIBUTION and not each.detail
         ]
-        body = table([row for row in rows if row[1]], "<<")
-        sections.append(Section(f"{status.name} ({status.kind})", body))
-    print_report(sections)
+        lines = [(each.name, _state(each), _hooks(each)) for each in brief]
+        sections = [_section(each) for each in found if each not in brief]
+        print_report([*sections, Section("Built-in add-ons", lines, "<<<")])
+
+
+def _section(status: PluginStatus) -> Section:
+    facts = {
+        "reason" if status.state in ("absent", "broken") else "found": status.detail,
+        "version": f"{status.version} ({status.distribution})",
+        "hooks": _hooks(status),
+    }
+    rows = [(label, text) for label, text in facts.items() if text]
+    return Section(f"{status.name} ({status.kind})", [("state", _state(status)), *rows])
+
+
+def _state(status: PluginStatus) -> Styled:
+    return Styled(status.state, _STYLES.get(status.state, ""))
+
+
+def _hooks(status: PluginStatus) -> str:
+    return ", ".join(hook.removeprefix("bedplate_") for hook in status.hooks)

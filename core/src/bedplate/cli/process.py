@@ -1,14 +1,17 @@
-"""The script's entry: what is set for the whole process, from its start to its exit."""
+"""The script's entry point, and what it sets for the whole process: streams and Ctrl-C."""
 
 from __future__ import annotations
 
 import gc
 import io
 import os
+import signal
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import NoReturn
 
-from bedplate.cli import interrupts
+_INTERRUPTED = 128 + signal.SIGINT  # the exit status that shells use for Ctrl-C
 
 
 def main() -> NoReturn:
@@ -17,15 +20,46 @@ def main() -> NoReturn:
     gc.set_threshold(50_000)
     try:
         _prepare_streams()
-        interrupts.raise_on_first_interrupt()
-        with interrupts.importing():
+        raise_on_first_interrupt()
+        with importing():
             from bedplate.cli.app import execute
         sys.exit(execute(sys.argv[1:]))
     except KeyboardInterrupt:
-        sys.exit(interrupts.INTERRUPTED)
+        sys.exit(_INTERRUPTED)
     finally:
-        interrupts.exit_at_once_on_interrupt()
+        _exit_at_once_on_interrupt()
         gc.freeze()  # The last collection, which takes longest, then finds no work.
+
+
+def raise_on_first_interrupt() -> None:
+    """Make the next Ctrl-C raise, and any later one exit: raising would break the clean-up."""
+
+    def interrupt() -> None:
+        _exit_at_once_on_interrupt()
+        raise KeyboardInterrupt
+
+    _on_interrupt(interrupt)
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """Make Ctrl-C exit at once, since an import may swallow a `KeyboardInterrupt` or rename it."""
+    previous = signal.getsignal(signal.SIGINT)
+    _exit_at_once_on_interrupt()
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)
+
+
+def _exit_at_once_on_interrupt() -> None:
+    _on_interrupt(lambda: os._exit(_INTERRUPTED))
+
+
+def _on_interrupt(action: Callable[[], None]) -> None:
+    # A shell starts background jobs with the signal ignored, and that must stay so.
+    if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:
+        signal.signal(signal.SIGINT, lambda number, frame: action())
 
 
 def _prepare_streams() -> None:

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Annotated
 
 import typer
 
-from bedplate.checkpoint.saved import DEFAULT_PATTERN
-from bedplate.cli.arguments import ModelName
-from bedplate.cli.engine_flags import EngineFlags, terminal_progress
-from bedplate.cli.terminal import note
-from bedplate.engine.saving import check_save
+from bedplate import check_save_path
+from bedplate.cli.flags import EngineFlags, ModelName, with_defaults
+from bedplate.cli.terminal import note, showing_progress
 
 
 def save(
@@ -19,19 +16,23 @@ def save(
     folder: Annotated[str, typer.Argument(metavar="DIR", help="The folder to make.")],
     *,
     pattern: Annotated[
-        str, typer.Option(metavar="NAME", help="Names the parts, by {rank} and {part}.")
-    ] = DEFAULT_PATTERN,
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="Names the parts. Default: model-rank-{rank}-part-{part}.safetensors.",
+        ),
+    ] = None,
     max_size: Annotated[
         str | None, typer.Option(metavar="SIZE", help="Most bytes in a part. Default: 2GiB.")
     ] = None,
     overwrite: Annotated[
-        bool, typer.Option("--overwrite", help="Replace a sharded checkpoint that is there.")
+        bool, typer.Option("--overwrite", help="Replace a saved checkpoint that is there.")
     ] = False,
     flags: EngineFlags,
 ) -> None:
-    """Load a model, and save it as a sharded checkpoint, quantised if it was asked to be."""
-    target = check_save(folder, pattern, max_size, overwrite).target  # before the long load
-    flags = replace(flags, settings={"warm_up": False, **flags.settings})
-    with flags.start(model) as engine, terminal_progress() as progress:
+    """Load a model, quantise it if asked to, and write it as a saved checkpoint."""
+    target = check_save_path(folder, pattern, max_size, overwrite=overwrite)  # before the long load
+    flags = with_defaults(flags, warm_up=False)
+    with flags.start(model) as engine, showing_progress() as progress:
         engine.save_sharded_state(target, pattern, max_size, overwrite=overwrite, progress=progress)
     note(f"Saved {target}")

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import random
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import median
 from typing import Literal, NamedTuple
 
+import bedplate
+
 
 class Timing(NamedTuple):
-    """Seconds from the request."""
+    """When the first and the last token arrived, in seconds from the request."""
 
     first_token_seconds: float
     last_token_seconds: float
@@ -25,7 +28,7 @@ class Workload:
     prompt_tokens: int
     new_tokens: int
     counts: Literal["prompt", "later", "output"]
-    """The prompt until the first new token; the tokens after that one; or all new tokens."""
+    """Which tokens the rate counts: the prompt, the output after its first token, or all output."""
 
     def __str__(self) -> str:
         return f"{self.requests} × {self.prompt_tokens} in, {self.new_tokens} out"
@@ -61,11 +64,37 @@ BATCH = Workload("batch", 16, 128, 128, "output")
 WORKLOADS = (DECODE, PREFILL, BATCH)
 
 SHORTEST_CONTEXT = 4
-"""With less, decode would have no token after its first."""
+"""The shortest context that can be timed. With less, decode would have no second token."""
+
+
+def time_requests(engine: bedplate.Engine, prompts: list[list[int]], new_tokens: int) -> Timing:
+    """Time exactly `new_tokens` greedy tokens for each prompt, as a caller of the engine sees it.
+
+    Only a lone request is streamed. The tokens of several all arrive at the end.
+    """
+    # Of a checkpoint's sampling defaults, only the penalty would act on greedy decoding.
+    params = bedplate.SamplingParams(
+        max_tokens=new_tokens, temperature=0, repetition_penalty=1, ignore_eos=True
+    )
+    started = time.perf_counter()
+    if len(prompts) == 1:
+        with engine.stream(prompts[0], params) as stream:
+            arrivals = [time.perf_counter() for delta in stream if delta.token_ids]
+        assert stream.output
+        outputs = [stream.output]
+    else:
+        outputs = engine.generate(prompts, params)
+        arrivals = [time.perf_counter()]
+    if (fewest := min(len(output.token_ids) for output in outputs)) != new_tokens:
+        raise bedplate.EngineError(
+            f"A request ended after {fewest} of its {new_tokens} tokens, so its time says nothing. "
+            "Disable the plugin that ends it."
+        )
+    return Timing(arrivals[0] - started, arrivals[-1] - started)
 
 
 def format_figure(value: float) -> str:
-    """Return a figure with about three digits that matter."""
+    """Return a figure with about three significant digits."""
     return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f}"
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import shutil
 from pathlib import Path
 from typing import NamedTuple
@@ -48,6 +49,17 @@ def check_save(
     except OSError as error:
         raise _failure(options.target, f"{error.strerror}.") from error
     return options
+
+
+def check_save_path(
+    path: str | os.PathLike[str],
+    pattern: str | None = None,
+    max_size: int | str | None = None,
+    *,
+    overwrite: bool = False,
+) -> Path:
+    """Check the arguments of `save_sharded_state` without an engine, and return the real path."""
+    return check_save(path, pattern, max_size, overwrite).target
 
 
 def save_checkpoint(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import secrets
 import time
 from collections.abc import Iterator, Mapping
@@ -14,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 from loguru import logger
 
 from bedplate.checkpoint.files import write_text
+from bedplate.engine.validation import as_path
 from bedplate.executor.base import ModelExecutor
 from bedplate.plugin import BedplateError, EngineError, RequestError, Settings
 from bedplate.worker.ranks import world_size
@@ -94,6 +96,11 @@ class Tracer:
                 self._is_scheduled = True
         except BedplateError as error:
             logger.warning("profile_steps gave no trace: {}", error)
+
+
+def prepare_profile_dir(folder: str | os.PathLike[str]) -> Path:
+    """Create and check a folder for `start_profile` without an engine, and return its real path."""
+    return prepare_folder(as_path(folder, "folder"))
 
 
 def prepare_folder(given: Path | None) -> Path:

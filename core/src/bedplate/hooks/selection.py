@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from loguru import logger
+
 from bedplate.hooks.loader import (
     ALL_HOOK_NAMES,
     Plugin,
@@ -15,6 +17,7 @@ from bedplate.hooks.loader import (
     import_plugin,
 )
 from bedplate.hooks.manager import Hooks
+from bedplate.hooks.settings import read_settings
 from bedplate.plugin import (
     DeviceError,
     PluginError,
@@ -93,6 +96,14 @@ def select_plugins(
     else:
         candidates = [_load_named("device", settings.device, enabled)]
     return [_select_device(candidates, add_ons), *runners, *add_ons]
+
+
+def list_plugins() -> list[PluginStatus]:
+    """Return every installed plugin's state, under the present `BEDPLATE_*` variables."""
+    found = survey_plugins(read_settings({}))
+    if not any(status.kind == "device" for status in found):
+        logger.warning(NO_DEVICE_PLUGIN)
+    return found
 
 
 def survey_plugins(settings: Settings) -> list[PluginStatus]:
