@@ -7,12 +7,12 @@ from pathlib import Path
 
 from transformers import AutoTokenizer
 
-from bedplate.builtin.reply_formats import FORMATS
-from bedplate.engine.chat.encoder import ChatEncoder
-from bedplate.engine.chat.options import ChatOptions
-from bedplate.engine.tokenizer import Tokenizer
+from bedplate.builtin.chat.formats import FORMATS
+from bedplate.builtin.chat.template_chat import TemplateChat
+from bedplate.plugin.experimental import ChatOptions
 from support.checkpoints import make_tokenizer
 from support.published import give_template, template
+from support.text import load_tokenizer
 
 _PARAMETERS = {
     "type": "object",
@@ -35,8 +35,8 @@ class Chat:
         self.folder = Path(self._temporary.name)
         _plain_tokenizer().save_pretrained(self.folder)
         give_template(self.folder, source, has_tokens=has_tokens)
-        self.tokenizer = Tokenizer(self.folder)
-        self.encoder = ChatEncoder(self.folder, self.tokenizer, formats)
+        self.tokenizer = load_tokenizer(self.folder)
+        self.encoder = TemplateChat(self.folder, self.tokenizer.loaded, formats)
 
     def ids(self, messages, **options):
         return self.encoder.encode(messages, ChatOptions(**options), 2**17)

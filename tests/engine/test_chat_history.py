@@ -7,10 +7,10 @@ import re
 import pytest
 
 from bedplate import RequestError
-from bedplate.builtin.reply_formats import FORMATS
-from bedplate.engine.chat.calls import write_calls
-from bedplate.engine.chat.messages import Call
-from bedplate.engine.reply.parser import ReplyParser
+from bedplate.builtin.chat.formats import FORMATS
+from bedplate.builtin.chat.prompt.calls import write_calls
+from bedplate.builtin.chat.prompt.messages import Call
+from bedplate.builtin.chat.reply.parser import ReplyParser
 from bedplate.plugin import ReplySpec, Tool
 from engine.chats import TOOLS, Chat, assistant, call, published, result, system, user
 

@@ -9,10 +9,10 @@ from tokenizers import AddedToken, normalizers
 from transformers import AutoTokenizer
 
 from bedplate import RequestError
-from bedplate.engine.chat.encoder import ChatEncoder
-from bedplate.engine.chat.options import ChatOptions
-from bedplate.engine.tokenizer import Tokenizer
+from bedplate.builtin.chat.template_chat import TemplateChat
 from bedplate.plugin import ContextLengthError
+from bedplate.plugin.experimental import ChatOptions
+from support.text import load_tokenizer
 
 ROLES = ["<｜User｜>", "<｜Assistant｜>", "[SYS]", "<result>", "</result>", "<tools>", "</tools>"]  # noqa: RUF001
 GENERATED = ["<think>", "</think>", "<｜call｜>"]  # noqa: RUF001
@@ -62,8 +62,8 @@ def calling(arguments):
 
 class Chat:
     def __init__(self, folder):
-        self.folder, self.tokenizer = folder, Tokenizer(folder)
-        self.encoder = ChatEncoder(folder, self.tokenizer)
+        self.folder, self.tokenizer = folder, load_tokenizer(folder)
+        self.encoder = TemplateChat(folder, self.tokenizer.loaded)
         self.spellings = {self.tokenizer.backend.token_to_id(text): text for text in MARKERS}
 
     def encode(self, messages, tools=None, **args):

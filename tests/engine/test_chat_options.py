@@ -3,12 +3,12 @@
 import pytest
 
 from bedplate import Engine, RequestError, SettingsError
-from bedplate.engine.chat.encoder import ChatEncoder
-from bedplate.engine.chat.options import ChatOptions
-from bedplate.engine.tokenizer import Tokenizer
+from bedplate.builtin.chat.template_chat import TemplateChat
+from bedplate.plugin.experimental import ChatOptions
 from engine.chats import TOOLS, Chat, assistant, call, published, result, user
 from support.published import template
 from support.reference_device import ReferenceDevice
+from support.text import load_tokenizer
 
 QWEN, QWEN_XML, HARMONY = "Qwen-Qwen3-0.6B", "Qwen3.5-4B", "openai-gpt-oss-120b"
 DEEPSEEK, GEMMA = "deepseek-ai-DeepSeek-V4", "google-gemma-4-31B-it"
@@ -134,7 +134,7 @@ def test_only_an_assistants_text_can_be_continued(messages):
 def test_a_file_replaces_the_checkpoints_template(tmp_path, saved_as):
     chat, path = published(QWEN), tmp_path / "mine.jinja"
     path.write_text(template(QWEN_XML), **{"encoding": "utf-8"} | saved_as)
-    encoder = ChatEncoder(chat.folder, Tokenizer(chat.folder), (), path)
+    encoder = TemplateChat(chat.folder, load_tokenizer(chat.folder).loaded, (), path)
     ours = encoder.encode(LOOP, ChatOptions(tools=TOOLS), 8192)
     assert ours == chat.their_ids(LOOP, tools=TOOLS, chat_template=template(QWEN_XML))
 

@@ -4,13 +4,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bedplate.engine.detokenizer import Detokenizer
-from bedplate.engine.tokenizer import Tokenizer
+from bedplate.engine.tokenizer import Detokenizer
+from support.text import load_tokenizer
 
 
 @pytest.fixture(scope="module")
 def tokenizer(text_folder):
-    return Tokenizer(text_folder)
+    return load_tokenizer(text_folder)
 
 
 def pieces(tokenizer, prompt, token_ids, skip=True):
@@ -36,7 +36,7 @@ def test_a_character_is_sent_whole_and_at_once(tokenizer):
 
 
 def test_any_ids_give_the_text_that_the_library_gives(smollm_folder):
-    tokenizer, random = Tokenizer(smollm_folder), Random(0)
+    tokenizer, random = load_tokenizer(smollm_folder), Random(0)
     # Special tokens, single bytes, words, and the padding of a larger embedding.
     choices = [*range(260), *range(20_000, 20_050), 49_200]
     for skip in (True, False) * 150:
@@ -46,7 +46,7 @@ def test_any_ids_give_the_text_that_the_library_gives(smollm_folder):
 
 
 def test_a_marked_space_is_dropped_only_at_the_start_of_the_text(llama2_folder):
-    tokenizer = Tokenizer(llama2_folder)
+    tokenizer = load_tokenizer(llama2_folder)
     bos, hi = tokenizer.encode("hi", add_special_tokens=True)
     assert pieces(tokenizer, [bos], [hi, hi]) == ["hi", " hi", ""]
     assert pieces(tokenizer, [bos, hi, bos], [hi, bos, hi]) == [" hi", "", " hi", ""]

@@ -9,7 +9,7 @@ import transformers
 from loguru import logger
 
 from bedplate import SamplingParams
-from bedplate.engine.sampling_defaults import read_sampling_defaults
+from bedplate.engine.generation_config import read_sampling_defaults
 
 PROMPT = [5, 6, 7, 8]
 NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}

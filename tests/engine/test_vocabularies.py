@@ -11,7 +11,7 @@ from huggingface_hub import hf_hub_download
 from transformers import AutoTokenizer
 
 from bedplate import ModelError, UnsupportedError
-from bedplate.engine.tokenizer import Tokenizer, has_tokenizer
+from support.text import load_tokenizer
 
 WORDS = [" ", "  ", "\n", "\t", "Hi", "hello", " world", "É", "naïve", "e\u0301", "東京", "🦉", "1"]
 WORDS += ["2024", " .", ",", " n't", " 's", "ΟΔΟΣ", "İ", "ﬁ", "\u00a0", "\u200b", "\x00", "##", "▁"]
@@ -43,15 +43,15 @@ def download(folder, name, files, config=None):
 
 
 def assert_agrees(folder, oracle_folder=None):
-    assert has_tokenizer(folder)
-    ours, theirs = Tokenizer(folder), AutoTokenizer.from_pretrained(oracle_folder or folder)
+    assert load_tokenizer(folder).loaded is not None
+    ours, theirs = load_tokenizer(folder), AutoTokenizer.from_pretrained(oracle_folder or folder)
     for text in CORPUS:
         token_ids = theirs.encode(text)
         assert ours.encode(text, add_special_tokens=True) == token_ids, text
         for skip in (True, False):
             expected = theirs.decode(token_ids, skip_special_tokens=skip)
             assert ours.decode(token_ids, skip_special_tokens=skip) == expected
-    assert ours.named_tokens == theirs.special_tokens_map
+    assert ours.loaded.named_tokens == theirs.special_tokens_map
 
 
 def slow(*values):
@@ -137,13 +137,13 @@ def test_a_published_sentencepiece_model_equals_its_conversion(tmp_path):
 def test_a_vocabulary_whose_rules_are_unknown_is_refused(tmp_path):
     download(tmp_path, CASED, ["vocab.txt"], {"tokenizer_class": "BertJapaneseTokenizer"})
     with pytest.raises(UnsupportedError, match=r"BertJapaneseTokenizer.*save_pretrained"):
-        Tokenizer(tmp_path)
+        load_tokenizer(tmp_path)
 
 
 @pytest.mark.parametrize("side", ["right", "left"])
 def test_truncation_to_any_length(tmp_path, side):
     download(tmp_path, CASED, WHOLE, {"truncation_side": side})
-    ours, theirs = Tokenizer(tmp_path), AutoTokenizer.from_pretrained(tmp_path)
+    ours, theirs = load_tokenizer(tmp_path), AutoTokenizer.from_pretrained(tmp_path)
     prose = (Path(__file__).parents[1] / "support/prose.txt").read_text()
     for text in (prose * 4, "see " + "Q" * 70_000 + " this", " " * 70_000 + "a b c", "a b", ""):
         for limit in (2, 3, 4, 300):
@@ -158,7 +158,7 @@ def test_malformed_added_tokens_are_named(tiny, tmp_path, declared):
     folder = shutil.copytree(tiny, tmp_path / "copy")
     edit_json(folder / "tokenizer_config.json", {"added_tokens_decoder": declared})
     with pytest.raises(ModelError, match=r"tokenizer_config\.json are malformed"):
-        Tokenizer(folder)
+        load_tokenizer(folder)
 
 
 def test_a_setting_that_does_not_apply_is_not_checked(tiny, tmp_path):

@@ -3,13 +3,13 @@
 import json
 from dataclasses import dataclass
 
-from bedplate.builtin.reply_formats import FORMATS
-from bedplate.engine.reply.formats import find_reply_markers
-from bedplate.engine.reply.parser import ReplyParser
-from bedplate.engine.tokenizer import Tokenizer
+from bedplate.builtin.chat.formats import FORMATS
+from bedplate.builtin.chat.reply.detection import find_reply_markers
+from bedplate.builtin.chat.reply.parser import ReplyParser
 from bedplate.plugin import ReplySpec, Tool
 from support.checkpoints import make_tokenizer
 from support.published import give_template
+from support.text import load_tokenizer
 
 PARAMETERS = {
     "type": "object",
@@ -32,7 +32,7 @@ BY_NAME = {each.name: each for each in FORMATS}
 
 def tokenizer_for(folder, source, *, has_tokens=True):
     make_tokenizer().save_pretrained(folder)
-    return Tokenizer(give_template(folder, source, has_tokens=has_tokens))
+    return load_tokenizer(give_template(folder, source, has_tokens=has_tokens))
 
 
 def spec_for(format, tokenizer=None, *, parameters=PARAMETERS, **fields):

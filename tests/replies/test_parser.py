@@ -6,9 +6,9 @@ from random import Random
 
 import pytest
 
-from bedplate.builtin.reply_formats import FORMATS
-from bedplate.engine.reply.formats import choose_format
-from bedplate.engine.reply.parser import ReplyParser
+from bedplate.builtin.chat.formats import FORMATS
+from bedplate.builtin.chat.reply.detection import choose_format
+from bedplate.builtin.chat.reply.parser import ReplyParser
 from bedplate.plugin import CallSyntax, ReplyFormat, Tool, split_pattern
 from replies.reading import BY_NAME, Reply, as_pieces, parse, spec_for, tokenizer_for
 from support.published import template

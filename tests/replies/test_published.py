@@ -6,8 +6,8 @@ from os.path import commonprefix
 import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from bedplate.builtin.reply_formats import FORMATS
-from bedplate.engine.reply.formats import choose_format
+from bedplate.builtin.chat.formats import FORMATS
+from bedplate.builtin.chat.reply.detection import choose_format
 from replies.reading import TOOLS, as_pieces, parse, spec_for, tokenizer_for
 from support.published import template
 

@@ -8,9 +8,8 @@ import jsonschema
 import pytest
 from tokenizers import AddedToken, Tokenizer
 
-from bedplate import Engine
-from bedplate.builtin.reply_formats import FORMATS
-from bedplate.engine.chat.options import ChatPrompt
+from bedplate import ChatPrompt, Engine
+from bedplate.builtin.chat.formats import FORMATS
 from bedplate.plugin import ReplySpec, Tool, split_pattern
 from support.checkpoints import make_checkpoint
 from support.scripted import Script, saying

@@ -26,7 +26,10 @@ def bare_machine(monkeypatch):
     """Hide the plugins and the `BEDPLATE_*` variables of whoever runs the tests."""
 
     def only_ours():
-        ours = {"bedplate.builtin.models", *map(module_of, DISTRIBUTIONS)}
+        builtin = (
+            f"bedplate.builtin.{name}" for name in ("chat", "models", "pooling", "tokenizer")
+        )
+        ours = {*builtin, *map(module_of, DISTRIBUTIONS)}
         return EntryPoints(e for e in entry_points() if e.module in ours)
 
     monkeypatch.setattr(loader, "entry_points", only_ours)

@@ -7,6 +7,7 @@ from functools import cache
 import pytest
 
 from bedplate import Engine
+from bedplate.engine.inputs import logits_processors
 from bedplate.hooks.loader import HOOK_NAMES
 from bedplate.plugin import (
     Adjustment,
@@ -172,10 +173,10 @@ def test_logits_processors_come_innermost_first_and_extra_needs_a_taker(launch):
     start = SequenceStart(
         prompt_token_ids=(1,), end_token_ids=frozenset(), vocab_size=2, tokenizer=None
     )
-    assert ready.logits_processors(SamplingParams(), start) == [min]
-    assert ready.logits_processors(SamplingParams(extra={"second": 1}), start) == [min, max]
+    assert logits_processors(ready.hooks, SamplingParams(), start) == [min]
+    assert logits_processors(ready.hooks, SamplingParams(extra={"second": 1}), start) == [min, max]
     with pytest.raises(RequestError, match="Did you mean 'second'"):
-        ready.logits_processors(SamplingParams(extra={"secnd": 1}), start)
+        logits_processors(ready.hooks, SamplingParams(extra={"secnd": 1}), start)
 
 
 class Cached:

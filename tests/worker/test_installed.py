@@ -227,7 +227,8 @@ assert "torch" not in sys.modules, "by the import"
 
 from bedplate.hooks import loader, selection
 from bedplate.worker import config, worker
-others = {found.name for found in loader.find_installed()} - {"host", "tracer", "builtin-models"}
+kept = {"host", "tracer", "builtin-chat", "builtin-models", "builtin-pooling", "builtin-tokenizer"}
+others = {found.name for found in loader.find_installed()} - kept
 settings = {"disabled_plugins": list(others)}
 assert selection.survey_plugins(bedplate.plugin.Settings(**settings))
 assert "torch" not in sys.modules, "by the survey"

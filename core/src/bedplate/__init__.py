@@ -8,18 +8,8 @@ from loguru import logger as _logger
 if TYPE_CHECKING:
     from bedplate.checkpoint.fingerprint import ModelChecksum
     from bedplate.engine.async_engine import AsyncEngine, AsyncStream
-    from bedplate.engine.chat.options import ChatPrompt
     from bedplate.engine.engine import Engine, Stream
-    from bedplate.engine.outputs import (
-        Completion,
-        Delta,
-        Logprob,
-        Memory,
-        Output,
-        Stats,
-        ToolCall,
-        ToolCallDelta,
-    )
+    from bedplate.engine.outputs import Completion, Delta, Logprob, Memory, Output, Stats
     from bedplate.engine.saving import check_save_path
     from bedplate.engine.tracing import prepare_profile_dir
     from bedplate.hooks.selection import PluginStatus, list_plugins
@@ -36,6 +26,7 @@ if TYPE_CHECKING:
         SettingsError,
         UnsupportedError,
     )
+    from bedplate.plugin.reply import ChatPrompt, ToolCall, ToolCallDelta
     from bedplate.worker.plan import Plan
 
     __version__: str
@@ -80,19 +71,9 @@ _HOMES = {
     **dict.fromkeys(["AsyncEngine", "AsyncStream"], "engine.async_engine"),
     **dict.fromkeys(["Engine", "Stream"], "engine.engine"),
     **dict.fromkeys(
-        [
-            "Completion",
-            "Delta",
-            "Logprob",
-            "Memory",
-            "Output",
-            "Stats",
-            "ToolCall",
-            "ToolCallDelta",
-        ],
-        "engine.outputs",
+        ["Completion", "Delta", "Logprob", "Memory", "Output", "Stats"], "engine.outputs"
     ),
-    "ChatPrompt": "engine.chat.options",
+    **dict.fromkeys(["ChatPrompt", "ToolCall", "ToolCallDelta"], "plugin.reply"),
     "ModelChecksum": "checkpoint.fingerprint",
     "Plan": "worker.plan",
     "PluginStatus": "hooks.selection",

@@ -63,7 +63,7 @@ def run(
             engine.start_profile()
             afterwards.callback(_write_trace, engine)
         request: str | list[int] = text
-        if system is not None or (engine.has_chat_template and not raw):
+        if system is not None or (not raw and engine.has_chat_template):
             turn = {"role": "user", "content": text}
             request = engine.chat_prompt([*_opening_messages(system), turn])
         if as_json:

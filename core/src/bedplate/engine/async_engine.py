@@ -12,13 +12,14 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from bedplate.engine import commands
 from bedplate.engine.base import BaseEngine, BaseStream
-from bedplate.engine.chat.options import ChatKeywords, ChatOptions, ChatPrompt, Conversation, Tools
 from bedplate.engine.embedding import as_matrix
 from bedplate.engine.generation import Generation
 from bedplate.engine.inputs import Params, Prompt
 from bedplate.engine.outputs import Delta, Memory, Output
 from bedplate.engine.request import Request, RequestOutput
 from bedplate.plugin import Progress, SamplingParams
+from bedplate.plugin.experimental.chat import ChatKeywords, ChatOptions, Conversation, Tools
+from bedplate.plugin.reply import ChatPrompt
 
 if TYPE_CHECKING:
     from torch import Tensor

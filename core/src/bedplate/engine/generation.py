@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from bedplate.engine.detokenizer import Detokenizer
 from bedplate.engine.outputs import Completion, Delta, FinishReason, Logprob, Output
-from bedplate.engine.reply.parser import Parts
-from bedplate.engine.reply.reader import ReplyReader
 from bedplate.engine.request import Request, Sequence
 from bedplate.engine.sampler import Floats, Sampler, score
 from bedplate.engine.stops import StopFilter, TokenRules
-from bedplate.engine.tokenizer import Tokenizer
+from bedplate.engine.tokenizer import Detokenizer, Tokenizer
 from bedplate.plugin import SamplingParams
+from bedplate.plugin.experimental import Reply, ReplyDelta, ReplyReader
 
 
 class Generation(Request):
@@ -93,12 +91,12 @@ class CompletionSequence(Sequence):
 
         text, finish_reason = self._generate(rows[-1]) if request.max_tokens else ("", "length")
         self._texts.append(text)
-        parts = Parts(content=text)
+        parts = ReplyDelta(content=text)
         if reader := self._reader:
             is_last = finish_reason is not None
             is_cut = is_last and not self._has_ended_itself()
             parts = reader.release(len(text), is_last=is_last, is_cut=is_cut)
-            if reader.parser.is_done:
+            if parts.is_done:
                 finish_reason = finish_reason or "stop"
         stop_reason = None
         if finish_reason:
@@ -120,10 +118,12 @@ class CompletionSequence(Sequence):
         )
 
     def _has_ended_itself(self) -> bool:
+        """Return whether the last token is one of the model's own end tokens."""
         rules, last = self.request.rules, self._generated[-1:]
         return not rules.ends.isdisjoint(last) and rules.stop_ids.isdisjoint(last)
 
     def _generate(self, logits: Floats) -> tuple[str, FinishReason | None]:
+        """Sample a token. Return the text that is now final, and any reason to finish."""
         request, params = self.request, self.request.params
         forced = None
         if self._reader and self._detokenizer and not self._detokenizer.is_mid_character:
@@ -131,7 +131,7 @@ class CompletionSequence(Sequence):
         token = self._sampler.sample(logits, self._generated, forced)
         if self._logprobs is not None:
             self._logprobs.append(score(logits, token, params.logprobs or 0))
-        if not self._generated:  # Until now it shared the prompt's list.
+        if not self._generated:  # The request's sequences share the prompt's list until now.
             self.token_ids = list(self.token_ids)
         self.token_ids.append(token)
         self._generated.append(token)
@@ -157,22 +157,23 @@ class CompletionSequence(Sequence):
         return text, "length" if is_last else None
 
     def _finish(self, finish_reason: FinishReason) -> str | int | None:
-        """Return the stop reason."""
+        """Add the completion to its request, and return its stop reason."""
         request = self.request
         stop_reason: str | int | None = self._stops.found
         if self._generated and self._generated[-1] in request.rules.stop_ids:
             stop_reason = self._generated[-1]
         if self._index == 0:
             request.num_cached_tokens = self.num_reused or 0
-        text, reader = "".join(self._texts), self._reader
+        text = "".join(self._texts)
+        reply = self._reader.result() if self._reader else Reply(content=text)
         request.completions.append(
             Completion(
                 index=self._index,
                 text=text,
-                content=reader.parser.content if reader else text,
-                reasoning=reader.parser.reasoning if reader else "",
-                tool_calls=reader.parser.tool_calls if reader else [],
-                num_reasoning_tokens=reader.num_reasoning_tokens if reader else 0,
+                content=reply.content,
+                reasoning=reply.reasoning,
+                tool_calls=reply.tool_calls,
+                num_reasoning_tokens=reply.num_reasoning_tokens,
                 token_ids=self._generated,
                 finish_reason=finish_reason,
                 stop_reason=stop_reason,

@@ -1,4 +1,4 @@
-"""One model's way in: its tokenizer and template, and the checking and making of its requests."""
+"""Turns callers' prompts, chats and inputs into checked requests for one model."""
 
 from __future__ import annotations
 
@@ -11,34 +11,33 @@ from typing import Any, TypeAlias, TypeVar
 
 from bedplate.checkpoint.files import list_text_files
 from bedplate.checkpoint.fingerprint import Fingerprint
-from bedplate.checkpoint.recipe import read_recipe
 from bedplate.engine import validation
-from bedplate.engine.chat.encoder import ChatEncoder, split_conversations
-from bedplate.engine.chat.options import ChatOptions, ChatPrompt, Conversation
-from bedplate.engine.detokenizer import Detokenizer
-from bedplate.engine.embedding import EmbeddingRequest, encode_text
+from bedplate.engine.embedding import EmbeddingRequest
 from bedplate.engine.generation import CompletionSequence, Generation
-from bedplate.engine.reply.reader import ReplyReader
+from bedplate.engine.generation_config import (
+    read_end_token_ids,
+    read_sampling_defaults,
+    with_defaults,
+)
 from bedplate.engine.request import LogitsRequest, Request
 from bedplate.engine.sampler import Sampler, penalised_in_prompt
-from bedplate.engine.sampling_defaults import read_sampling_defaults, with_defaults
 from bedplate.engine.stops import TokenRules, TokenRulesCache
-from bedplate.engine.tokenizer import (
-    Tokenizer,
-    Vocabulary,
-    check_unicode,
-    encode_within,
-    has_tokenizer,
-    read_end_token_ids,
-)
+from bedplate.engine.tokenizer import Detokenizer, Tokenizer, Vocabulary
+from bedplate.hooks.manager import Hooks
 from bedplate.plugin import (
     ContextLengthError,
-    ReplySpec,
+    LogitsProcessor,
+    ModelError,
     RequestError,
     SamplingParams,
     SequenceStart,
+    SettingsError,
     Task,
 )
+from bedplate.plugin.errors import suggest
+from bedplate.plugin.experimental.chat import Chat, ChatOptions, Conversation
+from bedplate.plugin.experimental.tokenizer import check_unicode, encode_within
+from bedplate.plugin.reply import ChatPrompt
 from bedplate.worker.config import WorkerConfig
 from bedplate.worker.plan import Plan
 
@@ -55,38 +54,38 @@ _EXAMPLES = {
 
 
 class InputProcessor:
-    """Its methods run in callers' threads."""
+    """Tokenizes and checks inputs, and makes requests of them. Runs in callers' threads."""
 
     plan: Plan
 
     def __init__(self, worker_config: WorkerConfig) -> None:
-        """It comes before the weights load, so that a fault in these files costs little."""
+        """Read the checkpoint's text files. This precedes the weights, so a fault shows early."""
         self.worker_config = worker_config
-        folder = worker_config.folder
+        config, folder, hooks = worker_config.config, worker_config.folder, worker_config.hooks
         self.text_files = list_text_files(folder)
         self.fingerprint = Fingerprint(folder / name for name in self.text_files)
-        self._vocab_size = worker_config.config.model.vocab_size
-        self._recipe = read_recipe(folder) if "embed" in self.tasks else None
-        self._tokenizer = Tokenizer(folder) if has_tokenizer(folder) else None
-        self._chat = None
-        if self._tokenizer:
-            formats = worker_config.hooks.reply_formats()
-            template = worker_config.config.settings.chat_template
-            self._chat = ChatEncoder(folder, self._tokenizer, formats, template)
-        self._vocabulary = (
-            Vocabulary(self._tokenizer, self._vocab_size) if self._tokenizer else None
-        )
+        self._vocab_size = config.model.vocab_size
+        self._tokenizer: Tokenizer | None = None
+        self._chat: Chat | None = None
+        self.vocabulary: Sequence[bytes] | None = None
+        if loaded := hooks.tokenizer(folder):
+            self._tokenizer = Tokenizer(loaded)
+            self.vocabulary = Vocabulary(self._tokenizer, self._vocab_size)
+            self._chat = hooks.chat(config, folder, loaded, hooks.reply_formats())
+            if config.settings.chat_template and not self._chat:
+                raise SettingsError(hooks.explain_absence("builtin-chat", "A chat template"))
+        self._num_unpooled = self._count_unpooled()
         ends = read_end_token_ids(folder, self._tokenizer, self._vocab_size)
         self._rules = TokenRulesCache(ends, self._vocab_size)
         self._sampling_defaults = read_sampling_defaults(folder) if "generate" in self.tasks else {}
 
     def open(self, plan: Plan) -> None:
-        """Take requests, now that the model has started."""
-        reply_format = self._chat.format if self._chat and self.has_chat_template else None
-        show = partial(
+        """Begin to take requests, with the plan of the model that has now started."""
+        reply_format = self._chat.reply_format if self._chat else None
+        complete = partial(
             replace, sampling_defaults=dict(self._sampling_defaults), reply_format=reply_format
         )
-        self.plan = show(plan, ranks=tuple(map(show, plan.ranks)))
+        self.plan = complete(plan, ranks=tuple(map(complete, plan.ranks)))
         self._max_model_len = plan.max_model_len
         self._seeds = Random(plan.seed)
 
@@ -96,11 +95,8 @@ class InputProcessor:
 
     @property
     def has_chat_template(self) -> bool:
-        return self._chat is not None and self._chat.template.exists
-
-    @property
-    def vocabulary(self) -> Sequence[bytes] | None:
-        return self._vocabulary
+        # Without the plugin nobody knows, and a "no" would have chats run as plain prompts.
+        return self._tokenizer is not None and self._need_chat().reply_format is not None
 
     def tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
         if not isinstance(text, str):
@@ -118,10 +114,8 @@ class InputProcessor:
         self, messages: Conversation, options: ChatOptions, max_len: int | None = None
     ) -> ChatPrompt:
         self._need_task("generate")
-        self._need_tokenizer("messages")
-        assert self._chat
         max_len = max_len or self._max_model_len
-        prompt = self._chat.encode(messages, options, max_len)
+        prompt = self._need_chat().encode(messages, options, max_len)
         validation.check_prompt_len(len(prompt), max_len, "messages")
         validation.check_token_ids(prompt, self._vocab_size, "messages")
         return prompt
@@ -137,7 +131,7 @@ class InputProcessor:
         options: ChatOptions,
     ) -> list[Generation]:
         encode = partial(self.chat_prompt, options=options)
-        return self._each(split_conversations(messages), params, encode, "Conversation")
+        return self._each(_split_conversations(messages), params, encode, "Conversation")
 
     def streamed(self, prompt: Prompt, params: SamplingParams | None, group: object) -> Generation:
         self._need_task("generate")
@@ -169,12 +163,20 @@ class InputProcessor:
     def embeddings(
         self, inputs: Prompt | Sequence[Prompt], truncate: bool | int
     ) -> list[EmbeddingRequest]:
-        prompts, size = (
-            self.embedding_prompts(inputs, truncate),
-            self.worker_config.config.model.hidden_size,
-        )
-        assert self._recipe
-        return self._as_one_call([EmbeddingRequest(each, size, self._recipe) for each in prompts])
+        prompts = self.embedding_prompts(inputs, truncate)
+        size, pooling = self.worker_config.config.model.hidden_size, self.worker_config.pooling
+        assert pooling
+        requests = [EmbeddingRequest(each, size, pooling, self._num_unpooled) for each in prompts]
+        return self._as_one_call(requests)
+
+    def _count_unpooled(self) -> int:
+        """Return how many tokens at the start of each input pooling leaves out."""
+        pooling = self.worker_config.pooling
+        if pooling is None or pooling.pools_prefix:
+            return 0
+        if self._tokenizer is None:
+            raise ModelError(self._explain_no_tokenizer())
+        return self._tokenizer.count_prefix(pooling.prefix, lowercases=pooling.lowercases)
 
     def _as_one_call(self, requests: list[_Request], group: object = None) -> list[_Request]:
         """Mark requests as this model's, and as one caller's for the scheduler's fair shares."""
@@ -186,7 +188,8 @@ class InputProcessor:
         return requests
 
     def _encode_input(self, given: Prompt, truncate: bool | int) -> list[int]:
-        assert self._recipe
+        pooling = self.worker_config.pooling
+        assert pooling
         context = self._max_model_len
         limit = context if isinstance(truncate, bool) else min(truncate, context)
         token_ids: Sequence[Any]
@@ -200,7 +203,9 @@ class InputProcessor:
                     f"{num_special + 1} or more.",
                     "truncate",
                 )
-            token_ids, is_cut = encode_text(tokenizer, self._recipe, given, limit)
+            token_ids, is_cut = tokenizer.encode_truncated(
+                pooling.prefix + given, limit, lowercases=pooling.lowercases
+            )
         else:
             token_ids = validation.as_list(given, "inputs", _KINDS_OF_PROMPT)
             is_cut = len(token_ids) > limit
@@ -215,6 +220,7 @@ class InputProcessor:
     def _each(
         self, inputs: list[Any], params: Params, encode: Callable[[Any], list[int]], noun: str
     ) -> list[Generation]:
+        """Return a request for each input. An error says which input it is about."""
         requests = []
         resolved: dict[int, tuple[SamplingParams, TokenRules]] = {}
         given = validation.split_params(params, len(inputs))  # kept, so that no id is reused
@@ -243,7 +249,7 @@ class InputProcessor:
         return validation.check_token_ids(values, self._vocab_size, param)
 
     def _resolve(self, params: SamplingParams) -> tuple[SamplingParams, TokenRules]:
-        """Do the part of a request's making that is the same for each of its prompts."""
+        """Return the params with the model's defaults, and their rules. Prompts can share both."""
         if params.stop:
             self._need_tokenizer("stop")
         return with_defaults(params, self._sampling_defaults), self._rules.get(params)
@@ -278,15 +284,17 @@ class InputProcessor:
                 params,
                 rules,
                 prompt_ids=prompt_ids,
-                processors=self.worker_config.logits_processors(params, start),
+                processors=logits_processors(self.worker_config.hooks, params, start),
                 seed=seed,
                 index=index,
             )
             skip = params.skip_special_tokens
             text = Detokenizer(tokenizer, prompt, skip_special_tokens=skip) if tokenizer else None
             reader = None
-            if reply and tokenizer and _has_structure(reply):
-                reader = ReplyReader(reply, tokenizer, skips_special=skip, budget=budget)
+            if reply and tokenizer:
+                reader = self._need_chat().reply_reader(
+                    reply, skips_special=skip, thinking_budget=budget
+                )
             request.sequences.append(CompletionSequence(request, index, sampler, text, reader))
         return request
 
@@ -301,21 +309,57 @@ class InputProcessor:
 
     def _need_tokenizer(self, param: str) -> Tokenizer:
         if self._tokenizer is None:
-            raise RequestError(
-                f"{self.worker_config.folder} has no tokenizer.json, vocab.txt, vocab.json, "
-                "tokenizer.model or sentencepiece.bpe.model, so this model takes and gives only "
-                "token ids. Copy its tokenizer's files there.",
-                param,
-            )
+            raise RequestError(self._explain_no_tokenizer(), param)
         return self._tokenizer
 
+    def _explain_no_tokenizer(self) -> str:
+        hooks = self.worker_config.hooks
+        if "builtin-tokenizer" not in hooks.implementers("bedplate_tokenizer"):
+            return hooks.explain_absence("builtin-tokenizer", "Text")
+        return (
+            f"{self.worker_config.folder} has no tokenizer.json, vocab.txt, vocab.json, "
+            "tokenizer.model or sentencepiece.bpe.model, so this model takes and gives only "
+            "token ids. Copy its tokenizer's files there."
+        )
 
-def _has_structure(reply: ReplySpec) -> bool:
-    return bool(reply.tools or reply.format.reasoning) or reply.format.content != ("$content",)
+    def _need_chat(self) -> Chat:
+        self._need_tokenizer("messages")
+        if self._chat is None:
+            hooks = self.worker_config.hooks
+            raise RequestError(hooks.explain_absence("builtin-chat", "A chat"), "messages")
+        return self._chat
+
+
+def logits_processors(
+    hooks: Hooks, params: SamplingParams, sequence: SequenceStart
+) -> list[LogitsProcessor]:
+    """Return one sequence's processors. Refuse a request that needs a plugin which is absent."""
+    takers = hooks.implementers("bedplate_logits_processor")
+    for name in params.extra.keys() - takers:
+        raise RequestError(
+            f"`extra` addresses {name!r}, but no active plugin of that name processes logits. "
+            f"{suggest(name, takers)}",
+            "extra",
+        )
+    enforcers = (p for p in hooks.plugins if p.manifest.enforces_tools and not p.error)
+    if sequence.reply and sequence.reply.needs_grammar and not any(enforcers):
+        raise RequestError(
+            "A forced or strict tool call needs a plugin that holds it to its schema. Install "
+            "bedplate-server, and leave its plugin `structured` enabled.",
+            "tool_choice" if sequence.reply.is_call_forced else "tools",
+        )
+    return hooks.logits_processors(params, sequence) if takers else []
+
+
+def _split_conversations(messages: Any) -> list[Any]:
+    """Return one conversation, or a list of them, as a list."""
+    is_list = isinstance(messages, list | tuple) and messages
+    return list(messages) if is_list and isinstance(messages[0], list | tuple) else [messages]
 
 
 @contextmanager
 def _naming(noun: str, index: int, count: int) -> Iterator[None]:
+    """Put an input's index before the message of its error, if there are several inputs."""
     try:
         yield
     except RequestError as error:

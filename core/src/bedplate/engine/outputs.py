@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from bedplate.plugin import BudgetItem, MemoryReading
+from bedplate.plugin.reply import ToolCall, ToolCallDelta
 
 FinishReason = Literal["stop", "length"]
 
@@ -19,29 +20,6 @@ class Logprob:
     logprob: float
     top: dict[int, float]
     """The likeliest tokens there, likeliest first. `token_id` need not be among them."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class ToolCall:
-    """A call that the model makes of one of a chat's tools."""
-
-    id: str = field(compare=False)
-    """Nine random letters and digits, for the result's `tool_call_id`."""
-    name: str
-    arguments: str
-    """A JSON object as text. It is invalid if the model wrote it so, or was cut short."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class ToolCallDelta:
-    """What one token added to a tool call."""
-
-    index: int
-    """Which of the completion's calls it is."""
-    id: str | None = None
-    name: str | None = None
-    """With `id`, set in a call's first delta only."""
-    arguments: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -28,7 +28,7 @@ from bedplate.plugin import (
     Settings,
     WarmUp,
 )
-from bedplate.plugin.experimental import Executor, KvConnector
+from bedplate.plugin.experimental import Chat, Executor, KvConnector, LoadedTokenizer, PoolingConfig
 from bedplate.plugin.settings import FIXED_BY_THE_WORKERS, explain
 
 Arguments: TypeAlias = Mapping[str, Any]
@@ -38,7 +38,7 @@ _FIXED_SETTINGS = (*FIXED_BY_THE_WORKERS, "revision")
 
 
 class BadAnswerError(Exception):
-    """Its message says what was expected."""
+    """A plugin gave a wrong answer. The message says what was expected."""
 
 
 def _expect(condition: object, expected: str) -> None:
@@ -50,102 +50,120 @@ def _is_size(value: object, least: int = 0) -> bool:
     return isinstance(value, int) and not isinstance(value, bool) and value >= least
 
 
-def _probe(answer: Any, _: Arguments) -> None:
-    _expect(isinstance(answer, Probe) and isinstance(answer.priority, int), "a Probe")
+def _is_list(value: object, kind: type) -> bool:
+    return isinstance(value, Sequence) and all(isinstance(item, kind) for item in value)
 
 
-def _models(answer: Any, _: Arguments) -> None:
-    _expect(
-        isinstance(answer, Mapping)
-        and all(
-            isinstance(name, str) and inspect.isclass(model) and issubclass(model, Model)
-            for name, model in answer.items()
-        ),
-        "a mapping from architecture names to subclasses of Model",
-    )
-    for model in answer.values():
-        missing = ", ".join(sorted(model.__abstractmethods__))
-        _expect(not missing, f"{model.__name__} to implement {missing}")
+def _is_mapping(value: object, fits: Callable[[Any, Any], object]) -> bool:
+    return isinstance(value, Mapping) and all(fits(*pair) for pair in value.items())
 
 
-def _reply_formats(answer: Any, _: Arguments) -> None:
-    _expect(
-        isinstance(answer, Sequence) and all(isinstance(item, ReplyFormat) for item in answer),
-        "a list of ReplyFormat",
-    )
+def _is_model(name: object, model: object) -> bool:
+    return isinstance(name, str) and inspect.isclass(model) and issubclass(model, Model)
 
 
-def _adjust_config(answer: Any, _: Arguments) -> None:
-    _expect(
-        isinstance(answer, Sequence) and all(isinstance(item, Adjustment) for item in answer),
-        "a list of Adjustment",
-    )
-    for item in answer:
-        _expect(item.setting not in _FIXED_SETTINGS, f"no change to {item.setting!r}")
-        try:
-            Settings.model_validate({item.setting: item.value})
-        except ValidationError as error:
-            complaint, _field = explain(error, Settings, "setting")
-            raise BadAnswerError(f"a valid setting ({complaint})") from error
-
-
-def _environment(answer: Any, _: Arguments) -> None:
-    _expect(
-        isinstance(answer, Mapping)
-        and all(isinstance(text, str) for pair in answer.items() for text in pair),
-        "a mapping from names to strings",
-    )
-    for name, value in answer.items():
-        settable = name and "=" not in name and "\0" not in name + value
-        _expect(settable, f"only variables that can be set, unlike {name!r}")
-
-
-def _init_device(answer: Any, _: Arguments) -> None:
-    _expect(isinstance(answer, Device), "a Device")
-    _expect(isinstance(answer.capabilities, Capabilities), "a Device with Capabilities")
-
-
-def _ops(answer: Any, _: Arguments) -> None:
-    _expect(isinstance(answer, Ops), "an Ops")
-
-
-def _wrap_graph(answer: Any, arguments: Arguments) -> None:
-    _expect(
-        isinstance(answer, Runner) and getattr(answer, "model", None) is arguments["runner"].model,
-        "a Runner around the one given",
-    )
-
-
-def _cache_cost(answer: Any, arguments: Arguments) -> None:
-    _expect(
-        isinstance(answer, CacheCost)
-        and _is_size(answer.fixed_bytes)
-        and _is_size(answer.bytes_per_block, least=int(arguments["config"].model.has_blocks)),
-        "a CacheCost in whole bytes, with at least one for a block",
-    )
-
-
-def _determine_memory(answer: Any, _: Arguments) -> None:
-    _expect(
+def _is_budget(answer: object) -> bool:
+    return (
         isinstance(answer, MemoryBudget)
         and _is_size(answer.total_bytes)
-        and isinstance(answer.items, Sequence)
-        and all(isinstance(i, BudgetItem) and _is_size(i.size_bytes) for i in answer.items),
-        "a MemoryBudget whose sizes are whole bytes and not negative",
+        and _is_list(answer.items, BudgetItem)
+        and all(_is_size(item.size_bytes) for item in answer.items)
     )
 
 
-def _limit_memory(answer: Any, _: Arguments) -> None:
-    _expect(
+def _is_limit(answer: object) -> bool:
+    return (
         isinstance(answer, MemoryLimit)
         and _is_size(answer.cache_bytes)
-        and (answer.idle_bytes is None or _is_size(answer.idle_bytes)),
-        "a MemoryLimit in whole bytes, not negative",
+        and (answer.idle_bytes is None or _is_size(answer.idle_bytes))
     )
 
 
-def _allocate_cache(answer: Any, arguments: Arguments) -> None:
-    _expect(isinstance(answer, Cache), "a Cache")
+# By hook: what its answer must be, in words, and the class or the test that says so.
+_EXPECTED: dict[str, tuple[str, type | Callable[[Any], bool]]] = {
+    "probe": ("a Probe", lambda it: isinstance(it, Probe) and isinstance(it.priority, int)),
+    "models": (
+        "a mapping from architecture names to subclasses of Model",
+        lambda it: _is_mapping(it, _is_model),
+    ),
+    "adjust_config": ("a list of Adjustment", lambda it: _is_list(it, Adjustment)),
+    "reply_formats": ("a list of ReplyFormat", lambda it: _is_list(it, ReplyFormat)),
+    "environment": (
+        "a mapping from names to strings",
+        lambda it: _is_mapping(it, lambda *pair: _is_list(pair, str)),
+    ),
+    "init_device": ("a Device", Device),
+    "ops": ("an Ops", Ops),
+    "determine_memory": ("a MemoryBudget whose sizes are whole bytes and not negative", _is_budget),
+    "limit_memory": ("a MemoryLimit in whole bytes, not negative", _is_limit),
+    "allocate_cache": ("a Cache", Cache),
+    "warm_up": ("a WarmUp", WarmUp),
+    "logits_processor": ("a callable", callable),
+    "shard_metadata": (
+        "a mapping from plain file names to bytes",
+        lambda it: _is_mapping(it, lambda k, v: is_plain_name(k) and isinstance(v, bytes)),
+    ),
+    "pooling": ("a PoolingConfig", PoolingConfig),
+    "tokenizer": ("a LoadedTokenizer", LoadedTokenizer),
+    "chat": ("a Chat", Chat),
+    "drafter": ("a callable that makes a Drafter", callable),
+    "executor": ("an Executor", Executor),
+    "kv_connector": ("a KvConnector", KvConnector),
+}
+
+
+def accept(hook_name: str, answer: Any, arguments: Arguments, plugin_name: str) -> Any:
+    """Return one plugin's answer, with its name in any `by` field, or raise `BadAnswerError`."""
+    hook = hook_name.removeprefix("bedplate_")
+    if hook in _EXPECTED:
+        expected, test = _EXPECTED[hook]
+        _expect(isinstance(answer, test) if isinstance(test, type) else test(answer), expected)
+    _check_details(hook, answer, arguments)
+    if hook == "adjust_config":
+        return [_signed(item, plugin_name) for item in answer]
+    return _signed(answer, plugin_name)
+
+
+def _check_details(hook: str, answer: Any, arguments: Arguments) -> None:
+    """Make the checks that need the hook's arguments, or that have a message of their own."""
+    match hook:
+        case "models":
+            for model in answer.values():
+                missing = ", ".join(sorted(model.__abstractmethods__))
+                _expect(not missing, f"{model.__name__} to implement {missing}")
+        case "adjust_config":
+            for adjustment in answer:
+                _check_adjustment(adjustment)
+        case "environment":
+            for name, value in answer.items():
+                settable = name and "=" not in name and "\0" not in name + value
+                _expect(settable, f"only variables that can be set, unlike {name!r}")
+        case "init_device":
+            _expect(isinstance(answer.capabilities, Capabilities), "a Device with Capabilities")
+        case "wrap_graph":
+            model = getattr(answer, "model", None) if isinstance(answer, Runner) else None
+            _expect(model is arguments["runner"].model, "a Runner around the one given")
+        case "cache_cost":
+            _expect(
+                isinstance(answer, CacheCost)
+                and _is_size(answer.fixed_bytes)
+                and _is_size(answer.bytes_per_block, int(arguments["config"].model.has_blocks)),
+                "a CacheCost in whole bytes, with at least one for a block",
+            )
+        case "allocate_cache":
+            _check_cache(answer, arguments)
+
+
+def _check_adjustment(item: Adjustment) -> None:
+    _expect(item.setting not in _FIXED_SETTINGS, f"no change to {item.setting!r}")
+    try:
+        Settings.model_validate({item.setting: item.value})
+    except ValidationError as error:
+        complaint, _field = explain(error, Settings, "setting")
+        raise BadAnswerError(f"a valid setting ({complaint})") from error
+
+
+def _check_cache(cache: Cache, arguments: Arguments) -> None:
     config = arguments["config"]
     wanted = {
         "num_blocks": arguments["num_blocks"],
@@ -153,67 +171,9 @@ def _allocate_cache(answer: Any, arguments: Arguments) -> None:
         "layout": arguments["device"].capabilities.cache_layout,
     }
     for name, value in wanted.items():
-        _expect(getattr(answer, name, None) == value, f"a Cache whose {name} is {value!r}")
+        _expect(getattr(cache, name, None) == value, f"a Cache whose {name} is {value!r}")
     count = len(config.model.layers)
-    _expect(len(answer.layers) == count, f"a Cache with {count} layers")
-
-
-def _warm_up(answer: Any, _: Arguments) -> None:
-    _expect(isinstance(answer, WarmUp), "a WarmUp")
-
-
-def _logits_processor(answer: Any, _: Arguments) -> None:
-    _expect(callable(answer), "a callable")
-
-
-def _shard_metadata(answer: Any, _: Arguments) -> None:
-    _expect(
-        isinstance(answer, Mapping)
-        and all(is_plain_name(name) and isinstance(data, bytes) for name, data in answer.items()),
-        "a mapping from plain file names to bytes",
-    )
-
-
-def _drafter(answer: Any, _: Arguments) -> None:
-    _expect(callable(answer), "a callable that makes a Drafter")
-
-
-def _executor(answer: Any, _: Arguments) -> None:
-    _expect(isinstance(answer, Executor), "an Executor")
-
-
-def _kv_connector(answer: Any, _: Arguments) -> None:
-    _expect(isinstance(answer, KvConnector), "a KvConnector")
-
-
-_CHECKS: dict[str, Callable[[Any, Arguments], None]] = {
-    "bedplate_probe": _probe,
-    "bedplate_models": _models,
-    "bedplate_adjust_config": _adjust_config,
-    "bedplate_reply_formats": _reply_formats,
-    "bedplate_environment": _environment,
-    "bedplate_init_device": _init_device,
-    "bedplate_ops": _ops,
-    "bedplate_wrap_graph": _wrap_graph,
-    "bedplate_cache_cost": _cache_cost,
-    "bedplate_determine_memory": _determine_memory,
-    "bedplate_limit_memory": _limit_memory,
-    "bedplate_allocate_cache": _allocate_cache,
-    "bedplate_warm_up": _warm_up,
-    "bedplate_logits_processor": _logits_processor,
-    "bedplate_shard_metadata": _shard_metadata,
-    "bedplate_drafter": _drafter,
-    "bedplate_executor": _executor,
-    "bedplate_kv_connector": _kv_connector,
-}
-
-
-def accept(hook_name: str, answer: Any, arguments: Arguments, plugin_name: str) -> Any:
-    """Return one plugin's answer, signed with its name where it has room, or raise."""
-    _CHECKS[hook_name](answer, arguments)
-    if hook_name == "bedplate_adjust_config":
-        return [_signed(item, plugin_name) for item in answer]
-    return _signed(answer, plugin_name)
+    _expect(len(cache.layers) == count, f"a Cache with {count} layers")
 
 
 def _signed(answer: Any, plugin_name: str) -> Any:
@@ -223,6 +183,7 @@ def _signed(answer: Any, plugin_name: str) -> Any:
 
 
 def show(answer: object) -> str:
+    """Return an answer's `repr`, cut to fit in a message."""
     shortener = reprlib.Repr()
     shortener.maxother = 160
     return shortener.repr(answer)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from types import SimpleNamespace
-from typing import cast
+from typing import Any, ParamSpec, TypeVar, cast
 
 from bedplate.hooks import defaults
 from bedplate.hooks.guard import Guard
@@ -12,44 +13,37 @@ from bedplate.hooks.loader import Plugin, new_manager
 from bedplate.plugin import (
     Adjustment,
     Cache,
-    CacheCost,
     Config,
     Device,
-    LogitsProcessor,
-    MemoryBudget,
-    MemoryLimit,
     Model,
-    Ops,
+    ModelSpec,
     Placement,
     PluginError,
     Probe,
-    Progress,
     ReplyFormat,
-    Runner,
-    RunStep,
-    SamplingParams,
-    SavedTensor,
-    SequenceStart,
     SettingsError,
-    WarmUp,
-    WeightSpec,
+    hookspecs,
 )
 from bedplate.plugin.errors import suggest
-from bedplate.plugin.experimental import Drafter, Executor, KvConnector
+from bedplate.plugin.experimental import Drafter, Executor, KvConnector, PoolingConfig
+from bedplate.plugin.experimental import hookspecs as experimental
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
 
 NAMING_SETTINGS = {
     "speculative": ("bedplate_drafter", "drafter"),
     "executor": ("bedplate_executor", "executor"),
     "kv_connector": ("bedplate_kv_connector", "KV connector"),
 }
-"""Each names a plugin, which answers this hook and is called by this noun."""
+"""The settings that name a plugin, each with the plugin's hook and its noun in messages."""
 CORE_EXECUTORS = ("in-process", "mp")
 
 
 class Hooks:
-    """Calls `plugins`, whose first is the device; a later one is further out.
+    """Calls the hooks of `plugins`, which run from the device, innermost, to the outermost add-on.
 
-    Guards have checked every answer, which is what makes the casts here true. Lists come back
+    Guards have checked every answer, which is what makes the types here true. Lists come back
     innermost first, the reverse of pluggy's order, so that a later entry overrides an earlier.
     """
 
@@ -61,16 +55,36 @@ class Hooks:
                 if wrappers or not impl.wrapper:
                     guard = Guard(plugin, getattr(manager.hook, name), impl)
                     manager.register(SimpleNamespace(guarded=guard.as_hookimpl()))
-        # Of those marked `trylast`, pluggy asks the newest last.
+        # Registered last, so that it is asked after any plugin's `trylast` implementation.
         manager.register(defaults)
         self._hook = manager.hook
+
+        # These hooks need no more than their specs' signatures.
+        self.tokenizer = self._optional(experimental.bedplate_tokenizer)
+        self.chat = self._optional(experimental.bedplate_chat)
+        self.init_device = self._one(hookspecs.bedplate_init_device)
+        self.ops = self._one(hookspecs.bedplate_ops)
+        self.wrap_graph = self._one(hookspecs.bedplate_wrap_graph)
+        self.cache_cost = self._one(hookspecs.bedplate_cache_cost)
+        self.determine_memory = self._one(hookspecs.bedplate_determine_memory)
+        self.allocate_cache = self._one(hookspecs.bedplate_allocate_cache)
+        self.limit_memory = self._all(hookspecs.bedplate_limit_memory)
+        self.warm_up = self._all(hookspecs.bedplate_warm_up)
+        self.shard_metadata = self._all(hookspecs.bedplate_shard_metadata)
+        self.logits_processors = self._all(hookspecs.bedplate_logits_processor)
 
     def implementers(self, hook_name: str) -> list[str]:
         """Return the names of the working plugins that answer or wrap a hook."""
         return [p.name for p in self.plugins if p.implements(hook_name) and not p.error]
 
+    def explain_absence(self, name: str, need: str) -> str:
+        """Return the message for something that needs a built-in plugin which did not answer."""
+        error = next((plugin.error for plugin in self.plugins if plugin.name == name), None)
+        remedy = error or "Take it out of `disabled_plugins`, or reinstall bedplate-core."
+        return f"{need} needs the plugin {name!r}, which is not active. {remedy}"
+
     def probe(self) -> Probe | None:
-        """Return None if the device's plugin failed; its `error` says how."""
+        """Return the device's probe, or None if its plugin failed; its `error` says how."""
         return cast("Probe | None", self._hook.bedplate_probe())
 
     def models(self) -> dict[str, type[Model]]:
@@ -78,8 +92,13 @@ class Hooks:
         return {name: model for answer in answers for name, model in answer.items()}
 
     def reply_formats(self) -> list[ReplyFormat]:
-        """Return them in the order in which to try them."""
+        """Return all plugins' formats, in the order in which to try them."""
         return [each for answer in self._hook.bedplate_reply_formats() for each in answer]
+
+    def pooling(self, model: ModelSpec, folder: Path) -> PoolingConfig:
+        if answer := self._optional(experimental.bedplate_pooling)(model, folder):
+            return answer
+        raise SettingsError(self.explain_absence("builtin-pooling", "An embedding model"))
 
     def adjust_config(self, config: Config) -> list[Adjustment]:
         answers = reversed(self._hook.bedplate_adjust_config(config=config))
@@ -97,83 +116,9 @@ class Hooks:
                     )
         return merged
 
-    def init_device(self, config: Config, placement: Placement) -> Device:
-        return cast(Device, self._hook.bedplate_init_device(config=config, placement=placement))
-
-    def ops(
-        self, config: Config, device: Device, fallback: Ops, weights: Sequence[WeightSpec]
-    ) -> Ops:
-        answer = self._hook.bedplate_ops(
-            config=config, device=device, fallback=fallback, weights=weights
-        )
-        return cast(Ops, answer)
-
-    def wrap_graph(self, config: Config, device: Device, runner: Runner) -> Runner:
-        answer = self._hook.bedplate_wrap_graph(config=config, device=device, runner=runner)
-        return cast(Runner, answer)
-
-    def cache_cost(self, config: Config, device: Device) -> CacheCost:
-        return cast(CacheCost, self._hook.bedplate_cache_cost(config=config, device=device))
-
-    def determine_memory(
-        self, config: Config, device: Device, runner: Runner, weights_bytes: int, run_step: RunStep
-    ) -> MemoryBudget:
-        answer = self._hook.bedplate_determine_memory(
-            config=config,
-            device=device,
-            runner=runner,
-            weights_bytes=weights_bytes,
-            run_step=run_step,
-        )
-        return cast(MemoryBudget, answer)
-
-    def limit_memory(
-        self, config: Config, device: Device, budget: MemoryBudget, cost: CacheCost
-    ) -> list[MemoryLimit]:
-        answers = self._hook.bedplate_limit_memory(
-            config=config, device=device, budget=budget, cost=cost
-        )
-        return list(reversed(answers))
-
-    def allocate_cache(self, config: Config, device: Device, num_blocks: int) -> Cache:
-        answer = self._hook.bedplate_allocate_cache(
-            config=config, device=device, num_blocks=num_blocks
-        )
-        return cast(Cache, answer)
-
     def allocate_temporary_cache(self, config: Config, device: Device) -> Cache:
-        """Bypass wrappers, so that they see one allocation, in its place in the order."""
+        """Return a cache with no blocks. Wrappers are bypassed, so they see only the real one."""
         return Hooks(self.plugins, wrappers=False).allocate_cache(config, device, num_blocks=0)
-
-    def warm_up(
-        self,
-        config: Config,
-        device: Device,
-        runner: Runner,
-        cache: Cache,
-        run_step: RunStep,
-        progress: Progress,
-    ) -> list[WarmUp]:
-        answers = self._hook.bedplate_warm_up(
-            config=config,
-            device=device,
-            runner=runner,
-            cache=cache,
-            run_step=run_step,
-            progress=progress,
-        )
-        return list(reversed(answers))
-
-    def logits_processors(
-        self, params: SamplingParams, sequence: SequenceStart
-    ) -> list[LogitsProcessor]:
-        answers = self._hook.bedplate_logits_processor(params=params, sequence=sequence)
-        return list(reversed(answers))
-
-    def shard_metadata(
-        self, config: Config, tensors: Sequence[SavedTensor]
-    ) -> list[Mapping[str, bytes]]:
-        return list(reversed(self._hook.bedplate_shard_metadata(config=config, tensors=tensors)))
 
     def find_named(self, setting: str, name: str) -> Plugin:
         """Return the plugin that one of `NAMING_SETTINGS` asks for."""
@@ -205,3 +150,21 @@ class Hooks:
                 chosen.name, f"answered {hook} with None. Update it, or unset `{setting}`."
             )
         return answer
+
+    def _optional(self, spec: Callable[_P, _T]) -> Callable[_P, _T]:
+        """Return a caller with the spec's signature, for a hook whose first answer counts."""
+        hook = getattr(self._hook, spec.__name__)
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return hook(**dict(zip(hook.spec.argnames, args, strict=False)), **kwargs)
+
+        return call
+
+    def _one(self, spec: Callable[_P, _T | None]) -> Callable[_P, _T]:
+        """Like `_optional`, for a hook that the device or `defaults` always answers."""
+        return cast("Callable[_P, _T]", self._optional(spec))
+
+    def _all(self, spec: Callable[_P, _T | None]) -> Callable[_P, list[_T]]:
+        """Return a caller for a hook that asks every plugin. It gives the innermost first."""
+        call: Any = self._optional(spec)
+        return lambda *args, **kwargs: call(*args, **kwargs)[::-1]

@@ -7,8 +7,8 @@ stands for any whitespace or none, except beside `$value`, where it is exact.
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 ReplyPart = Literal["start", "reasoning", "content"]
@@ -21,12 +21,12 @@ def split_pattern(pattern: str) -> list[str]:
     return _PLACEHOLDER.split(pattern)
 
 
-def _check(field: str, pattern: str, *allowed: str) -> None:
-    """`$word` may stand anywhere before the last placeholder."""
+def _check(name: str, pattern: str, *allowed: str) -> None:
+    """Raise unless a pattern has the placeholders of one of `allowed`, plus any earlier `$word`."""
     found = split_pattern(pattern)[1::2]
-    needed = " ".join([name for name in found[:-1] if name != "$word"] + found[-1:])
+    needed = " ".join([each for each in found[:-1] if each != "$word"] + found[-1:])
     if needed not in allowed:
-        raise ValueError(f"{field}={pattern!r} must have the placeholders {' or '.join(allowed)}")
+        raise ValueError(f"{name}={pattern!r} must have the placeholders {' or '.join(allowed)}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,7 +75,7 @@ class ReplyFormat:
     calls: tuple[CallSyntax, ...] = ()
     """Each way in which the model writes calls, the usual one first."""
     reasoning: str | None = "<think>\n$reasoning\n</think>"
-    """It applies only if the template or the vocabulary has its first marker."""
+    """The pattern of reasoning. Ignored unless the template or vocabulary has its first marker."""
     content: tuple[str, ...] = ("$content",)
     """Each way in which the model writes text, that of a final answer first."""
 
@@ -161,13 +161,48 @@ class ReplySpec:
     start: ReplyPart = "start"
     """Where the prompt leaves off: before any reasoning, inside it, or past it."""
     tools: tuple[Tool, ...] = ()
-    """Those that may be called."""
+    """The tools that may be called."""
     is_call_forced: bool = False
     """The reply must be calls, after any reasoning."""
     is_parallel: bool = True
-    """It may have more than one call."""
+    """The reply may have more than one call."""
+    is_prefilled: bool = False
+    """The prompt ends with the start of the reply's content, which the model continues."""
 
     @property
     def needs_grammar(self) -> bool:
         """Whether a plugin has to hold the reply's calls to their schemas."""
         return self.is_call_forced or any(tool.is_strict for tool in self.tools)
+
+
+class ChatPrompt(list[int]):
+    """A chat's token ids. They also tell `stream` and `generate` how to read the reply."""
+
+    def __init__(self, token_ids: Iterable[int], reply: ReplySpec, *, may_reason: bool) -> None:
+        """Prompts come from `Engine.chat_prompt`."""
+        super().__init__(token_ids)
+        self.reply = reply
+        self.may_reason = may_reason
+
+
+@dataclass(frozen=True, kw_only=True)
+class ToolCall:
+    """A call that the model makes of one of a chat's tools."""
+
+    id: str = field(compare=False)
+    """Nine random letters and digits, for the result's `tool_call_id`."""
+    name: str
+    arguments: str
+    """A JSON object as text. It is invalid if the model wrote it so, or was cut short."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ToolCallDelta:
+    """What one token added to a tool call."""
+
+    index: int
+    """Which of the completion's calls it is."""
+    id: str | None = None
+    name: str | None = None
+    """With `id`, set in a call's first delta only."""
+    arguments: str = ""

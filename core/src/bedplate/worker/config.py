@@ -10,7 +10,6 @@ from typing import Any
 
 from bedplate.checkpoint.describe import describe_model
 from bedplate.checkpoint.manifest import ShardManifest, read_manifest
-from bedplate.checkpoint.recipe import read_recipe
 from bedplate.checkpoint.source import find_checkpoint
 from bedplate.hooks.defaults import CORE
 from bedplate.hooks.manager import CORE_EXECUTORS, NAMING_SETTINGS, Hooks
@@ -20,19 +19,15 @@ from bedplate.modeling.sharding import check_division
 from bedplate.plugin import (
     Adjustment,
     Config,
-    LogitsProcessor,
     Model,
     ModelError,
     ModelSpec,
     Options,
     Progress,
-    RequestError,
-    SamplingParams,
-    SequenceStart,
     Settings,
     SettingsError,
 )
-from bedplate.plugin.errors import suggest
+from bedplate.plugin.experimental import PoolingConfig
 from bedplate.plugin.settings import FIXED_BY_THE_WORKERS
 from bedplate.worker.adjustment import settle
 from bedplate.worker.ranks import MOST_RANKS, world_size
@@ -46,30 +41,14 @@ class WorkerConfig:
     folder: Path
     model_class: type[Model]
     hooks: Hooks
+    pooling: PoolingConfig | None = None
+    """Set for an embedding model. The driver pools, so it is not sent to other processes."""
 
     @property
     def replicas_in_step(self) -> bool:
+        """Whether there are several replicas, and a plugin needs them to step together."""
         wanted = any(p.manifest.replicas_in_step for p in self.hooks.plugins if not p.error)
         return wanted and self.config.settings.data_parallel_size > 1
-
-    def logits_processors(
-        self, params: SamplingParams, sequence: SequenceStart
-    ) -> list[LogitsProcessor]:
-        takers = self.hooks.implementers("bedplate_logits_processor")
-        for name in params.extra.keys() - takers:
-            raise RequestError(
-                f"`extra` addresses {name!r}, but no active plugin of that name processes logits. "
-                f"{suggest(name, takers)}",
-                "extra",
-            )
-        enforcers = (p for p in self.hooks.plugins if p.manifest.enforces_tools and not p.error)
-        if sequence.reply and sequence.reply.needs_grammar and not any(enforcers):
-            raise RequestError(
-                "A forced or strict tool call needs a plugin that holds it to its schema. Install "
-                "bedplate-server, and leave its plugin `structured` enabled.",
-                "tool_choice" if sequence.reply.is_call_forced else "tools",
-            )
-        return self.hooks.logits_processors(params, sequence) if takers else []
 
 
 def configure_worker(
@@ -80,6 +59,7 @@ def configure_worker(
     plugins: Sequence[object],
     progress: Progress,
 ) -> WorkerConfig:
+    """Select the plugins, find the checkpoint and settle the settings, for a new engine."""
     chosen = read_settings(settings)
     option_values = OptionValues(options)
     named = {getattr(chosen, setting) for setting in NAMING_SETTINGS}
@@ -107,7 +87,7 @@ def configure_swap(
                 f"This engine has {name}={fixed!r}, which a load cannot change. "
                 f"Create a new engine for {name}={value!r}."
             )
-    # A variable may have set them, and have been changed since.
+    # An environment variable may have set these, and have changed since the first load.
     kept = {
         name: getattr(first.config.settings, name)
         for name in first.config.given.intersection(FIXED_BY_THE_WORKERS)
@@ -127,15 +107,12 @@ def _configure(
     _check_ranks(chosen)
     models = hooks.models()
 
-    def describe(folder: Path) -> tuple[type[Model], ModelSpec]:
+    def describe(folder: Path) -> tuple[type[Model], ModelSpec, PoolingConfig | None]:
         model_class, spec = describe_model(folder, models)
-        if spec.task == "embed":
-            # Here, so that a refusal comes before the weights are downloaded.
-            read_recipe(folder).check_sizes(spec.hidden_size)
-        return model_class, spec
+        return model_class, spec, hooks.pooling(spec, folder) if spec.task == "embed" else None
 
     folder = find_checkpoint(model, chosen.revision, progress, vet=describe)
-    model_class, spec = describe(folder)
+    model_class, spec, pooling = describe(folder)
     if manifest := read_manifest(folder):
         chosen = _as_saved(chosen, manifest, folder)
     config = Config(
@@ -144,28 +121,31 @@ def _configure(
         given=frozenset(chosen.model_fields_set),
         plugin_options=plugin_options,
     )
-    config = settle(_with_trained_context(config, folder), hooks)
+    config = settle(_with_trained_context(config, pooling) if pooling else config, hooks)
     if config.max_model_len > spec.max_positions:
         raise SettingsError(
             f"max_model_len is {config.max_model_len}, but this model has positions for only "
             f"{spec.max_positions} tokens. Set it to that or less."
         )
     check_division(model_class, config)
-    return WorkerConfig(config=config, folder=folder, model_class=model_class, hooks=hooks)
+    return WorkerConfig(
+        config=config, folder=folder, model_class=model_class, hooks=hooks, pooling=pooling
+    )
 
 
-def _with_trained_context(config: Config, folder: Path) -> Config:
-    """An embedding model often has more positions than it was trained to use."""
-    length = read_recipe(folder).max_tokens if config.model.task == "embed" else None
+def _with_trained_context(config: Config, pooling: PoolingConfig) -> Config:
+    """Lower the default context of an embedding model to the length that it was trained on."""
+    length = pooling.max_tokens
     if length is None or length >= config.max_model_len or not config.is_default("max_model_len"):
         return config
-    reason = "sentence-transformers gives this model no more"
+    reason = pooling.max_tokens_reason
     change = Adjustment(setting="max_model_len", value=length, reason=reason, by=CORE)
     settings = config.settings.model_copy(update={"max_model_len": length})
     return replace(config, settings=settings, adjustments=(change,))
 
 
 def _as_saved(chosen: Settings, manifest: ShardManifest, folder: Path) -> Settings:
+    """Check the settings against a saved checkpoint, and adopt its quantization."""
     for name in ("tensor_parallel_size", "pipeline_parallel_size"):
         if (saved := getattr(manifest, name)) != getattr(chosen, name):
             raise ModelError(
@@ -183,7 +163,7 @@ def _as_saved(chosen: Settings, manifest: ShardManifest, folder: Path) -> Settin
 
 
 def _check_named(settings: Settings, hooks: Hooks, with_options: Collection[str]) -> None:
-    """A mistake should not have to wait for a download, nor an option go unheeded."""
+    """Refuse, before any download, an unknown plugin's name or options for an unused one."""
     for setting, (hook, noun) in NAMING_SETTINGS.items():
         name = getattr(settings, setting)
         if name is not None and not (setting == "executor" and name in CORE_EXECUTORS):

@@ -3,8 +3,26 @@
 A plugin that imports it should pin its version of bedplate-core.
 """
 
+from bedplate.plugin.experimental.chat import Chat, ChatOptions, Reply, ReplyDelta, ReplyReader
 from bedplate.plugin.experimental.connector import KvConnector, Prefix
 from bedplate.plugin.experimental.drafter import Drafter
 from bedplate.plugin.experimental.executor import Executor, Spawn, WorkerProcess
+from bedplate.plugin.experimental.pooling import PoolingConfig
+from bedplate.plugin.experimental.tokenizer import LoadedTokenizer, encode_within
 
-__all__ = ["Drafter", "Executor", "KvConnector", "Prefix", "Spawn", "WorkerProcess"]
+__all__ = [
+    "Chat",
+    "ChatOptions",
+    "Drafter",
+    "Executor",
+    "KvConnector",
+    "LoadedTokenizer",
+    "PoolingConfig",
+    "Prefix",
+    "Reply",
+    "ReplyDelta",
+    "ReplyReader",
+    "Spawn",
+    "WorkerProcess",
+    "encode_within",
+]

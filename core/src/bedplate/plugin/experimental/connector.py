@@ -16,13 +16,13 @@ class Prefix:
 
     token_ids: Sequence[int]
     blocks: Sequence[int]
-    """Where the cache has it, or is to have it."""
+    """The cache blocks that hold these tokens, or that `load` is to fill."""
     salt_digest: bytes | None = None
     """A hash of the request's `cache_salt`, if it has one. Prefixes match only if this does."""
 
 
 class KvConnector(ABC):
-    """Each rank has one for its own share. The worker calls it between steps.
+    """Loads and saves the cached prompts of one rank. The worker calls it between steps.
 
     An exception in `load` or `save` costs a warning, and the prompt is computed as usual.
     """
@@ -43,4 +43,4 @@ class KvConnector(ABC):
         """Offer these blocks to other engines. They may be overwritten once it returns."""
 
     def close(self) -> None:
-        """No call follows."""
+        """Free the connector's resources. No call follows."""

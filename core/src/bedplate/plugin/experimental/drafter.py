@@ -1,4 +1,4 @@
-"""Guessing a sequence's next tokens, so that one step can check several."""
+"""Drafting a sequence's next tokens, so that one step can check several."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 
 class Drafter(ABC):
-    """Guesses for one sequence, on the engine's thread.
+    """Proposes draft tokens for one sequence. Runs on the engine thread.
 
-    The engine keeps a guess only if it is the token that it samples there, so a drafter decides
+    The engine keeps a draft token only if it samples the same one there, so a drafter decides
     how fast the output comes, and never what it is.
     """
 
@@ -18,8 +18,8 @@ class Drafter(ABC):
         """Return up to `limit` tokens that are likely to come next, or none.
 
         `new_token_ids` is what the sequence has gained since the last call; at first, all of it.
-        It never holds a rejected guess. Steps that have no room for a draft skip the call.
-        A guess costs more than it saves unless its chance of being kept, which takes all those
+        It never holds a rejected token. Steps that have no room for a draft skip the call.
+        A token costs more than it saves unless its chance of being kept, which takes all those
         before it to be right too, is at least `min_chance`. That rises with the batch's size.
         After an exception, or an id that the model lacks, the sequence goes on without drafts.
         """

@@ -10,7 +10,10 @@ from bedplate.plugin.runner import Progress
 
 
 class WorkerProcess(ABC):
-    """One thread sends, another receives, and a third may end it meanwhile."""
+    """A running worker, and the channel to it.
+
+    One thread sends, another receives, and a third may end the worker meanwhile.
+    """
 
     pid: int
     machine: str
@@ -20,17 +23,19 @@ class WorkerProcess(ABC):
 
     @abstractmethod
     def send(self, message: bytes) -> None:
-        """Deliver messages in order. Drop them if it has gone, which `receive` reports."""
+        """Deliver messages in order. Drop them if the worker has gone, which `receive` reports."""
 
     @abstractmethod
     def receive(self) -> bytes:
-        """Wait for its next message. Once it has gone, raise `EOFError` with the rest of a
-        sentence that says how, such as "exited with status 1."
+        """Wait for the worker's next message.
+
+        Once the worker has gone, raise `EOFError` with the rest of a sentence that says how, such
+        as "exited with status 1."
         """
 
     @abstractmethod
     def end(self, grace_s: float) -> None:
-        """Give it this long to exit, then kill it. Repeats are harmless."""
+        """Give the worker this long to exit, then kill it. Repeats are harmless."""
 
 
 Spawn: TypeAlias = Callable[[Mapping[str, str]], WorkerProcess]
@@ -41,7 +46,7 @@ It can be pickled. The worker is killed when the calling thread ends.
 
 
 class Executor(ABC):
-    """The engine's thread calls it."""
+    """Starts the worker processes on machines of its choice. Runs on the engine thread."""
 
     @abstractmethod
     def start(self, count: int, spawn: Spawn, progress: Progress) -> Sequence[WorkerProcess]:

@@ -1,16 +1,52 @@
-"""The experimental hooks. Each is called only if a setting asks for it."""
+"""The experimental hooks: those that read a checkpoint, then those that a setting asks for."""
 
 # mypy: disable-error-code="empty-body"
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from bedplate.plugin.config import Config
+from bedplate.plugin.experimental.chat import Chat
 from bedplate.plugin.experimental.connector import KvConnector
 from bedplate.plugin.experimental.drafter import Drafter
 from bedplate.plugin.experimental.executor import Executor
+from bedplate.plugin.experimental.pooling import PoolingConfig
+from bedplate.plugin.experimental.tokenizer import LoadedTokenizer
 from bedplate.plugin.hookspecs import hookspec
+from bedplate.plugin.reply import ReplyFormat
+from bedplate.plugin.spec import ModelSpec
+
+
+@hookspec(firstresult=True)
+def bedplate_pooling(model: ModelSpec, folder: Path) -> PoolingConfig | None:
+    """Return how an embedding model makes its vectors, or None to leave that to the next plugin.
+
+    Called in the driver. For a hub model it is also called before the weights are downloaded,
+    so that a refusal costs little. Raise `ModelError` or `UnsupportedError` to refuse the files.
+    """
+
+
+@hookspec(firstresult=True)
+def bedplate_tokenizer(folder: Path) -> LoadedTokenizer | None:
+    """Return the checkpoint's tokenizer, or None if it has no files that this plugin reads.
+
+    Called once for a model, in the driver, before the weights load. If no plugin answers, the
+    model takes and gives only token ids. Raise `ModelError` for a damaged file.
+    """
+
+
+@hookspec(firstresult=True)
+def bedplate_chat(
+    config: Config, folder: Path, tokenizer: LoadedTokenizer, formats: Sequence[ReplyFormat]
+) -> Chat | None:
+    """Return what renders this model's conversations and parses its replies, or None.
+
+    Called once for a model that has a tokenizer, in the driver, before the weights load.
+    `formats` are the answers to `bedplate_reply_formats`, in the order in which to try them.
+    Honour the `chat_template` setting.
+    """
 
 
 @hookspec(firstresult=True)

@@ -1,0 +1,1 @@
+"""Turns a conversation into token ids, in which only the chat template writes structure."""

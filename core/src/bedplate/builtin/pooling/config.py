@@ -1,0 +1,100 @@
+"""Reads sentence-transformers' configuration, which lies in files beside the weights."""
+
+from __future__ import annotations
+
+import re
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bedplate.builtin.pooling.modules import READERS, pool
+from bedplate.modeling import Fields, read_json, read_json_value
+from bedplate.plugin import ModelError, UnsupportedError
+from bedplate.plugin.experimental import PoolingConfig
+
+MODULES = "modules.json"
+# Only folders with such names are downloaded and saved. Module 0 is the model itself.
+_MODULE_FOLDER = re.compile(r"[1-9]\d*_\w+", re.ASCII)
+_REASON = "sentence-transformers gives this model no more"
+# The pooling modes by their flags in older files, in the order in which their vectors are joined.
+_MODES = {
+    "pooling_mode_cls_token": "cls",
+    "pooling_mode_max_tokens": "max",
+    "pooling_mode_mean_tokens": "mean",
+    "pooling_mode_mean_sqrt_len_tokens": "mean_sqrt_len_tokens",
+    "pooling_mode_weightedmean_tokens": "weightedmean",
+    "pooling_mode_lasttoken": "lasttoken",
+}
+
+
+def read_pooling(folder: Path, hidden_size: int) -> PoolingConfig:
+    """Return the folder's pooling. Without `modules.json`, that is the mean of the states."""
+    stated = _optional(folder, "tokenizer_config.json").raw.get("model_max_length")
+    max_tokens = stated if type(stated) is int and stated > 0 else None
+    if not (folder / MODULES).exists():
+        return PoolingConfig(pool=pool, max_tokens=max_tokens, max_tokens_reason=_REASON)
+
+    text = _optional(folder, "sentence_bert_config.json")
+    general = _optional(folder, "config_sentence_transformers.json")
+    prompt_name = general.text("default_prompt_name", "")
+    prefix = general.section("prompts").text(prompt_name) if prompt_name else ""
+    (_, pooling_path), *later = _list_modules(folder)
+    name = f"{pooling_path}/config.json"
+    pooling = Fields(read_json(folder / name), file=name)
+    pool_all = partial(
+        pool,
+        modes=_read_modes(pooling),
+        modules=[READERS[kind](folder / path) for kind, path in later],
+        size=general.count("truncate_dim") if "truncate_dim" in general else None,
+    )
+    # A trial run shows whether each module takes the size that the one before it gives.
+    pool_all(np.ones((1, hidden_size), np.float32), 0)
+    return PoolingConfig(
+        pool=pool_all,
+        prefix=prefix,
+        pools_prefix=not prefix or pooling.flag("include_prompt", True),
+        lowercases=text.flag("do_lower_case", False),
+        max_tokens=text.count("max_seq_length") if "max_seq_length" in text else max_tokens,
+        max_tokens_reason=_REASON,
+    )
+
+
+def _list_modules(folder: Path) -> list[tuple[str, str]]:
+    """Return the class and the folder of each module after the model itself."""
+    modules = read_json_value(folder / MODULES)
+    if not isinstance(modules, list) or not all(map(_is_module, modules)):
+        raise ModelError(f"{folder / MODULES} must list each module's type and path. Correct it.")
+    kinds = [module["type"].rpartition(".")[2] for module in modules]
+    if kinds[:2] != ["Transformer", "Pooling"] or not set(kinds[2:]) <= READERS.keys():
+        raise UnsupportedError(
+            f"{MODULES} lists {', '.join(kinds) or 'nothing'}, but Bedplate implements only "
+            f"Transformer, Pooling and then any of {', '.join(READERS)}. Choose another model."
+        )
+    paths = [module["path"] for module in modules]
+    for index, path in enumerate(paths[1:], start=1):
+        if not _MODULE_FOLDER.fullmatch(path):
+            raise ModelError(
+                f"{MODULES} puts a module in {path!r}. Move it to {index}_{kinds[index]}."
+            )
+    return list(zip(kinds, paths, strict=True))[1:]
+
+
+def _is_module(module: Any) -> bool:
+    return isinstance(module, dict) and all(type(module.get(k)) is str for k in ("type", "path"))
+
+
+def _read_modes(pooling: Fields) -> tuple[str, ...]:
+    if "pooling_mode" not in pooling:
+        flagged = (mode for key, mode in _MODES.items() if pooling.flag(key, False))
+        return tuple(flagged) or ("mean",)
+    named = pooling.raw["pooling_mode"]
+    modes = [named] if isinstance(named, str) else pooling.texts("pooling_mode")
+    if not modes or not set(modes).issubset(_MODES.values()):
+        raise pooling.unsupported("pooling_mode", f"It has: {', '.join(_MODES.values())}.")
+    return tuple(modes)
+
+
+def _optional(folder: Path, name: str) -> Fields:
+    return Fields(read_json(folder / name) if (folder / name).exists() else {}, file=name)

@@ -1,1 +1,0 @@
-"""From a conversation to a prompt, through the checkpoint's chat template."""

@@ -1,1 +1,0 @@
-"""A chat reply: its format, and the parser that splits it into reasoning, content and calls."""
