@@ -137,6 +137,17 @@ def test_markers_that_are_special_tokens_are_read_though_text_skips_them(harmony
     assert (completion.reasoning, completion.content, completion.tool_calls) == ("Hm.", "", [OBAN])
 
 
+@pytest.mark.parametrize("skips", [True, False])
+@pytest.mark.parametrize("header", ["<|start|>assist", "<|start|>assistant<|channel|>analy"])
+def test_a_header_that_max_tokens_cuts_is_in_neither_part(harmony, header, skips):
+    reply = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
+    reply += f"<|channel|>commentary<|message|>Wait.<|end|>{header}"
+    params = saying(reply, max_tokens=len(harmony.tokenize(reply)), skip_special_tokens=skips)
+    completion = chat(harmony, params)
+    assert completion.finish_reason == "length"
+    assert (completion.reasoning, completion.content) == ("Hm.", "Wait.")
+
+
 def test_effort_none_closes_the_reasoning_of_a_model_that_cannot_turn_it_off(harmony):
     opening, closing = "<|channel|>analysis<|message|>", "<|end|><|start|>assistant"
     params = saying(f"{opening}Hm.", skip_special_tokens=False)

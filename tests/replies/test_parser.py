@@ -165,6 +165,100 @@ def test_a_bare_value_takes_its_type_from_the_schema(schema, written, value):
     assert (type(found), found) == (type(value), value)
 
 
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("qwen-xml", "<function=tide>\n<parameter=port>\nOban\n<parameter=days>\n3\n</parameter>"),
+        ("qwen-xml", "<function=tide><parameter=days>3<parameter=port>Oban</parameter></function>"),
+        ("glm", "tide<arg_key>port</arg_key><arg_value>Oban\n<arg_key>days</arg_key><arg_value>3"),
+    ],
+)
+def test_a_value_without_its_closing_tag_ends_at_the_next_argument(name, text):
+    reply = read(name, f"<tool_call>{text}</tool_call>" if name == "glm" else f"<tool_call>{text}")
+    assert reply.values == [("tide", {"port": "Oban", "days": 3})]
+
+
+@pytest.mark.parametrize(
+    ("key", "is_forced"), [("port", False), ("unknown", False), ("days", True)]
+)
+def test_a_tag_that_cannot_be_the_next_argument_stays_in_the_value(key, is_forced):
+    value = f"Write\n<parameter={key}>\nfor it"
+    text = f"<tool_call><function=tide><parameter=port>\n{value}\n</parameter></function>"
+    assert read("qwen-xml", text, is_call_forced=is_forced).values == [("tide", {"port": value})]
+
+
+@pytest.mark.parametrize(
+    "members",
+    [
+        f'"name": "tide", "arguments": {ARGUMENTS}, "days": 3',
+        f'"arguments": {ARGUMENTS}, "days": 3, "name": "tide"',
+        f'"arguments": {ARGUMENTS}, "name": "tide", "days": 3',
+    ],
+)
+def test_a_key_after_the_arguments_is_not_lost(members):
+    reply = read("hermes", f"<tool_call>{{{members}}}</tool_call>")
+    assert reply == Reply("", "", [("tide", f'{ARGUMENTS}, "days": 3')])
+
+
+@pytest.mark.parametrize("label", ['"id": "a1"', '"type": "function"', '"name": "tide"'])
+def test_a_label_after_the_arguments_leaves_them_valid(label):
+    for members in (CALL[1:-1], f'"arguments": {ARGUMENTS}, "name": "tide"'):
+        assert read("hermes", f"<tool_call>{{{members}, {label}}}</tool_call>").values == OBAN
+
+
+@pytest.mark.parametrize(
+    ("written", "value"),
+    [
+        ('xml:lang:<|"|>a:b<|"|>', {"xml:lang": "a:b"}),
+        ("a:b:c:12,:d:true", {"a:b:c": 12, ":d": True}),
+        ("more:{tcp:80:[1],a:b:None}", {"more": {"tcp:80": [1], "a:b": None}}),
+        ('<|"|>a:b<|"|>:1,"c:d":2', {"a:b": 1, "c:d": 2}),
+    ],
+)
+def test_a_bare_key_may_hold_colons(written, value):
+    assert read("gemma-4", f"<|tool_call>call:tide{{{written}}}").values == [("tide", value)]
+
+
+@pytest.mark.parametrize("written", ["time:12:30", "port:tcp:80"])
+def test_a_colon_in_a_bare_value_does_not_make_a_key(written):
+    ((_, arguments),) = read("gemma-4", f"<|tool_call>call:tide{{{written}}}").calls
+    with pytest.raises(json.JSONDecodeError):
+        json.loads(arguments)
+
+
+NEXT_MESSAGE = "<|end|><|start|>assistant"
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        "<|channel|>commentary<|message|>",
+        "<|channel|>final <|constrain|>JSON<|message|>",
+        "<|channel|>commentary to=functions.tide <|constrain|>json<|message|>",
+        " to=functions.tide_table<|channel|>commentary json<|message|>",
+    ],
+)
+@pytest.mark.parametrize(
+    "message",
+    [
+        "",
+        "<|channel|>analysis<|message|>Hm.",
+        "<|channel|>commentary<|message|>Wait.",
+        f"<|channel|>commentary to=functions.tide<|message|>{ARGUMENTS}",
+    ],
+)
+def test_a_harmony_header_that_is_cut_adds_nothing(message, header):
+    expected = read("harmony", message)
+    rest = NEXT_MESSAGE + header if message else header
+    for size in range(2, len(rest) + 1):
+        assert read("harmony", message + rest[:size], is_cut=True) == expected, rest[:size]
+
+
+def test_cut_content_that_looks_like_a_header_is_kept():
+    assert read("harmony", "<|channel|>final<|message|>to", is_cut=True).content == "to"
+    assert read("harmony", "to", is_cut=True, start="content").content == "to"
+
+
 WHOLE_CALLS = {
     "hermes": '<tool_call>{"name": "tide", "arguments": {"port": "Oban Bay", "days": 12}}',
     "qwen-xml": "<tool_call><function=tide><parameter=port>Oban Bay</parameter>"

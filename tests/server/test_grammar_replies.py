@@ -221,3 +221,24 @@ def test_a_schema_starts_after_the_reasoning_that_a_template_opens(tmp_path):
     assert answer.reasoning == forced.reasoning == "Hm."
     jsonschema.validate(json.loads(answer.content), ANSWER)
     assert checked_calls(forced, MIXED)
+
+
+def test_json_cannot_continue_a_message_that_has_content(tmp_path):
+    folder = make_chat_checkpoint(tmp_path, template("Qwen-Qwen3-0.6B"))
+    with Engine(folder, plugins=[Script()], kv_cache_memory_bytes="32MiB") as engine:
+
+        def continued(text, script, **structure):
+            messages = [
+                {"role": "user", "content": "Tide?"},
+                {"role": "assistant", "content": text},
+            ]
+            params = saying(script, extra={"structured": structure})
+            return engine.chat(messages, params, continue_final_message=True)[0].content
+
+        for text in ('{"yes":', "<think>\nHm.\n</think>\n\n{"):
+            with pytest.raises(RequestError, match="start the JSON again") as caught:
+                continued(text, "1}", json=ANSWER)
+            assert caught.value.param == "continue_final_message"
+        answer = continued("<think>\nHm.\n</think>\n\n", '{"yes": 1}', json=ANSWER)
+        jsonschema.validate(json.loads(answer), ANSWER)
+        assert continued("It is ", "high", choice=["high", "low"]) == "high"

@@ -4,7 +4,7 @@ An implementation names only the arguments that it needs. Any plugin may put a p
 around any hook, but only the device itself answers `probe`, `init_device`, `ops`, `cache_cost`,
 `determine_memory` and `allocate_cache`.
 
-Every rank calls those from `environment` to `warm_up`, with a `config.model` that describes its
+Every rank calls the hooks from `environment` to `warm_up`, with a `config.model` that describes its
 own share. Ranks compute together, so each must run the same made-up steps as the others.
 
 A `BedplateError` raised in a hook reaches the user as it is; any other exception, or an answer
@@ -113,7 +113,7 @@ def bedplate_wrap_graph(config: Config, device: Device, runner: Runner) -> Runne
 
     Called once for a model, after its weights load and before memory is measured, so whatever is
     allocated here is counted. There is no cache yet: it arrives by `Runner.bind`. Each plugin gets
-    the one before's result: the device first, then the named runners, then add-ons. A pluggy
+    the previous result: the device first, then the named runners, then add-ons. A pluggy
     wrapper receives that from its `yield`. Honour `enforce_eager`; leave compiling to
     `bedplate_warm_up`.
     """

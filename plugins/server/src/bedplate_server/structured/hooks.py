@@ -34,8 +34,16 @@ def bedplate_logits_processor(
     from bedplate_server.structured.grammar import write_grammar
     from bedplate_server.structured.matchers import new_matcher
     from bedplate_server.structured.processor import GrammarProcessor
+    from bedplate_server.structured.structures import JsonStructure, read_structure
     from bedplate_server.structured.vocabulary import index_vocabulary
 
+    is_continued = wanted is not None and reply and reply.is_prefilled and not is_forced
+    if is_continued and isinstance(read_structure(wanted), JsonStructure):
+        raise RequestError(
+            "JSON output cannot continue an assistant's message, since its grammar would start "
+            "the JSON again after that text. Leave out the message, or the JSON format.",
+            "continue_final_message",
+        )
     if reply and not _has_parts(reply):
         reply = None
     vocabulary = index_vocabulary(sequence.tokenizer, reply)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import ast
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from functools import partial
 
@@ -22,11 +22,12 @@ _IN_STRING = re.compile(r'["\\\x00-\x1f]')
 # The last ones cannot stand between JSON's values, and start the tags that end a call.
 _IN_CONTAINER = re.compile(rf'["{{}}\[\]<`{ANY_MARKER}]')
 _AFTER_BARE_WORD = re.compile(rf'["{{}}\[\],:<{ANY_MARKER}]')
+_AFTER_KEY_AND_WORD = re.compile(rf'["{{}}\[\],<{ANY_MARKER}]')
 _MARKER = re.compile(f"[{ANY_MARKER}]")
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 _TYPES_BY_INITIAL = {"{": "object", "[": "array", "t": "boolean", "f": "boolean", "n": "null"}
 
-_to_json = partial(json.dumps, ensure_ascii=False)
+to_json = partial(json.dumps, ensure_ascii=False)
 
 
 def pass_json(cursor: Cursor, sink: Sink) -> Reading[None]:
@@ -70,12 +71,12 @@ def _pass_string(cursor: Cursor, sink: Sink) -> Reading[None]:
 
 
 def _escape(text: str) -> str:
-    return _to_json(text)[1:-1]
+    return to_json(text)[1:-1]
 
 
-def pass_quoted(cursor: Cursor, sink: Sink, quote: str) -> Reading[None]:
+def pass_quoted(cursor: Cursor, sink: Sink, quote: str, tool: Tool) -> Reading[None]:
     """Pass on an object that has bare keys, and `quote` around raw strings."""
-    depth = 0
+    depth, previous = 0, ""
     while character := (yield from cursor.next_visible()):
         if (yield from cursor.take(quote)):
             sink('"')
@@ -83,16 +84,32 @@ def pass_quoted(cursor: Cursor, sink: Sink, quote: str) -> Reading[None]:
                 sink('"')
         elif character == '"':
             yield from _pass_string(cursor, sink)
-        elif character in "{}[],:":
+        elif character in "{}[]," or (character == ":" and previous not in ("{", ",")):
             depth += (character in "{[") - (character in "}]")
             sink(cursor.advance() + " " * (character in ",:"))
             if not depth:
                 return
-        elif word := (yield from cursor.read(_AFTER_BARE_WORD)).strip():
-            is_key = (yield from cursor.peek()) == ":"
-            sink(_to_json(word) if is_key else _PYTHON_WORDS.get(word, word))
+        elif text := (yield from cursor.read(_AFTER_KEY_AND_WORD)).strip():
+            sink(_bare_as_json(text, _listed_keys(tool) if depth == 1 else ()))
         else:
             return
+        previous = character
+
+
+def _bare_as_json(text: str, listed: Collection[str]) -> str:
+    """Return the JSON for `key:`, `key:word` or `word`. A key may hold colons itself."""
+    key, colon, word = text.rpartition(":")
+    first, _, rest = key.partition(":")
+    if word and rest and key not in listed and (first in listed or rest.strip()[:1].isdigit()):
+        # As in `time:12:30`, the colon is a malformed value's, which must not become valid.
+        key, _, word = text.partition(":")
+    word = _PYTHON_WORDS.get(word.strip(), word.strip())
+    return f"{to_json(key.strip())}: {word}" if colon else word
+
+
+def _listed_keys(tool: Tool) -> Collection[str]:
+    properties = tool.parameters.get("properties")
+    return properties if isinstance(properties, Mapping) else ()
 
 
 def _pass_raw(cursor: Cursor, sink: Sink, end: str) -> Reading[bool]:
@@ -103,10 +120,29 @@ def _pass_raw(cursor: Cursor, sink: Sink, end: str) -> Reading[bool]:
     return False
 
 
-def pass_tagged(cursor: Cursor, sink: Sink, pattern: str, tail: str, tool: Tool) -> Reading[None]:
-    """Pass on arguments that are each written as `pattern`, and which `tail` follows."""
+def pass_tagged(
+    cursor: Cursor, sink: Sink, pattern: str, tail: str, tool: Tool, *, is_held: bool
+) -> Reading[None]:
+    """Pass on arguments that are each written as `pattern`, and which `tail` follows.
+
+    `is_held` says that a grammar made the model close each value, so no tag is missing.
+    """
     opening, *middles, closing = split_pattern(pattern)[::2]
-    separator = ""
+    listed, seen = _listed_keys(tool), set[str]()
+    key_end = any_initial(middles[0].strip(), opening.strip(), "\n")
+
+    def match_next() -> Reading[bool]:
+        """Return whether the opening of another of the tool's arguments comes next."""
+        is_near = not is_held and (yield from cursor.peek()) == opening.strip()[0]
+        if not (is_near and (yield from cursor.match(opening))):
+            return False
+        key = (yield from cursor.read(key_end)).strip()
+        is_known = key in listed or not listed or bool(tool.types_of(key))
+        return is_known and key not in seen and (yield from cursor.match(middles[0]))
+
+    pass_value = partial(
+        _pass_value, cursor, opening=opening, closing=closing, tail=tail, match_next=match_next
+    )
     sink("{")
     while (yield from cursor.match(opening)):
         fields = []
@@ -116,12 +152,11 @@ def pass_tagged(cursor: Cursor, sink: Sink, pattern: str, tail: str, tool: Tool)
                 return
         yield from cursor.take(middles[-1][len(middles[-1].rstrip()) :])
         key, *is_string = fields
-        sink(f"{separator}{_to_json(key)}: ")
-        separator = ", "
+        sink(f"{', ' if seen else ''}{to_json(key)}: ")
+        seen.add(key)
         types = tool.types_of(key)
         if is_string:
             types = frozenset(["string"] if is_string == ["true"] else [])
-        pass_value = partial(_pass_value, cursor, opening=opening, closing=closing, tail=tail)
         if types == {"string"}:
             sink('"')
             if not (yield from pass_value(lambda text: sink(_escape(text)))):
@@ -137,11 +172,22 @@ def pass_tagged(cursor: Cursor, sink: Sink, pattern: str, tail: str, tool: Tool)
 
 
 def _pass_value(
-    cursor: Cursor, sink: Sink, *, opening: str, closing: str, tail: str
+    cursor: Cursor,
+    sink: Sink,
+    *,
+    opening: str,
+    closing: str,
+    tail: str,
+    match_next: Callable[[], Reading[bool]],
 ) -> Reading[bool]:
-    """A value may hold its own closing tag, so that counts only before `opening` or `tail`."""
+    """Pass on a value, and return whether it ended.
+
+    A value may hold its own closing tag, so that counts only before `opening` or `tail`. If the
+    model leaves the tag out, the value ends with the call or at the next argument.
+    """
     padding, tag = closing[: len(closing) - len(closing.lstrip())], closing.strip()
-    stop = any_initial(padding, tag, tail.strip())
+    gap = padding or closing[len(closing.rstrip()) :]
+    stop = any_initial(gap, tag, tail.strip(), opening.strip())
     while (yield from cursor.until(stop, sink)):
         start = cursor.at
         yield from cursor.take(padding)
@@ -151,10 +197,15 @@ def _pass_value(
                     return True
             if (yield from cursor.sees_end()):
                 return True
-        elif (yield from _ends_call(cursor, tail)):  # The model left the tag out.
+        elif (yield from _ends_call(cursor, tail)):
             cursor.at = start
             return True
         cursor.at = start
+        yield from cursor.take(gap)
+        has_ended = yield from match_next()
+        cursor.at = start
+        if has_ended:
+            return True
         sink(cursor.advance())
     return False
 
@@ -183,5 +234,5 @@ def _as_json(text: str, types: Collection[str]) -> str:
     if type(value) is int:
         kinds.add("integer")
     if isinstance(value, str) or ("string" in types and kinds.isdisjoint(types)):
-        return _to_json(text)
+        return to_json(text)
     return written

@@ -6,7 +6,13 @@ import re
 from collections.abc import Callable, Mapping
 from functools import partial
 
-from bedplate.builtin.chat.reply.arguments import pass_json, pass_quoted, pass_tagged, read_string
+from bedplate.builtin.chat.reply.arguments import (
+    pass_json,
+    pass_quoted,
+    pass_tagged,
+    read_string,
+    to_json,
+)
 from bedplate.builtin.chat.reply.cursor import Cursor, Reading, Sink
 from bedplate.plugin import CallSyntax, Tool, split_pattern
 
@@ -15,9 +21,10 @@ _LABEL_KEYS = ("type", "id", "tool_call_id")
 
 
 class CallReader:
-    """Text becomes a call once a known tool is named and its arguments begin.
+    """Reads calls in one syntax, and passes on their arguments as JSON text.
 
-    Until then nothing is passed on, so what is no call can still be content.
+    Text becomes a call once a known tool is named and its arguments begin. Until then nothing is
+    passed on, so text that is not a call can still be content.
     """
 
     def __init__(
@@ -26,12 +33,15 @@ class CallReader:
         syntax: CallSyntax,
         tools: Mapping[str, Tool],
         open_call: Callable[[str], Sink],
+        *,
+        is_forced: bool,
     ) -> None:
         """`tools` has the longest names first. `open_call` returns a sink for the arguments."""
         self._cursor = cursor
         self._syntax = syntax
         self._tools = tools
         self._open_call = open_call
+        self._is_forced = is_forced
         self._before, self._after = syntax.around.split("$calls")
         *self._head, self._body, self._tail = split_pattern(syntax.call)
         self.opening = (self._before + self._head[0]).strip()
@@ -87,9 +97,12 @@ class CallReader:
             self._open_call(tool.name)("{}")
         elif syntax.parameter:
             sink = self._open_call(tool.name)
-            yield from pass_tagged(cursor, sink, syntax.parameter, self._tail, tool)
+            is_held = self._is_forced or tool.is_strict
+            yield from pass_tagged(
+                cursor, sink, syntax.parameter, self._tail, tool, is_held=is_held
+            )
         elif syntax.quote:
-            yield from pass_quoted(cursor, self._open_call(tool.name), syntax.quote)
+            yield from pass_quoted(cursor, self._open_call(tool.name), syntax.quote, tool)
         else:
             yield from pass_json(cursor, self._open_call(tool.name))
         return True
@@ -101,6 +114,7 @@ class CallReader:
             return False
         name: str | None = None
         early: list[str] = []
+        sink: Sink | None = None  # where the arguments went, once they have begun
         is_open = has_unread = False
         while (key := (yield from read_string(cursor))) and (yield from cursor.match(":")):
             is_arguments = key in (syntax.arguments_key, "arguments", "parameters")
@@ -109,17 +123,25 @@ class CallReader:
                 if name is None or name not in self._tools:
                     return False
                 if is_open := bool(early):
-                    self._open_call(name)("".join(early))
-            elif is_arguments and not (is_open or early):
+                    sink = self._open_call(name)
+                    sink("".join(early))
+            elif is_arguments and sink is None:
                 open_sink = partial(self._open_call, name) if name else lambda: early.append
-                if not (yield from self._read_json_arguments(open_sink)):
+                if not (sink := (yield from self._read_json_arguments(open_sink))):
                     return False
                 is_open = name is not None
-            elif self.opening or is_open or key == "type":
+            elif not (self.opening or is_open or key == "type"):
+                return False  # With no marker before it, this is an answer in JSON.
+            elif key == syntax.name_key and (yield from cursor.match(to_json(name))):
+                pass  # The name is only repeated.
+            elif sink and key not in _LABEL_KEYS:
+                # The model may have closed the arguments too early. Without this key they would
+                # be valid but wrong, so it joins them as it was written.
+                sink(f", {to_json(key)}: ")
+                yield from pass_json(cursor, sink)
+            else:
                 has_unread |= key not in _LABEL_KEYS
                 yield from pass_json(cursor, lambda text: None)
-            else:
-                return False  # With no marker before it, this is an answer in JSON.
             yield from cursor.match(",")
         # Another key may hold what the model meant as arguments, and then they are not `{}`.
         is_bare = self.opening and not (is_open or has_unread)
@@ -128,14 +150,13 @@ class CallReader:
             return True
         return is_open
 
-    def _read_json_arguments(self, open_sink: Callable[[], Sink]) -> Reading[bool]:
-        cursor = self._cursor
+    def _read_json_arguments(self, open_sink: Callable[[], Sink]) -> Reading[Sink | None]:
+        """Pass the arguments to a new sink and return it, or None if they are not an object."""
+        cursor, sink = self._cursor, None
         if (yield from cursor.sees("{")):
-            yield from pass_json(cursor, open_sink())
+            yield from pass_json(cursor, sink := open_sink())
         elif (yield from cursor.match("null")):
-            open_sink()("{}")
+            (sink := open_sink())("{}")
         elif (text := (yield from read_string(cursor))) and text.lstrip().startswith("{"):
-            open_sink()(text)  # as OpenAI's API has them
-        else:
-            return False
-        return True
+            (sink := open_sink())(text)  # as OpenAI's API has them
+        return sink

@@ -31,6 +31,8 @@ class Cursor:
         self.is_over = False
         self.is_cut = False
         """The text was ended by a limit or a stop, and not by the model."""
+        self.has_run_out = False
+        """Set when the text ends in what could have become a literal that was sought."""
         self._spellings = spellings
 
     def peek(self) -> Reading[str]:
@@ -69,7 +71,10 @@ class Cursor:
     def take(self, literal: str) -> Reading[bool]:
         """Consume exactly `literal`, if it comes next."""
         while (ahead := self.text[self.at : self.at + len(literal)]) != literal:
-            if self.is_over or not literal.startswith(ahead):
+            if not literal.startswith(ahead):
+                return False
+            if self.is_over:
+                self.has_run_out = True
                 return False
             yield
         self.at += len(literal)

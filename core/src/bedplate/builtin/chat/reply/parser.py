@@ -49,9 +49,17 @@ class ReplyParser:
         # An ordinary tag in mid-answer is one that the model is writing about.
         self._may_reason_later = reasoning.lstrip().startswith(tuple(specials))
         self._wrappers = [split_pattern(self._mark(pattern)) for pattern in spec.format.content]
+        # In a format with no bare content, such as Harmony, each message starts with a header.
+        self._has_headers = "$content" not in spec.format.content
         tools = {tool.name: tool for tool in sorted(spec.tools, key=lambda tool: -len(tool.name))}
         self._readers = [
-            CallReader(self._cursor, self._mark_syntax(syntax), tools, self._open_call)
+            CallReader(
+                self._cursor,
+                self._mark_syntax(syntax),
+                tools,
+                self._open_call,
+                is_forced=spec.is_call_forced,
+            )
             for syntax in (spec.format.calls if tools else ())
         ]
         self._reading = self._read()
@@ -93,6 +101,7 @@ class ReplyParser:
         openings += [self._opens_reasoning.strip()] if self._may_reason_later else []
         closing = ""
         is_boundary = True  # at the start, or just after some structure
+        is_between = self._spec.start != "content"  # at a boundary that is in no message
         while not self.is_done:
             if is_boundary:
                 start = cursor.at
@@ -102,15 +111,16 @@ class ReplyParser:
                 break
             if not (yield from cursor.peek()):
                 break
-            if closing and (yield from cursor.match(closing)):
-                closing, is_boundary = "", True
+            cursor.has_run_out = False
+            if closing and (yield from self._match_closing(closing)):
+                closing, is_boundary, is_between = "", True, True
             elif (yield from self._read_structure(is_boundary)):
-                is_boundary = True
+                is_boundary = is_between = True
             elif is_boundary and (found := (yield from self._open_content())) is not None:
-                closing = found
-            else:
+                closing, is_between = found, False
+            elif not (is_between and (yield from self._skip_between_messages())):
                 content.add(cursor.advance())
-                is_boundary = False
+                is_boundary = is_between = False
                 continue
             content.follow_structure()
         content.finish()
@@ -136,11 +146,30 @@ class ReplyParser:
         stop = any_initial(closing)
         self.is_reasoning = True
         while (yield from cursor.until(stop, self._reasoning.add)):
-            if (yield from cursor.match(closing)):
+            if (yield from self._match_closing(closing)):
                 break
             self._reasoning.add(cursor.advance())
         self.is_reasoning = False
         self._content.follow_structure()
+
+    def _match_closing(self, closing: str) -> Reading[bool]:
+        """Consume the end of a message, which may hold the start of the next one's header."""
+        self._cursor.has_run_out = False
+        return (yield from self._cursor.match(closing)) or self._skip_cut_header()
+
+    def _skip_between_messages(self) -> Reading[bool]:
+        """Consume the closing that follows a call, or a header that the reply was cut in."""
+        for *_, closing in self._wrappers if self._has_headers else ():
+            if closing.strip() and (yield from self._cursor.match(closing)):
+                return True
+        return self._skip_cut_header()
+
+    def _skip_cut_header(self) -> bool:
+        """Consume the rest of a cut reply, if it ended in the header that was just sought."""
+        cursor = self._cursor
+        if is_header := self._has_headers and cursor.is_cut and cursor.has_run_out:
+            cursor.at = len(cursor.text)
+        return is_header
 
     def _open_content(self) -> Reading[str | None]:
         """Skip the header before some content and return its closing, or None if there is none."""
