@@ -23,8 +23,10 @@ def pytest_configure(config):
             kernels.make_default(option, value)
 
 
-def pytest_collection_finish():
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_call():
     # Sleeps and swaps collect garbage, which is quick once the libraries' objects are left out.
+    gc.collect()
     gc.freeze()
 
 

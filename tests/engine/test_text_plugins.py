@@ -79,3 +79,8 @@ def test_a_damaged_file_is_the_models_fault_and_not_a_plugins(tmp_path, family, 
     (make_checkpoint(tmp_path, family) / name).write_bytes(b"\xff")
     with pytest.raises(ModelError, match=name):
         Engine(tmp_path)
+
+
+def test_without_the_built_in_models_the_error_names_their_plugin(llama):
+    with pytest.raises(SettingsError, match=r"'builtin-models'.*disabled_plugins"):
+        Engine(llama, disabled_plugins="builtin-models")

@@ -92,6 +92,7 @@ _CONFIGS = {
     "bert": _ENCODER,
     "roberta": _ENCODER,
     "xlm-roberta": _ENCODER,
+    "arcee": _DECODER,
     "llama": _DECODER,
     "mistral": _DECODER | {"sliding_window": 24},
     "qwen2": _DECODER,

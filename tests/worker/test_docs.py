@@ -72,5 +72,6 @@ def test_the_example_model_computes_what_it_should(tmp_path):
     heads = (hidden @ qkv.T)[None].chunk(3, dim=-1)
     hidden = hidden + functional.scaled_dot_product_attention(*heads, is_causal=True)[0]
     expected = functional.rms_norm(hidden, [16], norm, eps=1e-6) @ table.T
-    with Engine(tmp_path, plugins=[ReferenceDevice(), *examples(MODELS, "attender")]) as engine:
+    _, attender = examples(MODELS, "arcee", "attender")
+    with Engine(tmp_path, plugins=[ReferenceDevice(), attender]) as engine:
         torch.testing.assert_close(engine.logits(token_ids), expected)

@@ -1,4 +1,4 @@
-"""From a checkpoint's files to weights on the device."""
+"""Loads a checkpoint's tensors into weights on the device."""
 
 from __future__ import annotations
 
@@ -13,7 +13,13 @@ from torch import Tensor
 from bedplate.checkpoint.headers import FLOAT_DTYPES, MappedReader, StoredTensor, list_tensors
 from bedplate.checkpoint.manifest import read_manifest
 from bedplate.checkpoint.saved import ShardReader
-from bedplate.modeling.sharding import rank_in_replica, saved_name, weights_of_rank, whole_config
+from bedplate.modeling.sharding import (
+    rank_in_replica,
+    saved_name,
+    take_shard,
+    weights_of_rank,
+    whole_config,
+)
 from bedplate.plugin import (
     Config,
     Model,
@@ -32,11 +38,16 @@ Packer: TypeAlias = Callable[[WeightSpec], Any]
 _Reader: TypeAlias = Callable[[WeightSpec], Tensor]
 _TASK = "Loading weights"
 
+PLAIN = "plain"
+EQUALISED = "equalised"
+COMMON_SCHEMES = (PLAIN, "row-scaled", EQUALISED)
+"""The schemes of saved weights that any device can load."""
+
 
 def open_checkpoint(
     folder: Path, model_class: type[Model], config: Config, ops: Ops, progress: Progress
 ) -> Packer:
-    """Check the whole checkpoint, so that a fault shows before any weight is packed."""
+    """Return a packer of this rank's weights, having first checked the whole checkpoint."""
     ours = [spec for spec in weights_of_rank(model_class, config) if spec.compute is None]
     is_narrowed = config.dtype == "float16" != config.model.dtype
 
@@ -56,17 +67,19 @@ def open_checkpoint(
         name = model_class.source_name(tensor.name, config.model.whole)
         if name is not None and stored.setdefault(name, tensor) is not tensor:
             _check_duplicate(stored[name], tensor, reader)
-    _check_sources(folder, model_class.weight_specs(whole_config(config)), stored)
+    whole = {spec.name: spec for spec in model_class.weight_specs(whole_config(config))}
+    _check_sources(folder, whole.values(), stored)
 
     def read(spec: WeightSpec) -> Tensor:
-        return _assemble(spec, stored, reader)
+        values = _assemble(whole[saved_name(spec.name, config)], stored, reader)
+        return take_shard(values, spec.sharding, config).contiguous()
 
     final = balance(read) or read
     return lambda spec: ops.pack(spec, final(spec))
 
 
 def fill_weights(weights: Mapping[str, Weight], pack: Packer, ops: Ops, progress: Progress) -> None:
-    """Give each weight its data, one at a time, or none of them. Progress counts values."""
+    """Give each weight its data, one at a time. On failure, no weight keeps any."""
     done, total = 0, sum(math.prod(weight.spec.shape) for weight in weights.values())
     progress(_TASK, done, total)
     try:
@@ -82,12 +95,13 @@ def fill_weights(weights: Mapping[str, Weight], pack: Packer, ops: Ops, progress
 
 
 def drop_weights(weights: Iterable[Weight]) -> None:
-    """Free the memory now, whoever still holds the model."""
+    """Free the weights' data at once, even if something still refers to the model."""
     for weight in weights:
         weight.data = None
 
 
 def _assemble(spec: WeightSpec, stored: Mapping[str, StoredTensor], reader: MappedReader) -> Tensor:
+    """Return a whole weight's values, made from the stored tensors as its spec says."""
     parts = []
     for source in spec.sources:
         part = reader.read(stored[source.name])
@@ -95,11 +109,13 @@ def _assemble(spec: WeightSpec, stored: Mapping[str, StoredTensor], reader: Mapp
     if len({part.shape[1:] for part in parts}) > 1:
         parts = [part.flatten() for part in parts]
     stacked = parts[0] if len(parts) == 1 else torch.cat(parts)
-    return (spec.arrange(stacked) if spec.arrange else stacked).reshape(spec.shape).contiguous()
+    if spec.row_order is not None:
+        stacked = stacked[list(spec.row_order)]
+    return (spec.arrange(stacked) if spec.arrange else stacked).reshape(spec.shape)
 
 
 def _check_duplicate(first: StoredTensor, second: StoredTensor, reader: MappedReader) -> None:
-    """Many tied models store their embedding again as the head, which is harmless if they agree."""
+    """Refuse two copies of a weight that differ. Many tied models store their embedding twice."""
     _check_dtype(first)
     _check_dtype(second)
     if not torch.equal(reader.read(first), reader.read(second)):
@@ -110,8 +126,9 @@ def _check_duplicate(first: StoredTensor, second: StoredTensor, reader: MappedRe
 
 
 def _check_sources(
-    folder: Path, specs: Sequence[WeightSpec], stored: Mapping[str, StoredTensor]
+    folder: Path, specs: Iterable[WeightSpec], stored: Mapping[str, StoredTensor]
 ) -> None:
+    """Refuse a tensor that is missing, unused, or of the wrong shape or type."""
     shapes = {source.name: source.shape for spec in specs for source in spec.sources}
     advice = "Check that config.json and the weights belong to the same model."
     if missing := [name for name in shapes if name not in stored]:
@@ -144,20 +161,15 @@ def _and_more(culprits: Sequence[object]) -> str:
     return f" and {len(culprits) - 1} more" if len(culprits) > 1 else ""
 
 
-PLAIN = "plain"
-EQUALISED = "equalised"
-COMMON_SCHEMES = (PLAIN, "row-scaled", EQUALISED)
-"""Those that any device can load."""
-
-
 def export_weight(ops: Ops, weight: Weight) -> PortableWeight:
+    """Return a weight as host tensors, from which `import_weight` makes it again exactly."""
     return ops.export(weight) or PortableWeight(
         scheme=PLAIN, tensors={"weight": ops.unpack(weight)}
     )
 
 
 def import_weight(ops: Ops, spec: WeightSpec, portable: PortableWeight) -> Any:
-    """Return it in the device's form: as it is if the device can, else packed from its values."""
+    """Return a saved weight in the device's form: adopted if it can be, or else packed anew."""
     try:
         adopted = None if portable.scheme == PLAIN else ops.adopt(spec, portable)
         values = values_of(spec, portable) if adopted is None else None

@@ -50,11 +50,14 @@ class Hooks:
     def __init__(self, plugins: Sequence[Plugin], *, wrappers: bool = True) -> None:
         self.plugins = plugins
         manager = new_manager()
-        for plugin in plugins:
-            for name, impl in () if plugin.error else plugin.impls:
-                if wrappers or not impl.wrapper:
-                    guard = Guard(plugin, getattr(manager.hook, name), impl)
-                    manager.register(SimpleNamespace(guarded=guard.as_hookimpl()))
+        guards = [
+            Guard(plugin, getattr(manager.hook, name), impl).as_hookimpl()
+            for plugin in plugins
+            for name, impl in plugin.impls
+            if not plugin.error and (wrappers or not impl.wrapper)
+        ]
+        # As one object, which is much quicker. pluggy registers its members in order of name.
+        manager.register(SimpleNamespace(**{f"g{n:06}": each for n, each in enumerate(guards)}))
         # Registered last, so that it is asked after any plugin's `trylast` implementation.
         manager.register(defaults)
         self._hook = manager.hook

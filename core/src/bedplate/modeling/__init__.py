@@ -1,5 +1,49 @@
-"""Public parts for writing a model. Importing it does not import torch."""
+"""Parts for writing a model: config readers, weight lists, blocks and the decoder.
 
+Importing it does not import torch. Only the names exported here are public.
+"""
+
+from bedplate.modeling.config import (
+    MAX_LAYERS,
+    read_activation,
+    read_architecture,
+    read_decoder_spec,
+    read_dtype,
+    refuse_unimplemented,
+)
+from bedplate.modeling.decoder import Decoder, DecoderLayer
 from bedplate.modeling.fields import Fields, read_json, read_json_value
+from bedplate.modeling.layers import (
+    Attention,
+    Experts,
+    GatedMlp,
+    LayerContext,
+    LayerNorm,
+    Linear,
+    RmsNorm,
+)
+from bedplate.modeling.rope import read_rope
+from bedplate.modeling.weights import WeightList
 
-__all__ = ["Fields", "read_json", "read_json_value"]
+__all__ = [
+    "MAX_LAYERS",
+    "Attention",
+    "Decoder",
+    "DecoderLayer",
+    "Experts",
+    "Fields",
+    "GatedMlp",
+    "LayerContext",
+    "LayerNorm",
+    "Linear",
+    "RmsNorm",
+    "WeightList",
+    "read_activation",
+    "read_architecture",
+    "read_decoder_spec",
+    "read_dtype",
+    "read_json",
+    "read_json_value",
+    "read_rope",
+    "refuse_unimplemented",
+]

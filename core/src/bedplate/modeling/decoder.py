@@ -1,99 +1,85 @@
-"""The decoder that most families are. They differ in their configs and their weights' names."""
+"""The pre-norm decoder that most families are variants of."""
 
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from bedplate.modeling.layers import (
-    Attention,
-    Block,
-    GatedDeltaNet,
-    LatentAttention,
-    Mamba2,
-    Mixture,
-    Mlp,
-    rms_norm,
-)
+from bedplate.modeling.layers import LayerContext, RmsNorm, rms_norm
 from bedplate.modeling.rope import rotary_table_spec
-from bedplate.modeling.sharding import layer_range
-from bedplate.modeling.weights import (
-    STORED_HEAD,
-    LayerWeights,
-    layer_weights,
-    norm_specs,
-    vocabulary_specs,
-)
-from bedplate.plugin import (
-    AttentionSpec,
-    Batch,
-    Config,
-    GatedDeltaSpec,
-    LatentAttentionSpec,
-    Layer,
-    LayerSpec,
-    Mamba2Spec,
-    Model,
-    ModelSpec,
-    Ops,
-    Weight,
-    WeightSpec,
-)
+from bedplate.modeling.weights import STORED_HEAD, WeightList
+from bedplate.plugin import Batch, Config, Layer, Model, ModelSpec, WeightSpec
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 _STORED_EMBEDDING = "model.embed_tokens.weight"
-_MIXERS: Mapping[type[LayerSpec], type[Block]] = {
-    AttentionSpec: Attention,
-    LatentAttentionSpec: LatentAttention,
-    GatedDeltaSpec: GatedDeltaNet,
-    Mamba2Spec: Mamba2,
-}
 
 
-@dataclass(frozen=True, kw_only=True, eq=False)
-class DecoderLayer(Block):
-    attention_norm: Weight
-    mix: Layer
-    mlp_norm: Weight
-    mlp: Callable[[Tensor], Tensor]
-    residual_scale: float = 1
+class DecoderLayer:
+    """Attention and then an MLP, each after an RMS norm and added to the residual stream.
+
+    `attention` may be any block that mixes tokens, such as a recurrent one. Both blocks' outputs
+    are summed over the tensor ranks, and multiplied by `residual_scale`.
+    """
+
+    @staticmethod
+    def list_weights(weights: WeightList, model: ModelSpec) -> None:
+        """List the two norms."""
+        weights.norm("attention_norm", "input_layernorm", model.hidden_size)
+        weights.norm("mlp_norm", "post_attention_layernorm", model.hidden_size)
+
+    def __init__(
+        self,
+        layer: LayerContext,
+        attention: Layer,
+        mlp: Callable[[Tensor], Tensor],
+        *,
+        residual_scale: float = 1,
+    ) -> None:
+        self._ops, self._residual_scale = layer.ops, residual_scale
+        self._attention_norm, self._attention = RmsNorm(layer, "attention_norm"), attention
+        self._mlp_norm, self._mlp = RmsNorm(layer, "mlp_norm"), mlp
 
     def __call__(self, hidden: Tensor, batch: Batch, layer_cache: Any) -> Tensor:
-        mixed = self.mix(self.normalise(hidden, self.attention_norm), batch, layer_cache)
-        hidden = self._add(hidden, mixed)
-        return self._add(hidden, self.mlp(self.normalise(hidden, self.mlp_norm)))
+        attended = self._attention(self._attention_norm(hidden), batch, layer_cache)
+        hidden = self._add(hidden, attended)
+        return self._add(hidden, self._mlp(self._mlp_norm(hidden)))
 
-    def _add(self, hidden: Tensor, change: Tensor) -> Tensor:
-        ops = self.ops
-        return ops.add(hidden, _scaled(ops, ops.all_reduce(change), self.residual_scale))
+    def _add(self, hidden: Tensor, output: Tensor) -> Tensor:
+        output = self._ops.all_reduce(output)
+        if self._residual_scale != 1:
+            output = self._ops.scale(output, self._residual_scale)
+        return self._ops.add(hidden, output)
 
 
 class Decoder(Model):
-    """It reads `embedding_scale`, `residual_scale` and `logits_scale` in `details`, if there."""
+    """A model with an embedding, layers, a final RMS norm and a head, stored under Llama's names.
+
+    A family supplies `read_spec`, `list_layer_weights` and `make_layer`.
+    """
 
     is_divisible = True
 
     @classmethod
     @abstractmethod
-    def block_weights(cls, layer: LayerWeights) -> Iterable[WeightSpec]:
-        """List a layer's weights, but for the two norms that every layer has."""
+    def list_layer_weights(cls, weights: WeightList, model: ModelSpec, index: int) -> None:
+        """Add one layer's weights. Names in the checkpoint are relative to `model.layers.N.`."""
+
+    @abstractmethod
+    def make_layer(self, layer: LayerContext) -> Layer:
+        """Build one layer. It must take every weight that `list_layer_weights` listed."""
 
     @classmethod
     def weight_specs(cls, config: Config) -> Sequence[WeightSpec]:
-        spec = config.model
-        found = list(vocabulary_specs(spec, _STORED_EMBEDDING))
-        if spec.rope:
-            found.append(rotary_table_spec(spec.rope, config.max_model_len))
-        for index in range(len(spec.layers)):
-            layer = LayerWeights(spec, index)
-            found += layer.norm("attention_norm", "input_layernorm", spec.hidden_size)
-            found += layer.norm("mlp_norm", "post_attention_layernorm", spec.hidden_size)
-            found += cls.block_weights(layer)
-        return [*found, *norm_specs("final_norm", "model.norm", spec.hidden_size)]
+        model, outer, inner = config.model, WeightList(), WeightList()
+        outer.vocabulary(model, _STORED_EMBEDDING)
+        tables = [rotary_table_spec(model.rope, config.max_model_len)] if model.rope else []
+        for index in range(len(model.layers)):
+            cls.list_layer_weights(inner.layer(index, f"model.layers.{index}."), model, index)
+        inner.norm("final_norm", "model.norm", model.hidden_size)
+        return [*outer.specs, *tables, *inner.specs]
 
     @classmethod
     def source_name(cls, stored_name: str, spec: ModelSpec) -> str | None:
@@ -107,33 +93,10 @@ class Decoder(Model):
         return stored_name if stored_name.startswith(("model.", "lm_head.")) else None
 
     def build_layer(self, index: int) -> Layer:
-        spec = self.config.model
-        parts: dict[str, Any] = {
-            "ops": self.ops,
-            "activation": spec.activation,
-            "norm_eps": spec.norm_eps,
-            "spec": spec.layers[index],
-            "whole_spec": spec.whole.layers[layer_range(self.config)[index]],
-            "tensor_rank": self.config.placement.tensor_rank,
-            "experts": spec.experts,
-            "residual_scale": spec.details.get("residual_scale", 1),
-            "rotary_table": self.weights.get("rotary_table"),
-            **layer_weights(self.weights, index),
-        }
-        dense = Mlp.pick(parts) if "gate_up" in parts else None
-        parts["mlp"] = Mixture.pick({**parts, "shared": dense}) if "router" in parts else dense
-        parts["mix"] = _MIXERS[type(spec.layers[index])].pick(parts)
-        return DecoderLayer.pick(parts)
+        return LayerContext(self, index).build(self.make_layer)
 
     def embed(self, batch: Batch) -> Tensor:
-        scale = self.config.model.details.get("embedding_scale", 1)
-        return _scaled(self.ops, self.embed_tokens(batch), scale)
+        return self.embed_tokens(batch)
 
     def final_norm(self, hidden: Tensor) -> Tensor:
-        spec = self.config.model
-        normed = rms_norm(self.ops, hidden, self.weights["final_norm"], spec.norm_eps)
-        return _scaled(self.ops, normed, spec.details.get("logits_scale", 1))
-
-
-def _scaled(ops: Ops, x: Tensor, factor: float) -> Tensor:
-    return x if factor == 1 else ops.scale(x, factor)
+        return rms_norm(self.ops, hidden, self.weights["final_norm"], self.config.model.norm_eps)

@@ -11,7 +11,7 @@ from typing import Any
 from bedplate.plugin import ModelError, UnsupportedError
 
 LARGEST_COUNT = 2**24
-"""Beyond any real dimension, and the last position that float32 tells from its neighbours."""
+"""Larger than any real dimension. Above it, float32 cannot tell neighbouring positions apart."""
 _LARGEST_NUMBER = 1e30
 
 
@@ -24,6 +24,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_json_value(path: Path) -> Any:
+    """Return any JSON value that the file holds. Raise as `read_json` does."""
     try:
         return json.loads(path.read_bytes())
     except OSError as error:
@@ -37,7 +38,10 @@ def read_json_value(path: Path) -> Any:
 
 
 class Fields:
-    """One JSON object. A null counts as missing, and a key with no default is required."""
+    """Reads a JSON object's values by type. An error names the file, the key and its value.
+
+    A null counts as missing, and a key with no default is required.
+    """
 
     def __init__(self, raw: Mapping[str, Any], prefix: str = "", file: str = "config.json") -> None:
         self.raw = raw
@@ -48,7 +52,7 @@ class Fields:
         return self.raw.get(key) is not None
 
     def changed(self, raw: Mapping[str, Any]) -> Fields:
-        """Return other values for the same place in the file."""
+        """Return a reader of other values, whose errors name the same place in the file."""
         return Fields(raw, self._prefix, self._file)
 
     def spelling(self, *keys: str) -> str:
@@ -58,12 +62,14 @@ class Fields:
     def count(
         self, key: str, default: int | None = None, *, least: int = 1, most: int = LARGEST_COUNT
     ) -> int:
+        """Return a whole number from `least` to `most`."""
         value = self._value(key, default)
         if type(value) not in (int, float) or not least <= value <= most or value % 1:
             raise self.invalid(key, f"must be a whole number from {least} to {most}")
         return int(value)
 
     def divisor(self, key: str, default: int | None, whole_name: str, whole: int) -> int:
+        """Return a count that divides `whole`, which an error calls `whole_name`."""
         if whole % (value := self.count(key, default)):
             raise self.invalid(key, f"must divide {whole_name} ({whole})")
         return value
@@ -99,17 +105,20 @@ class Fields:
         return value
 
     def section(self, key: str) -> Fields:
+        """Return a nested object, which is empty if the key is missing."""
         value = self._value(key, {})
         if not isinstance(value, dict):
             raise self.invalid(key, "must be an object")
         return Fields(value, f"{self._prefix}{key}.", self._file)
 
     def invalid(self, key: str, rule: str) -> ModelError:
+        """Return the error for a wrong value. `rule` follows the key, as in "must be even"."""
         return ModelError(
             f"In {self._file}, {self._show(key)} {rule}. Correct the file or download it again."
         )
 
     def unsupported(self, key: str, advice: str = "Choose a model without it.") -> UnsupportedError:
+        """Return the error for a valid value that is not implemented."""
         return UnsupportedError(
             f"{self._file} asks for {self._show(key)}, which Bedplate does not implement. {advice}"
         )

@@ -1,200 +1,242 @@
-"""What every part of a layer has."""
+"""The blocks that layers are made of.
+
+A block takes its weights from a `LayerContext` when it is built, and is called with activations.
+Those with several weights have a `list_weights`, for checkpoints that use Llama's names.
+"""
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
+from bedplate.modeling.canonical import attention_output_split, mlp_split, qkv_split
+from bedplate.modeling.sharding import layer_range
+from bedplate.modeling.weights import WeightList
 from bedplate.plugin import (
-    Activation,
     AttentionSpec,
     Batch,
-    ExpertsSpec,
-    GatedDeltaSpec,
-    LatentAttentionSpec,
-    Mamba2Spec,
+    Layer,
+    Model,
+    ModelError,
+    ModelSpec,
     Ops,
     Weight,
 )
+from bedplate.plugin.errors import suggest
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 
-@dataclass(frozen=True, kw_only=True, eq=False)
-class Block:
-    ops: Ops
-    activation: Activation
-    norm_eps: float
+class LayerContext:
+    """What one layer is built from: the ops, its spec and its loaded weights.
 
-    @classmethod
-    def pick(cls, offered: Mapping[str, Any]) -> Self:
-        """Make one of those of a layer's weights and settings that it has fields for."""
-        names = (field.name for field in dataclasses.fields(cls))
-        return cls(**{name: offered[name] for name in names if name in offered})
+    A block should keep what it needs, and not the context: a compiler can then use one graph for
+    all layers.
+    """
 
-    def normalise(self, x: Tensor, weight: Weight) -> Tensor:
-        return rms_norm(self.ops, x, weight, self.norm_eps)
+    def __init__(self, model: Model, index: int) -> None:
+        self.ops: Ops = model.ops
+        self.config = model.config
+        """On one of several ranks, it describes only that rank's shard."""
+        self.spec = model.config.model.layers[index]
+        self.index = layer_range(model.config)[index]
+        """The layer's number in the whole model, also on a pipeline's later stages."""
+        self.rotary_table = model.weights.get("rotary_table")
+        self._owner = type(model).__name__
+        prefix = f"layers.{index}."
+        self._weights = {
+            name.removeprefix(prefix): weight
+            for name, weight in model.weights.items()
+            if name.startswith(prefix)
+        }
+        self._taken: set[str] = set()
+
+    def weight(self, name: str) -> Weight:
+        """Return a weight by its name within the layer. Raise `ModelError` if it is not listed."""
+        if name not in self._weights:
+            raise ModelError(
+                f"{self._owner} builds layer {self.index} with the weight {name!r}, which it does "
+                f"not list. {suggest(name, self._weights)}"
+            )
+        self._taken.add(name)
+        return self._weights[name]
+
+    def bias(self, name: str) -> Weight | None:
+        """Return the bias of the weight of this name, if it has one."""
+        return self.weight(f"{name}_bias") if f"{name}_bias" in self._weights else None
+
+    def build(self, make_layer: Callable[[LayerContext], Layer]) -> Layer:
+        """Return `make_layer(self)`. Raise `ModelError` if that leaves a weight unused."""
+        layer = make_layer(self)
+        if unused := [name for name in self._weights if name not in self._taken]:
+            raise ModelError(
+                f"{self._owner} lists the weight {unused[0]!r} for layer {self.index}, but no "
+                "block takes it. Correct its name, use it, or leave it out."
+            )
+        return layer
+
+
+class Linear:
+    """A matrix, and its bias if one is listed."""
+
+    def __init__(self, layer: LayerContext, name: str) -> None:
+        self._ops, self._weight, self._bias = layer.ops, layer.weight(name), layer.bias(name)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._ops.linear(x, self._weight, self._bias)
+
+
+class RmsNorm:
+    """An RMS norm. Its `eps` defaults to the model's."""
+
+    def __init__(self, layer: LayerContext, name: str, *, eps: float | None = None) -> None:
+        self._ops, self._weight = layer.ops, layer.weight(name)
+        self._eps = layer.config.model.norm_eps if eps is None else eps
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return rms_norm(self._ops, x, self._weight, self._eps)
 
 
 def rms_norm(ops: Ops, x: Tensor, weight: Weight, eps: float) -> Tensor:
-    """Where a checkpoint stores a norm's difference from 1, the sum is kept in float32."""
+    # A norm that is stored less 1 is a parameter, so that the sum stays in float32.
     if weight.spec.role == "parameter":
         return ops.grouped_rms_norm(x, weight, eps, 1)
     return ops.rms_norm(x, weight, eps)
 
 
-# DeepSeek's inner norms do not read `rms_norm_eps`.
-_LATENT_NORM_EPS = 1e-6
+class LayerNorm:
+    """A layer norm, with its bias."""
+
+    def __init__(self, layer: LayerContext, name: str) -> None:
+        self._ops, self._eps = layer.ops, layer.config.model.norm_eps
+        self._weight, self._bias = layer.weight(name), layer.weight(f"{name}_bias")
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._ops.layer_norm(x, self._weight, self._bias, self._eps)
 
 
-@dataclass(frozen=True, kw_only=True, eq=False)
-class Attention(Block):
-    spec: AttentionSpec
-    rotary_table: Weight | None = None
-    qkv: Weight
-    """Any outputs after the values are a gate for the result."""
-    qkv_bias: Weight | None = None
-    q_norm: Weight | None = None
-    k_norm: Weight | None = None
-    attention_output: Weight
-    attention_output_bias: Weight | None = None
+class Attention:
+    """Causal grouped-query attention, with RoPE if the model has it.
+
+    With `head_norms`, each query and key head is normalised before it is rotated.
+    """
+
+    @staticmethod
+    def list_weights(
+        weights: WeightList,
+        model: ModelSpec,
+        index: int,
+        *,
+        qkv_bias: bool = False,
+        output_bias: bool = False,
+        head_norms: bool = False,
+    ) -> None:
+        """List `qkv`, `attention_output`, and with `head_norms`, `q_norm` and `k_norm`."""
+        spec, hidden = model.layers[index], model.hidden_size
+        assert isinstance(spec, AttentionSpec)
+        query, kv = spec.num_heads * spec.head_size, spec.num_kv_heads * spec.head_size
+        qkv = {"self_attn.q_proj": query, "self_attn.k_proj": kv, "self_attn.v_proj": kv}
+        weights.linear("qkv", qkv, hidden, bias=qkv_bias, sharding=qkv_split(spec))
+        if head_norms:
+            weights.norm("q_norm", "self_attn.q_norm", spec.head_size)
+            weights.norm("k_norm", "self_attn.k_norm", spec.head_size)
+        output, split = {"self_attn.o_proj": hidden}, attention_output_split(spec.num_heads, query)
+        weights.linear("attention_output", output, query, bias=output_bias, sharding=split)
+
+    def __init__(self, layer: LayerContext, *, head_norms: bool = False) -> None:
+        spec = layer.spec
+        assert isinstance(spec, AttentionSpec)
+        self.ops, self.spec, self.rotary_table = layer.ops, spec, layer.rotary_table
+        heads = spec.num_heads, spec.num_kv_heads, spec.num_kv_heads
+        self.sizes = tuple(count * spec.head_size for count in heads)
+        """How many features the query, the key and the value have."""
+        self.qkv = Linear(layer, "qkv")
+        self.q_norm = RmsNorm(layer, "q_norm") if head_norms else None
+        self.k_norm = RmsNorm(layer, "k_norm") if head_norms else None
+        self.output = Linear(layer, "attention_output")
 
     def __call__(self, x: Tensor, batch: Batch, layer_cache: Any) -> Tensor:
+        query, key, value = self.ops.split(self.qkv(x), self.sizes)
+        return self.output(self.attend(query, key, value, batch, layer_cache))
+
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, batch: Batch, layer_cache: Any
+    ) -> Tensor:
+        """Do all that lies between the two projections: the norms, RoPE and attention itself."""
         ops, spec = self.ops, self.spec
-        sizes = [n * spec.head_size for n in (spec.num_heads, spec.num_kv_heads, spec.num_kv_heads)]
-        if gate_size := self.qkv.spec.shape[0] - sum(sizes):
-            sizes.append(gate_size)
-        query, key, value, *gates = ops.split(ops.linear(x, self.qkv, self.qkv_bias), sizes)
         if self.q_norm is not None and self.k_norm is not None:
-            query, key = self.normalise(query, self.q_norm), self.normalise(key, self.k_norm)
+            query, key = self.q_norm(query), self.k_norm(key)
         if self.rotary_table is not None:
             query = ops.rotary(query, batch.positions, self.rotary_table, spec.head_size)
             key = ops.rotary(key, batch.positions, self.rotary_table, spec.head_size)
-        attended = ops.attention(query, key, value, batch, layer_cache, spec)
-        for gate in gates:
-            attended = ops.gate(attended, gate, "sigmoid")
-        return ops.linear(attended, self.attention_output, self.attention_output_bias)
+        return ops.attention(query, key, value, batch, layer_cache, spec)
 
 
-@dataclass(frozen=True, kw_only=True, eq=False)
-class LatentAttention(Block):
-    """The matrices that would make keys and values of a latent act on the other side instead."""
+class GatedMlp:
+    """`down(activation(gate(x)) * up(x))`, with the gate and up matrices fused."""
 
-    spec: LatentAttentionSpec
-    rotary_table: Weight
-    q_down: Weight | None = None
-    q_down_bias: Weight | None = None
-    q_norm: Weight | None = None
-    query: Weight
-    kv_down: Weight
-    kv_down_bias: Weight | None = None
-    latent_norm: Weight
-    key_up: Weight
-    value_up: Weight
-    attention_output: Weight
-    attention_output_bias: Weight | None = None
+    @staticmethod
+    def list_weights(
+        weights: WeightList,
+        model: ModelSpec,
+        *,
+        module: str = "mlp",
+        size: int | None = None,
+        bias: bool = False,
+    ) -> None:
+        """List `gate_up` and `down`. `size` defaults to the model's `intermediate_size`."""
+        hidden, size = model.hidden_size, size or model.intermediate_size
+        gate_up = {f"{module}.gate_proj": size, f"{module}.up_proj": size}
+        down = {f"{module}.down_proj": hidden}
+        weights.linear("gate_up", gate_up, hidden, bias=bias, sharding=mlp_split(0, size, size))
+        weights.linear("down", down, size, bias=bias, sharding=mlp_split(1, size))
 
-    def __call__(self, x: Tensor, batch: Batch, layer_cache: Any) -> Tensor:
-        ops, spec = self.ops, self.spec
-        compressed = ops.linear(x, self.kv_down, self.kv_down_bias)
-        latent, rope_key = ops.split(compressed, (spec.latent_size, spec.rope_size))
-        if self.q_down is not None and self.q_norm is not None:
-            x = ops.linear(x, self.q_down, self.q_down_bias)
-            x = ops.rms_norm(x, self.q_norm, _LATENT_NORM_EPS)
-        sizes = [spec.num_heads * size for size in (self.key_up.spec.shape[2], spec.rope_size)]
-        query, rope_query = ops.split(ops.linear(x, self.query), sizes)
-        mixed = ops.latent_attention(
-            ops.stacked_linear(query, self.key_up),
-            ops.rotary(rope_query, batch.positions, self.rotary_table, spec.rope_size),
-            ops.rms_norm(latent, self.latent_norm, _LATENT_NORM_EPS),
-            ops.rotary(rope_key, batch.positions, self.rotary_table, spec.rope_size),
-            batch,
-            layer_cache,
-            spec,
-        )
-        attended = ops.stacked_linear(mixed, self.value_up)
-        return ops.linear(attended, self.attention_output, self.attention_output_bias)
-
-
-@dataclass(frozen=True, kw_only=True, eq=False)
-class Mlp(Block):
-    gate_up: Weight
-    gate_up_bias: Weight | None = None
-    down: Weight
-    down_bias: Weight | None = None
+    def __init__(self, layer: LayerContext) -> None:
+        self._ops, self._activation = layer.ops, layer.config.model.activation
+        self._gate_up, self._down = Linear(layer, "gate_up"), Linear(layer, "down")
 
     def __call__(self, x: Tensor) -> Tensor:
-        ops = self.ops
-        gate_up = ops.linear(x, self.gate_up, self.gate_up_bias)
-        return ops.linear(ops.gated_activation(gate_up, self.activation), self.down, self.down_bias)
+        return self._down(self._ops.gated_activation(self._gate_up(x), self._activation))
 
 
-@dataclass(frozen=True, kw_only=True, eq=False)
-class Mixture(Block):
-    experts: ExpertsSpec
-    router: Weight
-    router_bias: Weight | None = None
-    experts_gate_up: Weight
-    experts_down: Weight
-    shared: Mlp | None
+class Experts:
+    """A mixture of gated MLPs, as `ModelSpec.experts` describes. Every token also uses `shared`."""
+
+    @staticmethod
+    def list_weights(weights: WeightList, model: ModelSpec) -> None:
+        """List `router`, `experts_gate_up` and `experts_down`, for experts stored one by one."""
+        assert model.experts
+        count, size = model.experts.num_experts, model.experts.intermediate_size
+        hidden = model.hidden_size
+
+        def stored(parts: Sequence[str], *shape: int) -> dict[str, tuple[int, ...]]:
+            names = (f"mlp.experts.{n}.{part}.weight" for n in range(count) for part in parts)
+            return dict.fromkeys(names, shape)
+
+        gate_up = stored(["gate_proj", "up_proj"], size, hidden)
+        down = stored(["down_proj"], hidden, size)
+        by_outputs, by_inputs = mlp_split(1, size, size), mlp_split(2, size)
+        weights.tensor(
+            "router", "router", "mlp.gate.weight", (count, hidden), sharding="replicated"
+        )
+        weights.fused(
+            "experts_gate_up", "stack", gate_up, (count, 2 * size, hidden), sharding=by_outputs
+        )
+        weights.fused("experts_down", "stack", down, (count, hidden, size), sharding=by_inputs)
+
+    def __init__(
+        self, layer: LayerContext, *, shared: Callable[[Tensor], Tensor] | None = None
+    ) -> None:
+        model = layer.config.model
+        assert model.experts
+        self._ops, self._spec, self._activation = layer.ops, model.experts, model.activation
+        self._router, self._router_bias = layer.weight("router"), layer.bias("router")
+        self._gate_up, self._down = layer.weight("experts_gate_up"), layer.weight("experts_down")
+        self._shared = shared
 
     def __call__(self, x: Tensor) -> Tensor:
-        ops, spec = self.ops, self.experts
-        routing = ops.route(x, self.router, self.router_bias, spec)
-        y = ops.experts(x, routing, self.experts_gate_up, self.experts_down, self.activation, spec)
-        return y if self.shared is None else ops.add(y, self.shared(x))
-
-
-@dataclass(frozen=True, kw_only=True, eq=False)
-class _Recurrent(Block):
-    recurrent_input: Weight
-    recurrent_input_bias: Weight | None = None
-    taps: Weight
-    rates: Weight
-    recurrent_norm: Weight
-    recurrent_output: Weight
-    recurrent_output_bias: Weight | None = None
-
-
-@dataclass(frozen=True, kw_only=True, eq=False)
-class GatedDeltaNet(_Recurrent):
-    spec: GatedDeltaSpec
-
-    def __call__(self, x: Tensor, batch: Batch, layer_cache: Any) -> Tensor:
-        ops, spec, heads = self.ops, self.spec, self.spec.num_heads
-        keys_size, values_size = spec.num_groups * spec.key_size, heads * spec.value_size
-        inputs = ops.linear(x, self.recurrent_input, self.recurrent_input_bias)
-        gate, raw, interval, strength = ops.split(
-            inputs, (values_size, spec.conv_size, heads, heads)
-        )
-        convolved = ops.causal_conv(raw, self.taps, self.activation, batch, layer_cache, spec)
-        query, key, value = ops.split(convolved, (keys_size, keys_size, values_size))
-        y = ops.gated_delta(
-            query, key, value, interval, strength, self.rates, batch, layer_cache, spec
-        )
-        y = ops.gate(self.normalise(y, self.recurrent_norm), gate, "silu")
-        return ops.linear(y, self.recurrent_output, self.recurrent_output_bias)
-
-
-@dataclass(frozen=True, kw_only=True, eq=False)
-class Mamba2(_Recurrent):
-    spec: Mamba2Spec
-    whole_spec: Mamba2Spec
-    tensor_rank: int
-
-    def __call__(self, x: Tensor, batch: Batch, layer_cache: Any) -> Tensor:
-        ops, spec, heads = self.ops, self.spec, self.spec.num_heads
-        keys_size, values_size = spec.num_groups * spec.key_size, heads * spec.value_size
-        inputs = ops.linear(x, self.recurrent_input, self.recurrent_input_bias)
-        gate, raw, interval = ops.split(inputs, (values_size, spec.conv_size, heads))
-        convolved = ops.causal_conv(raw, self.taps, self.activation, batch, layer_cache, spec)
-        value, key, query = ops.split(convolved, (values_size, keys_size, keys_size))
-        y = ops.selective_scan(query, key, value, interval, self.rates, batch, layer_cache, spec)
-        # The norm's mean runs over a whole group of heads, which other ranks may have a part of.
-        y = ops.all_gather(ops.gate(y, gate, "silu"))
-        y = ops.grouped_rms_norm(y, self.recurrent_norm, self.norm_eps, self.whole_spec.num_groups)
-        y = ops.split(y, [values_size] * (self.whole_spec.num_heads // heads))[self.tensor_rank]
-        return ops.linear(y, self.recurrent_output, self.recurrent_output_bias)
+        ops, spec = self._ops, self._spec
+        routing = ops.route(x, self._router, self._router_bias, spec)
+        y = ops.experts(x, routing, self._gate_up, self._down, self._activation, spec)
+        return y if self._shared is None else ops.add(y, self._shared(x))

@@ -1,4 +1,4 @@
-"""The rotary settings in `config.json`, in their old and new spellings."""
+"""Rotary positions: their settings in `config.json`, old and new, and the table of angles."""
 
 from __future__ import annotations
 
@@ -13,26 +13,24 @@ from bedplate.plugin import RopeSpec, WeightSpec
 if TYPE_CHECKING:
     from torch import Tensor
 
-ORIGINAL_LEN = "original_max_position_embeddings"
+_ORIGINAL_LEN = "original_max_position_embeddings"
 
 _SCALINGS = ("default", "linear", "dynamic", "yarn", "llama3")
 _SHARE = "partial_rotary_factor"
 
 
-def rope_section(fields: Fields) -> Fields:
+def read_rope(
+    fields: Fields, head_size: int, *, rotary_share: float | None = None
+) -> tuple[RopeSpec, int]:
+    """Return the rotary settings, and how many positions the model serves with them.
+
+    A family that rotates only a part of each head passes `rotary_share`, its default for
+    `partial_rotary_factor`. Otherwise the whole head rotates.
+    """
+    stated_len = fields.count("max_position_embeddings")
     # With both present the old spelling wins, as in transformers: model cards say to add it.
     rope = fields.section("rope_scaling")
-    return rope if rope.raw else fields.section("rope_parameters")
-
-
-def read_rope(
-    fields: Fields, head_size: int, stated_len: int, usual_share: float | None = None
-) -> RopeSpec:
-    """Return the spec with every default filled in. `stated_len` is `max_position_embeddings`.
-
-    `usual_share` is for the multimodal family, which rotates only a share of each head.
-    """
-    rope = rope_section(fields)
+    rope = rope if rope.raw else fields.section("rope_parameters")
     type_key = rope.spelling("rope_type", "type")
     scaling = rope.text(type_key, "default")
     if scaling not in _SCALINGS:
@@ -44,30 +42,26 @@ def read_rope(
 
     holders = (rope, fields, fields.section("rope_parameters"))
     share_holder = next((holder for holder in holders if _SHARE in holder), fields)
-    share = share_holder.number(_SHARE, usual_share or 1)
+    share = share_holder.number(_SHARE, rotary_share or 1)
     # transformers' other families rotate the whole head, and fail if a scaling shortens the table.
-    if not usual_share and share != 1 and scaling != "default":
+    if not rotary_share and share != 1 and scaling != "default":
         raise share_holder.unsupported(_SHARE)
-    size = int(head_size * share) if usual_share else head_size
+    size = int(head_size * share) if rotary_share else head_size
     if size % 2 or not 0 < size <= head_size:
         raise share_holder.invalid(_SHARE, f"must leave an even share of head_dim ({head_size})")
     theta_holder = next((holder for holder in holders if "rope_theta" in holder), fields)
-    original_len = fields.count(ORIGINAL_LEN, rope.count(ORIGINAL_LEN, stated_len))
-    return RopeSpec(
+    original_len = fields.count(_ORIGINAL_LEN, rope.count(_ORIGINAL_LEN, stated_len))
+    spec = RopeSpec(
         size=size,
         theta=theta_holder.number("rope_theta", 10000, above=1),
         scaling=scaling,
         parameters=_read_parameters(rope, scaling, original_len, stated_len),
     )
-
-
-def context_limit(rope: RopeSpec, stated_len: int) -> int:
-    """Return how many positions the model serves."""
-    if rope.scaling not in ("linear", "yarn"):
-        return stated_len
+    if scaling not in ("linear", "yarn"):
+        return spec, stated_len
     # These two are switched on by adding a factor, often with the stated length left as it was.
-    stretched_len = int(rope.parameters[ORIGINAL_LEN] * rope.parameters["factor"])
-    return min(max(stated_len, stretched_len), LARGEST_COUNT)
+    stretched_len = int(original_len * spec.parameters["factor"])
+    return spec, min(max(stated_len, stretched_len), LARGEST_COUNT)
 
 
 def _read_parameters(
@@ -76,7 +70,7 @@ def _read_parameters(
     if scaling == "default":
         return {}
     factor = rope.number("factor", stated_len / original_len if scaling == "yarn" else None)
-    parameters = {"factor": factor, ORIGINAL_LEN: original_len}
+    parameters = {"factor": factor, _ORIGINAL_LEN: original_len}
     if scaling == "llama3":
         low = rope.number("low_freq_factor")
         high = rope.number("high_freq_factor", above=low)
@@ -100,7 +94,7 @@ def _yarn_magnitude(rope: Fields, factor: float) -> float:
 
 
 def _unless_zero(rope: Fields, key: str) -> float | None:
-    """YaRN's configs write zero for a parameter that is not set."""
+    """Return a YaRN parameter, or None where it is unset, which configs also write as zero."""
     return None if rope.raw.get(key) in (None, 0) else rope.number(key)
 
 
@@ -109,6 +103,7 @@ def rotary_table_spec(rope: RopeSpec, num_positions: int) -> WeightSpec:
         name="rotary_table",
         role="rotary_table",
         shape=(num_positions, rope.size),
+        sharding="replicated",
         compute=partial(_compute_table, rope, num_positions),
     )
 
@@ -125,7 +120,7 @@ def _compute_table(rope: RopeSpec, num_positions: int) -> Tensor:
 
 
 def _frequencies(rope: RopeSpec, pairs: Tensor) -> Tensor:
-    """Return radians per position. Each scaling slows some share of each pair by its factor."""
+    """Return each pair's radians per position, a blend of its plain and its slowed frequency."""
     plain: Tensor = 1 / rope.theta ** (2 * pairs / rope.size)
     slowed_share: Tensor | float
     match rope.scaling:
@@ -134,7 +129,7 @@ def _frequencies(rope: RopeSpec, pairs: Tensor) -> Tensor:
         case "yarn":
             slowed_share = _yarn_share(rope, pairs)
         case "llama3":
-            turns = plain * (rope.parameters[ORIGINAL_LEN] / math.tau)
+            turns = plain * (rope.parameters[_ORIGINAL_LEN] / math.tau)
             low, high = rope.parameters["low_freq_factor"], rope.parameters["high_freq_factor"]
             slowed_share = ((high - turns) / (high - low)).clamp(0, 1)
         case _:
@@ -145,9 +140,11 @@ def _frequencies(rope: RopeSpec, pairs: Tensor) -> Tensor:
 
 
 def _yarn_share(rope: RopeSpec, pairs: Tensor) -> Tensor:
+    """Return the weight of the slowed frequency in each pair's blend."""
+
     def pair_that_turns(times: float) -> float:
-        """Which pair goes round this many times in the original context."""
-        positions_per_radian = rope.parameters[ORIGINAL_LEN] / (times * math.tau)
+        """Return the pair that turns this many times over the original context."""
+        positions_per_radian = rope.parameters[_ORIGINAL_LEN] / (times * math.tau)
         return rope.size / 2 * math.log(positions_per_radian, rope.theta)
 
     first = pair_that_turns(rope.parameters["beta_fast"])

@@ -1,39 +1,37 @@
-"""Which layers and heads a rank gets."""
+"""Shards a model among ranks: which layers each one gets, and which part of each weight."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING
 
+from bedplate.modeling.canonical import canonical_sharding
 from bedplate.plugin import (
-    AttentionSpec,
-    Batch,
     Config,
-    EncoderAttentionSpec,
-    GatedDeltaSpec,
-    LatentAttentionSpec,
-    LayerSpec,
     Model,
+    ModelError,
     ModelSpec,
-    Ops,
     Placement,
-    RecurrentSpec,
+    Section,
     SettingsError,
+    Sharding,
+    Split,
     UnsupportedError,
-    Weight,
     WeightSpec,
 )
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-_COUNTS_OF_HEADS = ("num_heads", "num_kv_heads", "num_groups")
+INFLOW = "inflow"
+_LAYER_WEIGHT = re.compile(r"layers\.(\d+)\.(.+)")
 
 
 def check_division(model_class: type[Model], config: Config) -> None:
+    """Raise unless the model can be sharded among as many ranks as the settings ask for."""
     model = config.model
     size, stages = config.settings.tensor_parallel_size, config.settings.pipeline_parallel_size
     if size * stages > 1 and not model_class.is_divisible:
@@ -48,33 +46,34 @@ def check_division(model_class: type[Model], config: Config) -> None:
         )
     if size == 1:
         return
-    cuts = (find_cut(weight, model) for weight in model_class.weight_specs(config))
-    units = dict.fromkeys(section.units for cut in cuts if cut for section in cut.sections)
-    if misfit := next((each for each in units if not each.suit(size)), None):
-        most = min(each.number for each in units if not each.may_repeat)
-        fitting = [n for n in range(1, most + 1) if all(each.suit(n) for each in units)]
+    shardings = (_sharding_of(weight, model) for weight in model_class.weight_specs(config))
+    sections = [part for each in shardings if isinstance(each, Split) for part in each.sections]
+    if misfit := next((each for each in sections if not _divides(each, size)), None):
+        most = min((each.count for each in sections if not each.may_repeat), default=size)
+        fitting = [n for n in range(1, most + 1) if all(_divides(each, n) for each in sections)]
         raise SettingsError(
-            f"tensor_parallel_size is {size}, which does not divide this model's {misfit.number} "
+            f"tensor_parallel_size is {size}, which does not divide this model's {misfit.count} "
             f"{misfit.noun}. Choose from: {', '.join(map(str, fitting))}."
         )
 
 
 def config_of_rank(config: Config, placement: Placement) -> Config:
+    """Return the config whose `model` describes only this rank's shard."""
     config, whole = replace(config, placement=placement), config.model
     size, stages = config.settings.tensor_parallel_size, config.settings.pipeline_parallel_size
     if size * stages == 1:
         return config
     experts = whole.experts
-    share = replace(
+    shard = replace(
         whole,
         vocab_size=-(-whole.vocab_size // size),
         intermediate_size=whole.intermediate_size // size,
-        layers=tuple(_divided(whole.layers[index], size) for index in layer_range(config)),
+        layers=tuple(whole.layers[index].sharded(size) for index in layer_range(config)),
         experts=experts and replace(experts, intermediate_size=experts.intermediate_size // size),
         share_of=whole,
         feeds_stage=placement.pipeline_rank < stages - 1,
     )
-    return replace(config, model=share)
+    return replace(config, model=shard)
 
 
 def whole_config(config: Config) -> Config:
@@ -87,144 +86,17 @@ def rank_in_replica(config: Config) -> int:
 
 
 def layer_range(config: Config) -> range:
-    """Where they do not divide evenly, the last stage gets fewer, since it also has the head."""
+    """Return the whole model's layers that this rank's stage runs.
+
+    Where they do not divide evenly, the last stage gets fewer, since it also has the head.
+    """
     count, stages = len(config.model.whole.layers), config.settings.pipeline_parallel_size
     stage = config.placement.pipeline_rank
     return range(-(-count * stage // stages), -(-count * (stage + 1) // stages))
 
 
-def _divided(layer: LayerSpec, size: int) -> LayerSpec:
-    names = (name for name in _COUNTS_OF_HEADS if hasattr(layer, name))
-    counts: dict[str, Any] = {name: max(1, getattr(layer, name) // size) for name in names}
-    return replace(layer, **counts)
-
-
-LAYER_WEIGHT = re.compile(r"layers\.(\d+)\.(.+)")
-
-
-class Units(NamedTuple):
-    """Things that no cut goes through."""
-
-    number: int
-    noun: str
-    may_repeat: bool = False
-    """Where there are fewer than ranks, neighbours get copies of one."""
-
-    def suit(self, ranks: int) -> bool:
-        return self.number % ranks == 0 or (self.may_repeat and ranks % self.number == 0)
-
-
-class Section(NamedTuple):
-    units: Units
-    width: int = 1
-    """Of one unit."""
-
-
-class Cut(NamedTuple):
-    axis: int
-    sections: Sequence[Section]
-    """They lie end to end along the axis, and a rank gets its share of each."""
-
-    def spans(self, rank: int, ranks: int) -> Iterator[tuple[int, int]]:
-        """Give the start and the length of each of a rank's pieces."""
-        start = 0
-        for (count, _, _), width in self.sections:
-            yield start + rank * count // ranks * width, max(1, count // ranks) * width
-            start += count * width
-
-
-def find_cut(weight: WeightSpec, model: ModelSpec) -> Cut | None:
-    """A bias has the cut of its matrix, even one along the inputs, an axis that it lacks."""
-    if not (found := LAYER_WEIGHT.fullmatch(weight.name)):
-        return None
-    layer, name = model.layers[int(found[1])], found[2].removesuffix("_bias")
-    if weight.role == "bias" and name in ("attention_output", "recurrent_output", "down"):
-        return Cut(1, ())
-    return _cut_of_mlp(name, weight.shape) or _cut_of_mixer(name, weight.shape, layer)
-
-
-def _cut_of_mlp(name: str, shape: Sequence[int]) -> Cut | None:
-    axes_and_parts = {
-        "gate_up": (0, 2),
-        "up": (0, 1),
-        "down": (1, 1),
-        "experts_gate_up": (1, 2),
-        "experts_down": (2, 1),
-    }
-    if name not in axes_and_parts:
-        return None
-    axis, parts = axes_and_parts[name]
-    return Cut(axis, [Section(Units(shape[axis] // parts, "features in an MLP"))] * parts)
-
-
-def _cut_of_mixer(name: str, shape: Sequence[int], layer: LayerSpec) -> Cut | None:
-    if isinstance(layer, RecurrentSpec):
-        return _cuts_of_recurrence(layer).get(name)
-    if not isinstance(layer, AttentionSpec | EncoderAttentionSpec | LatentAttentionSpec):
-        return None
-    heads = Units(layer.num_heads, "attention heads")
-    if name == "attention_output":
-        return Cut(1, [Section(heads, shape[1] // heads.number)])
-    if isinstance(layer, LatentAttentionSpec):
-        plain = Section(heads, shape[0] // heads.number - layer.rope_size)
-        by_head = Cut(0, [Section(heads)])
-        query = Cut(0, [plain, Section(heads, layer.rope_size)])
-        return {"query": query, "key_up": by_head, "value_up": by_head}.get(name)
-    if name != "qkv":
-        return None
-    kv_heads = heads
-    if isinstance(layer, AttentionSpec):
-        kv_heads = Units(layer.num_kv_heads, "KV heads", may_repeat=True)
-    is_gated = shape[0] > (heads.number + 2 * kv_heads.number) * layer.head_size
-    parts = [heads, kv_heads, kv_heads, *[heads] * is_gated]
-    return Cut(0, [Section(units, layer.head_size) for units in parts])
-
-
-def _cuts_of_recurrence(layer: RecurrentSpec) -> dict[str, Cut]:
-    heads = Units(layer.num_heads, "recurrent heads")
-    groups = Units(layer.num_groups, "groups of recurrent heads", may_repeat=True)
-    keys, values, rate = (
-        Section(groups, layer.key_size),
-        Section(heads, layer.value_size),
-        Section(heads),
-    )
-    if isinstance(layer, GatedDeltaSpec):
-        convolved, rates = [keys, keys, values], [rate, rate]
-    else:
-        convolved, rates = [values, keys, keys], [rate]
-    return {
-        "recurrent_input": Cut(0, [values, *convolved, *rates]),
-        "taps": Cut(1, convolved),
-        "rates": Cut(1, [rate]),
-        "recurrent_output": Cut(1, [values]),
-    }
-
-
-INFLOW = "inflow"
-
-
-def build_model(
-    model_class: type[Model], config: Config, weights: Mapping[str, Weight], ops: Ops
-) -> Model:
-    overrides: dict[str, object] = {}
-    if config.placement.pipeline_rank:
-        overrides["embed"] = _read_inflow
-    if config.model.feeds_stage:
-        overrides["final_norm"] = overrides["logits"] = _hand_on
-    if overrides:
-        model_class = type(model_class.__name__, (model_class,), overrides)
-    return model_class(config, weights, ops)
-
-
-def _read_inflow(model: Model, batch: Batch) -> Tensor:
-    return model.ops.embed(batch.token_ids, model.weights[INFLOW])
-
-
-def _hand_on(model: Model, hidden: Tensor) -> Tensor:
-    return hidden
-
-
 def weights_of_rank(model_class: type[Model], config: Config) -> Sequence[WeightSpec]:
+    """Return this rank's weights, with its shard's shapes and its layers numbered from 0."""
     import torch
 
     specs = model_class.weight_specs(whole_config(config))
@@ -233,7 +105,7 @@ def weights_of_rank(model_class: type[Model], config: Config) -> Sequence[Weight
     first = layer_range(config).start
     is_tied = all(spec.name != "embedding" for spec in specs)
     ours = [
-        replace(_cut(spec, config), name=_shifted(spec.name, -first))
+        replace(_spec_of_shard(spec, config), name=_renumbered(spec.name, -first))
         for spec in specs
         if _is_in_stage(spec, config, is_tied)
     ]
@@ -245,17 +117,86 @@ def weights_of_rank(model_class: type[Model], config: Config) -> Sequence[Weight
 
 
 def saved_name(name: str, config: Config) -> str:
-    """A checkpoint numbers the layers as the whole model does."""
-    return _shifted(name, layer_range(config).start)
+    """Return the name that one of this rank's weights has in the whole model."""
+    return _renumbered(name, layer_range(config).start)
 
 
-def _shifted(name: str, layers: int) -> str:
-    found = LAYER_WEIGHT.fullmatch(name)
-    return f"layers.{int(found[1]) + layers}.{found[2]}" if found else name
+def take_shard(whole: Tensor, sharding: Sharding | None, config: Config) -> Tensor:
+    """Return this rank's part of a weight's values."""
+    import torch
+
+    rank = config.placement.tensor_rank
+    if config.settings.tensor_parallel_size == 1:
+        return whole
+    if isinstance(sharding, Split):
+        pieces = [whole.narrow(sharding.axis, *span) for span in _spans(sharding, config)]
+        return torch.cat(pieces, sharding.axis)
+    if sharding == "vocabulary":
+        count = config.model.vocab_size
+        rows = whole[rank * count : (rank + 1) * count]
+        if len(rows) == count:
+            return rows
+        # The driver drops the logits of the padding.
+        return torch.cat([rows, rows.new_zeros(count - len(rows), *rows.shape[1:])])
+    return torch.zeros_like(whole) if sharding == "first_rank" and rank else whole
+
+
+def _sharding_of(weight: WeightSpec, model: ModelSpec) -> Sharding:
+    """Return the sharding that the weight states, or that its name implies. Refuse a wrong one."""
+    found = _LAYER_WEIGHT.fullmatch(weight.name)
+    name, layer = (found[2], model.layers[int(found[1])]) if found else (weight.name, None)
+    sharding = weight.sharding or canonical_sharding(name, weight, layer)
+    culprit = f"The weight {weight.name!r} of {model.architecture}"
+    if isinstance(sharding, Split):
+        size = sum(section.count * section.width for section in sharding.sections)
+        if not 0 <= sharding.axis < len(weight.shape) or size != weight.shape[sharding.axis]:
+            raise ModelError(
+                f"{culprit} has the shape {list(weight.shape)}, but its sharding covers {size} "
+                f"along axis {sharding.axis}. Correct the `sharding` of its WeightSpec."
+            )
+    elif sharding not in ("replicated", "first_rank", "vocabulary"):
+        raise ModelError(
+            f"{culprit} does not say how it is sharded among tensor ranks. Set the `sharding` of "
+            "its WeightSpec to a Split, 'replicated', 'first_rank' or 'vocabulary', or leave out "
+            "tensor_parallel_size."
+        )
+    return sharding
+
+
+def _spec_of_shard(spec: WeightSpec, config: Config) -> WeightSpec:
+    if config.settings.tensor_parallel_size == 1:
+        return spec
+    sharding, shape = _sharding_of(spec, config.model.whole), list(spec.shape)
+    if isinstance(sharding, Split):
+        shape[sharding.axis] = sum(length for _, length in _spans(sharding, config))
+    elif sharding == "vocabulary":
+        shape[0] = config.model.vocab_size
+    whole = spec.compute
+    compute = whole and (lambda: take_shard(whole(), sharding, config))
+    return replace(spec, shape=tuple(shape), sharding=sharding, compute=compute)
+
+
+def _divides(section: Section, ranks: int) -> bool:
+    return section.count % ranks == 0 or (section.may_repeat and ranks % section.count == 0)
+
+
+def _spans(split: Split, config: Config) -> Iterator[tuple[int, int]]:
+    """Yield the start and the length of this rank's piece of each section."""
+    rank, ranks = config.placement.tensor_rank, config.settings.tensor_parallel_size
+    start = 0
+    for section in split.sections:
+        count, width = section.count, section.width
+        yield start + rank * count // ranks * width, max(1, count // ranks) * width
+        start += count * width
+
+
+def _renumbered(name: str, shift: int) -> str:
+    found = _LAYER_WEIGHT.fullmatch(name)
+    return f"layers.{int(found[1]) + shift}.{found[2]}" if found else name
 
 
 def _is_in_stage(spec: WeightSpec, config: Config, is_tied: bool) -> bool:
-    if found := LAYER_WEIGHT.fullmatch(spec.name):
+    if found := _LAYER_WEIGHT.fullmatch(spec.name):
         return int(found[1]) in layer_range(config)
     is_first, is_last = config.placement.pipeline_rank == 0, not config.model.feeds_stage
     if spec.name == "head":
@@ -263,45 +204,3 @@ def _is_in_stage(spec: WeightSpec, config: Config, is_tied: bool) -> bool:
     if spec.name.startswith("final_norm"):
         return is_last
     return is_first or spec.role == "rotary_table"
-
-
-def _cut(spec: WeightSpec, config: Config) -> WeightSpec:
-    import torch
-
-    rank, ranks = config.placement.tensor_rank, config.settings.tensor_parallel_size
-    if ranks == 1:
-        return spec
-    if spec.name in ("embedding", "head"):
-        count = config.model.vocab_size
-        return _taking(spec, (count, spec.shape[1]), partial(_padded_rows, rank * count, count))
-    if (cut := find_cut(spec, config.model.whole)) is None:
-        return spec
-    if not cut.sections:  # The ranks' outputs are summed, so only one may add the bias.
-        return _taking(spec, spec.shape, torch.zeros_like) if rank else spec
-    axis, spans = cut.axis, list(cut.spans(rank, ranks))
-    shape = (*spec.shape[:axis], sum(length for _, length in spans), *spec.shape[axis + 1 :])
-    return _taking(spec, shape, lambda x: torch.cat([x.narrow(axis, *at) for at in spans], axis))
-
-
-def _taking(
-    spec: WeightSpec, shape: tuple[int, ...], take: Callable[[Tensor], Tensor]
-) -> WeightSpec:
-    def arrange(stacked: Tensor) -> Tensor:
-        return take((spec.arrange(stacked) if spec.arrange else stacked).reshape(spec.shape))
-
-    compute = spec.compute
-    return replace(
-        spec, shape=shape, arrange=arrange, compute=compute and (lambda: arrange(compute()))
-    )
-
-
-def _padded_rows(first: int, count: int, table: Tensor) -> Tensor:
-    """A vocabulary need not divide. The driver drops the logits of the added rows."""
-    import torch
-
-    rows = table[first : first + count]
-    return (
-        rows
-        if len(rows) == count
-        else torch.cat([rows, rows.new_zeros(count - len(rows), rows.shape[1])])
-    )

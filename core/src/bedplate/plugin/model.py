@@ -1,4 +1,4 @@
-"""A model architecture, written once for every device."""
+"""The base class of models, each of which is written once for every device."""
 
 from __future__ import annotations
 
@@ -21,8 +21,9 @@ Layer: TypeAlias = "Callable[[Tensor, Batch, Any], Tensor]"
 
 
 class Model(ABC):
-    """Computes only through `ops`, keeps no state, and never looks at a tensor's values.
+    """A model architecture: how to read its config, which weights it has, and its forward pass.
 
+    A model computes only through `ops`, keeps no state, and never looks at a tensor's values.
     That is what lets a device compile, capture or record it, whole or layer by layer.
     The class methods run before torch is imported, so its module must not import torch.
     """
@@ -47,11 +48,18 @@ class Model(ABC):
     def __init__(self, config: Config, weights: Mapping[str, Weight], ops: Ops) -> None:
         self.config = config
         self.weights = weights
-        """By canonical name."""
+        """By the names in `weight_specs`. A pipeline stage numbers its own layers from 0."""
         self.ops = ops
         self.layers: Sequence[Layer] = [
             self.build_layer(index) for index in range(len(config.model.layers))
         ]
+        # A pipeline stage lacks one or both ends of the model. They are replaced here, and not in
+        # `forward`, because a runner may call them itself.
+        if config.placement.pipeline_rank:
+            self.embed = lambda batch: ops.embed(batch.token_ids, weights["inflow"])  # type: ignore[method-assign]
+        if config.model.feeds_stage:
+            self.final_norm = lambda hidden: hidden  # type: ignore[method-assign]
+            self.logits = lambda normed: normed  # type: ignore[method-assign]
 
     @classmethod
     @abstractmethod
@@ -69,7 +77,7 @@ class Model(ABC):
 
     @classmethod
     def source_name(cls, stored_name: str, spec: ModelSpec) -> str | None:
-        """Return what `weight_specs` calls a checkpoint's tensor, or None if it is of no use."""
+        """Return what `weight_specs` calls a checkpoint's tensor, or None to skip the tensor."""
         return stored_name
 
     @classmethod
@@ -85,8 +93,10 @@ class Model(ABC):
 
     @abstractmethod
     def build_layer(self, index: int) -> Layer:
-        """Return one layer. It should hold its `Weight`s and not its index: a compiler can then
-        serve every layer with one graph.
+        """Return one layer.
+
+        The layer should hold its `Weight`s and not its index, so that a compiler can use one graph
+        for all layers.
         """
 
     @abstractmethod
@@ -117,5 +127,5 @@ class Model(ABC):
         return self.logits(self.final_norm(self.ops.select_rows(hidden, batch.rows)))
 
     def with_ops(self, ops: Ops) -> Model:
-        """Return a twin that shares these weights and computes through other ops."""
+        """Return a copy of the model that shares these weights and computes through other ops."""
         return type(self)(self.config, self.weights, ops)

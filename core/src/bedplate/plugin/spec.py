@@ -1,11 +1,11 @@
-"""What a model is, told without torch, so that a plugin can judge it before anything loads."""
+"""Describes a model without torch, so that a plugin can judge it before anything loads."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, Self
 
 from bedplate.plugin.settings import DType
 
@@ -15,20 +15,24 @@ Task = Literal["generate", "embed"]
 
 @dataclass(frozen=True, kw_only=True)
 class LayerSpec:
-    """What one layer keeps in the cache. Tell kinds apart by type.
+    """Describes one layer's attention or recurrence, and what it caches. Each kind is a subclass.
 
-    A device lists those that it runs in `Capabilities.layers`, and the core refuses the others.
+    A device lists the kinds that it runs in `Capabilities.layers`, and the core refuses the others.
     """
 
     @property
     def token_shapes(self) -> tuple[tuple[int, int], ...]:
-        """The `(heads, size)` of a token's keys, and of its values. Empty if it uses no blocks."""
+        """The `(heads, size)` of a token's keys, and of its values. Empty if none are cached."""
         return ()
 
     @property
     def state_shapes(self) -> tuple[tuple[int, ...], ...]:
-        """What it keeps for each sequence, however long. Empty if it uses no state slot."""
+        """The shapes of a sequence's recurrent state. Empty if the layer has none."""
         return ()
+
+    def sharded(self, ranks: int) -> Self:
+        """Return the spec of what one of this many tensor ranks computes."""
+        return self
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,12 +51,19 @@ class AttentionSpec(LayerSpec):
     def token_shapes(self) -> tuple[tuple[int, int], ...]:
         return ((self.num_kv_heads, self.head_size),) * 2
 
+    def sharded(self, ranks: int) -> Self:
+        return replace(
+            self,
+            num_heads=max(1, self.num_heads // ranks),
+            num_kv_heads=max(1, self.num_kv_heads // ranks),
+        )
+
 
 @dataclass(frozen=True, kw_only=True)
 class LatentAttentionSpec(LayerSpec):
     """Causal attention in which all heads read one latent, as both key and value (MLA).
 
-    Beside it, a token has one rotated key. These two count as its values and its keys.
+    A token also has one rotated key. The cache holds that as its key, and the latent as its value.
     """
 
     num_heads: int
@@ -64,19 +75,25 @@ class LatentAttentionSpec(LayerSpec):
     def token_shapes(self) -> tuple[tuple[int, int], ...]:
         return (1, self.rope_size), (1, self.latent_size)
 
+    def sharded(self, ranks: int) -> Self:
+        return replace(self, num_heads=max(1, self.num_heads // ranks))
+
 
 @dataclass(frozen=True, kw_only=True)
 class EncoderAttentionSpec(LayerSpec):
-    """Each token sees its whole sequence, which is all in one step. Nothing is cached."""
+    """Bidirectional attention. A whole sequence runs in one step, and nothing is cached."""
 
     num_heads: int
     head_size: int
     scale: float
 
+    def sharded(self, ranks: int) -> Self:
+        return replace(self, num_heads=max(1, self.num_heads // ranks))
+
 
 @dataclass(frozen=True, kw_only=True)
 class RecurrentSpec(LayerSpec):
-    """A short convolution over the tokens, then a matrix for each head that sums up the past.
+    """A recurrent layer: a short convolution over the tokens, then a state matrix for each head.
 
     Head `h` has the query and key of group `h // (num_heads // num_groups)`.
     """
@@ -99,6 +116,13 @@ class RecurrentSpec(LayerSpec):
         history = (self.conv_width - 1, self.conv_size)
         return history, (self.num_heads, self.key_size, self.value_size)
 
+    def sharded(self, ranks: int) -> Self:
+        return replace(
+            self,
+            num_heads=max(1, self.num_heads // ranks),
+            num_groups=max(1, self.num_groups // ranks),
+        )
+
 
 @dataclass(frozen=True, kw_only=True)
 class GatedDeltaSpec(RecurrentSpec):
@@ -117,7 +141,7 @@ ALL_LAYERS: tuple[type[LayerSpec], ...] = (
     GatedDeltaSpec,
     Mamba2Spec,
 )
-"""It grows with the core, so it suits only a device that keeps the reference's `prepare`."""
+"""Every kind of layer. The list grows, so use it only with the reference ops' `prepare`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -126,13 +150,13 @@ class ExpertsSpec:
 
     num_experts: int
     top_k: int
-    """How many each token uses."""
+    """How many experts each token uses."""
     intermediate_size: int
     scoring: Literal["softmax", "sigmoid"] = "softmax"
     normalises: bool = False
-    """The chosen experts' scores are divided by their sum."""
+    """Whether the chosen experts' scores are divided by their sum."""
     scale: float = 1
-    """Multiplies them afterwards."""
+    """Multiplies the scores, after any normalising."""
     num_groups: int = 1
     top_groups: int = 1
     """A token chooses only within this many of the groups, which are runs of equal length."""
@@ -154,7 +178,7 @@ class RopeSpec:
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSpec:
-    """The dimensions of a model, or of the share of it that one rank holds."""
+    """The dimensions of a model, or of the shard of it that one rank holds."""
 
     architecture: str
     """As in `config.json`, such as `LlamaForCausalLM`."""
@@ -170,17 +194,18 @@ class ModelSpec:
     tied_embeddings: bool = False
     rope: RopeSpec | None = None
     experts: ExpertsSpec | None = None
-    """Those of the layers that have any."""
+    """The mixture of experts, in the layers that have one."""
     task: Task = "generate"
     details: Mapping[str, Any] = field(default_factory=dict)
     """Whatever else the architecture's own code needs. Other plugins must not rely on it."""
     share_of: ModelSpec | None = None
+    """The whole model, if this describes one rank's shard."""
     feeds_stage: bool = False
-    """It is a pipeline's stage, and not the last. Every step wants all its rows."""
+    """Whether a later pipeline stage follows. If so, a step returns every token's hidden state."""
 
     @property
     def whole(self) -> ModelSpec:
-        """The model that the ranks hold between them."""
+        """The unsharded model."""
         return self.share_of or self
 
     @property

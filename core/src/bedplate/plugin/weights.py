@@ -1,10 +1,10 @@
-"""Weights: their canonical names and roles, where they come from, and their form on a device."""
+"""Weights: their roles, how they are made and sharded, and their form on a device."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from dataclasses import KW_ONLY, dataclass, field
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from bedplate.plugin.errors import ModelError
 
@@ -35,7 +35,7 @@ WeightRole = Literal[
 - `parameter`, small and of any shape: the op that names it.
 - `rotary_table`, `[max_model_len, size]`: `rotary`. A row holds cosines, then sines.
 - `inflow`, `[max_num_batched_tokens, hidden]`: `fill` and `embed`. A pipeline's later stages have
-  it in place of an embedding, so a runner needs no other way to feed them.
+  it in place of an embedding: it holds the previous stage's output, and token ids index it.
 """
 
 
@@ -47,34 +47,76 @@ class WeightSource:
     shape: tuple[int, ...]
     """As stored. A checkpoint that differs is refused."""
     transposed: bool = False
-    """The checkpoint stores it as `[inputs, outputs]`."""
+    """Whether the checkpoint stores the matrix as `[inputs, outputs]`."""
+
+
+@dataclass(frozen=True)
+class Section:
+    """A run of equal units along a weight's axis, such as heads. No unit is cut in two."""
+
+    count: int
+    width: int = 1
+    """How many rows or columns one unit has."""
+    _: KW_ONLY
+    noun: str = "features"
+    """What an error calls the units, if the ranks do not divide them."""
+    may_repeat: bool = False
+    """With fewer units than ranks, neighbouring ranks get copies of one, as with KV heads."""
+
+
+@dataclass(frozen=True)
+class Split:
+    """Gives each tensor rank an equal part of each section. They lie end to end along `axis`."""
+
+    axis: int
+    sections: tuple[Section, ...]
+
+
+Sharding: TypeAlias = Split | Literal["replicated", "first_rank", "vocabulary"]
+"""What each tensor rank gets of a weight.
+
+- A `Split`: its part of each section.
+- `replicated`: all of it.
+- `first_rank`: all of it on the first rank and zeros on the others, for a bias on outputs that the
+  ranks then sum.
+- `vocabulary`: its run of the rows, which are padded with zeros to divide.
+"""
 
 
 @dataclass(frozen=True, kw_only=True)
 class WeightSpec:
-    """How to make one weight: by stacking `sources` along the first axis, or by `compute`."""
+    """How to make one weight, either from the checkpoint or by `compute`.
+
+    The `sources` are stacked along the first axis. Then `row_order`, `arrange` and `sharding`
+    apply, in that order.
+    """
 
     name: str
-    """Canonical, so that a foreign runtime can borrow it, such as `layers.0.qkv`."""
+    """Such as `layers.0.qkv`. A canonical name lets a foreign runtime borrow the weight."""
     role: WeightRole
     shape: tuple[int, ...]
+    """A model gives the whole weight's. On one of several ranks, it is that of the rank's shard."""
     sources: tuple[WeightSource, ...] = ()
     compute: Callable[[], Tensor] | None = None
+    row_order: tuple[int, ...] | None = field(default=None, repr=False)
+    """For each of the weight's rows, its index in the stacked sources."""
     arrange: Callable[[Tensor], Tensor] | None = None
-    """Turns the stacked sources into the weight's values, which are then given its shape.
+    """Any other change to the stacked sources. The result is reshaped to the whole weight's shape.
 
-    Sources whose other axes differ come to it flattened.
+    Sources whose other axes differ are flattened before they are stacked.
     """
+    sharding: Sharding | None = None
+    """On several tensor ranks, only a weight with a canonical name may leave this out."""
 
     @property
     def is_float32(self) -> bool:
-        """Whether it stays in float32 whatever the settings, since rounding it would cost much."""
+        """Whether the weight stays in float32 whatever the settings, for the sake of accuracy."""
         return self.role in ("router", "parameter", "rotary_table")
 
 
 @dataclass(kw_only=True, eq=False)
 class Weight:
-    """A loaded weight. The object lasts as long as the model; its `data` may be replaced."""
+    """A loaded weight. The object lives as long as the model; its `data` may be replaced."""
 
     spec: WeightSpec
     data: Any
@@ -83,7 +125,7 @@ class Weight:
 
 @dataclass(frozen=True, kw_only=True)
 class PortableWeight:
-    """A packed weight as host tensors, in no device's layout, with nothing rounded again."""
+    """A packed weight as host tensors, in a form that is independent of the device and lossless."""
 
     scheme: str
     """How the tensors make the weight. It is stored in checkpoints, so its meaning never changes.

@@ -61,7 +61,7 @@ def _for_the_model(config: Config) -> Iterator[Adjustment]:
         reason = "recurrent state is kept only for a sequence's latest token"
         yield Adjustment(setting="enable_prefix_caching", value=False, reason=reason)
         yield Adjustment(setting="kv_connector", value=None, reason=reason)
-        reason = "recurrent state cannot go back to before a wrong guess"
+        reason = "recurrent state cannot go back to before a wrong draft token"
         yield Adjustment(setting="speculative", value=None, reason=reason)
         slot_bytes = config.state_bytes // (config.num_state_slots + 1)
         fitting = max(_FEWEST_DEFAULT_SLOTS, _DEFAULT_STATE_BYTES // slot_bytes)

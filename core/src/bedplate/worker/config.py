@@ -105,7 +105,8 @@ def _configure(
     progress: Progress,
 ) -> WorkerConfig:
     _check_ranks(chosen)
-    models = hooks.models()
+    if not (models := hooks.models()):
+        raise SettingsError(hooks.explain_absence("builtin-models", "Loading a model"))
 
     def describe(folder: Path) -> tuple[type[Model], ModelSpec, PoolingConfig | None]:
         model_class, spec = describe_model(folder, models)

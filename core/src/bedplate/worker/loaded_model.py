@@ -16,7 +16,7 @@ from loguru import logger
 from bedplate.checkpoint.fingerprint import Fingerprint
 from bedplate.hooks.guard import clean_up
 from bedplate.hooks.selection import status_of
-from bedplate.modeling.sharding import build_model, weights_of_rank
+from bedplate.modeling.sharding import weights_of_rank
 from bedplate.plugin import (
     Cache,
     CacheCost,
@@ -218,8 +218,8 @@ class LoadedModel:
                 self.runner.restore({"weights"})
                 return self.runner
             store = self.store
-            self._model = self._model or build_model(
-                self.worker_config.model_class, self.config, store.weights, store.ops
+            self._model = self._model or self.worker_config.model_class(
+                self.config, store.weights, store.ops
             )
             runner = self._hooks.wrap_graph(self.config, self._device, EagerRunner(self._model))
             self.runner = runner

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from bedplate.modeling.config import (
-    MOST_LAYERS,
+from bedplate.modeling import (
+    MAX_LAYERS,
+    Fields,
+    LayerContext,
+    LayerNorm,
+    Linear,
+    WeightList,
     read_activation,
     read_architecture,
     read_dtype,
     refuse_unimplemented,
 )
-from bedplate.modeling.fields import Fields
-from bedplate.modeling.layers import Block
-from bedplate.modeling.weights import copied, layer_weights, linear_specs, norm_specs
 from bedplate.plugin import (
     Batch,
     Config,
@@ -24,8 +25,8 @@ from bedplate.plugin import (
     Layer,
     Model,
     ModelSpec,
-    Weight,
-    WeightSource,
+    Section,
+    Split,
     WeightSpec,
 )
 
@@ -37,39 +38,9 @@ _PREFIX = re.compile(r"^(bert|roberta)\.")
 _USED = re.compile(r"encoder\..*|embeddings\.(?!(position|token_type)_ids$).*")
 
 
-@dataclass(frozen=True, kw_only=True, eq=False)
-class BertLayer(Block):
-    """Each norm follows the part that it is named for."""
-
-    spec: EncoderAttentionSpec
-    qkv: Weight
-    qkv_bias: Weight
-    attention_output: Weight
-    attention_output_bias: Weight
-    attention_norm: Weight
-    attention_norm_bias: Weight
-    up: Weight
-    up_bias: Weight
-    down: Weight
-    down_bias: Weight
-    mlp_norm: Weight
-    mlp_norm_bias: Weight
-
-    def __call__(self, hidden: Tensor, batch: Batch, layer_cache: Any) -> Tensor:
-        ops, size = self.ops, self.spec.num_heads * self.spec.head_size
-        query, key, value = ops.split(ops.linear(hidden, self.qkv, self.qkv_bias), [size] * 3)
-        attended = ops.encoder_attention(query, key, value, batch, self.spec)
-        output = ops.linear(attended, self.attention_output, self.attention_output_bias)
-        hidden = ops.add(hidden, ops.all_reduce(output))
-        hidden = ops.layer_norm(
-            hidden, self.attention_norm, self.attention_norm_bias, self.norm_eps
-        )
-        inner = ops.activation(ops.linear(hidden, self.up, self.up_bias), self.activation)
-        hidden = ops.add(hidden, ops.all_reduce(ops.linear(inner, self.down, self.down_bias)))
-        return ops.layer_norm(hidden, self.mlp_norm, self.mlp_norm_bias, self.norm_eps)
-
-
 class Bert(Model):
+    """An encoder with learned positions, and no head."""
+
     transformers_classes: ClassVar[tuple[str, ...]] = (
         "BertModel",
         "BertForMaskedLM",
@@ -79,6 +50,7 @@ class Bert(Model):
 
     @classmethod
     def first_position(cls, fields: Fields) -> int:
+        """Return the row of the position table that the first token uses."""
         return 0
 
     @classmethod
@@ -100,7 +72,7 @@ class Bert(Model):
             hidden_size=hidden_size,
             intermediate_size=fields.count("intermediate_size", 3072),
             max_positions=fields.count("max_position_embeddings", 512, least=first + 1) - first,
-            layers=(attention,) * fields.count("num_hidden_layers", 12, most=MOST_LAYERS),
+            layers=(attention,) * fields.count("num_hidden_layers", 12, most=MAX_LAYERS),
             norm_eps=fields.number("layer_norm_eps", 1e-12),
             activation=read_activation(fields, "hidden_act", "gelu"),
             task="embed",
@@ -109,13 +81,14 @@ class Bert(Model):
 
     @classmethod
     def weight_specs(cls, config: Config) -> Sequence[WeightSpec]:
-        spec, tokens = config.model, "embeddings.word_embeddings.weight"
-        return [
-            copied("embedding", "embedding", tokens, spec.vocab_size, spec.hidden_size),
-            _positions_spec(spec),
-            *norm_specs("embedding_norm", "embeddings.LayerNorm", spec.hidden_size, bias=True),
-            *(weight for index in range(len(spec.layers)) for weight in _layer_specs(spec, index)),
-        ]
+        model, weights = config.model, WeightList()
+        stored, shape = "embeddings.word_embeddings.weight", (model.vocab_size, model.hidden_size)
+        weights.tensor("embedding", "embedding", stored, shape, sharding="vocabulary")
+        _list_positions(weights, model)
+        weights.norm("embedding_norm", "embeddings.LayerNorm", model.hidden_size, bias=True)
+        for index in range(len(model.layers)):
+            _list_layer(weights.layer(index, f"encoder.layer.{index}."), model, index)
+        return weights.specs
 
     @classmethod
     def source_name(cls, stored_name: str, spec: ModelSpec) -> str | None:
@@ -126,10 +99,7 @@ class Bert(Model):
         return name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
 
     def build_layer(self, index: int) -> Layer:
-        spec = self.config.model
-        common = {"ops": self.ops, "activation": spec.activation, "norm_eps": spec.norm_eps}
-        weights = layer_weights(self.weights, index)
-        return BertLayer.pick({**common, "spec": spec.layers[index], **weights})
+        return LayerContext(self, index).build(BertLayer)
 
     def embed(self, batch: Batch) -> Tensor:
         ops, weights = self.ops, self.weights
@@ -146,6 +116,8 @@ class Bert(Model):
 
 
 class Roberta(Bert):
+    """BERT with positions that start after the padding token's id."""
+
     transformers_classes = (
         "RobertaModel",
         "RobertaForMaskedLM",
@@ -158,37 +130,56 @@ class Roberta(Bert):
         return fields.count("pad_token_id", 1, least=0) + 1
 
 
-def _positions_spec(spec: ModelSpec) -> WeightSpec:
-    """Every token is of the first type, so that type's vector is added to each position's."""
-    first, size = spec.details["first_position"], spec.hidden_size
-    end = first + spec.max_positions
-    rows = {"position": end, "token_type": spec.details["token_types"]}
-    return WeightSpec(
-        name="position_embedding",
-        role="embedding",
-        shape=(spec.max_positions, size),
-        sources=tuple(
-            WeightSource(name=f"embeddings.{kind}_embeddings.weight", shape=(count, size))
-            for kind, count in rows.items()
-        ),
+class BertLayer:
+    """Attention and then an MLP, each added to its input and followed by a layer norm."""
+
+    def __init__(self, layer: LayerContext) -> None:
+        assert isinstance(layer.spec, EncoderAttentionSpec)
+        self.ops, self.spec, self.activation = layer.ops, layer.spec, layer.config.model.activation
+        self.qkv, self.output = Linear(layer, "qkv"), Linear(layer, "attention_output")
+        self.attention_norm = LayerNorm(layer, "attention_norm")
+        self.up, self.down = Linear(layer, "up"), Linear(layer, "down")
+        self.mlp_norm = LayerNorm(layer, "mlp_norm")
+
+    def __call__(self, hidden: Tensor, batch: Batch, layer_cache: Any) -> Tensor:
+        ops, size = self.ops, self.spec.num_heads * self.spec.head_size
+        query, key, value = ops.split(self.qkv(hidden), [size] * 3)
+        attended = self.output(ops.encoder_attention(query, key, value, batch, self.spec))
+        hidden = self.attention_norm(ops.add(hidden, ops.all_reduce(attended)))
+        inner = ops.activation(self.up(hidden), self.activation)
+        return self.mlp_norm(ops.add(hidden, ops.all_reduce(self.down(inner))))
+
+
+def _list_positions(weights: WeightList, model: ModelSpec) -> None:
+    """List the position table. Every token has the first type, so that type's row is added in."""
+    first, size = model.details["first_position"], model.hidden_size
+    end = first + model.max_positions
+    weights.fused(
+        "position_embedding",
+        "embedding",
+        {
+            "embeddings.position_embeddings.weight": (end, size),
+            "embeddings.token_type_embeddings.weight": (model.details["token_types"], size),
+        },
+        (model.max_positions, size),
         arrange=lambda stored: stored[first:end].float() + stored[end],
+        sharding="replicated",
     )
 
 
-def _layer_specs(spec: ModelSpec, index: int) -> Iterator[WeightSpec]:
-    ours, stored = f"layers.{index}.", f"encoder.layer.{index}."
-    hidden, inner = spec.hidden_size, spec.intermediate_size
+def _list_layer(weights: WeightList, model: ModelSpec, index: int) -> None:
+    spec, hidden, inner = model.layers[index], model.hidden_size, model.intermediate_size
+    assert isinstance(spec, EncoderAttentionSpec)
+    heads = Section(spec.num_heads, spec.head_size, noun="attention heads")
+    features = Section(inner, noun="features in an MLP")
 
-    def linear(
-        name: str, modules: Sequence[str], outputs: int, inputs: int
-    ) -> Iterator[WeightSpec]:
-        sizes = dict.fromkeys((stored + module for module in modules), outputs)
-        return linear_specs(ours + name, sizes, inputs, bias=True)
+    def linear(name: str, outputs: Mapping[str, int], inputs: int, split: Split) -> None:
+        weights.linear(name, outputs, inputs, bias=True, sharding=split)
 
-    qkv = [f"attention.self.{part}" for part in ("query", "key", "value")]
-    yield from linear("qkv", qkv, hidden, hidden)
-    yield from linear("attention_output", ["attention.output.dense"], hidden, hidden)
-    yield from linear("up", ["intermediate.dense"], inner, hidden)
-    yield from linear("down", ["output.dense"], hidden, inner)
-    for name, module in (("attention_norm", "attention.output"), ("mlp_norm", "output")):
-        yield from norm_specs(ours + name, f"{stored}{module}.LayerNorm", hidden, bias=True)
+    qkv = {f"attention.self.{part}": hidden for part in ("query", "key", "value")}
+    linear("qkv", qkv, hidden, Split(0, (heads, heads, heads)))
+    linear("attention_output", {"attention.output.dense": hidden}, hidden, Split(1, (heads,)))
+    linear("up", {"intermediate.dense": inner}, hidden, Split(0, (features,)))
+    linear("down", {"output.dense": hidden}, inner, Split(1, (features,)))
+    weights.norm("attention_norm", "attention.output.LayerNorm", hidden, bias=True)
+    weights.norm("mlp_norm", "output.LayerNorm", hidden, bias=True)

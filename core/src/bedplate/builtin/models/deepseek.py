@@ -4,118 +4,49 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from bedplate.builtin.models.balancing import Balanced
-from bedplate.modeling.config import (
-    MOST_LAYERS,
+from bedplate.modeling import (
+    MAX_LAYERS,
+    Decoder,
+    DecoderLayer,
+    Experts,
+    Fields,
+    GatedMlp,
+    LayerContext,
+    Linear,
+    RmsNorm,
+    WeightList,
     read_activation,
     read_architecture,
     read_dtype,
-    read_top_k,
+    read_rope,
     refuse_unimplemented,
 )
-from bedplate.modeling.decoder import Decoder
-from bedplate.modeling.fields import Fields
-from bedplate.modeling.rope import context_limit, read_rope, rope_section
-from bedplate.modeling.weights import LayerWeights
-from bedplate.plugin import ExpertsSpec, LatentAttentionSpec, ModelSpec, RopeSpec, WeightSpec
+from bedplate.plugin import (
+    Batch,
+    ExpertsSpec,
+    LatentAttentionSpec,
+    Layer,
+    ModelSpec,
+    RopeSpec,
+    Section,
+    Split,
+)
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-SPARSE_ATTENTION = "It has sparse attention. Choose a model without that, such as DeepSeek-V3."
+_SPARSE_ATTENTION = "It has sparse attention. Choose a model without that, such as DeepSeek-V3."
 _LAYER_NUMBER = re.compile(r"model\.layers\.(\d{1,9})\.")
+# The norms inside attention do not read `rms_norm_eps`.
+_LATENT_NORM_EPS = 1e-6
 
-
-class DeepseekV2(Balanced, Decoder):
-    transformers_classes = ("DeepseekV2ForCausalLM",)
-    ported_model_types = ("deepseek_v2", "deepseek_v3")
-
-    @classmethod
-    def read_spec(cls, raw: Mapping[str, Any]) -> ModelSpec:
-        return read_deepseek_spec(Fields(raw), is_v3=False)
-
-    @classmethod
-    def block_weights(cls, layer: LayerWeights) -> Iterator[WeightSpec]:
-        model, experts = layer.model, layer.model.experts
-        assert experts
-        yield from _attention_weights(layer)
-        if layer.index < model.details["dense_layers"]:
-            yield from layer.mlp("mlp", model.intermediate_size)
-            return
-        yield from layer.experts()
-        if experts.scoring == "sigmoid":
-            stored = "mlp.gate.e_score_correction_bias"
-            yield layer.copied("router_bias", "parameter", stored, experts.num_experts)
-        if shared := model.details["shared_experts"]:
-            yield from layer.mlp("mlp.shared_experts", shared * experts.intermediate_size)
-
-
-class DeepseekV3(DeepseekV2):
-    transformers_classes = ("DeepseekV3ForCausalLM",)
-    unsupported_variants = dict.fromkeys(
-        ("DeepseekV32ForCausalLM", "DeepseekV4ForCausalLM"), SPARSE_ATTENTION
-    )
-
-    @classmethod
-    def read_spec(cls, raw: Mapping[str, Any]) -> ModelSpec:
-        return read_deepseek_spec(Fields(raw), is_v3=True)
-
-    @classmethod
-    def source_name(cls, stored_name: str, spec: ModelSpec) -> str | None:
-        """The layer after the last one guesses a further token, which nothing here asks for."""
-        found = _LAYER_NUMBER.match(stored_name)
-        is_extra = found and int(found[1]) == len(spec.layers)
-        return None if is_extra else super().source_name(stored_name, spec)
-
-
-def _attention_weights(layer: LayerWeights) -> Iterator[WeightSpec]:
-    spec, hidden, details = (
-        layer.spec_as(LatentAttentionSpec),
-        layer.model.hidden_size,
-        layer.model.details,
-    )
-    heads, latent, rope = spec.num_heads, spec.latent_size, spec.rope_size
-    key, value, rank = details["key_size"], details["value_size"], details["query_rank"]
-    # `Ops.rotary` pairs halves. Reordering the queries and the keys alike changes no score.
-    order = (
-        [*range(0, rope, 2), *range(1, rope, 2)]
-        if layer.has("rotates_neighbours")
-        else [*range(rope)]
-    )
-
-    def reordered(weights: Iterator[WeightSpec], rows: list[int]) -> Iterator[WeightSpec]:
-        return (replace(weight, arrange=lambda stored: stored[rows]) for weight in weights)
-
-    def by_head(stored: Tensor) -> Tensor:
-        return stored.view(heads, key + value, latent)
-
-    bias = layer.has("qkv_bias")
-    if rank:
-        yield from layer.linear("q_down", {"self_attn.q_a_proj": rank}, hidden, bias=bias)
-        yield from layer.norm("q_norm", "self_attn.q_a_layernorm", rank)
-    starts = range(0, heads * (key + rope), key + rope)
-    plain_rows = [start + row for start in starts for row in range(key)]
-    rotated_rows = [start + key + row for start in starts for row in order]
-    query = {"self_attn.q_b_proj" if rank else "self_attn.q_proj": heads * (key + rope)}
-    yield from reordered(layer.linear("query", query, rank or hidden), plain_rows + rotated_rows)
-
-    kv_down = layer.linear(
-        "kv_down", {"self_attn.kv_a_proj_with_mqa": latent + rope}, hidden, bias=bias
-    )
-    yield from reordered(kv_down, [*range(latent), *(latent + row for row in order)])
-    yield from layer.norm("latent_norm", "self_attn.kv_a_layernorm", latent)
-    up = {"self_attn.kv_b_proj.weight": (heads * (key + value), latent)}
-    yield layer.made("key_up", "stack", (heads, latent, key), up, lambda x: by_head(x)[:, :key].mT)
-    yield layer.made("value_up", "stack", (heads, value, latent), up, lambda x: by_head(x)[:, key:])
-    yield from layer.attention_output(heads * value)
-
-
-# These are transformers' values for keys that a config leaves out.
-_V2 = {
+# transformers' values for the keys that a config leaves out.
+_V2_DEFAULTS = {
     "architectures": ["DeepseekV2ForCausalLM"],
     "vocab_size": 102400,
     "hidden_size": 4096,
@@ -130,7 +61,7 @@ _V2 = {
     "moe_intermediate_size": 1407,
     "routed_scaling_factor": 1,
 }
-_V3 = {
+_V3_DEFAULTS = {
     "architectures": ["DeepseekV3ForCausalLM"],
     "vocab_size": 129280,
     "hidden_size": 7168,
@@ -150,36 +81,169 @@ _V3 = {
 }
 
 
-def read_deepseek_spec(fields: Fields, *, is_v3: bool) -> ModelSpec:
-    fields = fields.changed({**(_V3 if is_v3 else _V2), **fields.raw})
+class DeepseekV2(Balanced, Decoder):
+    """Latent attention, followed by a gated MLP in the first layers and by experts in the rest."""
+
+    transformers_classes = ("DeepseekV2ForCausalLM",)
+    # They were published with remote code before transformers had them, and it now runs its own.
+    ported_model_types = ("deepseek_v2", "deepseek_v3")
+
+    @classmethod
+    def read_spec(cls, raw: Mapping[str, Any]) -> ModelSpec:
+        return _read_spec(Fields({**_V2_DEFAULTS, **raw}), is_v3=False)
+
+    @classmethod
+    def list_layer_weights(cls, weights: WeightList, model: ModelSpec, index: int) -> None:
+        spec, experts, bias = model.layers[index], model.experts, model.details["mlp_bias"]
+        assert isinstance(spec, LatentAttentionSpec)
+        assert experts
+        DecoderLayer.list_weights(weights, model)
+        _list_attention(weights, spec, model.hidden_size, model.details)
+        if index < model.details["dense_layers"]:
+            GatedMlp.list_weights(weights, model, bias=bias)
+            return
+        Experts.list_weights(weights, model)
+        if experts.scoring == "sigmoid":
+            stored, shape = "mlp.gate.e_score_correction_bias", (experts.num_experts,)
+            weights.tensor("router_bias", "parameter", stored, shape, sharding="replicated")
+        if size := model.details["shared_experts"] * experts.intermediate_size:
+            GatedMlp.list_weights(weights, model, module="mlp.shared_experts", size=size, bias=bias)
+
+    def make_layer(self, layer: LayerContext) -> Layer:
+        details = self.config.model.details
+        attention = LatentAttention(layer, compresses_query=details["query_rank"] > 0)
+        if layer.index < details["dense_layers"]:
+            return DecoderLayer(layer, attention, GatedMlp(layer))
+        shared = GatedMlp(layer) if details["shared_experts"] else None
+        return DecoderLayer(layer, attention, Experts(layer, shared=shared))
+
+
+class DeepseekV3(DeepseekV2):
+    """V2's layers, with experts chosen by sigmoid scores and a bias."""
+
+    transformers_classes = ("DeepseekV3ForCausalLM",)
+    unsupported_variants: ClassVar[Mapping[str, str]] = {
+        "DeepseekV32ForCausalLM": _SPARSE_ATTENTION,
+        "DeepseekV4ForCausalLM": _SPARSE_ATTENTION,
+    }
+
+    @classmethod
+    def read_spec(cls, raw: Mapping[str, Any]) -> ModelSpec:
+        return _read_spec(Fields({**_V3_DEFAULTS, **raw}), is_v3=True)
+
+    @classmethod
+    def source_name(cls, stored_name: str, spec: ModelSpec) -> str | None:
+        """Skip the layer after the last one, which is for multi-token prediction."""
+        found = _LAYER_NUMBER.match(stored_name)
+        is_extra = found and int(found[1]) == len(spec.layers)
+        return None if is_extra else super().source_name(stored_name, spec)
+
+
+class LatentAttention:
+    """Multi-head latent attention (MLA), in its absorbed form.
+
+    The latent is never expanded into keys and values: `key_up` is applied to the queries instead,
+    and `value_up` to the result.
+    """
+
+    def __init__(self, layer: LayerContext, *, compresses_query: bool) -> None:
+        assert isinstance(layer.spec, LatentAttentionSpec)
+        assert layer.rotary_table
+        self.ops, self.spec, self.rotary_table = layer.ops, layer.spec, layer.rotary_table
+        self.q_down = Linear(layer, "q_down") if compresses_query else None
+        self.q_norm = RmsNorm(layer, "q_norm", eps=_LATENT_NORM_EPS) if compresses_query else None
+        self.query = Linear(layer, "query")
+        self.kv_down = Linear(layer, "kv_down")
+        self.latent_norm = RmsNorm(layer, "latent_norm", eps=_LATENT_NORM_EPS)
+        self.key_up, self.value_up = layer.weight("key_up"), layer.weight("value_up")
+        self.output = Linear(layer, "attention_output")
+
+    def __call__(self, x: Tensor, batch: Batch, layer_cache: Any) -> Tensor:
+        ops, spec = self.ops, self.spec
+        latent, rope_key = ops.split(self.kv_down(x), (spec.latent_size, spec.rope_size))
+        if self.q_down is not None and self.q_norm is not None:
+            x = self.q_norm(self.q_down(x))
+        sizes = [spec.num_heads * size for size in (self.key_up.spec.shape[2], spec.rope_size)]
+        query, rope_query = ops.split(self.query(x), sizes)
+        mixed = ops.latent_attention(
+            ops.stacked_linear(query, self.key_up),
+            ops.rotary(rope_query, batch.positions, self.rotary_table, spec.rope_size),
+            self.latent_norm(latent),
+            ops.rotary(rope_key, batch.positions, self.rotary_table, spec.rope_size),
+            batch,
+            layer_cache,
+            spec,
+        )
+        return self.output(ops.stacked_linear(mixed, self.value_up))
+
+
+def _list_attention(
+    weights: WeightList, spec: LatentAttentionSpec, hidden: int, details: Mapping[str, Any]
+) -> None:
+    heads, latent, rope = spec.num_heads, spec.latent_size, spec.rope_size
+    key, value, rank = details["key_size"], details["value_size"], details["query_rank"]
+    bias = details["attention_bias"]
+    # `Ops.rotary` pairs halves. Reordering the queries and the keys alike changes no score.
+    evens_then_odds = [*range(0, rope, 2), *range(1, rope, 2)]
+    rope_order = evens_then_odds if details["rotates_neighbours"] else range(rope)
+
+    def by_heads(axis: int, *widths: int) -> Split:
+        return Split(axis, tuple(Section(heads, width, noun="attention heads") for width in widths))
+
+    def unstacked(stored: Tensor) -> Tensor:
+        return stored.view(heads, key + value, latent)
+
+    if rank:
+        q_down = {"self_attn.q_a_proj": rank}
+        weights.linear("q_down", q_down, hidden, bias=bias, sharding="replicated")
+        weights.norm("q_norm", "self_attn.q_a_layernorm", rank)
+    # Every head's plain features come first, and then every head's rotated ones.
+    starts = range(0, heads * (key + rope), key + rope)
+    plain = (start + row for start in starts for row in range(key))
+    rotated = (start + key + row for start in starts for row in rope_order)
+    query = {"self_attn.q_b_proj" if rank else "self_attn.q_proj": heads * (key + rope)}
+    order, split = (*plain, *rotated), by_heads(0, key, rope)
+    weights.linear("query", query, rank or hidden, row_order=order, sharding=split)
+
+    kv_down = {"self_attn.kv_a_proj_with_mqa": latent + rope}
+    order = (*range(latent), *(latent + row for row in rope_order))
+    weights.linear("kv_down", kv_down, hidden, bias=bias, row_order=order, sharding="replicated")
+    weights.norm("latent_norm", "self_attn.kv_a_layernorm", latent)
+    up = {"self_attn.kv_b_proj.weight": (heads * (key + value), latent)}
+    for name, shape, arrange in (
+        ("key_up", (heads, latent, key), lambda stored: unstacked(stored)[:, :key].mT),
+        ("value_up", (heads, value, latent), lambda stored: unstacked(stored)[:, key:]),
+    ):
+        weights.fused(name, "stack", up, shape, arrange=arrange, sharding=by_heads(0, 1))
+    output, split = {"self_attn.o_proj": hidden}, by_heads(1, value)
+    weights.linear("attention_output", output, heads * value, bias=bias, sharding=split)
+
+
+def _read_spec(fields: Fields, *, is_v3: bool) -> ModelSpec:
     refuse_unimplemented(fields)
     if "index_topk" in fields:
-        raise fields.unsupported("index_topk", SPARSE_ATTENTION)
+        raise fields.unsupported("index_topk", _SPARSE_ATTENTION)
     if fields.count("moe_layer_freq", 1) != 1:
         raise fields.unsupported("moe_layer_freq")
-    key_size, rope_size = (
-        fields.count("qk_nope_head_dim", 128),
-        fields.count("qk_rope_head_dim", 64),
-    )
+    key_size = fields.count("qk_nope_head_dim", 128)
+    rope_size = fields.count("qk_rope_head_dim", 64)
     if rope_size % 2:
         raise fields.invalid("qk_rope_head_dim", "must be even")
-    stated_len = fields.count("max_position_embeddings")
-    rope = read_rope(fields, rope_size, stated_len)
+    rope, max_positions = read_rope(fields, rope_size)
     attention = LatentAttentionSpec(
         num_heads=fields.count("num_attention_heads"),
         latent_size=fields.count("kv_lora_rank", 512),
         rope_size=rope_size,
-        scale=(key_size + rope_size) ** -0.5 * _sharpening(fields, rope),
+        scale=(key_size + rope_size) ** -0.5 * _score_factor(fields, rope),
     )
-    has_bias = fields.flag("attention_bias", False)
     return ModelSpec(
         architecture=read_architecture(fields, ""),
         dtype=read_dtype(fields) or "float32",
         vocab_size=fields.count("vocab_size"),
         hidden_size=fields.count("hidden_size"),
         intermediate_size=fields.count("intermediate_size"),
-        max_positions=context_limit(rope, stated_len),
-        layers=(attention,) * fields.count("num_hidden_layers", most=MOST_LAYERS),
+        max_positions=max_positions,
+        layers=(attention,) * fields.count("num_hidden_layers", most=MAX_LAYERS),
         norm_eps=fields.number("rms_norm_eps", 1e-6),
         activation=read_activation(fields, "hidden_act", "silu"),
         tied_embeddings=fields.flag("tie_word_embeddings", False),
@@ -192,16 +256,17 @@ def read_deepseek_spec(fields: Fields, *, is_v3: bool) -> ModelSpec:
             "rotates_neighbours": not is_v3 or fields.flag("rope_interleave", True),
             "dense_layers": fields.count("first_k_dense_replace", least=0),
             "shared_experts": fields.count("n_shared_experts", 0, least=0),
-            "qkv_bias": has_bias,
-            "output_bias": has_bias,
+            "attention_bias": fields.flag("attention_bias", False),
             "mlp_bias": not is_v3 and fields.flag("mlp_bias", False),
         },
     )
 
 
-def _sharpening(fields: Fields, rope: RopeSpec) -> float:
-    """With a stretched context, the features that do not rotate are scaled as well."""
-    section = rope_section(fields)
+def _score_factor(fields: Fields, rope: RopeSpec) -> float:
+    """Return YaRN's factor on the attention scores, which covers the unrotated features too."""
+    section = fields.section(
+        "rope_scaling" if fields.raw.get("rope_scaling") else "rope_parameters"
+    )
     if rope.scaling == "default" or not section.raw.get("mscale_all_dim"):
         return 1
     growth = 0.1 * math.log(max(rope.parameters["factor"], 1))
@@ -215,7 +280,7 @@ def _read_experts(fields: Fields, is_v3: bool) -> ExpertsSpec:
     count = fields.count("n_routed_experts")
     spec = ExpertsSpec(
         num_experts=count,
-        top_k=read_top_k(fields, None, count),
+        top_k=fields.count("num_experts_per_tok", most=count),
         intermediate_size=fields.count("moe_intermediate_size"),
         scoring="sigmoid" if is_v3 else "softmax",
         normalises=fields.flag("norm_topk_prob", is_v3),

@@ -3,37 +3,31 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from bedplate.builtin.models.balancing import Balanced
-from bedplate.modeling.config import (
-    MOST_LAYERS,
+from bedplate.modeling import (
+    MAX_LAYERS,
+    Attention,
+    Fields,
+    LayerContext,
+    LayerNorm,
+    Linear,
+    WeightList,
     read_activation,
     read_architecture,
     read_dtype,
     refuse_unimplemented,
 )
-from bedplate.modeling.fields import Fields
-from bedplate.modeling.weights import (
-    STORED_HEAD,
-    attention_spec,
-    copied,
-    layer_weights,
-    linear_specs,
-    norm_specs,
-    vocabulary_specs,
-)
 from bedplate.plugin import (
-    Activation,
     AttentionSpec,
     Batch,
     Config,
     Layer,
     ModelSpec,
-    Ops,
-    Weight,
+    Section,
+    Split,
     WeightSpec,
 )
 
@@ -46,51 +40,9 @@ _STORED_MASK = re.compile(r"\.attn\.(masked_)?bias$")
 _OWN_MODULES = ("transformer.", "lm_head.", "wte.", "wpe.", "h.", "ln_f.")
 
 
-@dataclass(frozen=True, kw_only=True, eq=False)
-class GPT2Layer:
-    """The weights' fields have their canonical names."""
-
-    ops: Ops
-    attention: AttentionSpec
-    activation: Activation
-    norm_eps: float
-    attention_norm: Weight
-    attention_norm_bias: Weight
-    qkv: Weight
-    qkv_bias: Weight
-    attention_output: Weight
-    attention_output_bias: Weight
-    mlp_norm: Weight
-    mlp_norm_bias: Weight
-    up: Weight
-    up_bias: Weight
-    down: Weight
-    down_bias: Weight
-
-    def __call__(self, hidden: Tensor, batch: Batch, layer_cache: Any) -> Tensor:
-        ops = self.ops
-        hidden = ops.add(hidden, ops.all_reduce(self._attend(hidden, batch, layer_cache)))
-        return ops.add(hidden, ops.all_reduce(self._mlp(hidden)))
-
-    def _attend(self, hidden: Tensor, batch: Batch, layer_cache: Any) -> Tensor:
-        ops = self.ops
-        size = self.attention.num_heads * self.attention.head_size
-        normed = ops.layer_norm(
-            hidden, self.attention_norm, self.attention_norm_bias, self.norm_eps
-        )
-        qkv = ops.linear(normed, self.qkv, self.qkv_bias)
-        query, key, value = ops.split(qkv, (size, size, size))
-        attended = ops.attention(query, key, value, batch, layer_cache, self.attention)
-        return ops.linear(attended, self.attention_output, self.attention_output_bias)
-
-    def _mlp(self, hidden: Tensor) -> Tensor:
-        ops = self.ops
-        normed = ops.layer_norm(hidden, self.mlp_norm, self.mlp_norm_bias, self.norm_eps)
-        inner = ops.activation(ops.linear(normed, self.up, self.up_bias), self.activation)
-        return ops.linear(inner, self.down, self.down_bias)
-
-
 class GPT2(Balanced):
+    """A decoder with learned positions in place of RoPE, and an MLP with no gate."""
+
     transformers_classes = ("GPT2LMHeadModel",)
     is_divisible = True
 
@@ -116,33 +68,26 @@ class GPT2(Balanced):
 
     @classmethod
     def weight_specs(cls, config: Config) -> Sequence[WeightSpec]:
-        spec = config.model
-        positions_shape = (spec.max_positions, spec.hidden_size)
-        return [
-            *vocabulary_specs(spec, _STORED_EMBEDDING),
-            copied("position_embedding", "embedding", "transformer.wpe.weight", *positions_shape),
-            *(weight for index in range(len(spec.layers)) for weight in _layer_specs(spec, index)),
-            *norm_specs("final_norm", "transformer.ln_f", spec.hidden_size, bias=True),
-        ]
+        model, weights = config.model, WeightList()
+        weights.vocabulary(model, _STORED_EMBEDDING)
+        stored, shape = "transformer.wpe.weight", (model.max_positions, model.hidden_size)
+        weights.tensor("position_embedding", "embedding", stored, shape, sharding="replicated")
+        for index in range(len(model.layers)):
+            _list_layer(weights.layer(index, f"transformer.h.{index}."), model, index)
+        weights.norm("final_norm", "transformer.ln_f", model.hidden_size, bias=True)
+        return weights.specs
 
     @classmethod
     def source_name(cls, stored_name: str, spec: ModelSpec) -> str | None:
         if _STORED_MASK.search(stored_name) or not stored_name.startswith(_OWN_MODULES):
             return None
-        if stored_name == STORED_HEAD:
+        if stored_name == "lm_head.weight":
             return _STORED_EMBEDDING if spec.tied_embeddings else stored_name
         # The original checkpoints were saved from the model without its head.
         return "transformer." + stored_name.removeprefix("transformer.")
 
     def build_layer(self, index: int) -> Layer:
-        spec = self.config.model
-        return GPT2Layer(
-            ops=self.ops,
-            attention=attention_spec(spec, index),
-            activation=spec.activation,
-            norm_eps=spec.norm_eps,
-            **layer_weights(self.weights, index),
-        )
+        return LayerContext(self, index).build(GPT2Layer)
 
     def embed(self, batch: Batch) -> Tensor:
         tokens = self.embed_tokens(batch)
@@ -154,6 +99,24 @@ class GPT2(Balanced):
         return self.ops.layer_norm(hidden, weight, bias, self.config.model.norm_eps)
 
 
+class GPT2Layer:
+    """Attention and then an MLP, each after a layer norm and added to the residual stream."""
+
+    def __init__(self, layer: LayerContext) -> None:
+        self.ops, self.activation = layer.ops, layer.config.model.activation
+        self.attention_norm = LayerNorm(layer, "attention_norm")
+        self.attention = Attention(layer)
+        self.mlp_norm = LayerNorm(layer, "mlp_norm")
+        self.up, self.down = Linear(layer, "up"), Linear(layer, "down")
+
+    def __call__(self, hidden: Tensor, batch: Batch, layer_cache: Any) -> Tensor:
+        ops = self.ops
+        attended = self.attention(self.attention_norm(hidden), batch, layer_cache)
+        hidden = ops.add(hidden, ops.all_reduce(attended))
+        inner = ops.activation(self.up(self.mlp_norm(hidden)), self.activation)
+        return ops.add(hidden, ops.all_reduce(self.down(inner)))
+
+
 def _read_layers(fields: Fields, hidden_size: int) -> tuple[AttentionSpec, ...]:
     heads_key = fields.spelling("num_attention_heads", "n_head")
     num_heads = fields.count(heads_key, 12)
@@ -162,7 +125,7 @@ def _read_layers(fields: Fields, hidden_size: int) -> tuple[AttentionSpec, ...]:
     head_size = hidden_size // num_heads
     scale = head_size**-0.5 if fields.flag("scale_attn_weights", True) else 1.0
     shrinks_with_depth = fields.flag("scale_attn_by_inverse_layer_idx", False)
-    num_layers = fields.count(fields.spelling("num_hidden_layers", "n_layer"), 12, most=MOST_LAYERS)
+    num_layers = fields.count(fields.spelling("num_hidden_layers", "n_layer"), 12, most=MAX_LAYERS)
     return tuple(
         AttentionSpec(
             num_heads=num_heads,
@@ -174,17 +137,19 @@ def _read_layers(fields: Fields, hidden_size: int) -> tuple[AttentionSpec, ...]:
     )
 
 
-def _layer_specs(spec: ModelSpec, index: int) -> Iterator[WeightSpec]:
-    ours, stored = f"layers.{index}.", f"transformer.h.{index}."
-    hidden, inner = spec.hidden_size, spec.intermediate_size
+def _list_layer(weights: WeightList, model: ModelSpec, index: int) -> None:
+    spec, hidden, inner = model.layers[index], model.hidden_size, model.intermediate_size
+    assert isinstance(spec, AttentionSpec)
+    heads = Section(spec.num_heads, spec.head_size, noun="attention heads")
+    kv = Section(spec.num_kv_heads, spec.head_size, noun="KV heads", may_repeat=True)
+    features = Section(inner, noun="features in an MLP")
 
-    def linear(name: str, module: str, outputs: int, inputs: int) -> Iterator[WeightSpec]:
-        modules = {stored + module: outputs}
-        return linear_specs(ours + name, modules, inputs, bias=True, transposed=True)
+    def linear(name: str, outputs: Mapping[str, int], inputs: int, split: Split) -> None:
+        weights.linear(name, outputs, inputs, bias=True, transposed=True, sharding=split)
 
-    yield from norm_specs(ours + "attention_norm", stored + "ln_1", hidden, bias=True)
-    yield from linear("qkv", "attn.c_attn", 3 * hidden, hidden)
-    yield from linear("attention_output", "attn.c_proj", hidden, hidden)
-    yield from norm_specs(ours + "mlp_norm", stored + "ln_2", hidden, bias=True)
-    yield from linear("up", "mlp.c_fc", inner, hidden)
-    yield from linear("down", "mlp.c_proj", hidden, inner)
+    weights.norm("attention_norm", "ln_1", hidden, bias=True)
+    linear("qkv", {"attn.c_attn": 3 * hidden}, hidden, Split(0, (heads, kv, kv)))
+    linear("attention_output", {"attn.c_proj": hidden}, hidden, Split(1, (heads,)))
+    weights.norm("mlp_norm", "ln_2", hidden, bias=True)
+    linear("up", {"mlp.c_fc": inner}, hidden, Split(0, (features,)))
+    linear("down", {"mlp.c_proj": hidden}, inner, Split(1, (features,)))

@@ -2,41 +2,149 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from bedplate.builtin.models.balancing import Balanced
-from bedplate.modeling.config import LLAMA, MISTRAL, QWEN2, QWEN3, Family, read_llama_spec
-from bedplate.modeling.decoder import Decoder
-from bedplate.modeling.fields import Fields
-from bedplate.modeling.weights import LayerWeights
-from bedplate.plugin import ModelSpec, WeightSpec
+from bedplate.modeling import (
+    Attention,
+    Decoder,
+    DecoderLayer,
+    Fields,
+    GatedMlp,
+    LayerContext,
+    WeightList,
+    read_decoder_spec,
+)
+from bedplate.plugin import Layer, ModelSpec
+
+# transformers' values for the keys that a config leaves out.
+LLAMA_DEFAULTS = {
+    "architectures": ["LlamaForCausalLM"],
+    "vocab_size": 32000,
+    "hidden_size": 4096,
+    "intermediate_size": 11008,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "max_position_embeddings": 2048,
+}
+_MISTRAL_DEFAULTS = LLAMA_DEFAULTS | {
+    "architectures": ["MistralForCausalLM"],
+    "intermediate_size": 14336,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131072,
+    "sliding_window": 4096,
+}
+QWEN2_DEFAULTS = LLAMA_DEFAULTS | {
+    "architectures": ["Qwen2ForCausalLM"],
+    "vocab_size": 151936,
+    "intermediate_size": 22016,
+    "num_key_value_heads": 32,
+    "max_position_embeddings": 32768,
+    "sliding_window": 4096,
+}
+_QWEN3_DEFAULTS = QWEN2_DEFAULTS | {"architectures": ["Qwen3ForCausalLM"], "head_dim": 128}
 
 
 class Llama(Balanced, Decoder):
+    """Grouped-query attention with RoPE, and a gated MLP."""
+
     transformers_classes = ("LlamaForCausalLM",)
-    family: ClassVar[Family] = LLAMA
+    head_norms: ClassVar[bool] = False
 
     @classmethod
     def read_spec(cls, raw: Mapping[str, Any]) -> ModelSpec:
-        return read_llama_spec(Fields(raw), cls.family)
+        fields = with_defaults(Fields(raw), LLAMA_DEFAULTS)
+        spec = read_spec_without_window(fields)
+        bias = fields.flag("attention_bias", False)
+        return with_biases(spec, qkv=bias, output=bias, mlp=fields.flag("mlp_bias", False))
 
     @classmethod
-    def block_weights(cls, layer: LayerWeights) -> Iterator[WeightSpec]:
-        yield from layer.attention()
-        yield from layer.mlp("mlp", layer.model.intermediate_size)
+    def list_layer_weights(cls, weights: WeightList, model: ModelSpec, index: int) -> None:
+        DecoderLayer.list_weights(weights, model)
+        Attention.list_weights(
+            weights,
+            model,
+            index,
+            qkv_bias=model.details["qkv_bias"],
+            output_bias=model.details["output_bias"],
+            head_norms=cls.head_norms,
+        )
+        GatedMlp.list_weights(weights, model, bias=model.details["mlp_bias"])
+
+    def make_layer(self, layer: LayerContext) -> Layer:
+        return DecoderLayer(layer, Attention(layer, head_norms=self.head_norms), GatedMlp(layer))
 
 
 class Mistral(Llama):
+    """Llama with a sliding window, and no biases."""
+
     transformers_classes = ("MistralForCausalLM",)
-    family = MISTRAL
+
+    @classmethod
+    def read_spec(cls, raw: Mapping[str, Any]) -> ModelSpec:
+        return with_biases(read_decoder_spec(with_defaults(Fields(raw), _MISTRAL_DEFAULTS)))
 
 
 class Qwen2(Llama):
+    """Llama with a bias on `qkv`, and an optional window in its later layers."""
+
     transformers_classes = ("Qwen2ForCausalLM",)
-    family = QWEN2
+
+    @classmethod
+    def read_spec(cls, raw: Mapping[str, Any]) -> ModelSpec:
+        return with_biases(read_qwen_spec(with_defaults(Fields(raw), QWEN2_DEFAULTS)), qkv=True)
 
 
 class Qwen3(Llama):
+    """Llama with norms on its query and key heads, and windows as in Qwen2."""
+
     transformers_classes = ("Qwen3ForCausalLM",)
-    family = QWEN3
+    head_norms = True
+
+    @classmethod
+    def read_spec(cls, raw: Mapping[str, Any]) -> ModelSpec:
+        fields = with_defaults(Fields(raw), _QWEN3_DEFAULTS)
+        bias = fields.flag("attention_bias", False)
+        return with_biases(read_qwen_spec(fields), qkv=bias, output=bias)
+
+
+def with_defaults(fields: Fields, defaults: Mapping[str, Any]) -> Fields:
+    """Fill in the keys that are missing or null, except where a null has a meaning."""
+    # A null means a KV head for each query head, or no window.
+    stated = {"num_key_value_heads", "sliding_window"} & fields.raw.keys()
+    missing = (key for key in defaults if key not in fields and key not in stated)
+    return fields.changed({**fields.raw, **{key: defaults[key] for key in missing}})
+
+
+def with_biases(
+    spec: ModelSpec, *, qkv: bool = False, output: bool = False, mlp: bool = False
+) -> ModelSpec:
+    return replace(spec, details={"qkv_bias": qkv, "output_bias": output, "mlp_bias": mlp})
+
+
+def read_spec_without_window(fields: Fields, *, rotary_share: float | None = None) -> ModelSpec:
+    """Read a family that has no sliding window. Refuse one that would cut the context."""
+    spec = read_decoder_spec(fields, rotary_share=rotary_share)
+    if "sliding_window" not in fields:
+        return spec
+    if fields.count("sliding_window") < spec.max_positions:
+        raise fields.unsupported(
+            "sliding_window",
+            f"{spec.architecture} has no window: remove the key, or name "
+            "MistralForCausalLM if the model was trained with one.",
+        )
+    return read_decoder_spec(_without_window(fields), rotary_share=rotary_share)
+
+
+def read_qwen_spec(fields: Fields) -> ModelSpec:
+    """Read a family whose window must be switched on, and then starts at `max_window_layers`."""
+    if not fields.flag("use_sliding_window", False):
+        return read_decoder_spec(_without_window(fields))
+    first = fields.count("max_window_layers", 28, least=0)
+    return read_decoder_spec(fields, first_sliding_layer=first)
+
+
+def _without_window(fields: Fields) -> Fields:
+    return fields.changed({**fields.raw, "sliding_window": None})

@@ -2,79 +2,105 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from bedplate.builtin.models.balancing import Balanced
-from bedplate.modeling.config import QWEN3, read_dtype, read_llama_spec, read_recurrent_layers
-from bedplate.modeling.decoder import Decoder
-from bedplate.modeling.fields import Fields
-from bedplate.modeling.weights import LayerWeights
-from bedplate.plugin import AttentionSpec, Config, GatedDeltaSpec, ModelSpec, WeightSpec
+from bedplate.builtin.models.llama import read_spec_without_window, with_defaults
+from bedplate.builtin.models.recurrent import (
+    list_rates,
+    list_taps,
+    read_recurrent_layers,
+    recurrent_sections,
+)
+from bedplate.modeling import (
+    Attention,
+    Decoder,
+    DecoderLayer,
+    Fields,
+    GatedMlp,
+    LayerContext,
+    Linear,
+    RmsNorm,
+    WeightList,
+    read_architecture,
+    read_dtype,
+)
+from bedplate.plugin import (
+    AttentionSpec,
+    Batch,
+    Config,
+    GatedDeltaSpec,
+    Layer,
+    ModelSpec,
+    Section,
+    Split,
+    WeightSpec,
+)
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-_FAMILY = replace(
-    QWEN3,
-    architecture="Qwen3_5ForCausalLM",
-    vocab_size=248320,
-    intermediate_size=12288,
-    num_key_value_heads=4,
-    head_dim=256,
-    windows="never",
-    rotary_share=0.25,
-)
-# The vision tower, and the layers that guess several tokens ahead.
+# transformers' values for the keys that a config leaves out.
+_DEFAULTS = {
+    "architectures": ["Qwen3_5ForCausalLM"],
+    "vocab_size": 248320,
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "max_position_embeddings": 32768,
+}
+# The vision tower, and the layers that predict several tokens ahead.
 _SKIPPED = ("model.visual.", "mtp.")
 
 
 class Qwen35(Balanced, Decoder):
+    """The text model, alone or from within the multimodal checkpoint."""
+
     transformers_classes = ("Qwen3_5ForCausalLM", "Qwen3_5ForConditionalGeneration")
 
     @classmethod
     def read_spec(cls, raw: Mapping[str, Any]) -> ModelSpec:
         whole = Fields(raw)
         text = whole.section("text_config") if "text_config" in whole else whole
-        plain = text.changed({"num_attention_heads": 16, **text.raw, "layer_types": None})
-        spec = read_llama_spec(plain, _FAMILY)
+        all_attention = with_defaults(text.changed({**text.raw, "layer_types": None}), _DEFAULTS)
+        spec = read_spec_without_window(all_attention, rotary_share=0.25)
         interval, count = text.count("full_attention_interval", 4), len(spec.layers)
-        usual = [(index + 1) % interval > 0 for index in range(count)]
-        recurrent = _read_recurrent(text)
-        kinds = zip(spec.layers, read_recurrent_layers(text, usual), strict=True)
+        by_interval = [(index + 1) % interval > 0 for index in range(count)]
+        delta_net = _read_delta_net(text)
+        kinds = zip(spec.layers, read_recurrent_layers(text, by_interval), strict=True)
         return replace(
             spec,
-            architecture=next(iter(whole.texts("architectures")), _FAMILY.architecture),
+            architecture=read_architecture(whole, "Qwen3_5ForCausalLM"),
             dtype=read_dtype(whole) or spec.dtype,
-            layers=tuple(recurrent if is_recurrent else layer for layer, is_recurrent in kinds),
+            layers=tuple(delta_net if is_recurrent else layer for layer, is_recurrent in kinds),
             tied_embeddings=whole.flag("tie_word_embeddings", spec.tied_embeddings),
+            details={"attention_bias": text.flag("attention_bias", False)},
         )
 
     @classmethod
     def weight_specs(cls, config: Config) -> Sequence[WeightSpec]:
-        """Its norms are stored less 1, but for that inside a delta net."""
+        """Add 1 to the norms, which are stored less 1, except for those inside a delta net."""
         return [
-            replace(spec, role="parameter", arrange=_plus_one)
+            replace(spec, role="parameter", arrange=lambda stored: stored.float() + 1)
             if spec.role == "norm" and not spec.name.endswith(".recurrent_norm")
             else spec
             for spec in super().weight_specs(config)
         ]
 
     @classmethod
-    def block_weights(cls, layer: LayerWeights) -> Iterator[WeightSpec]:
-        if isinstance(layer.spec, AttentionSpec):
-            for weight in layer.attention(is_gated=True):
-                is_fused = weight.name.endswith((".qkv", ".qkv_bias"))
-                yield (
-                    replace(weight, arrange=partial(_gates_last, layer.spec))
-                    if is_fused
-                    else weight
-                )
+    def list_layer_weights(cls, weights: WeightList, model: ModelSpec, index: int) -> None:
+        DecoderLayer.list_weights(weights, model)
+        if isinstance(spec := model.layers[index], GatedDeltaSpec):
+            _list_delta_net(weights, spec, model.hidden_size)
         else:
-            yield from _delta_net_weights(layer)
-        yield from layer.mlp("mlp", layer.model.intermediate_size)
+            assert isinstance(spec, AttentionSpec)
+            _list_attention(weights, spec, model.hidden_size, model.details["attention_bias"])
+        GatedMlp.list_weights(weights, model)
 
     @classmethod
     def source_name(cls, stored_name: str, spec: ModelSpec) -> str | None:
@@ -82,8 +108,45 @@ class Qwen35(Balanced, Decoder):
             return None
         return super().source_name(stored_name.replace("model.language_model.", "model."), spec)
 
+    def make_layer(self, layer: LayerContext) -> Layer:
+        if isinstance(layer.spec, GatedDeltaSpec):
+            return DecoderLayer(layer, GatedDeltaNet(layer, layer.spec), GatedMlp(layer))
+        return DecoderLayer(layer, GatedAttention(layer, head_norms=True), GatedMlp(layer))
 
-def _read_recurrent(fields: Fields) -> GatedDeltaSpec:
+
+class GatedAttention(Attention):
+    """Attention whose result is multiplied by a sigmoid gate, which follows the values in `qkv`."""
+
+    def __call__(self, x: Tensor, batch: Batch, layer_cache: Any) -> Tensor:
+        query, key, value, gate = self.ops.split(self.qkv(x), (*self.sizes, self.sizes[0]))
+        attended = self.attend(query, key, value, batch, layer_cache)
+        return self.output(self.ops.gate(attended, gate, "sigmoid"))
+
+
+class GatedDeltaNet:
+    """The recurrent block: a short convolution, the gated delta rule, and a gated norm."""
+
+    def __init__(self, layer: LayerContext, spec: GatedDeltaSpec) -> None:
+        self.ops, self.spec, self.activation = layer.ops, spec, layer.config.model.activation
+        self.input = Linear(layer, "recurrent_input")
+        self.taps, self.rates = layer.weight("taps"), layer.weight("rates")
+        self.norm = RmsNorm(layer, "recurrent_norm")
+        self.output = Linear(layer, "recurrent_output")
+
+    def __call__(self, x: Tensor, batch: Batch, layer_cache: Any) -> Tensor:
+        ops, spec, heads = self.ops, self.spec, self.spec.num_heads
+        keys_size, values_size = spec.num_groups * spec.key_size, heads * spec.value_size
+        sizes = (values_size, spec.conv_size, heads, heads)
+        gate, raw, interval, strength = ops.split(self.input(x), sizes)
+        convolved = ops.causal_conv(raw, self.taps, self.activation, batch, layer_cache, spec)
+        query, key, value = ops.split(convolved, (keys_size, keys_size, values_size))
+        y = ops.gated_delta(
+            query, key, value, interval, strength, self.rates, batch, layer_cache, spec
+        )
+        return self.output(ops.gate(self.norm(y), gate, "silu"))
+
+
+def _read_delta_net(fields: Fields) -> GatedDeltaSpec:
     heads = fields.count("linear_num_value_heads", 32)
     return GatedDeltaSpec(
         num_heads=heads,
@@ -94,25 +157,32 @@ def _read_recurrent(fields: Fields) -> GatedDeltaSpec:
     )
 
 
-def _delta_net_weights(layer: LayerWeights) -> Iterator[WeightSpec]:
-    spec, hidden = layer.spec_as(GatedDeltaSpec), layer.model.hidden_size
-    values_size = spec.num_heads * spec.value_size
-    sizes = {"z": values_size, "qkv": spec.conv_size, "a": spec.num_heads, "b": spec.num_heads}
-    modules = {f"linear_attn.in_proj_{name}": size for name, size in sizes.items()}
-    yield from layer.linear("recurrent_input", modules, hidden)
-    yield from layer.recurrence("linear_attn", ("A_log", "dt_bias"), conv_bias=False)
-    yield from layer.norm("recurrent_norm", "linear_attn.norm", spec.value_size)
-    yield from layer.linear("recurrent_output", {"linear_attn.out_proj": hidden}, values_size)
+def _list_attention(weights: WeightList, spec: AttentionSpec, hidden: int, bias: bool) -> None:
+    size = spec.head_size
+    query, kv = spec.num_heads * size, spec.num_kv_heads * size
+    heads = Section(spec.num_heads, size, noun="attention heads")
+    kv_heads = Section(spec.num_kv_heads, size, noun="KV heads", may_repeat=True)
+    # In the checkpoint each query head is followed by its gate. Here the gates come last.
+    queries = [start + row for start in range(0, 2 * query, 2 * size) for row in range(size)]
+    order = (*queries, *range(2 * query, 2 * query + 2 * kv), *(row + size for row in queries))
+    qkv = {"self_attn.q_proj": 2 * query, "self_attn.k_proj": kv, "self_attn.v_proj": kv}
+    split = Split(0, (heads, kv_heads, kv_heads, heads))
+    weights.linear("qkv", qkv, hidden, bias=bias, row_order=order, sharding=split)
+    weights.norm("q_norm", "self_attn.q_norm", size)
+    weights.norm("k_norm", "self_attn.k_norm", size)
+    output = {"self_attn.o_proj": hidden}
+    weights.linear("attention_output", output, query, bias=bias, sharding=Split(1, (heads,)))
 
 
-def _plus_one(stored: Tensor) -> Tensor:
-    return stored.float() + 1
-
-
-def _gates_last(spec: AttentionSpec, stored: Tensor) -> Tensor:
-    """In the checkpoint, each query head is followed by its gate."""
-    import torch
-
-    size = 2 * spec.num_heads * spec.head_size
-    heads = torch.unflatten(stored[:size], 0, (spec.num_heads, 2, spec.head_size))
-    return torch.cat([heads[:, 0].flatten(0, 1), stored[size:], heads[:, 1].flatten(0, 1)])
+def _list_delta_net(weights: WeightList, spec: GatedDeltaSpec, hidden: int) -> None:
+    keys, values, heads = recurrent_sections(spec)
+    inner = spec.num_heads * spec.value_size
+    sizes = {"z": inner, "qkv": spec.conv_size, "a": spec.num_heads, "b": spec.num_heads}
+    inputs = {f"linear_attn.in_proj_{name}": size for name, size in sizes.items()}
+    split = Split(0, (values, keys, keys, values, heads, heads))
+    weights.linear("recurrent_input", inputs, hidden, sharding=split)
+    list_taps(weights, spec, "linear_attn.conv1d", keys, keys, values, bias=False)
+    list_rates(weights, heads, "linear_attn.A_log", "linear_attn.dt_bias")
+    weights.norm("recurrent_norm", "linear_attn.norm", spec.value_size)
+    output = {"linear_attn.out_proj": hidden}
+    weights.linear("recurrent_output", output, inner, sharding=Split(1, (values,)))

@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from bedplate.builtin.models.balancing import Balanced
-from bedplate.modeling.config import QWEN3, read_llama_spec, read_top_k
-from bedplate.modeling.decoder import Decoder
-from bedplate.modeling.fields import Fields
-from bedplate.modeling.weights import LayerWeights
-from bedplate.plugin import ExpertsSpec, ModelSpec, WeightSpec
+from bedplate.builtin.models.llama import QWEN2_DEFAULTS, read_qwen_spec, with_defaults
+from bedplate.modeling import (
+    Attention,
+    Decoder,
+    DecoderLayer,
+    Experts,
+    Fields,
+    GatedMlp,
+    LayerContext,
+    WeightList,
+)
+from bedplate.plugin import ExpertsSpec, Layer, ModelSpec
 
-_FAMILY = replace(QWEN3, architecture="Qwen3MoeForCausalLM", head_dim=None)
-_DEFAULTS = {
+_DEFAULTS = QWEN2_DEFAULTS | {
+    "architectures": ["Qwen3MoeForCausalLM"],
     "hidden_size": 2048,
     "intermediate_size": 6144,
     "num_hidden_layers": 24,
@@ -23,28 +30,40 @@ _DEFAULTS = {
 
 
 class Qwen3Moe(Balanced, Decoder):
+    """Qwen3's attention, followed in each layer by either experts or a gated MLP."""
+
     transformers_classes = ("Qwen3MoeForCausalLM",)
 
     @classmethod
     def read_spec(cls, raw: Mapping[str, Any]) -> ModelSpec:
         # Unlike Qwen3's, its window is in every layer or none.
-        fields = Fields({**_DEFAULTS, **raw, "max_window_layers": 0, "layer_types": None})
-        spec = read_llama_spec(fields, _FAMILY)
+        fields = Fields({**raw, "max_window_layers": 0, "layer_types": None})
+        spec = read_qwen_spec(with_defaults(fields, _DEFAULTS))
         count = fields.count(fields.spelling("num_local_experts", "num_experts"), 128)
         experts = ExpertsSpec(
             num_experts=count,
-            top_k=read_top_k(fields, 8, count),
+            top_k=fields.count("num_experts_per_tok", 8, most=count),
             intermediate_size=fields.count("moe_intermediate_size", 768),
             normalises=fields.flag("norm_topk_prob", False),
         )
         step, dense = fields.count("decoder_sparse_step", 1), fields.indices("mlp_only_layers")
         sparse = tuple(n for n in range(step - 1, len(spec.layers), step) if n not in dense)
-        return replace(spec, experts=experts, details={**spec.details, "sparse_layers": sparse})
+        details = {"attention_bias": fields.flag("attention_bias", False), "sparse_layers": sparse}
+        return replace(spec, experts=experts, details=details)
 
     @classmethod
-    def block_weights(cls, layer: LayerWeights) -> Iterator[WeightSpec]:
-        yield from layer.attention()
-        if layer.index in layer.model.details["sparse_layers"]:
-            yield from layer.experts()
+    def list_layer_weights(cls, weights: WeightList, model: ModelSpec, index: int) -> None:
+        bias = model.details["attention_bias"]
+        DecoderLayer.list_weights(weights, model)
+        Attention.list_weights(
+            weights, model, index, qkv_bias=bias, output_bias=bias, head_norms=True
+        )
+        if index in model.details["sparse_layers"]:
+            Experts.list_weights(weights, model)
         else:
-            yield from layer.mlp("mlp", layer.model.intermediate_size)
+            GatedMlp.list_weights(weights, model)
+
+    def make_layer(self, layer: LayerContext) -> Layer:
+        is_sparse = layer.index in self.config.model.details["sparse_layers"]
+        mlp = Experts(layer) if is_sparse else GatedMlp(layer)
+        return DecoderLayer(layer, Attention(layer, head_norms=True), mlp)

@@ -18,7 +18,9 @@ def find_entries(device: str, runners: Iterable[str]) -> list[EntryPoint]:
 
 
 def add_on_names() -> list[str]:
-    return [entry.name for entry in entry_points(group="bedplate.plugins")]
+    """Return the add-ons that are installed beside the core's own, which supply the models."""
+    entries = entry_points(group="bedplate.plugins")
+    return [each.name for each in entries if not (each.dist and each.dist.name == "bedplate-core")]
 
 
 def call_hook(entries: Iterable[EntryPoint], hook: str, **arguments: Any) -> None:
