@@ -125,6 +125,7 @@ def test_a_prompt_that_can_never_fit(engine):
         small.generate([100] * 200, greedy(1))
 
 
+@pytest.mark.slow
 def test_a_full_cache(engine):
     prompts, params = [P, *OTHERS], greedy(100, ignore_eos=True)
     alone = [engine.generate(prompt, params)[0].text for prompt in prompts]

@@ -40,7 +40,7 @@ def assert_close_at_each_width(folder, token_ids, expected, widths=MOST_KL):
 @pytest.mark.parametrize(
     ("change", "size"),
     [
-        ("everywhere", 8192),
+        slow("everywhere", 8192),
         slow("everywhere", 1 / 1024),
         slow("in_norms", 64),
         slow("in_norms", 1024),

@@ -32,7 +32,7 @@ def simulate(model, options=None, plugins=(), device="npu310p", **settings):
 @pytest.mark.parametrize(
     "flags",
     [
-        "--device npu310p -o npu310p.masks=fixed --only attention,cache,padding,generation",
+        slow("--device npu310p -o npu310p.masks=fixed --only attention,cache,padding,generation"),
         slow("--device npu310p -o npu310p.masks=fixed"),
         slow(
             "--device npu310p -o simulator.cann=9.0 --enforce-eager "
@@ -50,9 +50,9 @@ def test_the_conformance_kit_passes(flags):
     ("family", "sizes", "options", "masks"),
     [
         ("llama", {"head_dim": 256}, {}, "fixed"),
-        ("qwen3", {"head_dim": 64}, {"simulator.cann": "9.0"}, "tiled"),
+        slow("qwen3", {"head_dim": 64}, {"simulator.cann": "9.0"}, "tiled"),
         slow("qwen2", {}, {"simulator.leaky_mask": True}, "tiled"),
-        ("mistral", {}, {}, "fixed"),
+        slow("mistral", {}, {}, "fixed"),
         slow("gpt2", {}, {"npu310p.masks": "tiled"}, "tiled"),
     ],
 )
@@ -106,7 +106,7 @@ def test_int8_halves_the_weights_and_stays_close(tmp_path):
     assert mean_kl(oracle_logits(folder, tokens), logits) < 0.01
 
 
-@pytest.mark.parametrize(("is_eager", "level"), [(False, "1"), (True, "2")])
+@pytest.mark.parametrize(("is_eager", "level"), [(False, "1"), slow(True, "2")])
 def test_the_task_queue_is_lowered_only_for_graphs(llama, monkeypatch, is_eager, level):
     monkeypatch.setenv("TASK_QUEUE_ENABLE", "2")
     inspector = inspecting(lambda config, runner: os.environ["TASK_QUEUE_ENABLE"])
@@ -140,6 +140,7 @@ def test_in_rc_mode_free_memory_need_not_fall(llama):
         simulate(llama, options, memory_utilization=0.1)
 
 
+@pytest.mark.slow
 def test_in_rc_mode_the_host_memory_in_use_comes_off(llama):
     host_bytes = read_host_memory()[1]
     options = {"npu310p.rc_mode": True, "simulator.memory": host_bytes}
@@ -157,16 +158,18 @@ def test_in_rc_mode_the_host_memory_in_use_comes_off(llama):
     [
         ({"simulator.soc_version": 220}, DeviceError, "SoC version 220.*Use device 'npu'"),
         ({"simulator.busy": True}, DeviceError, "npu-smi"),
-        ({"simulator.nnal": False}, DeviceError, "Install NNAL"),
-        ({"simulator.cann": "9.0", "npu310p.masks": "fixed"}, DeviceError, "needs CANN 9.1"),
-        ({"simulator.leaky_mask": True, "npu310p.masks": "fixed"}, DeviceError, "a later one"),
+        slow({"simulator.nnal": False}, DeviceError, "Install NNAL"),
+        slow({"simulator.cann": "9.0", "npu310p.masks": "fixed"}, DeviceError, "needs CANN 9.1"),
+        slow({"simulator.leaky_mask": True, "npu310p.masks": "fixed"}, DeviceError, "a later one"),
         ({"simulator.neighbour": 1 << 30}, OutOfMemoryError, r"memory_utilization to 0\.4\d or"),
         (
             {"simulator.neighbour": 150 << 20, "simulator.neighbour_leaves": True},
             DeviceError,
             "another process freed",
         ),
-        ({"npu310p.workspace_share": 0.99999}, OutOfMemoryError, "smallest KV cache.*workspace"),
+        slow(
+            {"npu310p.workspace_share": 0.99999}, OutOfMemoryError, "smallest KV cache.*workspace"
+        ),
     ],
 )
 def test_errors_give_the_next_step(llama, options, kind, words):

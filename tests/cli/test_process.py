@@ -9,6 +9,8 @@ import time
 
 import pytest
 
+from support.marks import slow
+
 SHOW_CURSOR, HIDE_CURSOR = "\x1b[?25h", "\x1b[?25l"
 
 
@@ -66,7 +68,7 @@ def test_streaming_and_ctrl_c_while_generating(spawn, tiny):
     interrupt_cleanly(child)
 
 
-@pytest.mark.parametrize("gap_s", [0.01, 0.03, 0.1])
+@pytest.mark.parametrize("gap_s", [0.01, slow(0.03), slow(0.1)])
 def test_a_second_ctrl_c_is_as_clean(spawn, tiny, gap_s):
     child = spawn("run", tiny, "Hi", *stalling("answer"))
     child.expect("Well")

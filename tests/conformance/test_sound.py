@@ -7,6 +7,7 @@ from bedplate_testing.kit.driver import run_checks
 from bedplate_testing.kit.target import Target
 
 
+@pytest.mark.slow
 def test_the_plugin_that_the_broken_ones_come_from_passes_every_check():
     report = run_checks(Target(device="acme"))
     assert [(result.name, result.failure) for result in report.results] == [

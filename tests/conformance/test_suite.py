@@ -32,6 +32,7 @@ def test_known_gaps_are_strict_and_other_failures_fail(suite):
     assert "Bedplate checked device 'not-so-plain' on hardware." in done.stdout
 
 
+@pytest.mark.slow
 def test_a_simulated_pass_is_called_simulated(suite):
     done = suite("--bedplate-device=acme", "--bedplate-simulate", "-k=cache")
     assert done.returncode == 0, done.stdout

@@ -9,12 +9,15 @@ from bedplate import Engine
 from benchmarks.models import SMALL, text_tokens
 from benchmarks.quality import KL_TOKENS
 from support.checkpoints import FAMILIES, make_checkpoint
+from support.marks import slow
 from support.oracle import mean_kl, oracle_logits, prose_tokens
 
 TOKENS = [(37 * i + i * i) % 300 for i in range(200)]
 
 
-@pytest.mark.parametrize("model", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])
+@pytest.mark.parametrize(
+    "model", ["HuggingFaceTB/SmolLM2-135M-Instruct", slow("openai-community/gpt2")]
+)
 def test_real_models_at_default_settings(model):
     token_ids = prose_tokens(model, 512)
     with Engine(model, device="cpu") as engine:

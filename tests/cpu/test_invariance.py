@@ -9,13 +9,14 @@ import pytest
 from bedplate import Engine, SamplingParams
 from support.checkpoints import FAMILIES, make_checkpoint
 from support.logits_tap import LogitsTap
+from support.marks import slow
 
 PARAMS = SamplingParams(max_tokens=24, seed=7, ignore_eos=True)
 _generator = random.Random(0)
 PROMPTS = [[_generator.randrange(3, 300) for _ in range(n)] for n in (150, 1, 33, 70, 16, 95)]
 
 
-@pytest.fixture(scope="module", params=[*FAMILIES, "HuggingFaceTB/SmolLM2-135M-Instruct"])
+@pytest.fixture(scope="module", params=[*FAMILIES, slow("HuggingFaceTB/SmolLM2-135M-Instruct")])
 def model(request, tmp_path_factory):
     if request.param not in FAMILIES:
         return request.param

@@ -58,6 +58,7 @@ def test_a_hybrid_decodes_in_graphs_that_are_made_at_first_use(checkpoint, devic
         assert logprob_errors(folder, engine.generate(PROMPTS, SCORED)).mean() < 0.05
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["hpu", "npu310p"])
 def test_each_family_sleeps_swaps_and_saves_or_is_refused(checkpoint, llama, tmp_path, device):
     with Engine(llama, device=device, enforce_eager=True, **SMALL) as engine:

@@ -28,7 +28,7 @@ def test_a_real_model_answers():
 @pytest.mark.parametrize(
     "flags",
     [
-        "--only attention,cache,padding,generation",
+        slow("--only attention,cache,padding,generation"),
         slow(""),
         # The other checks do not depend on these options.
         slow(
@@ -59,8 +59,12 @@ def test_a_plan_counts_the_buckets_and_compiles_none(llama):
         pytest.param("", "no Gaudi card|--simulate", marks=without_a_card),
         ("--simulate -o simulator.busy=true", "No Gaudi card is free|HABANA_VISIBLE_MODULES"),
         ("--simulate -o simulator.memory=100KiB", "out of memory for the weight|smaller model"),
-        ("--simulate -o simulator.memory=400KiB", "out of memory in the largest step|Lower max_"),
-        ("--simulate --memory-utilization 0.00001", "smallest KV cache|raise memory_utilization"),
+        slow(
+            "--simulate -o simulator.memory=400KiB", "out of memory in the largest step|Lower max_"
+        ),
+        slow(
+            "--simulate --memory-utilization 0.00001", "smallest KV cache|raise memory_utilization"
+        ),
     ],
 )
 def test_errors_are_short_and_give_the_next_step(llama, flags, words):

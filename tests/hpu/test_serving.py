@@ -37,7 +37,7 @@ def simulate(model, options=None, plugins=(), **settings):
 
 @pytest.mark.parametrize(
     ("mode", "contiguous"),
-    [("compile", False), slow("lazy", False), slow("compile", True), ("lazy", True)],
+    [("compile", False), slow("lazy", False), slow("compile", True), slow("lazy", True)],
 )
 def test_a_mixed_workload_is_right_and_compiles_nothing(llama, warnings, mode, contiguous):
     prompts, params = zip(*mixed_workload(200), strict=True)

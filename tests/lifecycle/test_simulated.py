@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 
 from bedplate import DeviceError, Engine, UnsupportedError
 from lifecycle.helpers import PROMPT, answer
+from support.marks import slow
 from support.oracle import mean_kl, oracle_logits
 from support.simulated import card_witness
 
@@ -19,8 +20,8 @@ TINY = {"simulate": True, "max_model_len": 128, "max_num_seqs": 1, "kv_cache_mem
     "settings",
     [
         {"device": "npu310p", "quantization": "int8", "options": {"npu310p.masks": "tiled"}},
-        {"device": "npu", "runner": "xlite"},
-        {"device": "cuda"},
+        slow({"device": "npu", "runner": "xlite"}),
+        slow({"device": "cuda"}),
     ],
     ids=lambda settings: settings["device"],
 )
@@ -73,7 +74,7 @@ def test_lazy_gaudi_with_graphs_refuses_to_sleep_but_swaps_and_rolls_back(first,
         assert engine.memory().used_bytes == 0
 
 
-@pytest.mark.parametrize(("quantization", "kind"), [(None, "FLOAT"), ("int8", "W8A8")])
+@pytest.mark.parametrize(("quantization", "kind"), [slow(None, "FLOAT"), ("int8", "W8A8")])
 def test_the_310p_adds_its_type_map(first, tmp_path, quantization, kind):
     with Engine(first, device="npu310p", quantization=quantization, **TINY) as engine:
         engine.save_sharded_state(tmp_path)

@@ -210,6 +210,7 @@ def test_memory_gives_the_reading_and_the_budget(first):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+@pytest.mark.slow
 def test_level_2_returns_a_real_models_memory_to_the_system():
     script = """
         import json, os, sys, torch

@@ -229,6 +229,7 @@ def test_the_stash_drops_the_least_recently_used_and_closes_with_the_engine(firs
     assert saboteur.runners == set()
 
 
+@pytest.mark.slow
 def test_fifty_swaps_do_not_grow_memory(tmp_path):
     sizes = {"hidden_size": 512, "intermediate_size": 1024, "dtype": "bfloat16"}
     models = [make_checkpoint(tmp_path / name, **sizes) for name in "ab"]

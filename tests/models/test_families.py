@@ -9,6 +9,7 @@ from bedplate.checkpoint.source import find_checkpoint
 from bedplate.plugin import Batch, Cache, Ops
 from models.harness import TOKEN_IDS, TOLERANCE, distance, edit_config, ignore, load, run
 from support.checkpoints import FAMILIES, make_checkpoint
+from support.marks import slow
 from support.oracle import mean_kl, oracle_logits, prose_tokens
 
 MIXED_LAYERS = ["sliding_attention", "full_attention"]
@@ -192,7 +193,9 @@ def test_a_model_computes_only_through_its_ops(tmp_path, family):
     assert ops.calls.count("attention") == 2
 
 
-@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])
+@pytest.mark.parametrize(
+    "name", ["HuggingFaceTB/SmolLM2-135M-Instruct", slow("openai-community/gpt2")]
+)
 def test_a_real_model_matches(name):
     token_ids = prose_tokens(name, 160)
     expected = oracle_logits(name, token_ids)

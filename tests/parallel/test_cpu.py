@@ -12,6 +12,7 @@ from bedplate import BedplateError, Engine, ModelError, RequestError, SamplingPa
 from models.harness import TOKEN_IDS
 from parallel.helpers import PROMPTS, SCORED, SMALL, answers, pids_of, saboteur
 from support.checkpoints import FAMILIES, RICHER_FAMILIES, make_checkpoint
+from support.marks import slow
 from support.oracle import mean_kl, oracle_logits, prose_tokens
 from support.sockets import listening_addresses
 
@@ -40,6 +41,7 @@ def engine(ranks, checkpoint):
 @pytest.mark.parametrize(
     "sizes", [{"tensor_parallel_size": 3}, {"pipeline_parallel_size": 2}], ids=str
 )
+@pytest.mark.slow
 def test_a_real_model(sizes):
     tokens = prose_tokens(MODEL, 128)
     question = [{"role": "user", "content": "What is the capital of France?"}]
@@ -122,7 +124,7 @@ def test_all_sleep_or_none(engine, orders):
         assert answers(engine) == before
 
 
-@pytest.mark.parametrize("order", ["0.environment", "3.wrap", "2.allocate", "1.dummy"])
+@pytest.mark.parametrize("order", ["0.environment", slow("3.wrap"), slow("2.allocate"), "1.dummy"])
 def test_a_swap_that_fails_on_one_rank_is_rolled_back_on_all(engine, orders, tmp_path, order):
     """In the last, the rank's partner is left waiting in a collective."""
     before, (rank, place) = answers(engine), order.split(".")
@@ -143,7 +145,7 @@ def test_a_cancelled_swap_is_rolled_back(engine, checkpoint):
     assert answers(engine) == before
 
 
-@pytest.mark.parametrize("quantization", [None, "int4"])
+@pytest.mark.parametrize("quantization", [None, slow("int4")])
 def test_each_rank_saves_its_own_parts(ranks, checkpoint, tmp_path, quantization):
     ranks.load(checkpoint("granitemoehybrid"), quantization=quantization)
     before = answers(ranks)

@@ -17,7 +17,6 @@ from bedplate import DeviceError, Engine
 from bedplate_ray.local import LOOPBACK_ONLY
 from models.harness import TOKEN_IDS
 from parallel.helpers import descendants, is_running, wait_until
-from support.marks import slow
 from support.oracle import mean_kl, oracle_logits
 from support.sockets import listening_addresses
 
@@ -75,6 +74,7 @@ def two_nodes():
             yield hear(keeper)
 
 
+@pytest.mark.slow
 def test_two_nodes_serve_one_model_and_a_killed_rank_is_named(checkpoint, two_nodes):
     script = """
         class Witness:
@@ -116,7 +116,8 @@ def test_two_nodes_serve_one_model_and_a_killed_rank_is_named(checkpoint, two_no
     assert driver.returncode == 0
 
 
-@pytest.mark.parametrize("ending", ["closed", slow("killed")])
+@pytest.mark.slow
+@pytest.mark.parametrize("ending", ["closed", "killed"])
 def test_a_local_cluster_stays_on_loopback_and_ends_with_its_driver(
     checkpoint, monkeypatch, tmp_path, ending
 ):

@@ -35,7 +35,7 @@ def logprob_error(folder, outputs):
 @pytest.mark.parametrize(
     ("device", "sizes"),
     [
-        ({"device": "hpu"}, TENSOR),
+        slow({"device": "hpu"}, TENSOR),
         slow({"device": "hpu"}, PIPELINE),
         slow({"device": "hpu", "options": {"hpu.mode": "lazy"}}, TENSOR),
         slow({"device": "hpu", "options": {"hpu.mode": "lazy"}}, PIPELINE),
@@ -44,7 +44,7 @@ def logprob_error(folder, outputs):
         slow({"device": "npu"}, TENSOR),
         slow({"device": "cuda"}, TENSOR),
         slow({"device": "cuda"}, PIPELINE),
-        ({**XLITE}, TENSOR),
+        slow({**XLITE}, TENSOR),
         slow({**XLITE, "options": {"xlite.mode": "full"}}, {**TENSOR, "data_parallel_size": 2}),
     ],
     ids=str,

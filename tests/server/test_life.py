@@ -108,6 +108,7 @@ def test_the_admin_routes(start_server, tiny_model, tmp_path):
     assert server.text("Hi") == first
 
 
+@pytest.mark.slow
 def test_it_serves_on_a_simulated_device(start_server, llama):
     flags = ("--device", "npu310p", "--simulate", "--max-model-len", 128, "--max-num-seqs", 2)
     server = start_server(llama, *flags)

@@ -1,6 +1,7 @@
 import random
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 import schemathesis
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
@@ -19,6 +20,7 @@ def good_requests():
         yield body | ({"guided_regex": "[a-z ]{9,30}"} if number % 6 == 0 else {})
 
 
+@pytest.mark.slow
 def test_64_clients_good_bad_and_gone(start_server, tiny_model):
     # The cache is small enough to fill at once, so that its pages are not taken for growth.
     flags = ("--kv-cache-memory-bytes", "2MiB", "--max-model-len", 1024, "-o", "cpu.threads=1")
@@ -54,6 +56,7 @@ def test_64_clients_good_bad_and_gone(start_server, tiny_model):
     assert "Traceback" not in server.log
 
 
+@pytest.mark.slow
 def test_schemathesis_finds_no_server_error(server):
     schema = schemathesis.openapi.from_url(f"{server.url}/openapi.json")
     operations = [found.ok() for found in schema.get_all_operations()]

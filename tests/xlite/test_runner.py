@@ -37,7 +37,7 @@ def wide(tmp_path_factory):
 @pytest.mark.parametrize(
     "mode",
     [
-        "full --only padding,graph,generation",
+        slow("full --only padding,graph,generation"),
         slow("full"),
         slow("decode-only --only padding,graph,generation,sleep,budget"),
     ],
@@ -52,8 +52,8 @@ def test_the_conformance_kit_passes(mode):
     ("family", "config", "options"),
     [
         ("llama", {"head_dim": 64, "rope_parameters": SCALED}, {"xlite.mode": "full"}),
-        ("qwen2", {"hidden_size": 256, "tie_word_embeddings": True}, {}),
-        ("qwen3", {"head_dim": 128}, {"xlite.mode": "full", "xlite-simulator.version": "rc4"}),
+        slow("qwen2", {"hidden_size": 256, "tie_word_embeddings": True}, {}),
+        slow("qwen3", {"head_dim": 128}, {"xlite.mode": "full", "xlite-simulator.version": "rc4"}),
     ],
 )
 def test_each_family_matches_transformers(tmp_path, family, config, options):
@@ -65,7 +65,7 @@ def test_each_family_matches_transformers(tmp_path, family, config, options):
     assert_as_close_as_rounding_allows(folder, outputs)
 
 
-@pytest.mark.parametrize(("mode", "steps"), [("decode-only", 4), ("full", 6)])
+@pytest.mark.parametrize(("mode", "steps"), [("decode-only", 4), slow("full", 6)])
 def test_the_mode_says_which_steps_are_xlites(wide, mode, steps):
     with simulate(wide, {"xlite.mode": mode}) as engine:
         # No profile step went to Xlite, and of the dummy ones, the device's first and our own.
@@ -119,7 +119,9 @@ def test_a_pool_that_does_not_fit_is_explained(wide):
         ("llama", {"head_dim": 64, "hidden_act": "gelu"}, {}, "no gelu activation"),
         ("llama", {"head_dim": 64}, {"block_size": 256}, "up to 128 tokens.*not 256"),
         ("llama", {"head_dim": 64, "mlp_bias": True}, {}, r"weight layers\.0\.gate_up_bias"),
-        ("llama", {"head_dim": 64}, {"device": "npu310p"}, "A2 and A3.*not on device 'npu310p'"),
+        slow(
+            "llama", {"head_dim": 64}, {"device": "npu310p"}, "A2 and A3.*not on device 'npu310p'"
+        ),
         (
             "llama",
             {"head_dim": 64},
