@@ -23,8 +23,9 @@ run: .venv/engine.stamp
 	$(BIN)/bedplate run HuggingFaceTB/SmolLM2-135M-Instruct "What is a bedplate in an engine?" \
 		--temperature 0 --max-tokens 256
 
+# Side by side, one thread each is quickest. The kernels' tests name their own numbers of threads.
 test: .venv/tools.stamp
-	$(PYTEST) -m "not slow"
+	OMP_NUM_THREADS=1 $(PYTEST) -m "not slow"
 
 test-all: .venv/tools.stamp
 	$(PYTEST)

@@ -202,7 +202,7 @@ def test_a_guest_in_a_program():
     before, used = random_states(), []
     gc.disable()  # Closing must free the memory by itself.
     try:
-        for _ in range(3):
+        for _ in range(7):
             with Engine(MODEL, device="cpu") as engine:
                 engine.generate(P, SamplingParams(max_tokens=4))
                 while_open = read_memory().used_bytes
@@ -211,4 +211,5 @@ def test_a_guest_in_a_program():
         gc.enable()
     assert random_states() == before
     assert while_open - used[-1] > 250 << 20
-    assert used[2] - used[1] < 20 << 20
+    # The heap's size swings by 20 MiB from one engine to the next, so judge the trend.
+    assert (used[6] - used[1]) / 5 < 10 << 20

@@ -2,6 +2,8 @@
 
 import pytest
 
+from support.marks import slow
+
 
 @pytest.fixture
 def suite(python, tmp_path):
@@ -43,9 +45,9 @@ def test_a_simulated_pass_is_called_simulated(suite):
     ("arguments", "gap", "message"),
     [
         (["--bedplate-device=absent"], "cache: no excuse", "Load the acme driver"),
-        ([], "cache: no excuse", "--bedplate-device=NAME"),
+        slow([], "cache: no excuse", "--bedplate-device=NAME"),
         (["--bedplate-device=acme"], "cahce: misspelt", "Did you mean 'cache'?"),
-        (["--bedplate-device=acme"], "cache", "Write it as `name: reason`"),
+        slow(["--bedplate-device=acme"], "cache", "Write it as `name: reason`"),
     ],
 )
 def test_what_cannot_run_fails_and_never_skips(suite, arguments, gap, message):

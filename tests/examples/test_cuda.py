@@ -91,6 +91,7 @@ def captures_for(engine, prompt):
     return compiles(engine) - before
 
 
+@pytest.mark.slow
 def test_without_warm_up_a_graph_is_captured_at_first_use(cold):
     engine, at_start = cold
     two_blocks = list(range(20))
@@ -107,6 +108,7 @@ def test_releasing_memory_drops_the_graphs(cold):
     assert [captures_for(engine, [1, 2]), captures_for(engine, RELEASE)] == [0, 1]
 
 
+@pytest.mark.slow
 def test_enforce_eager_has_no_graphs_and_the_same_tokens(folder, tapped):
     with start(folder, enforce_eager=True) as engine:
         (output,) = engine.generate(PROMPTS[:1], GREEDY)

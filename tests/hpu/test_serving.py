@@ -125,6 +125,7 @@ def test_warm_up_goes_largest_first_without_launching_and_survives_a_failure(lla
     assert progress == [["Compiling", done, 10] for done in range(11)]
 
 
+@pytest.mark.slow
 def test_dynamos_limits_rise_with_the_buckets(tmp_path):
     def inspect(config, runner):
         from torch._dynamo import config as limits

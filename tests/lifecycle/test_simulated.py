@@ -60,6 +60,7 @@ def test_gaudi_compiles_each_model_once(first, edited):
         assert (answer(engine, 20), engine.stats().counters["card"]) == (before, after_both)
 
 
+@pytest.mark.slow
 def test_lazy_gaudi_with_graphs_refuses_to_sleep_but_swaps_and_rolls_back(first, edited):
     with Engine(first, device="hpu", options={"hpu.mode": "lazy"}, **TINY) as engine:
         before = answer(engine, 20)

@@ -20,6 +20,7 @@ from bedplate.plugin import hookimpl
 from bedplate.worker.worker import STASH_SIZE
 from lifecycle.helpers import PARAMS, SMALL, WORKER_HOOKS, Saboteur, answer
 from support.checkpoints import make_checkpoint
+from support.marks import slow
 
 
 def behaviour(engine):
@@ -31,7 +32,7 @@ def behaviour(engine):
     return forced.token_ids, chat, answer(engine), decided, engine.stats()
 
 
-@pytest.mark.parametrize("executor", ["in-process", "mp"])
+@pytest.mark.parametrize("executor", ["in-process", slow("mp")])
 def test_a_swapped_in_model_is_as_a_fresh_start(first, other, executor):
     settings = {**SMALL, "seed": 3, "executor": executor}
     with Engine(other, quantization="int8", **settings) as fresh:

@@ -270,6 +270,7 @@ def test_a_connector_starts_before_the_cache_and_cannot_claim_too_much(llama, wa
     assert "1000 blocks" in warnings[0]
 
 
+@pytest.mark.slow
 def test_a_simulated_gaudi_feeds_a_cpu(start, decode, llama):
     with start(
         device="hpu",

@@ -39,7 +39,7 @@ def logprob_error(folder, outputs):
         slow({"device": "hpu"}, PIPELINE),
         slow({"device": "hpu", "options": {"hpu.mode": "lazy"}}, TENSOR),
         slow({"device": "hpu", "options": {"hpu.mode": "lazy"}}, PIPELINE),
-        ({"device": "npu310p"}, PIPELINE),
+        slow({"device": "npu310p"}, PIPELINE),
         slow({"device": "npu310p"}, TENSOR),
         slow({"device": "npu"}, TENSOR),
         slow({"device": "cuda"}, TENSOR),
