@@ -9,6 +9,7 @@ SMALL = {"device": "cpu", "max_num_seqs": 2, "max_num_batched_tokens": 128}
 PARAMS = SamplingParams(max_tokens=4, temperature=0, ignore_eos=True, logprobs=3)
 PROMPT = [(7 * i + i * i) % 290 + 3 for i in range(300)]
 PATIENCE_S = 60
+STASH_SIZE = 4  # the runners that docs/lifecycle.md says are kept
 
 WORKER_HOOKS = (
     *("environment", "ops", "wrap_graph", "cache_cost", "determine_memory"),

@@ -14,8 +14,7 @@ from hypothesis.stateful import (
 )
 
 from bedplate import BedplateError, Engine, EngineError
-from bedplate.worker.worker import STASH_SIZE
-from lifecycle.helpers import SMALL, Saboteur, answer
+from lifecycle.helpers import SMALL, STASH_SIZE, Saboteur, answer
 
 BOTH = frozenset({"weights", "kv_cache"})
 LENGTHS = 3, 150

@@ -19,7 +19,6 @@ from bedplate import (
     SettingsError,
     UnsupportedError,
 )
-from bedplate.checkpoint.manifest import MANIFEST
 from bedplate.checkpoint.saved import group_by_size
 from bedplate.plugin import hookimpl
 from bedplate_cpu import _native
@@ -29,6 +28,7 @@ from support.oracle import mean_kl, oracle_logits
 from support.reference_device import ReferenceDevice
 from support.simulated import inspecting
 
+MANIFEST = "bedplate_manifest.json"
 PART = "model-rank-0-part-0.safetensors"
 FIXTURES = Path(__file__).parent / "version-1"
 ODD = {"hidden_size": 90, "intermediate_size": 101, "head_dim": 20, "num_attention_heads": 2}

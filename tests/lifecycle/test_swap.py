@@ -17,8 +17,7 @@ from bedplate import (
     UnsupportedError,
 )
 from bedplate.plugin import hookimpl
-from bedplate.worker.worker import STASH_SIZE
-from lifecycle.helpers import PARAMS, SMALL, WORKER_HOOKS, Saboteur, answer
+from lifecycle.helpers import PARAMS, SMALL, STASH_SIZE, WORKER_HOOKS, Saboteur, answer
 from support.checkpoints import make_checkpoint
 from support.marks import slow
 

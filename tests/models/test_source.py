@@ -21,10 +21,10 @@ from huggingface_hub import (
 )
 from loguru import logger
 
+from bedplate import ModelChecksum
 from bedplate.builtin.models import BUILTIN_MODELS
 from bedplate.checkpoint.describe import describe_model
 from bedplate.checkpoint.files import list_text_files
-from bedplate.checkpoint.fingerprint import ModelChecksum
 from bedplate.checkpoint.source import find_checkpoint
 from bedplate.plugin import ModelError, SettingsError, UnsupportedError
 from models.harness import ignore, load, run
