@@ -77,6 +77,58 @@ def test_the_family_in_the_docs_matches_transformers(tmp_path, arcee, changes, s
         assert mean_kl(oracle_logits(tmp_path, TOKEN_IDS), engine.logits(TOKEN_IDS)) < 1e-8
 
 
+def olmo2():
+    """Return a family that normalises all its heads together. A local class can go to a rank."""
+
+    class Olmo2(modeling.Decoder):
+        @classmethod
+        def read_spec(cls, raw):
+            return modeling.read_decoder_spec(modeling.Fields(raw))
+
+        @classmethod
+        def list_layer_weights(cls, weights, model, index):
+            spec = model.layers[index]
+            Attention.list_weights(weights, model, index)
+            GatedMlp.list_weights(weights, model)
+            weights.norm("attention_norm", "post_attention_layernorm", model.hidden_size)
+            weights.norm("mlp_norm", "post_feedforward_layernorm", model.hidden_size)
+            weights.norm("q_norm", "self_attn.q_norm", spec.num_heads * spec.head_size)
+            weights.norm("k_norm", "self_attn.k_norm", spec.num_kv_heads * spec.head_size)
+
+        def make_layer(self, layer):
+            ops, attention, mlp = layer.ops, Attention(layer), GatedMlp(layer)
+            q_norm, k_norm = (modeling.GatheredRmsNorm(layer, f"{x}_norm") for x in "qk")
+            first, second = (modeling.RmsNorm(layer, f"{x}_norm") for x in ("attention", "mlp"))
+
+            def forward(hidden, batch, layer_cache):
+                query, key, value = ops.split(attention.qkv(hidden), attention.sizes)
+                attended = attention.attend(q_norm(query), k_norm(key), value, batch, layer_cache)
+                hidden = ops.add(hidden, first(ops.all_reduce(attention.output(attended))))
+                return ops.add(hidden, second(ops.all_reduce(mlp(hidden))))
+
+            return forward
+
+    return supplying("Olmo2ForCausalLM", Olmo2)
+
+
+@pytest.mark.parametrize("ranks", [1, 2, slow(4)])
+def test_a_norm_over_all_heads_matches_transformers(tmp_path, ranks):
+    """Four ranks have copies of the two KV heads."""
+    make_checkpoint(tmp_path, "olmo2", tokenizer=False)
+    with Engine(tmp_path, plugins=[olmo2()], tensor_parallel_size=ranks, **SMALL) as engine:
+        assert mean_kl(oracle_logits(tmp_path, TOKEN_IDS), engine.logits(TOKEN_IDS)) < 1e-8
+
+
+def test_a_misspelt_stored_name_is_shown_beside_the_right_one(folder):
+    def misspell(spec):
+        sources = [replace(x, name=x.name.replace("o_proj", "o_porj")) for x in spec.sources]
+        return replace(spec, sources=tuple(sources))
+
+    misspelt = with_weights(lambda specs: list(map(misspell, specs)))
+    with pytest.raises(ModelError, match=r"0\.self_attn\.o_porj.*It has '.*0\.self_attn\.o_proj"):
+        load(folder, models={"LlamaForCausalLM": misspelt})
+
+
 def test_the_docs_name_every_public_part():
     assert [name for name in modeling.__all__ if f"`{name}`" not in PAGE] == []
 

@@ -93,6 +93,7 @@ _CONFIGS = {
     "roberta": _ENCODER,
     "xlm-roberta": _ENCODER,
     "arcee": _DECODER,
+    "olmo2": _DECODER,
     "llama": _DECODER,
     "mistral": _DECODER | {"sliding_window": 24},
     "qwen2": _DECODER,

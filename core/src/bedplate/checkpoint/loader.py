@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -131,9 +132,12 @@ def _check_sources(
     """Refuse a tensor that is missing, unused, or of the wrong shape or type."""
     shapes = {source.name: source.shape for spec in specs for source in spec.sources}
     advice = "Check that config.json and the weights belong to the same model."
+    unused = [tensor for name, tensor in stored.items() if name not in shapes]
     if missing := [name for name in shapes if name not in stored]:
+        near = get_close_matches(missing[0], [tensor.name for tensor in unused], n=1, cutoff=0.9)
         raise ModelError(
             f"The checkpoint in {folder} lacks the tensor {missing[0]!r}{_and_more(missing)}. "
+            + (f"It has {near[0]!r}, which the model's class does not list. " if near else "")
             + advice
         )
     for name, shape in shapes.items():
@@ -143,7 +147,7 @@ def _check_sources(
                 f"The tensor {stored[name]} has the shape {list(stored[name].shape)}, "
                 f"but config.json implies {list(shape)}. {advice}"
             )
-    if unused := [tensor for name, tensor in stored.items() if name not in shapes]:
+    if unused:
         raise ModelError(
             f"The model has no use for the tensor {unused[0]}{_and_more(unused)}. {advice}"
         )

@@ -98,7 +98,8 @@ class Line:
         for sequence in begun:
             self._begun.setdefault(callers.of(sequence), deque()).append(sequence)
         self._waiting: dict[Caller, deque[Sequence]] = {}
-        # Turns are unique, so two callers are never compared.
+        # Ordered by sequences running, then by prompt length (0 until `put_shortest_first`), then
+        # by turn. Turns are unique, so two callers are never compared.
         self._heap = [
             (caller.num_running - len(self._begun.get(caller, ())), 0, caller.turn, caller)
             for caller in callers

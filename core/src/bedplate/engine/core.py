@@ -20,7 +20,7 @@ from bedplate.engine.scheduler import Scheduler
 from bedplate.engine.served_model import ServedModel, no_model_error, sum_stats
 from bedplate.engine.tracing import StepTimer, Tracer
 from bedplate.executor.base import ModelExecutor, StepOutput
-from bedplate.plugin import BedplateError, EngineError, GroupShape, Step
+from bedplate.plugin import BedplateError, EngineError, GroupShape
 
 _IDLE_CHECK_S = 1.0
 # While a replica or a stage is free, new requests should not have to wait for the busy ones.
@@ -57,9 +57,9 @@ class EngineCore:
         self._thread = threading.Thread(target=self._main, name="bedplate-engine", daemon=True)
 
     def step(self, model: ServedModel) -> None:
-        """Start every step that can start, then hand those that have finished to their callers."""
-        if model.idle_step:
-            self._submit_in_lockstep(model, model.idle_step)
+        """Start every step that can start, then update the schedulers with those that finished."""
+        if model.in_lockstep:
+            self._submit_in_lockstep(model)
         else:
             for replica, scheduler in model.schedulers.items():
                 while step := scheduler.schedule(self._step_timer(model, replica)):
@@ -153,6 +153,7 @@ class EngineCore:
         command.run(self)
 
     def _serve(self) -> None:
+        """The engine's loop: take what callers have sent, run a step, and deliver the outputs."""
         try:
             while not self.is_closed:
                 if self._is_idle and not self._pending:
@@ -198,7 +199,7 @@ class EngineCore:
             self._inbox.get()()
 
     def _queue_command(self, command: Command[Any]) -> None:
-        """Queue it last if it keeps its order, and otherwise ahead of the first that does."""
+        """Queue a command. A reading, such as `memory`, overtakes a sleep or load that waits."""
         pending = self._pending
         ordered = (i for i, x in enumerate(pending) if isinstance(x, Command) and x.keeps_order)
         position = len(pending) if command.keeps_order else next(ordered, len(pending))
@@ -248,7 +249,7 @@ class EngineCore:
         lane = replica * depth + model.schedulers[replica].num_scheduled % depth
         return StepTimer(timeline, model.num_scheduled, lane)
 
-    def _submit_in_lockstep(self, model: ServedModel, idle_step: Step) -> None:
+    def _submit_in_lockstep(self, model: ServedModel) -> None:
         """Give every replica a step or none: their collectives wait for each other."""
         if model.num_in_flight:
             return
@@ -262,7 +263,7 @@ class EngineCore:
                 is_decode=all(step.is_decode for step in real),
             )
             for replica, step in steps.items():
-                self.executor.submit(replica, replace(step or idle_step, group=group))
+                self.executor.submit(replica, replace(step or model.idle_step, group=group))
 
     def _collect(self, model: ServedModel) -> list[StepOutput]:
         """Wait a little for steps to finish, and return those that a scheduler is waiting for."""
@@ -270,7 +271,7 @@ class EngineCore:
             for scheduler in model.schedulers.values():
                 scheduler.wait_for_grammars()
         # A step in lockstep has not ended until the idle replicas' has too.
-        num_needed = len(model.schedulers) if model.idle_step else 1
+        num_needed = len(model.schedulers) if model.in_lockstep else 1
         if not model.num_in_flight or len(self._finished) >= num_needed:
             self._poll()
         else:

@@ -80,7 +80,7 @@ class CompletionSequence(Sequence):
     def consume(self, position: int, rows: Floats) -> Delta | None:
         request = self.request
         num_known = len(self.token_ids) - 1 - position
-        if num_known:
+        if num_known:  # These rows predict tokens of the prompt, which they score.
             num_top = request.params.prompt_logprobs or 0
             known = self.token_ids[position + 1 : position + 1 + len(rows)]
             request.prompt_logprobs += [

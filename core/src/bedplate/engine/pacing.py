@@ -15,9 +15,9 @@ from typing import NamedTuple
 
 # A step with prompts should last this many decode steps. Each further step reads the weights
 # again, so cutting prompts this finely adds at most a twentieth to their time.
-_STEP_GAPS = 20
-# A gap is the shortest of the latest decode steps, since noise and compiling only add time.
-_FEWEST_GAPS, _MOST_GAPS = 3, 8
+_DECODES_PER_STEP = 20
+# A decode step counts as the shortest of the latest few, since noise and compiling only add time.
+_FEWEST_TIMINGS, _MOST_TIMINGS = 3, 8
 # The depth at which attention doubles a token's cost. It is deeper even in the smallest models,
 # so the error is towards a short step, which is then timed.
 _DOUBLING_DEPTH = 512
@@ -62,16 +62,18 @@ class Pacer:
     def __init__(self, clock: Callable[[], float] = time.perf_counter) -> None:
         self._clock = clock
         self._price: Price | None = None
-        self._gaps: defaultdict[int, deque[float]] = defaultdict(lambda: deque(maxlen=_MOST_GAPS))
+        self._timings: defaultdict[int, deque[float]] = defaultdict(
+            lambda: deque(maxlen=_MOST_TIMINGS)
+        )
         """The latest decode steps' seconds, by the bit length of their number of sequences."""
         self._num_prompt_events = 0
 
     def allowance(self, num_decoding: int) -> Allowance:
-        gaps = self._gaps[num_decoding.bit_length()]
+        timings = self._timings[num_decoding.bit_length()]
         price = self._price or Price(math.inf, 0)
-        if len(gaps) < _FEWEST_GAPS:
+        if len(timings) < _FEWEST_TIMINGS:
             return Allowance(0, price, min_tokens=1)  # That makes it a decode step, to be timed.
-        return Allowance(_STEP_GAPS * min(gaps), price, min_tokens=2)
+        return Allowance(_DECODES_PER_STEP * min(timings), price, min_tokens=2)
 
     def start(self, spans: Iterable[tuple[int, int]], num_decoding: int) -> Callable[[], None]:
         """Time a step, given where each chunk starts and ends. Call the result once it has run."""
@@ -90,4 +92,4 @@ class Pacer:
     def _end_decodes(self, started: float, num_decoding: int, num_prompt_events: int) -> None:
         # If a step with prompts began or ended meanwhile, this one may have waited for it.
         if num_prompt_events == self._num_prompt_events:
-            self._gaps[num_decoding.bit_length()].append(self._clock() - started)
+            self._timings[num_decoding.bit_length()].append(self._clock() - started)

@@ -99,7 +99,7 @@ class Scheduler:
         self._is_full = False
         self._was_shortest_first = False
         self._chunks: list[Chunk] = []
-        self._tokens_left = self._rows_left = self._seats_left = 0
+        self._tokens_left = self._rows_left = self._chunks_left = 0
 
     @property
     def running(self) -> list[Sequence]:
@@ -186,7 +186,7 @@ class Scheduler:
         for chunk, draft_len, is_wanted in zip(chunks, draft_lens, are_wanted, strict=True):
             end_row = first_row + chunk.num_rows + draft_len
             if is_wanted:
-                self._sample(chunk, logits[first_row:end_row, : self._row_size])
+                self._finish_chunk(chunk, logits[first_row:end_row, : self._row_size])
             first_row = end_row
         self.num_finished += 1
         if timer:
@@ -254,11 +254,11 @@ class Scheduler:
         is_chunked = self._settings.enable_chunked_prefill
         self._grow_running()
         if self.callers.num_waiting and len(self.callers) > 1:
-            self._share_out()
+            self._preempt_for_fairness()
         self._tokens_left = self._settings.max_num_batched_tokens
         self._rows_left = self._max_rows
         most = len(self.running) if self._is_full else min(self.num_sequences, self._max_running)
-        self._seats_left = -(-most // self._settings.pipeline_parallel_size)
+        self._chunks_left = -(-most // self._settings.pipeline_parallel_size)
         unfinished = []
         for sequence in self.running:
             if sequence.awaited or sequence.in_flight:
@@ -336,7 +336,7 @@ class Scheduler:
                 if prefix.blocks:
                     transfer("save_blocks", prefix)
 
-    def _sample(self, chunk: Chunk, rows: Floats) -> None:
+    def _finish_chunk(self, chunk: Chunk, rows: Floats) -> None:
         sequence, _, end, num_rows = chunk
         request = sequence.request
         if not request.has_run:
@@ -406,7 +406,7 @@ class Scheduler:
 
     @property
     def _is_spent(self) -> bool:
-        return not (self._tokens_left and self._rows_left and self._seats_left)
+        return not (self._tokens_left and self._rows_left and self._chunks_left)
 
     def _take_chunk(self, sequence: Sequence, allowance: Allowance | None) -> None:
         start = sequence.num_computed
@@ -418,7 +418,7 @@ class Scheduler:
         num_rows = max(0, end - sequence.next_row)
         self._tokens_left -= end - start
         self._rows_left -= num_rows
-        self._seats_left -= 1
+        self._chunks_left -= 1
         sequence.in_flight = chunk = Chunk(sequence, start, end, num_rows)
         self._chunks.append(chunk)
 
@@ -437,8 +437,8 @@ class Scheduler:
         self._release(sequence)
         self.num_preemptions += 1
 
-    def _share_out(self) -> None:
-        """Admit the first in line, if need be in the place of a caller that has two more running.
+    def _preempt_for_fairness(self) -> None:
+        """Preempt for fairness, if a caller has at least two more running than the first in line.
 
         Only a caller with nothing running takes blocks, since that may preempt many for one.
         """
@@ -469,7 +469,7 @@ class Scheduler:
             return
         line = Line(self.callers, unfinished, self._max_running)
         is_chunked = self._settings.enable_chunked_prefill
-        # Overtaking costs a prompt that has begun no room, so it cannot be kept out for ever.
+        # A prompt that has begun keeps its blocks while it is overtaken, so it does finish.
         self._was_shortest_first = is_chunked and line.has_begun and not self._was_shortest_first
         if self._was_shortest_first:
             line.put_shortest_first()
@@ -478,12 +478,14 @@ class Scheduler:
         while not (self._is_spent or (allowance and allowance.is_spent)):
             if (sequence := line.pop(with_waiting=is_open)) is None:
                 return
-            found = None if sequence.blocks else self._find(sequence, upcoming)
+            is_new = not sequence.blocks
+            found = self._find(sequence, upcoming) if is_new else None
             has_seat = len(self.running) + num_reserved < self._max_running
-            if not sequence.blocks and has_seat and (found is None or sequence.awaited):
-                num_reserved += 1  # It keeps its seat and its place, for a later step.
+            if is_new and has_seat and (found is None or sequence.awaited):
+                # It waits for a shared block or a grammar, and keeps its seat for a later step.
+                num_reserved += 1
                 continue
-            if not sequence.blocks and not (has_seat and self._has_room(sequence, found or [])):
+            if is_new and not (has_seat and self._has_room(sequence, found or [])):
                 is_open = False
                 self._is_full = not (num_reserved or self._was_shortest_first)
                 continue

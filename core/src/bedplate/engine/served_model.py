@@ -36,8 +36,9 @@ class ServedModel:
         self.settings = settings = config.settings
         self.awake: frozenset[MemoryTag] = ALL_TAGS
         """What the workers have on their devices."""
-        self.idle_step = _idle_step(config, num_blocks) if in_lockstep else None
-        """What a replica without work runs beside the others. None unless they are in lockstep."""
+        self.in_lockstep = in_lockstep
+        self.idle_step = _idle_step(config, num_blocks)
+        """What a replica without work runs beside the others, if they are in lockstep."""
         self.schedulers: dict[int, Scheduler] = {}
         """A scheduler for each replica that has not been lost."""
         for replica in range(settings.data_parallel_size):

@@ -43,6 +43,7 @@ class LayerContext:
         self.index = layer_range(model.config)[index]
         """The layer's number in the whole model, also on a pipeline's later stages."""
         self.rotary_table = model.weights.get("rotary_table")
+        """The table for `Ops.rotary`, which all layers share. None in a model without RoPE."""
         self._owner = type(model).__name__
         prefix = f"layers.{index}."
         self._weights = {
@@ -57,7 +58,7 @@ class LayerContext:
         if name not in self._weights:
             raise ModelError(
                 f"{self._owner} builds layer {self.index} with the weight {name!r}, which it does "
-                f"not list. {suggest(name, self._weights)}"
+                f"not list. {suggest(name, self._weights.keys() - self._taken)}"
             )
         self._taken.add(name)
         return self._weights[name]
@@ -96,6 +97,33 @@ class RmsNorm:
 
     def __call__(self, x: Tensor) -> Tensor:
         return rms_norm(self._ops, x, self._weight, self._eps)
+
+
+class GatheredRmsNorm:
+    """An RMS norm over features that tensor ranks share out, such as those of all the heads.
+
+    Its weight is replicated. It takes and returns this rank's features.
+    """
+
+    def __init__(self, layer: LayerContext, name: str) -> None:
+        self._ops, self._norm = layer.ops, RmsNorm(layer, name)
+        self._size = layer.weight(name).spec.shape[0]
+        self._rank = layer.config.placement.tensor_rank
+        self._ranks = layer.config.settings.tensor_parallel_size
+
+    def __call__(self, x: Tensor) -> Tensor:
+        ops, width = self._ops, x.shape[1]
+        if width == self._size:
+            return self._norm(x)
+        whole, num_parts = ops.all_gather(x), self._size // width
+        # With more ranks than KV heads, neighbouring ranks have copies of one head.
+        if (copies := self._ranks // num_parts) > 1:
+            whole = ops.apply(
+                "drop copies of heads",
+                lambda every: every.unflatten(1, (-1, copies, width))[:, :, 0].flatten(1),
+                whole,
+            )
+        return ops.split(self._norm(whole), [width] * num_parts)[self._rank // copies]
 
 
 def rms_norm(ops: Ops, x: Tensor, weight: Weight, eps: float) -> Tensor:
