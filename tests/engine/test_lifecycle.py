@@ -44,13 +44,13 @@ def run_python(code, *arguments):
 
 
 def test_threads_share_batches_and_get_their_own_answers(start, observer):
-    engine = start()
+    # The held step would make prompts look slow, and have them cut.
+    engine = start(enable_chunked_prefill=False)
     prompts = [[10 + index] * 3 for index in range(6)]
     expected = [engine.generate(prompt, SHORT)[0].token_ids for prompt in prompts]
     observer.hold()
     with ThreadPoolExecutor(6) as pool:
-        # As one caller, or the held step would make prompts look slow, and have them cut.
-        streams = list(pool.map(lambda prompt: engine.stream(prompt, SHORT, group=pool), prompts))
+        streams = list(pool.map(lambda prompt: engine.stream(prompt, SHORT), prompts))
         observer.let_go()
         streamed = list(pool.map(lambda stream: [d.token_ids[0] for d in stream], streams))
         assert max(len(step.query_lens) for step in observer.steps) == 6
@@ -190,6 +190,30 @@ def test_a_dropped_engine_shuts_down_once_its_streams_are_gone(tiny, observer, p
     assert dropped() is None
     wait_until(lambda: not any(thread.is_alive() for thread in observer.threads))
     assert observer.is_closed
+
+
+def test_a_plugin_may_keep_the_progress_of_the_start(tiny):
+    """It then reports to nobody, and does not keep the engine's owner alive."""
+    kept, heard = [], []
+
+    class Keeper:
+        @hookimpl
+        def bedplate_warm_up(self, progress):
+            kept.append(progress)
+
+    class Owner:
+        def report(self, task, done, total):
+            heard.append(task)
+
+    owner = Owner()
+    owner.engine = Engine(tiny, plugins=[Keeper()], progress=owner.report)
+    kept[0]("Compiling late", 0, 1)
+    assert "Loading weights" in heard
+    assert "Compiling late" not in heard
+    dropped = weakref.ref(owner.engine)
+    del owner
+    gc.collect()
+    assert dropped() is None
 
 
 def test_a_finaliser_may_close_things_on_the_engines_own_thread(start, observer):

@@ -1,10 +1,20 @@
 """The tokenizer, chat and pooling come from plugins, which others can replace."""
 
+import threading
+
 import numpy as np
 import pytest
 import tokenizers
 
-from bedplate import ChatPrompt, Engine, ModelError, RequestError, SamplingParams, SettingsError
+from bedplate import (
+    ChatPrompt,
+    Engine,
+    ModelError,
+    PluginError,
+    RequestError,
+    SamplingParams,
+    SettingsError,
+)
 from bedplate.plugin import ReplyFormat, ReplySpec, hookimpl
 from bedplate.plugin.experimental import Chat, LoadedTokenizer, PoolingConfig
 from support.checkpoints import make_checkpoint
@@ -84,3 +94,42 @@ def test_a_damaged_file_is_the_models_fault_and_not_a_plugins(tmp_path, family, 
 def test_without_the_built_in_models_the_error_names_their_plugin(llama):
     with pytest.raises(SettingsError, match=r"'builtin-models'.*disabled_plugins"):
         Engine(llama, disabled_plugins="builtin-models")
+
+
+def test_the_built_in_plugins_come_after_another_that_asks_to_be_last(llama):
+    class Modest:
+        @hookimpl(trylast=True)
+        def bedplate_tokenizer(self):
+            return Words().bedplate_tokenizer()
+
+    with Engine(llama, plugins=[Modest()]) as engine:
+        assert engine.tokenize("Hi") == [1]
+
+
+def test_a_fault_in_a_built_in_plugin_fails_only_that_load(llama, monkeypatch):
+    with Engine(llama) as engine:
+        with monkeypatch.context() as patch:
+            patch.setattr("bedplate.builtin.chat.template_chat.TemplateChat", lambda *_: 1 / 0)
+            with pytest.raises(PluginError, match=r"builtin-chat.*ZeroDivisionError"):
+                engine.load(llama)
+        engine.load(llama)
+        assert len(engine.chat(HI, SHORT)[0].token_ids) == 2
+
+
+def test_odd_templates_are_refused_by_name(llama, tmp_path):
+    (tmp_path / "stray.jinja").write_text("{{ messages }}{% break %}")
+    with pytest.raises(SettingsError, match=r"stray\.jinja is broken: 'break' outside loop"):
+        Engine(llama, chat_template=tmp_path / "stray.jinja")
+    with pytest.raises(SettingsError, match=r"~nobody-here/t\.jinja cannot be read"):
+        Engine(llama, chat_template="~nobody-here/t.jinja")
+
+
+def test_pooling_stays_in_the_driver_and_need_not_be_picklable(tmp_path):
+    class Locking:
+        @hookimpl
+        def bedplate_pooling(self):
+            lock = threading.Lock()
+            return PoolingConfig(pool=lambda states, first: np.float32([lock.locked()]))
+
+    with Engine(make_checkpoint(tmp_path, "bert"), plugins=[Locking()], executor="mp") as engine:
+        assert engine.embed([5, 6, 7]).tolist() == [[0]]

@@ -223,6 +223,13 @@ def test_a_weight_of_any_name_is_sharded_as_it_says(folder, sharding, second_ran
     assert (shard.shape, shard.compute().tolist()) == ((len(second_rank),), second_rank)
 
 
+def test_a_norm_of_any_name_is_replicated(folder):
+    extra = WeightSpec(name="layers.0.post_norm", role="norm", shape=(64,))
+    model_class, config = with_weights(lambda specs: [*specs, extra]), on_two_ranks(folder)
+    *_, shard = weights_of_rank(model_class, config_of_rank(config, Placement(tensor_rank=1)))
+    assert (shard.shape, shard.sharding) == ((64,), "replicated")
+
+
 @pytest.mark.parametrize("family", [*FAMILIES, *RICHER_FAMILIES, "bert"])
 def test_canonical_names_alone_are_sharded_as_the_family_states(tmp_path, family):
     """Models that were written before `sharding` existed rely on this."""

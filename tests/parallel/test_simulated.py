@@ -44,7 +44,7 @@ def logprob_error(folder, outputs):
         slow({"device": "npu"}, TENSOR),
         slow({"device": "cuda"}, TENSOR),
         slow({"device": "cuda"}, PIPELINE),
-        slow({**XLITE}, TENSOR),
+        ({**XLITE}, TENSOR),
         slow({**XLITE, "options": {"xlite.mode": "full"}}, {**TENSOR, "data_parallel_size": 2}),
     ],
     ids=str,

@@ -20,7 +20,7 @@ from bedplate.worker.plan import ALL_TAGS, Plan
 
 
 class BaseEngine:
-    """The start of an engine, and its members that never wait. It runs in callers' threads."""
+    """The base of `Engine` and `AsyncEngine`: the constructor, and the members that never wait."""
 
     def __init__(
         self,

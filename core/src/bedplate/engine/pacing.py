@@ -24,7 +24,7 @@ _DOUBLING_DEPTH = 512
 
 
 class Price(NamedTuple):
-    """What a prompt token cost in one step, and how far into its prompt it lay on average."""
+    """The seconds per prompt token in one step, and the tokens' mean position in their prompts."""
 
     seconds: float
     depth: float

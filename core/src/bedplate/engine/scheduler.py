@@ -505,7 +505,7 @@ class Scheduler:
         return {prefix_hash for each in prompts for prefix_hash in self._upcoming_hashes(each)}
 
     def _find(self, sequence: Sequence, upcoming: set[bytes]) -> list[int] | None:
-        """Return its cached blocks, or None if it should wait to share the next one too."""
+        """Return its cached prefix's blocks, or None if a running prompt is about to add to it."""
         hashes = self._reusable_hashes(sequence)
         found = self.pool.find(hashes)
         return None if len(found) < len(hashes) and hashes[len(found)] in upcoming else found

@@ -48,7 +48,7 @@ def pack(config: WorkerConfig) -> PackedConfig:
         (replace(plugin, implementation=None, impls=[], manifest=blank), _source_of(plugin))
         for plugin in config.hooks.plugins
     ]
-    rest = {name: value for name, value in vars(config).items() if name != "hooks"}
+    rest = {"config": config.config, "folder": config.folder, "model_class": config.model_class}
     return PackedConfig(plugins, cloudpickle.dumps(rest))
 
 

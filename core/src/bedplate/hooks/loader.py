@@ -91,6 +91,11 @@ class Plugin:
     error: PluginError | None = None
     """Why none of its hooks is called."""
 
+    @property
+    def is_default(self) -> bool:
+        """Whether it supplies what the core has by default, such as the models or the chat."""
+        return self.distribution == "bedplate-core" and self.name.startswith("builtin-")
+
     def answers(self, hook_name: str) -> bool:
         """Whether it answers the hook itself, as opposed to wrapping it."""
         return any(name == hook_name and not impl.wrapper for name, impl in self.impls)

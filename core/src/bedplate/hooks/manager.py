@@ -50,15 +50,15 @@ class Hooks:
     def __init__(self, plugins: Sequence[Plugin], *, wrappers: bool = True) -> None:
         self.plugins = plugins
         manager = new_manager()
+        # Of the `trylast` implementations, the last to be registered is asked last.
         guards = [
             Guard(plugin, getattr(manager.hook, name), impl).as_hookimpl()
-            for plugin in plugins
+            for plugin in sorted(plugins, key=lambda plugin: plugin.is_default)
             for name, impl in plugin.impls
             if not plugin.error and (wrappers or not impl.wrapper)
         ]
         # As one object, which is much quicker. pluggy registers its members in order of name.
         manager.register(SimpleNamespace(**{f"g{n:06}": each for n, each in enumerate(guards)}))
-        # Registered last, so that it is asked after any plugin's `trylast` implementation.
         manager.register(defaults)
         self._hook = manager.hook
 
@@ -82,9 +82,10 @@ class Hooks:
 
     def explain_absence(self, name: str, need: str) -> str:
         """Return the message for something that needs a built-in plugin which did not answer."""
-        error = next((plugin.error for plugin in self.plugins if plugin.name == name), None)
-        remedy = error or "Take it out of `disabled_plugins`, or reinstall bedplate-core."
-        return f"{need} needs the plugin {name!r}, which is not active. {remedy}"
+        return (
+            f"{need} needs the plugin {name!r}, which is not active. Take it out of "
+            "`disabled_plugins`, or reinstall bedplate-core."
+        )
 
     def probe(self) -> Probe | None:
         """Return the device's probe, or None if its plugin failed; its `error` says how."""

@@ -132,7 +132,8 @@ def _of_kind(kind: PluginKind, plugins: Sequence[Plugin]) -> list[Plugin]:
 def _load_all(plugins: list[Plugin], addressed: Callable[[str], bool]) -> list[Plugin]:
     """Load the plugins, and warn of the broken ones that nobody asked for."""
     for plugin in plugins:
-        if error := plugin.load(required=addressed(plugin.name)).error:
+        # A default that fails on one model must fail that load, and not be lost for all later ones.
+        if error := plugin.load(required=plugin.is_default or addressed(plugin.name)).error:
             plugin.leave_out(error)
     return plugins
 

@@ -50,7 +50,7 @@ def canonical_sharding(name: str, weight: WeightSpec, layer: LayerSpec | None) -
     if layer is None and name in ("embedding", "head"):
         return "vocabulary"
     name, shape = name.removesuffix("_bias"), weight.shape
-    if name in _REPLICATED:
+    if name in _REPLICATED or weight.role == "norm":
         return "replicated"
     if layer is None:
         return None

@@ -143,7 +143,7 @@ def _yarn_share(rope: RopeSpec, pairs: Tensor) -> Tensor:
     """Return the weight of the slowed frequency in each pair's blend."""
 
     def pair_that_turns(times: float) -> float:
-        """Return the pair that turns this many times over the original context."""
+        """Return the index of the feature pair that rotates this often in the original context."""
         positions_per_radian = rope.parameters[_ORIGINAL_LEN] / (times * math.tau)
         return rope.size / 2 * math.log(positions_per_radian, rope.theta)
 

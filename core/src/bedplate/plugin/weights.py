@@ -106,7 +106,7 @@ class WeightSpec:
     Sources whose other axes differ are flattened before they are stacked.
     """
     sharding: Sharding | None = None
-    """On several tensor ranks, only a weight with a canonical name may leave this out."""
+    """On several tensor ranks, only a norm or a canonical weight may leave this out."""
 
     @property
     def is_float32(self) -> bool:

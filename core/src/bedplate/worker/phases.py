@@ -94,3 +94,6 @@ def shield_cancellation(progress: Progress) -> Iterator[Progress]:
         yield report
     except _Cancelled as cancelled:
         raise cancelled.reason from None
+    finally:
+        # A plugin may keep `report`. Nobody is listening then, and it must keep no caller alive.
+        progress = ignore_progress

@@ -17,7 +17,7 @@ from loguru import logger
 from bedplate.checkpoint.saved import Shard, write_parts
 from bedplate.hooks.guard import clean_up
 from bedplate.hooks.loader import Plugin
-from bedplate.modeling.sharding import INFLOW, config_of_rank, rank_in_replica
+from bedplate.modeling.sharding import INFLOW, config_of_rank, rank_in_replica, saved_name
 from bedplate.plugin import (
     Cache,
     Capabilities,
@@ -181,8 +181,6 @@ class Worker:
 
     def save(self, folder: Path, pattern: str, max_size: int, progress: Progress) -> Shard:
         """Write this rank's parts of a saved checkpoint."""
-        from bedplate.modeling.sharding import saved_name  # It imports torch.
-
         assert self._model
         config, store, phases = self._model.config, self._model.store, self._model.phases
         with shield_cancellation(progress) as report, phases.reporting("export the weights"):

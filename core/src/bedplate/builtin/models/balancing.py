@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 Reader: TypeAlias = Callable[[WeightSpec], "Tensor"]
 
 _SMALLEST_SHIFT = 3
-"""A channel that is within 2 to this power of its balance is left as it is."""
+"""A channel is rescaled only if that would change it by this many powers of two, or more."""
 
 # The matrices that read each norm's output.
 _READERS_OF_NORMS = {

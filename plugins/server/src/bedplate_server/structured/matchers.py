@@ -29,7 +29,7 @@ class Matcher:
 
     state: LLMatcher
     dummy_eos: int
-    """The token that `state` allows where the text may end. It is not one of the model's."""
+    """An extra token id, which llguidance takes as the end of text. The model never sees it."""
 
 
 def new_matcher(grammar: str, vocabulary: LLTokenizer, cache_salt: str | None) -> Matcher:

@@ -150,7 +150,7 @@ def learn_form(render: Render, render_thinking: Render) -> MessageForm:
 
 
 def _in_parts(message: Message, role: str) -> Message:
-    """Return a sample's message with two parts, or its results so, if they have this role."""
+    """Return the sample message with two text parts wherever it, or a result, has this role."""
     if message.role == role:
         return replace(message, content=(message.text, f"{STEM}99"))
     calls = [replace(c, result=c.result and _in_parts(c.result, role)) for c in message.calls]

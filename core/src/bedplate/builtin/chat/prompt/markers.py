@@ -130,7 +130,7 @@ def _partner(spelling: str) -> str:
 def _generated(
     ids: Collection[str], prompts: list[str], probe: TemplateProbe, offering: TemplateProbe
 ) -> set[str]:
-    """Return the markers that a model writes: those of calls, and pairs that frame no turn."""
+    """Return the markers that a model writes inside its turn: for calls, `<think>` and the like."""
     find = _any_of(ids).findall
     talk = sample("user", "assistant", "user")
     plain = set(find(probe.prompt(talk[:2]) + probe.prompt(talk)))

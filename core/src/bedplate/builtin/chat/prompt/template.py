@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from datetime import datetime
@@ -78,27 +79,38 @@ class ChatTemplate:
             )
         if name not in self._compiled:
             try:
-                self._compiled[name] = _make_environment().from_string(self._sources[name])
+                self._compiled[name] = _compile(self._sources[name])
             except jinja2.TemplateSyntaxError as error:
                 raise ModelError(
-                    f"The model's chat template is broken at line {error.lineno}: {error.message} "
+                    f"The model's chat template is broken{_place(error)}: {error.message} "
                     "Put a correct chat_template.jinja in its folder."
                 ) from error
         return self._compiled[name]
+
+
+def _compile(source: str) -> jinja2.Template:
+    try:
+        return _make_environment().from_string(source)
+    except SyntaxError as error:  # Jinja leaves a stray `break` for Python's compiler to find.
+        raise jinja2.TemplateSyntaxError(f"{error.msg}.", 0) from error
+
+
+def _place(error: jinja2.TemplateSyntaxError) -> str:
+    return f" at line {error.lineno}" if error.lineno else ""
 
 
 def _read_given(path: Path) -> str:
     if path.suffix == ".json":
         raise SettingsError(f"{path} is a JSON file. Give a file with only the Jinja template.")
     try:
-        source = path.expanduser().read_text(encoding="utf-8-sig")
-        _make_environment().from_string(source)
+        source = Path(os.path.expanduser(path)).read_text(encoding="utf-8-sig")  # noqa: PTH111
+        _compile(source)
     except OSError as error:
         problem = f"cannot be read: {error.strerror}. Give the path of a Jinja file"
     except UnicodeDecodeError:
         problem = "is not UTF-8 text. Save it as UTF-8"
     except jinja2.TemplateSyntaxError as error:
-        problem = f"is broken at line {error.lineno}: {str(error.message).rstrip('.')}. Correct it"
+        problem = f"is broken{_place(error)}: {str(error.message).rstrip('.')}. Correct it"
     else:
         if not source.strip():
             problem = "is empty. Put a Jinja template in it"

@@ -39,7 +39,7 @@ class ReplyParser:
         )
         self.is_reasoning = spec.start == "reasoning"
         self.is_done = False
-        """The reply has the one call that it may have, and can end."""
+        """Whether only one call is allowed and it is complete, so that generation can stop."""
         self._reasoning, self._content = _Text(), _Text()
         self._calls: list[tuple[str, str, list[str]]] = []
         self._new_calls: list[ToolCallDelta] = []
