@@ -71,7 +71,7 @@ class EngineCore:
         """Update `stats`, then deliver the outputs."""
         self.stats = self.model.stats() if self.model else sum_stats([])
         outputs, self.outputs[:] = self.outputs[:], []
-        if unheard := deliver(outputs):
+        if outputs and (unheard := deliver(outputs)):
             self._abort(unheard)
             self.publish()
 
@@ -267,16 +267,16 @@ class EngineCore:
 
     def _collect(self, model: ServedModel) -> list[StepOutput]:
         """Wait a little for steps to finish, and return those that a scheduler is waiting for."""
-        if not model.num_in_flight:
+        if not (num_in_flight := model.num_in_flight):
             for scheduler in model.schedulers.values():
                 scheduler.wait_for_grammars()
         # A step in lockstep has not ended until the idle replicas' has too.
         num_needed = len(model.schedulers) if model.in_lockstep else 1
-        if not model.num_in_flight or len(self._finished) >= num_needed:
+        if not num_in_flight or len(self._finished) >= num_needed:
             self._poll()
         else:
             capacity = model.settings.pipeline_parallel_size * len(model.schedulers)
-            self._poll(_BRIEF_WAIT_S if model.num_in_flight < capacity else _LONG_WAIT_S)
+            self._poll(_BRIEF_WAIT_S if num_in_flight < capacity else _LONG_WAIT_S)
         if len(self._finished) < num_needed:
             return []
         finished, self._finished = self._finished, []
