@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from pydantic import ByteSize, Field
 
 from bedplate.plugin import (
+    VERSION_1_FEATURES,
     BudgetItem,
     Config,
     Device,
@@ -32,7 +33,7 @@ class TimerOptions(Options):
     )
 
 
-manifest = Manifest(contract=1, options=TimerOptions)
+manifest = Manifest(contract=1, options=TimerOptions, features=VERSION_1_FEATURES | {"sampling"})
 _log = Logger("step-timer")
 
 

@@ -14,7 +14,7 @@ def test_each_plugin_is_listed_with_its_state_and_reason(bedplate):
     text = {section.split()[0]: section for section in sections}
     assert text["host"] == (
         "host (device) state active found the host, on plain torch version 1.5 (samples) "
-        "hooks probe, init_device, determine_memory"
+        "hooks probe, init_device, determine_memory features those of version 1"
     )
     assert "state absent reason no card: [bold]x[/red] :smile: \\x1b[2J" in text["card"]
     assert "state broken reason failed to import" in text["wreck"]
@@ -46,3 +46,11 @@ def test_the_built_in_add_ons_come_last_with_a_line_each(bedplate, monkeypatch):
     states = dict(line.split()[:2] for line in lines if not line.startswith("   "))
     assert title == "Built-in add-ons"
     assert (states["builtin-models"], states["folder"]) == ("active", "disabled")
+
+
+def test_devices_and_runners_show_their_features(bedplate):
+    features = {each["name"]: each["features"] for each in bedplate("plugins", "--json").json()}
+    assert {"ops", "sampling"} < set(features["cuda"])
+    assert "ops" not in features["xlite"]
+    assert features["structured"] is None
+    assert "those of version 1, sampling" in bedplate("plugins").stdout

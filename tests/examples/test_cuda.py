@@ -126,3 +126,14 @@ def test_it_passes_the_conformance_kit_on_its_simulator():
     command = [sys.executable, "-m", "bedplate", "check", "--device", "cuda", "--simulate"]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_tokens_chosen_on_the_device_are_the_hosts(folder):
+    def generate(engine, **more):
+        ways = [{"temperature": 0}, {"top_k": 5}, {"top_p": 0.8}]
+        params = [SamplingParams(max_tokens=12, seed=3, **way, **more) for way in ways]
+        return [output.token_ids for output in engine.generate(PROMPTS, params)]
+
+    with start(folder, warm_up=False) as engine:
+        assert engine.plan.facts["sampling"] == "on the device"
+        assert generate(engine) == generate(engine, logprobs=0)

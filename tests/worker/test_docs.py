@@ -14,7 +14,7 @@ from torch.nn import functional
 from bedplate import Engine, SamplingParams
 from bedplate.builtin.models import BUILTIN_MODELS
 from bedplate.hooks.loader import GROUPS, HOOK_NAMES
-from bedplate.plugin import Ops, hookspecs
+from bedplate.plugin import FEATURES, Ops, hookspecs
 from support.reference_device import ReferenceDevice
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -33,17 +33,19 @@ def examples(page, *names):
     return modules
 
 
-def test_every_hook_has_a_section_in_order_with_its_arguments():
+def test_every_hook_has_a_section_with_its_arguments_and_the_order_is_given():
     expected = [
         (name, ", ".join(inspect.signature(getattr(hookspecs, name)).parameters))
         for name in HOOK_NAMES
     ]
-    assert re.findall(r"### `(\w+)`\n\n`\((.*?)\) ->", HOOKS) == expected
+    assert sorted(re.findall(r"### `(\w+)`\n\n`\((.*?)\) ->", HOOKS)) == sorted(expected)
+    order = re.search(r"(?s)in this order: (.*?) in the worker's", HOOKS)[1]
+    assert [f"bedplate_{name}" for name in re.findall(r"`(\w+)`", order)] == list(HOOK_NAMES[:-2])
 
 
 def test_every_group_op_and_family_is_named():
     ops = [name for name in vars(Ops) if not name.startswith("_")]
-    assert [name for name in [*GROUPS.values(), *ops] if f"`{name}`" not in HOOKS] == []
+    assert [name for name in [*GROUPS.values(), *ops, *FEATURES] if f"`{name}`" not in HOOKS] == []
     assert [name for name in BUILTIN_MODELS if f"`{name}`" not in MODELS] == []
 
 

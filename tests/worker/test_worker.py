@@ -37,7 +37,7 @@ def logits_of(launch):
     worker = Worker(launch)
     worker.start(ignore)
     try:
-        return torch.tensor(worker.run(PROMPT))
+        return torch.tensor(worker.run(PROMPT).logits)
     finally:
         worker.close()
 

@@ -113,12 +113,22 @@ def test_a_pool_that_does_not_fit_is_explained(wide):
 @pytest.mark.parametrize(
     ("family", "config", "settings", "words"),
     [
-        ("gpt2", {}, {}, "does not run GPT2LMHeadModel"),
-        ("mistral", {"head_dim": 64}, {}, "does not run MistralForCausalLM"),
+        ("gpt2", {}, {}, "'xlite' does not declare the feature 'ops'.*GPT2LMHeadModel"),
+        ("mistral", {"head_dim": 64}, {}, "'sliding-window'.*max_model_len to 24 or less"),
         ("llama", {}, {}, "head sizes 64 and 128, not 16"),
-        ("llama", {"head_dim": 64, "hidden_act": "gelu"}, {}, "no gelu activation"),
+        (
+            "llama",
+            {"head_dim": 64, "hidden_act": "gelu"},
+            {},
+            "does not declare the feature 'activations'",
+        ),
         ("llama", {"head_dim": 64}, {"block_size": 256}, "up to 128 tokens.*not 256"),
-        ("llama", {"head_dim": 64, "mlp_bias": True}, {}, r"weight layers\.0\.gate_up_bias"),
+        (
+            "llama",
+            {"head_dim": 64, "mlp_bias": True},
+            {},
+            "does not declare the feature 'mlp-bias'",
+        ),
         slow(
             "llama", {"head_dim": 64}, {"device": "npu310p"}, "A2 and A3.*not on device 'npu310p'"
         ),

@@ -80,25 +80,14 @@ def open_checkpoint(
 
 
 def fill_weights(weights: Mapping[str, Weight], pack: Packer, ops: Ops, progress: Progress) -> None:
-    """Give each weight its data, one at a time. On failure, no weight keeps any."""
+    """Give each weight its data, one at a time."""
     done, total = 0, sum(math.prod(weight.spec.shape) for weight in weights.values())
     progress(_TASK, done, total)
-    try:
-        for weight in weights.values():
-            spec = weight.spec
-            weight.data = pack(spec) if spec.compute is None else ops.pack(spec, spec.compute())
-            done += math.prod(spec.shape)
-            progress(_TASK, done, total)
-    except BaseException:
-        # The traceback holds this frame, and a caller may retry while it holds the traceback.
-        drop_weights(weights.values())
-        raise
-
-
-def drop_weights(weights: Iterable[Weight]) -> None:
-    """Free the weights' data at once, even if something still refers to the model."""
-    for weight in weights:
-        weight.data = None
+    for weight in weights.values():
+        spec = weight.spec
+        weight.data = pack(spec) if spec.compute is None else ops.pack(spec, spec.compute())
+        done += math.prod(spec.shape)
+        progress(_TASK, done, total)
 
 
 def _assemble(spec: WeightSpec, stored: Mapping[str, StoredTensor], reader: MappedReader) -> Tensor:

@@ -38,6 +38,7 @@ def _describe(model: str, plan: Plan) -> dict[str, Any]:
         "sampling_defaults": dict(plan.sampling_defaults),
         "reply_format": plan.reply_format,
         "plugins": plan.plugins,
+        "features": sorted(config.features),
         "facts": dict(plan.facts),
         "settings": dict(config.settings),
         "adjustments": plan.adjustments,
@@ -99,6 +100,7 @@ def _device(plan: Plan) -> Section:
     installed = [each for each in plan.plugins if each not in built_in]
     rows = [
         *plan.facts.items(),
+        ("features in use", ", ".join(sorted(plan.config.features)) or "none"),
         ("plugins", ", ".join(f"{each.name} {each.version}" for each in installed)),
         ("built in", ", ".join(each.name for each in built_in) or "none"),
     ]

@@ -10,6 +10,7 @@ from bedplate import PluginStatus, list_plugins
 from bedplate.cli.flags import AsJson
 from bedplate.cli.report import CORE_DISTRIBUTION, Section, Styled, print_report
 from bedplate.cli.terminal import write_json
+from bedplate.plugin import VERSION_1_FEATURES
 
 _STYLES = {"active": "green", "absent": "yellow", "broken": "red", "disabled": "dim"}
 
@@ -35,6 +36,7 @@ def _section(status: PluginStatus) -> Section:
         "reason" if status.state in ("absent", "broken") else "found": status.detail,
         "version": f"{status.version} ({status.distribution})",
         "hooks": _hooks(status),
+        "features": _features(status),
     }
     rows = [(label, text) for label, text in facts.items() if text]
     return Section(f"{status.name} ({status.kind})", [("state", _state(status)), *rows])
@@ -42,6 +44,14 @@ def _section(status: PluginStatus) -> Section:
 
 def _state(status: PluginStatus) -> Styled:
     return Styled(status.state, _STYLES.get(status.state, ""))
+
+
+def _features(status: PluginStatus) -> str:
+    if status.features is None:
+        return ""
+    if VERSION_1_FEATURES.issubset(status.features):
+        return ", ".join(["those of version 1", *sorted({*status.features} - VERSION_1_FEATURES)])
+    return ", ".join(status.features) or "none"
 
 
 def _hooks(status: PluginStatus) -> str:

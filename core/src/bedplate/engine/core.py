@@ -64,8 +64,8 @@ class EngineCore:
             for replica, scheduler in model.schedulers.items():
                 while step := scheduler.schedule(self._step_timer(model, replica)):
                     self.executor.submit(replica, step)
-        for replica, logits in self._collect(model):
-            model.schedulers[replica].update(logits)
+        for replica, result in self._collect(model):
+            model.schedulers[replica].update(*result)
 
     def publish(self) -> None:
         """Update `stats`, then deliver the outputs."""
@@ -281,7 +281,7 @@ class EngineCore:
             return []
         finished, self._finished = self._finished, []
         busy = {replica for replica, each in model.schedulers.items() if each.in_flight}
-        return [(replica, logits) for replica, logits in finished if replica in busy]
+        return [(replica, result) for replica, result in finished if replica in busy]
 
     def _poll(self, wait_s: float = 0) -> None:
         """Take finished steps from the executor, and drop the replicas that it has lost."""

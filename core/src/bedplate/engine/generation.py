@@ -7,7 +7,7 @@ from bedplate.engine.request import Request, Sequence
 from bedplate.engine.sampler import Floats, Sampler, score
 from bedplate.engine.stops import StopFilter, TokenRules
 from bedplate.engine.tokenizer import Detokenizer, Tokenizer
-from bedplate.plugin import SamplingParams
+from bedplate.plugin import RowSampling, SamplingParams
 from bedplate.plugin.experimental import Reply, ReplyDelta, ReplyReader
 
 
@@ -89,7 +89,30 @@ class CompletionSequence(Sequence):
             if len(rows) <= num_known:
                 return None
 
-        text, finish_reason = self._generate(rows[-1]) if request.max_tokens else ("", "length")
+        if not request.max_tokens:
+            return self._emit("", "length")
+        token = self._sampler.sample(rows[-1], self._generated, self._forced_token())
+        if self._logprobs is not None:
+            self._logprobs.append(score(rows[-1], token, request.params.logprobs or 0))
+        return self._emit(*self._append(token))
+
+    def row_sampling(self) -> RowSampling | None:
+        needs_logits = self._logprobs is not None or self._forced_token() is not None
+        if needs_logits or not self.request.max_tokens:
+            return None
+        return self._sampler.row_sampling(len(self._generated))
+
+    def consume_token(self, token: int) -> Delta | None:
+        self._sampler.spend_draw()
+        return self._emit(*self._append(token))
+
+    def _forced_token(self) -> int | None:
+        if self._reader and self._detokenizer and not self._detokenizer.is_mid_character:
+            return self._reader.forced_token()
+        return None
+
+    def _emit(self, text: str, finish_reason: FinishReason | None) -> Delta | None:
+        """Record the text that is now final, and return its delta if the request is streamed."""
         self._texts.append(text)
         parts = ReplyDelta(content=text)
         if reader := self._reader:
@@ -103,7 +126,7 @@ class CompletionSequence(Sequence):
             stop_reason = self._finish(finish_reason)
         else:
             self.awaited = self._sampler.prepare(self._generated)
-        if not request.is_streamed:
+        if not self.request.is_streamed:
             return None
         return Delta(
             index=self._index,
@@ -122,15 +145,9 @@ class CompletionSequence(Sequence):
         rules, last = self.request.rules, self._generated[-1:]
         return not rules.ends.isdisjoint(last) and rules.stop_ids.isdisjoint(last)
 
-    def _generate(self, logits: Floats) -> tuple[str, FinishReason | None]:
-        """Sample a token. Return the text that is now final, and any reason to finish."""
+    def _append(self, token: int) -> tuple[str, FinishReason | None]:
+        """Add a token. Return the text that is now final, and any reason to finish."""
         request, params = self.request, self.request.params
-        forced = None
-        if self._reader and self._detokenizer and not self._detokenizer.is_mid_character:
-            forced = self._reader.forced_token()
-        token = self._sampler.sample(logits, self._generated, forced)
-        if self._logprobs is not None:
-            self._logprobs.append(score(logits, token, params.logprobs or 0))
         if not self._generated:  # The request's sequences share the prompt's list until now.
             self.token_ids = list(self.token_ids)
         self.token_ids.append(token)

@@ -14,6 +14,7 @@ import numpy as np
 
 from bedplate.engine.outputs import Delta
 from bedplate.engine.sampler import Floats
+from bedplate.plugin import RowSampling
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
@@ -68,6 +69,8 @@ class Sequence(ABC):
         self.blocks: list[int] = []
         self.state_slot = 0
         """The recurrent-state slot, held only while it has blocks. 0 in a model without state."""
+        self.id: int | None = None
+        """Its name in `Step.sequence_ids`, given with its first step after each admission."""
         self.draft: list[int] = []
         """Draft tokens that follow `token_ids` in the present step. They are never hashed."""
         self.awaited: list[Future[Any]] = []
@@ -79,6 +82,14 @@ class Sequence(ABC):
     @abstractmethod
     def consume(self, position: int, rows: Floats) -> Delta | None:
         """Take the logits of the positions from `position` on. Return what there is to stream."""
+
+    def row_sampling(self) -> RowSampling | None:
+        """Return how a device may choose its next token, or None if it needs the logits."""
+        return None
+
+    def consume_token(self, token: int) -> Delta | None:
+        """Take the token that the device chose, in place of a row for `consume`."""
+        raise NotImplementedError
 
     @property
     def num_uncomputed(self) -> int:

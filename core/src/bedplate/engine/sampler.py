@@ -19,6 +19,7 @@ from bedplate.plugin import (
     EngineError,
     LogitsProcessor,
     RequestError,
+    RowSampling,
     SamplingParams,
 )
 
@@ -27,6 +28,8 @@ Indices: TypeAlias = NDArray[np.intp]
 
 _GREEDY_BELOW = 1e-5
 _LARGEST = float(np.finfo(np.float32).max)
+_MOST_TOKENS = 2**31 - 1
+_GREEDY = RowSampling(temperature=0)
 _GROUP_SIZE = 256
 _FOLDS = 16
 _USUAL_TAIL = 512
@@ -51,6 +54,8 @@ class Sampler:
         self._processors = processors
         self._background = [each for each in processors if isinstance(each, BackgroundProcessor)]
         self._random = Random(index << 64 | seed % 2**64)
+        self._next_draw: float | None = None
+        """A draw that a device was given. It stays the next one until a token has used it."""
         self._is_greedy = params.temperature < _GREEDY_BELOW or params.top_k == 1
         is_penalised = (
             params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty
@@ -79,6 +84,26 @@ class Sampler:
             self._penalties.record(token)
         return token
 
+    def row_sampling(self, num_generated: int) -> RowSampling | None:
+        """Return what a device needs to choose as `sample` would, or None if logits are edited."""
+        params = self._params
+        if self._always_edits or num_generated < params.min_tokens:
+            return None
+        if self._is_greedy:
+            return _GREEDY
+        self._next_draw = self._take_draw()
+        return RowSampling(
+            temperature=min(params.temperature, _LARGEST),
+            top_k=min(max(params.top_k, 0), _MOST_TOKENS),
+            min_p=params.min_p,
+            top_p=params.top_p,
+            draw=self._next_draw,
+        )
+
+    def spend_draw(self) -> None:
+        """Record that a device has chosen a token with what `row_sampling` gave it."""
+        self._next_draw = None
+
     def prepare(self, generated: Sequence[int]) -> list[Future[Any]]:
         """Start the processors' background work, which must end before the next `sample`."""
         return [processor.prepare(generated) for processor in self._background]
@@ -94,9 +119,13 @@ class Sampler:
             self._penalties.apply(logits)
         return logits
 
+    def _take_draw(self) -> float:
+        draw, self._next_draw = self._next_draw, None
+        return self._random.random() if draw is None else draw
+
     def _draw(self, logits: Floats, highest: np.float32) -> int:
         ids, weights = weigh(logits, highest, self._params)
-        chosen = pick(weights, self._random.random())
+        chosen = pick(weights, self._take_draw())
         return chosen if ids is None else int(ids[chosen])
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import FIRST_COMPLETED, wait
-from itertools import compress
+from itertools import compress, count, islice
 from typing import Any, NamedTuple
 
 from loguru import logger
@@ -18,7 +18,7 @@ from bedplate.engine.request import Request, RequestOutput, Sequence
 from bedplate.engine.sampler import Floats
 from bedplate.engine.speculative import Speculator
 from bedplate.engine.tracing import StepTimer
-from bedplate.plugin import BedplateError, Config, EngineError, Step
+from bedplate.plugin import BedplateError, Config, EngineError, RowSampling, Step
 from bedplate.plugin.experimental import Prefix
 
 # A step waits this long for a grammar that has just begun, since most are far quicker than a step.
@@ -76,6 +76,9 @@ class Scheduler:
         self._settings = settings = config.settings
         self._block_size = settings.block_size
         self._max_rows = config.max_rows
+        self._samples_on_device = "sampling" in config.features
+        self._next_ids = count()
+        self._ended_ids: list[int] = []
         # Each running sequence must be able to decode in every round of the pipeline.
         self._max_running = min(
             settings.max_num_seqs, settings.max_num_batched_tokens * settings.pipeline_parallel_size
@@ -171,8 +174,8 @@ class Scheduler:
             timer.end_phase("prepare")
         return step
 
-    def update(self, logits: Floats) -> None:
-        """Give the logits of the oldest step in flight to its sequences, and add their outputs."""
+    def update(self, logits: Floats, tokens: Iterable[int | None] | None = None) -> None:
+        """Give the oldest step's logits and tokens to its sequences, and add their outputs."""
         chunks, draft_lens, shape, stop_clock, timer = self.in_flight.popleft()
         stop_clock()
         if timer:
@@ -182,11 +185,14 @@ class Scheduler:
         self._commit(compress(chunks, are_wanted))
         if self._kv_transfer:
             self._save_prompts(compress(chunks, are_wanted), self._kv_transfer)
-        first_row = 0
+        first_row, chosen = 0, iter(tokens or ())
         for chunk, draft_len, is_wanted in zip(chunks, draft_lens, are_wanted, strict=True):
-            end_row = first_row + chunk.num_rows + draft_len
+            num_rows = chunk.num_rows + draft_len
+            # Only a chunk of one row can have a token, which then takes the place of its logits.
+            token, *_ = [*islice(chosen, num_rows), None]
+            end_row = first_row + (num_rows if token is None else 0)
             if is_wanted:
-                self._finish_chunk(chunk, logits[first_row:end_row, : self._row_size])
+                self._finish_chunk(chunk, logits[first_row:end_row, : self._row_size], token)
             first_row = end_row
         self.num_finished += 1
         if timer:
@@ -287,10 +293,10 @@ class Scheduler:
                 while len(blocks) * self._block_size < end + len(draft):
                     blocks.append(self.pool.allocate())
 
-    def _build_step(self, chunks: Iterable[Chunk]) -> Step:
+    def _build_step(self, chunks: list[Chunk]) -> Step:
         token_ids: list[int] = []
         rows: list[int] = []
-        query_lens, cached_lens, block_tables, state_slots = [], [], [], []
+        query_lens, cached_lens, block_tables, state_slots, sequence_ids = [], [], [], [], []
         for sequence, start, end, num_rows in chunks:
             token_ids += sequence.token_ids[start:end]
             if draft := sequence.draft:
@@ -301,9 +307,13 @@ class Scheduler:
             query_lens.append(end - start)
             cached_lens.append(start)
             state_slots.append(sequence.state_slot)
+            if sequence.id is None:
+                sequence.id = next(self._next_ids)
+            sequence_ids.append(sequence.id)
             blocks = sequence.blocks
             needed = self._blocks_for(end)
             block_tables.append(blocks if needed == len(blocks) else blocks[:needed])
+        ended_ids, self._ended_ids = self._ended_ids, []
         return Step(
             token_ids=token_ids,
             query_lens=query_lens,
@@ -311,6 +321,9 @@ class Scheduler:
             block_tables=block_tables,
             rows=rows,
             state_slots=state_slots,
+            sequence_ids=sequence_ids,
+            ended_ids=ended_ids,
+            sampling=_sampling_of(chunks) if self._samples_on_device else (),
         )
 
     def _commit(self, chunks: Iterable[Chunk]) -> None:
@@ -336,7 +349,7 @@ class Scheduler:
                 if prefix.blocks:
                     transfer("save_blocks", prefix)
 
-    def _finish_chunk(self, chunk: Chunk, rows: Floats) -> None:
+    def _finish_chunk(self, chunk: Chunk, rows: Floats, token: int | None) -> None:
         sequence, _, end, num_rows = chunk
         request = sequence.request
         if not request.has_run:
@@ -344,7 +357,7 @@ class Scheduler:
             self._prompt_tokens += len(request.prompt)
             self._cached_tokens += sequence.num_reused or 0
         if num_rows and request.sequences:  # A sibling may just have failed the request.
-            self._feed(sequence, end - num_rows, rows[:num_rows])
+            self._feed(sequence, end - num_rows, rows[:num_rows], token)
         if len(rows) > num_rows:
             self._verify_draft(sequence, rows[num_rows:])
 
@@ -368,12 +381,17 @@ class Scheduler:
         self.pool.release(sequence.blocks[num_kept:])
         sequence.blocks = sequence.blocks[:num_kept]
 
-    def _feed(self, sequence: Sequence, position: int, rows: Floats) -> None:
-        """Give a sequence its rows. A failure there ends its own request, and no other."""
+    def _feed(
+        self, sequence: Sequence, position: int, rows: Floats, token: int | None = None
+    ) -> None:
+        """Give a sequence its rows or its token. A failure there ends only its own request."""
         request = sequence.request
         num_before = len(sequence.token_ids)
         try:
-            delta = sequence.consume(position, rows)
+            if token is None:
+                delta = sequence.consume(position, rows)
+            else:
+                delta = sequence.consume_token(token)
         except Exception as error:
             self.abort(request)
             self._outputs.append((request, _as_bedplate_error(error)))
@@ -398,11 +416,9 @@ class Scheduler:
 
     def _prefix_of(self, sequence: Sequence, num_tokens: int) -> Prefix:
         """Return the whole blocks among its first tokens."""
-        count = num_tokens // self._block_size
-        token_ids = sequence.token_ids[: count * self._block_size]
-        return Prefix(
-            token_ids=token_ids, blocks=sequence.blocks[:count], salt_digest=sequence.salt_digest
-        )
+        blocks = sequence.blocks[: num_tokens // self._block_size]
+        token_ids = sequence.token_ids[: len(blocks) * self._block_size]
+        return Prefix(token_ids=token_ids, blocks=blocks, salt_digest=sequence.salt_digest)
 
     @property
     def _is_spent(self) -> bool:
@@ -564,12 +580,26 @@ class Scheduler:
     def _release(self, sequence: Sequence) -> None:
         self.pool.release(sequence.blocks)
         sequence.blocks = []
+        if sequence.id is not None:
+            self._ended_ids.append(sequence.id)
+            sequence.id = None
         if self._num_slots:
             self._free_slots.append(sequence.state_slot)
         sequence.num_computed, sequence.in_flight, sequence.draft = 0, None, []
 
     def _blocks_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self._block_size)
+
+
+def _sampling_of(chunks: Iterable[Chunk]) -> list[RowSampling | None]:
+    """Return `Step.sampling`, which is empty if the host needs the logits of every row."""
+    rows: list[RowSampling | None] = []
+    for sequence, _, end, num_rows in chunks:
+        if num_rows == 1 and end == len(sequence.token_ids) and not sequence.draft:
+            rows.append(sequence.row_sampling())
+        else:
+            rows += [None] * (num_rows + len(sequence.draft))
+    return rows if any(rows) else []
 
 
 def _as_bedplate_error(error: Exception) -> BedplateError:

@@ -6,17 +6,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-import numpy as np
-from numpy.typing import NDArray
-
 from bedplate.plugin import BedplateError, Progress, Step
 from bedplate.worker.config import WorkerConfig
 from bedplate.worker.plan import Plan
 from bedplate.worker.ranks import world_size
-from bedplate.worker.worker import Worker
+from bedplate.worker.worker import StepResult, Worker
 
-StepOutput: TypeAlias = tuple[int, NDArray[np.float32]]
-"""A replica, and the logits of its oldest step. Tensor ranks may pad them with extra columns."""
+StepOutput: TypeAlias = tuple[int, StepResult]
+"""A replica, and the result of its oldest step."""
 
 
 class ModelExecutor(ABC):
@@ -86,9 +83,9 @@ class InProcessExecutor(ModelExecutor):
         return [getattr(self._worker, method)(*arguments)]
 
     def submit(self, replica: int, step: Step) -> None:
-        logits = self._worker.run(step)
-        assert logits is not None
-        self._finished.append((replica, logits))
+        result = self._worker.run(step)
+        assert result is not None
+        self._finished.append((replica, result))
 
     def collect(self, wait_s: float) -> Sequence[StepOutput]:
         finished, self._finished = self._finished, []

@@ -23,6 +23,7 @@ from bedplate.executor.messages import (
 from bedplate.plugin import BedplateError, DeviceError, Placement, Progress
 from bedplate.plugin.errors import summarise
 from bedplate.plugin.experimental import WorkerProcess
+from bedplate.worker.worker import StepResult
 
 _SILENCE_S = 30.0
 """How long a rank in a step may go without a heartbeat."""
@@ -49,7 +50,7 @@ class WorkerHandle:
             )
         self.counters: Mapping[str, int] = {}
         self.num_steps_running = 0
-        self.logits: deque[Any] = deque()
+        self.results: deque[StepResult | None] = deque()
         """The outputs of steps that this rank has finished, but its whole replica has not."""
         self.silent_s = 0.0
         """The time since its last message or heartbeat."""

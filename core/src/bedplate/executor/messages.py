@@ -20,6 +20,7 @@ from bedplate.plugin import CONTRACT_VERSION, BedplateError, Manifest, Placement
 from bedplate.plugin.errors import summarise
 from bedplate.worker.config import WorkerConfig
 from bedplate.worker.ranks import Rendezvous
+from bedplate.worker.worker import StepResult
 
 HEARTBEAT_INTERVAL_S = 0.5
 
@@ -99,9 +100,9 @@ class CallDone(NamedTuple):
 
 
 class StepDone(NamedTuple):
-    """A worker's answer to a `Step`, with its shard of the logits if it has one."""
+    """A worker's answer to a `Step`, with its part of the result if it has one."""
 
-    logits: Any
+    result: StepResult | None
     counters: Mapping[str, int]
 
 

@@ -33,6 +33,7 @@ from bedplate.plugin import BedplateError, DeviceError, EngineError, Progress, S
 from bedplate.worker.config import WorkerConfig
 from bedplate.worker.plan import Plan
 from bedplate.worker.ranks import LOOPBACK, Rendezvous, place_ranks, replica_size, world_size
+from bedplate.worker.worker import StepResult
 
 _POLL_S = 0.1
 _GRACE_S = 10.0
@@ -205,11 +206,11 @@ class MultiprocExecutor(ModelExecutor):
         if worker not in self._living:
             return
         match message:
-            case StepDone(logits, counters):
+            case StepDone(result, counters):
                 worker.counters, worker.awaited_s = counters, 0
                 worker.num_steps_running -= 1
-                worker.logits.append(logits)
-                self._join_logits(worker.placement.data_rank)
+                worker.results.append(result)
+                self._join_results(worker.placement.data_rank)
             case Logged(level, text, traceback):
                 cause = WorkerError(traceback) if traceback else None
                 origin = f"Rank {worker.placement.rank}: " if self._world_size > 1 else ""
@@ -223,13 +224,14 @@ class MultiprocExecutor(ModelExecutor):
             case _ if self._call:
                 self._call.handle(worker, message)
 
-    def _join_logits(self, replica: int) -> None:
+    def _join_results(self, replica: int) -> None:
         """Finish the replica's oldest step, if all of its ranks have run it."""
         ranks = self._ranks_of(replica)
-        if all(worker.logits for worker in ranks):
-            shards = [shard for worker in ranks if (shard := worker.logits.popleft()) is not None]
-            logits = shards[0] if len(shards) == 1 else np.concatenate(shards, axis=1)
-            self._finished.append((replica, logits))
+        if all(worker.results for worker in ranks):
+            result, *others = filter(None, [worker.results.popleft() for worker in ranks])
+            if others:
+                result = StepResult(np.concatenate([x.logits for x in (result, *others)], axis=1))
+            self._finished.append((replica, result))
 
     def _fail(self, worker: WorkerHandle, failure: Failed) -> None:
         """Lose a worker that has failed. If a peer has died, that is the likelier cause."""

@@ -127,15 +127,11 @@ class Guard:
         else:
             problem = f"failed in {self._hook}: {summarise(cause)}."
         error = PluginError(self._plugin.name, f"{problem} Update or disable the plugin.")
-        params = arguments.get("params")
-        if self._plugin.required or (params and self._plugin.name in params.extra):
+        # A logits processor may be a guardrail, so a request must not go on without it.
+        if self._plugin.required or self._hook == "bedplate_logits_processor":
             raise error from cause
         logger.opt(exception=cause).debug("{}", error)
-        if params is None:
-            self._plugin.leave_out(error)
-        else:
-            # One request must not switch a plugin off for the others.
-            logger.warning("{} This request goes on without it.", error)
+        self._plugin.leave_out(error)
 
 
 class _AnswerError(Exception):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import pickle
 import pkgutil
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass, field
 from typing import Literal, Self
 
@@ -45,6 +45,7 @@ _ANSWERED_BY_DEVICES = (
     "bedplate_cache_cost",
     "bedplate_allocate_cache",
 )
+_HOOKS_OF_STEPS = ("bedplate_ops", "bedplate_wrap_graph")
 PLUGIN_FAULTS = (Exception, SystemExit)
 """What to catch around a plugin's code. Vendors' SDKs are known to call `sys.exit`."""
 
@@ -95,6 +96,11 @@ class Plugin:
     def is_default(self) -> bool:
         """Whether it supplies what the core has by default, such as the models or the chat."""
         return self.distribution == "bedplate-core" and self.name.startswith("builtin-")
+
+    @property
+    def negotiates(self) -> bool:
+        """Whether steps pass through it, so that a feature is used only if it declares that."""
+        return self.kind != "add-on" or any(map(self.implements, _HOOKS_OF_STEPS))
 
     def answers(self, hook_name: str) -> bool:
         """Whether it answers the hook itself, as opposed to wrapping it."""
@@ -171,6 +177,9 @@ class Plugin:
         options = manifest.options
         if options is not None and not (inspect.isclass(options) and issubclass(options, Options)):
             raise self._unfit("names options that are not a subclass of bedplate.plugin.Options.")
+        features = manifest.features
+        if not isinstance(features, Set) or not all(isinstance(x, str) for x in features):
+            raise self._unfit("has features that are not a set of names, such as {'sampling'}.")
         self.manifest = manifest
 
     def _read_hooks(self) -> None:

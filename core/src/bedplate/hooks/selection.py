@@ -48,9 +48,12 @@ class PluginStatus:
     distribution: str | None = None
     version: str | None = None
     hooks: tuple[str, ...] = ()
+    features: tuple[str, ...] | None = None
+    """What a device or runner declares. None for a plugin that no step passes through."""
 
 
 def status_of(plugin: Plugin, state: PluginState, detail: str = "") -> PluginStatus:
+    is_asked = plugin.negotiates and plugin.impls
     return PluginStatus(
         name=plugin.name,
         kind=plugin.kind,
@@ -59,6 +62,7 @@ def status_of(plugin: Plugin, state: PluginState, detail: str = "") -> PluginSta
         distribution=plugin.distribution,
         version=plugin.version,
         hooks=tuple(name for name in ALL_HOOK_NAMES if plugin.implements(name)),
+        features=tuple(sorted(plugin.manifest.features)) if is_asked else None,
     )
 
 

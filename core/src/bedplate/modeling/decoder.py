@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from bedplate.modeling.layers import LayerContext, RmsNorm, rms_norm
 from bedplate.modeling.rope import rotary_table_spec
 from bedplate.modeling.weights import STORED_HEAD, WeightList
-from bedplate.plugin import Batch, Config, Layer, Model, ModelSpec, WeightSpec
+from bedplate.plugin import Batch, Config, Layer, Model, ModelSpec, Ops, WeightSpec
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -21,7 +21,7 @@ class DecoderLayer:
     """Attention and then an MLP, each after an RMS norm and added to the residual stream.
 
     `attention` may be any block that mixes tokens, such as a recurrent one. Both blocks' outputs
-    are summed over the tensor ranks, and multiplied by `residual_scale`.
+    are summed over the tensor ranks, and multiplied by the model's `residual_scale`.
     """
 
     @staticmethod
@@ -35,10 +35,8 @@ class DecoderLayer:
         layer: LayerContext,
         attention: Layer,
         mlp: Callable[[Tensor], Tensor],
-        *,
-        residual_scale: float = 1,
     ) -> None:
-        self._ops, self._residual_scale = layer.ops, residual_scale
+        self._ops, self._residual_scale = layer.ops, layer.config.model.residual_scale
         self._attention_norm, self._attention = RmsNorm(layer, "attention_norm"), attention
         self._mlp_norm, self._mlp = RmsNorm(layer, "mlp_norm"), mlp
 
@@ -48,10 +46,8 @@ class DecoderLayer:
         return self._add(hidden, self._mlp(self._mlp_norm(hidden)))
 
     def _add(self, hidden: Tensor, output: Tensor) -> Tensor:
-        output = self._ops.all_reduce(output)
-        if self._residual_scale != 1:
-            output = self._ops.scale(output, self._residual_scale)
-        return self._ops.add(hidden, output)
+        ops = self._ops
+        return ops.add(hidden, _scaled(ops, ops.all_reduce(output), self._residual_scale))
 
 
 class Decoder(Model):
@@ -96,7 +92,14 @@ class Decoder(Model):
         return LayerContext(self, index).build(self.make_layer)
 
     def embed(self, batch: Batch) -> Tensor:
-        return self.embed_tokens(batch)
+        return _scaled(self.ops, self.embed_tokens(batch), self.config.model.embedding_scale)
 
     def final_norm(self, hidden: Tensor) -> Tensor:
-        return rms_norm(self.ops, hidden, self.weights["final_norm"], self.config.model.norm_eps)
+        model = self.config.model
+        normed = rms_norm(self.ops, hidden, self.weights["final_norm"], model.norm_eps)
+        # The head has no bias, so scaling its input scales the logits, and is far less work.
+        return _scaled(self.ops, normed, model.logits_scale)
+
+
+def _scaled(ops: Ops, x: Tensor, factor: float) -> Tensor:
+    return x if factor == 1 else ops.scale(x, factor)

@@ -147,33 +147,25 @@ class LayerNorm:
 class Attention:
     """Causal grouped-query attention, with RoPE if the model has it.
 
-    With `head_norms`, each query and key head is normalised before it is rotated.
+    The model's spec says whether it has biases, and norms on its heads.
     """
 
     @staticmethod
-    def list_weights(
-        weights: WeightList,
-        model: ModelSpec,
-        index: int,
-        *,
-        qkv_bias: bool = False,
-        output_bias: bool = False,
-        head_norms: bool = False,
-    ) -> None:
-        """List `qkv`, `attention_output`, and with `head_norms`, `q_norm` and `k_norm`."""
+    def list_weights(weights: WeightList, model: ModelSpec, index: int) -> None:
+        """List `qkv`, `attention_output`, and any `q_norm` and `k_norm`."""
         spec, hidden = model.layers[index], model.hidden_size
         assert isinstance(spec, AttentionSpec)
         query, kv = spec.num_heads * spec.head_size, spec.num_kv_heads * spec.head_size
         qkv = {"self_attn.q_proj": query, "self_attn.k_proj": kv, "self_attn.v_proj": kv}
-        weights.linear("qkv", qkv, hidden, bias=qkv_bias, sharding=qkv_split(spec))
-        if head_norms:
+        weights.linear("qkv", qkv, hidden, bias=model.qkv_bias, sharding=qkv_split(spec))
+        if model.head_norms:
             weights.norm("q_norm", "self_attn.q_norm", spec.head_size)
             weights.norm("k_norm", "self_attn.k_norm", spec.head_size)
         output, split = {"self_attn.o_proj": hidden}, attention_output_split(spec.num_heads, query)
-        weights.linear("attention_output", output, query, bias=output_bias, sharding=split)
+        weights.linear("attention_output", output, query, bias=model.output_bias, sharding=split)
 
-    def __init__(self, layer: LayerContext, *, head_norms: bool = False) -> None:
-        spec = layer.spec
+    def __init__(self, layer: LayerContext) -> None:
+        spec, head_norms = layer.spec, layer.config.model.head_norms
         assert isinstance(spec, AttentionSpec)
         self.ops, self.spec, self.rotary_table = layer.ops, spec, layer.rotary_table
         heads = spec.num_heads, spec.num_kv_heads, spec.num_kv_heads
@@ -211,10 +203,9 @@ class GatedMlp:
         *,
         module: str = "mlp",
         size: int | None = None,
-        bias: bool = False,
     ) -> None:
         """List `gate_up` and `down`. `size` defaults to the model's `intermediate_size`."""
-        hidden, size = model.hidden_size, size or model.intermediate_size
+        hidden, size, bias = model.hidden_size, size or model.intermediate_size, model.mlp_bias
         gate_up = {f"{module}.gate_proj": size, f"{module}.up_proj": size}
         down = {f"{module}.down_proj": hidden}
         weights.linear("gate_up", gate_up, hidden, bias=bias, sharding=mlp_split(0, size, size))

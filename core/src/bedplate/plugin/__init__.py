@@ -18,6 +18,7 @@ from bedplate.plugin.errors import (
     SettingsError,
     UnsupportedError,
 )
+from bedplate.plugin.features import FEATURES, VERSION_1_FEATURES
 from bedplate.plugin.hookspecs import hookimpl
 from bedplate.plugin.manifest import CONTRACT_VERSION, Logger, Manifest
 from bedplate.plugin.memory import BudgetItem, CacheCost, MemoryBudget, MemoryLimit, format_bytes
@@ -47,7 +48,16 @@ from bedplate.plugin.spec import (
     RopeSpec,
     Task,
 )
-from bedplate.plugin.step import Batch, GroupShape, SequenceRun, SequenceShape, Step, StepKind
+from bedplate.plugin.step import (
+    Batch,
+    GroupShape,
+    RowSampling,
+    Sampled,
+    SequenceRun,
+    SequenceShape,
+    Step,
+    StepKind,
+)
 from bedplate.plugin.weights import (
     PortableWeight,
     SavedTensor,
@@ -64,7 +74,9 @@ __all__ = [
     "ALL_LAYERS",
     "CONTRACT_VERSION",
     "DTYPE_BYTES",
+    "FEATURES",
     "PLAIN_LAYOUT",
+    "VERSION_1_FEATURES",
     "Activation",
     "Adjustment",
     "AttentionSpec",
@@ -115,8 +127,10 @@ __all__ = [
     "ReplySpec",
     "RequestError",
     "RopeSpec",
+    "RowSampling",
     "RunStep",
     "Runner",
+    "Sampled",
     "SamplingParams",
     "SavedTensor",
     "Section",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, TypeVar
 
 from bedplate.plugin.settings import DTYPE_BYTES, DType, Options, Settings
@@ -63,6 +64,10 @@ class Config:
     """Plugins' options, by plugin name. Use `options` to get them typed."""
     placement: Placement = field(default_factory=Placement)
     """In a worker, that worker's position among the ranks."""
+    folder: Path = field(default_factory=Path)
+    """The checkpoint's folder, for a runtime that reads the files itself."""
+    features: frozenset[str] = frozenset()
+    """The `FEATURES` in use. Empty until `bedplate_adjust_config` is done."""
 
     def options(self, kind: type[OptionsT]) -> OptionsT:
         """Return the user's options of the class that a plugin's `Manifest` names."""

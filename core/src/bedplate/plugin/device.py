@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,6 +11,8 @@ from typing import Any
 from bedplate.plugin.cache import PLAIN_LAYOUT
 from bedplate.plugin.settings import DType
 from bedplate.plugin.spec import AttentionSpec, LayerSpec
+
+_TRIAL_BYTES = 16 << 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,6 +84,18 @@ class Device(ABC):
     @abstractmethod
     def memory(self) -> MemoryReading:
         """Read the memory now. Raise `DeviceError` if the device cannot be asked."""
+
+    def shares_host_memory(self) -> bool:
+        """Whether `memory` counts the host's own, so that moving weights there would free nothing.
+
+        By default this fills a buffer on the host, and sees whether `memory` notices.
+        """
+        if self.torch_device != "cpu":
+            return False
+        before = self.memory().used_bytes
+        with mmap.mmap(-1, _TRIAL_BYTES) as buffer:
+            buffer[:: mmap.PAGESIZE] = b"\1" * (_TRIAL_BYTES // mmap.PAGESIZE)
+            return self.memory().used_bytes - before > _TRIAL_BYTES // 2
 
     def synchronize(self) -> None:
         """Return once all queued work is done."""

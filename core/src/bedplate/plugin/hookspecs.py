@@ -187,7 +187,7 @@ def bedplate_logits_processor(
 
     Called in the submitting thread, once for each of a request's `n` sequences, before any of them
     runs. A request addresses a plugin through `params.extra[plugin name]`.
-    Raise `RequestError` to refuse the request.
+    Raise `RequestError` to refuse the request. Any other fault here fails the request too.
     """
 
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Set
 from dataclasses import dataclass
 
 from loguru import logger
 
+from bedplate.plugin.features import VERSION_1_FEATURES
 from bedplate.plugin.settings import Options
 
 CONTRACT_VERSION = 1
@@ -22,6 +24,11 @@ class Manifest:
     """Names an object in `Engine(plugins=[...])`. A packaged plugin has its entry point's name."""
     options: type[Options] | None = None
     """The plugin's options class. Users set them as `-o name.field=value`."""
+    features: Set[str] = VERSION_1_FEATURES
+    """The `FEATURES` that a device or runner understands. Write the names, or add to the default.
+
+    Without "ops" it is a whole-model runtime, and gets only models that are `is_standard`.
+    """
     cache_layouts: tuple[str, ...] | None = None
     """The `Cache.layout` tags that the plugin's runner can use. None means any."""
     own_process: bool = False

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
         Mamba2Spec,
         RecurrentSpec,
     )
-    from bedplate.plugin.step import Batch, Step
+    from bedplate.plugin.step import Batch, RowSampling, Sampled, Step
     from bedplate.plugin.weights import PortableWeight, Weight, WeightSpec
 
 
@@ -53,6 +53,13 @@ class Ops:
     def unpack(self, weight: Weight) -> Tensor:
         """Return the values that the device computes with, as a host tensor of `spec.shape`."""
         return self.fallback.unpack(weight)
+
+    def drop(self, weight: Weight) -> None:
+        """Free what `pack` or `adopt` made, if letting go of `weight.data` is not enough.
+
+        Called once for each such result, after the runners have released the weights.
+        """
+        self.fallback.drop(weight)
 
     def export(self, weight: Weight) -> PortableWeight | None:
         """Return host copies from which `adopt` rebuilds this weight exactly, for sleep and saving.
@@ -118,6 +125,10 @@ class Ops:
     def logits(self, x: Tensor, head: Weight) -> Tensor:
         """Return `x @ head.T`, as `[rows, vocab]`."""
         return self.fallback.logits(x, head)
+
+    def sample(self, logits: Tensor, rows: Sequence[RowSampling | None]) -> Sampled:
+        """Choose each row's token, for the feature "sampling". The reference needs float64."""
+        return self.fallback.sample(logits, rows)
 
     def rms_norm(self, x: Tensor, weight: Weight, eps: float) -> Tensor:
         """Return `x / sqrt(mean(x²) + eps) * weight`, over each run of `len(weight)` features.

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Literal, Protocol, TypeAlias, TypeVar
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from bedplate.plugin.cache import Cache
     from bedplate.plugin.model import Model
-    from bedplate.plugin.step import SequenceShape, Step
+    from bedplate.plugin.step import Sampled, SequenceShape, Step
+
+RunnerT = TypeVar("RunnerT", bound="Runner")
 
 MemoryTag = Literal["weights", "kv_cache"]
 
@@ -41,7 +43,7 @@ class WarmUp:
 
 
 class Runner:
-    """Runs steps. Subclass it to wrap another runner, `inner`, to which every method defaults.
+    """Runs steps. Subclass it to wrap another runner, `inner`, to which the methods default.
 
     An override should also call `inner`, except that `run` need not.
     """
@@ -54,6 +56,19 @@ class Runner:
         """The original model, under all the wrappers."""
         return self.inner.model
 
+    def find(self, kind: type[RunnerT]) -> RunnerT:
+        """Return the outermost runner of this class: this one, or one that it wraps.
+
+        Hooks get the outermost runner, and a plugin finds its own with this. Raise `LookupError`
+        if there is none.
+        """
+        runner: Runner | None = self
+        while runner is not None and not isinstance(runner, kind):
+            runner = getattr(runner, "inner", None)
+        if runner is None:
+            raise LookupError(f"no runner is a {kind.__qualname__}")
+        return runner
+
     def run(self, step: Step) -> Tensor:
         """Return the logits of `step.rows`: `[rows, output_size]`, in order, on any device.
 
@@ -61,6 +76,14 @@ class Runner:
         The result need only stay valid until the next call.
         """
         return self.inner.run(step)
+
+    def sample(self, step: Step) -> Sampled:
+        """Run a step, and choose its tokens on the device as `step.sampling` says.
+
+        With the feature "sampling", the core calls this on the outermost runner in place of `run`.
+        Each token must be the one that the host would choose, so leave a close call to the host.
+        """
+        return self.model.ops.sample(self.run(step), step.sampling)
 
     def bind(self, cache: Cache) -> None:
         """Use this cache from now on. Called before the first step, and for each new cache."""

@@ -1,4 +1,8 @@
-"""Describes a model without torch, so that a plugin can judge it before anything loads."""
+"""Describes a model without torch, so that a plugin can judge it before anything loads.
+
+A field that changes what is computed names a feature in its metadata. A model in which that field
+is not at its default is then refused by every plugin that does not declare the feature.
+"""
 
 from __future__ import annotations
 
@@ -141,7 +145,7 @@ ALL_LAYERS: tuple[type[LayerSpec], ...] = (
     GatedDeltaSpec,
     Mamba2Spec,
 )
-"""Every kind of layer. The list grows, so use it only with the reference ops' `prepare`."""
+"""Every kind of layer in version 1 of the contract. It never grows."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -162,6 +166,8 @@ class ExpertsSpec:
     """A token chooses only within this many of the groups, which are runs of equal length."""
     group_top_k: int = 1
     """A group is ranked by the sum of this many of its best experts."""
+    dense_layers: tuple[int, ...] = ()
+    """The whole model's layers that have a gated MLP in place of the experts."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -191,13 +197,28 @@ class ModelSpec:
     layers: tuple[LayerSpec, ...]
     norm_eps: float
     activation: Activation
-    tied_embeddings: bool = False
+    is_standard: bool = False
+    """Whether the model is Llama but for what these fields say, so that a runtime can rebuild it.
+
+    That means canonical weights, RMS norms before attention and before a gated MLP, RoPE over
+    whole heads, and layers that differ only in their windows.
+    """
+    tied_embeddings: bool = field(default=False, metadata={"feature": "tied-embeddings"})
+    qkv_bias: bool = field(default=False, metadata={"feature": "qkv-bias"})
+    output_bias: bool = field(default=False, metadata={"feature": "output-bias"})
+    mlp_bias: bool = field(default=False, metadata={"feature": "mlp-bias"})
+    head_norms: bool = field(default=False, metadata={"feature": "head-norms"})
+    """Whether each query and key head has an RMS norm before it is rotated."""
+    embedding_scale: float = field(default=1, metadata={"feature": "multipliers"})
+    residual_scale: float = field(default=1, metadata={"feature": "multipliers"})
+    """Multiplies each block's output, before it is added to the residual stream."""
+    logits_scale: float = field(default=1, metadata={"feature": "multipliers"})
     rope: RopeSpec | None = None
     experts: ExpertsSpec | None = None
     """The mixture of experts, in the layers that have one."""
     task: Task = "generate"
     details: Mapping[str, Any] = field(default_factory=dict)
-    """Whatever else the architecture's own code needs. Other plugins must not rely on it."""
+    """What the model's own code needs to find its weights in the checkpoint. Not for others."""
     share_of: ModelSpec | None = None
     """The whole model, if this describes one rank's shard."""
     feeds_stage: bool = False

@@ -33,6 +33,35 @@ class GroupShape:
 
 
 @dataclass(frozen=True, kw_only=True)
+class RowSampling:
+    """How to choose a token from one row of logits.
+
+    A token weighs `exp((logit - highest) / temperature)`. `top_k`, `min_p` and `top_p` then drop
+    tokens in that order, keeping the lowest ids among equals. With the rest laid end to end in
+    order of id, the token is the one in which `draw` times their total weight falls.
+    """
+
+    temperature: float
+    """0 takes the likeliest token, and among equals the lowest id."""
+    top_k: int = 0
+    """0 keeps all."""
+    min_p: float = 0
+    top_p: float = 1
+    draw: float = 0
+    """The host's random number, from [0, 1)."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampled:
+    """The result of a step that was sampled on the device."""
+
+    tokens: Sequence[int | None]
+    """For each of `Step.rows`, its token, or None to leave that row to the host."""
+    logits: Tensor
+    """The logits of the rows that have None, in order."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Step:
     """The new tokens of several sequences, end to end. Plain host data: read it, never change it.
 
@@ -58,6 +87,18 @@ class Step:
 
     None means that every rank that must keep in step has a step of exactly this shape.
     """
+    sequence_ids: Sequence[int] = ()
+    """Per sequence of a real step: an id that is its own from its first step until it has ended.
+
+    A preempted sequence ends, and returns under a new id. Its first step may have cached tokens.
+    """
+    ended_ids: Sequence[int] = ()
+    """The sequences that have ended since the previous real step.
+
+    A new cache also ends them all, so ignore an id that you no longer hold.
+    """
+    sampling: Sequence[RowSampling | None] = ()
+    """Per row, in a step for `Runner.sample`. None marks a row whose logits the host needs."""
 
     @classmethod
     def made_up(

@@ -24,11 +24,13 @@ from bedplate.plugin import (
     Ops,
     PortableWeight,
     RecurrentSpec,
+    RowSampling,
+    Sampled,
     Step,
     Weight,
     WeightSpec,
 )
-from bedplate.reference import experts, recurrence
+from bedplate.reference import experts, recurrence, sampling
 from bedplate.reference.attention import (
     build_metadata,
     encoder_attention,
@@ -83,6 +85,9 @@ class ReferenceOps(Ops):
         tensor: Tensor = weight.data.to("cpu", copy=True)
         return tensor
 
+    def drop(self, weight: Weight) -> None:
+        """Do nothing: a tensor's memory goes with its last reference."""
+
     def export(self, weight: Weight) -> None:
         """Return None: these weights are stored as their plain values."""
 
@@ -131,6 +136,9 @@ class ReferenceOps(Ops):
 
     def logits(self, x: Tensor, head: Weight) -> Tensor:
         return functional.linear(x, head.data)
+
+    def sample(self, logits: Tensor, rows: Sequence[RowSampling | None]) -> Sampled:
+        return sampling.sample(logits, rows)
 
     def rms_norm(self, x: Tensor, weight: Weight, eps: float) -> Tensor:
         return self.grouped_rms_norm(x, weight, eps, 1)

@@ -13,6 +13,7 @@ from bedplate.checkpoint.manifest import ShardManifest, read_manifest
 from bedplate.checkpoint.source import find_checkpoint
 from bedplate.hooks.defaults import CORE
 from bedplate.hooks.manager import CORE_EXECUTORS, NAMING_SETTINGS, Hooks
+from bedplate.hooks.negotiation import check_model, negotiate
 from bedplate.hooks.selection import select_plugins
 from bedplate.hooks.settings import OptionValues, read_settings
 from bedplate.modeling.sharding import check_division
@@ -110,6 +111,7 @@ def _configure(
 
     def describe(folder: Path) -> tuple[type[Model], ModelSpec, PoolingConfig | None]:
         model_class, spec = describe_model(folder, models)
+        check_model(spec, hooks.plugins)
         return model_class, spec, hooks.pooling(spec, folder) if spec.task == "embed" else None
 
     folder = find_checkpoint(model, chosen.revision, progress, vet=describe)
@@ -121,6 +123,7 @@ def _configure(
         settings=chosen.model_copy(update={"device": hooks.plugins[0].name}),
         given=frozenset(chosen.model_fields_set),
         plugin_options=plugin_options,
+        folder=folder,
     )
     config = settle(_with_trained_context(config, pooling) if pooling else config, hooks)
     if config.max_model_len > spec.max_positions:
@@ -128,6 +131,7 @@ def _configure(
             f"max_model_len is {config.max_model_len}, but this model has positions for only "
             f"{spec.max_positions} tokens. Set it to that or less."
         )
+    config = replace(config, features=negotiate(config, hooks.plugins))
     check_division(model_class, config)
     return WorkerConfig(
         config=config, folder=folder, model_class=model_class, hooks=hooks, pooling=pooling

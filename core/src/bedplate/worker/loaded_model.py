@@ -15,6 +15,7 @@ from loguru import logger
 
 from bedplate.checkpoint.fingerprint import Fingerprint
 from bedplate.hooks.guard import clean_up
+from bedplate.hooks.negotiation import why_sampling_on_host
 from bedplate.hooks.selection import status_of
 from bedplate.modeling.sharding import weights_of_rank
 from bedplate.plugin import (
@@ -190,6 +191,9 @@ class LoadedModel:
             seed = secrets.randbits(63) if config.settings.seed is None else config.settings.seed
             device.seed(seed)
             facts = {**device.describe(), **runner.model.ops.describe(), **runner.describe()}
+            if config.model.task == "generate":
+                why = why_sampling_on_host(config, hooks.plugins)
+                facts["sampling"] = f"on the host: {why}" if why else "on the device"
             handshake = connector.inner.handshake() if connector else None
         position = config.placement.pipeline_rank, config.placement.tensor_rank
         if config.placement.world_size > 1:
@@ -268,8 +272,10 @@ class LoadedModel:
             with self.phases.reporting(f"run a {kind} step"):
                 if shapes:
                     runner.run(Step.made_up(shapes, cache, kind))
+                elif (step := largest_step(self.config, cache, kind)).sampling:
+                    runner.sample(step)
                 else:
-                    runner.run(largest_step(self.config, cache, kind))
+                    runner.run(step)
                 self._device.synchronize()
 
         return run_step

@@ -16,6 +16,7 @@ from bedplate.plugin import (
     MemoryBudget,
     MemoryLimit,
     OutOfMemoryError,
+    RowSampling,
     SequenceShape,
     Step,
     StepKind,
@@ -30,7 +31,10 @@ def largest_step(config: Config, cache: Cache, kind: StepKind) -> Step:
     step = Step.made_up(_largest_shapes(config), cache, kind)
     last_rows = set(step.rows)
     others = [row for row in range(len(step.token_ids)) if row not in last_rows]
-    return replace(step, rows=sorted([*last_rows, *others][: config.max_rows]))
+    rows = sorted([*last_rows, *others][: config.max_rows])
+    is_sampled = "sampling" in config.features and not config.model.feeds_stage
+    costliest = RowSampling(temperature=1, top_p=0.9, draw=0.5)
+    return replace(step, rows=rows, sampling=[costliest] * len(rows) if is_sampled else ())
 
 
 def _largest_shapes(config: Config) -> list[SequenceShape]:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from tempfile import TemporaryFile, gettempdir
+from typing import Any
 
 import torch
 
@@ -12,7 +14,6 @@ from bedplate.checkpoint.files import CONFIG, weight_files
 from bedplate.checkpoint.fingerprint import Fingerprint
 from bedplate.checkpoint.loader import (
     Packer,
-    drop_weights,
     export_weight,
     fill_weights,
     import_weight,
@@ -38,7 +39,9 @@ class WeightStore:
         self.ops = ops
         self.weights = {spec.name: Weight(spec=spec, data=None) for spec in specs}
         self._worker_config = worker_config
-        self._is_on_host = device.torch_device == "cpu"
+        self._device = device
+        self._kept: dict[str, Any] = {}
+        """Packed weights that stay where they are during a sleep, since that is on the host."""
         self._fingerprint = Fingerprint(())
         self._copy: Packer | None = None
         """Gives the weights back after `offload` or `back_up`."""
@@ -56,6 +59,10 @@ class WeightStore:
         """Drop the copy. With the fingerprint from `load`, reload that checkpoint from now on."""
         self._copy = None
         self._fingerprint = fingerprint or self._fingerprint
+        kept, self._kept = self._kept, {}
+        for name, data in kept.items():
+            if data is not (weight := self.weights[name]).data:
+                self.ops.drop(Weight(spec=weight.spec, data=data))
 
     def reload(self, progress: Progress) -> None:
         """Put back exactly the weights that were dropped."""
@@ -68,8 +75,8 @@ class WeightStore:
 
     def offload(self) -> None:
         """Keep a copy on the host, from which `reload` works whatever becomes of the files."""
-        if self._is_on_host:
-            kept = {name: weight.data for name, weight in self.weights.items()}
+        if self._device.shares_host_memory():
+            kept = self._kept = {name: weight.data for name, weight in self.weights.items()}
             self._copy = lambda spec: kept[spec.name]
         else:
             exported, ops = dict(self.export(ignore_progress)), self.ops
@@ -77,7 +84,7 @@ class WeightStore:
 
     def back_up(self) -> None:
         """Keep a copy for a rollback, without taking memory from the next model's budget."""
-        if self._is_on_host:
+        if self._device.shares_host_memory():
             file, ops = _WeightFile(self.export(ignore_progress)), self.ops
             self._copy = lambda spec: import_weight(ops, spec, file[spec.name])
         else:
@@ -100,7 +107,12 @@ class WeightStore:
                 yield name, export_weight(self.ops, weight)
 
     def drop(self) -> None:
-        drop_weights(self.weights.values())
+        """Free the weights' data at once, even if something still refers to the model."""
+        with ExitStack() as undo:
+            for name, weight in self.weights.items():
+                data, weight.data = weight.data, None
+                if data is not None and data is not self._kept.get(name):
+                    undo.callback(self.ops.drop, Weight(spec=weight.spec, data=data))
 
     def _read(self, progress: Progress) -> None:
         source = self._worker_config

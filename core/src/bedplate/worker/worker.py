@@ -10,11 +10,12 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from loguru import logger
 
 from bedplate.checkpoint.saved import Shard, write_parts
+from bedplate.hooks.checks import show
 from bedplate.hooks.guard import clean_up
 from bedplate.hooks.loader import Plugin
 from bedplate.modeling.sharding import INFLOW, config_of_rank, rank_in_replica, saved_name
@@ -33,6 +34,7 @@ from bedplate.plugin import (
     Profiler,
     Progress,
     Runner,
+    Sampled,
     Step,
     UnsupportedError,
 )
@@ -52,6 +54,15 @@ if TYPE_CHECKING:
 
 STASH_SIZE = 4
 """How many runners are kept, with their graphs but no weights, for their models' return."""
+
+
+class StepResult(NamedTuple):
+    """What a step gives the driver."""
+
+    logits: NDArray[np.float32]
+    """The rows that have no token. Tensor ranks may pad them with extra columns."""
+    tokens: Sequence[int | None] | None = None
+    """For each row, the token that the device chose, if any. None if it chose none."""
 
 
 class Worker:
@@ -97,20 +108,25 @@ class Worker:
             clean_up(self.close)
             raise
 
-    def run(self, step: Step) -> NDArray[np.float32] | None:
-        """Return this rank's shard of the logits, if any. It is valid until the next call."""
+    def run(self, step: Step) -> StepResult | None:
+        """Return this rank's tokens and its shard of the logits, valid until the next call."""
         assert self._model
         runner, config, groups = self._model.runner, self._model.config, self._peers.groups
         assert runner
         if groups and config.settings.pipeline_parallel_size > 1:
             step = _step_of_stage(step, runner, config, groups)
-        logits = runner.run(step)
-        expected = (len(step.rows), config.model.output_size)
+        tokens: Sequence[int | None] | None = None
+        if step.sampling:
+            sampled = runner.sample(step)
+            if not _answers(sampled, step, config.model.vocab_size):
+                raise _runner_error(runner, f"{show(sampled)}, not a token id or None for each row")
+            tokens, logits = list(sampled.tokens), sampled.logits
+        else:
+            logits = runner.run(step)
+        num_rows = len(step.rows) if tokens is None else tokens.count(None)
+        expected = (num_rows, config.model.output_size)
         if (shape := getattr(logits, "shape", None)) != expected:
-            raise DeviceError(
-                f"The runner {type(runner).__qualname__} returned logits of shape {shape}, "
-                f"not {expected}. Update or disable the plugin that supplies it."
-            )
+            raise _runner_error(runner, f"logits of shape {shape}, not {expected}")
         logits = logits.cpu().float()
         self.counters = dict(runner.counters())
         if groups and config.model.feeds_stage:
@@ -118,7 +134,7 @@ class Worker:
             return None
         # Tensor ranks shard the vocabulary, but each has the whole of a hidden state.
         is_duplicate = config.model.task == "embed" and config.placement.tensor_rank
-        return None if is_duplicate else logits.numpy()
+        return None if is_duplicate else StepResult(logits.numpy(), tokens)
 
     def load_blocks(self, prefix: Prefix, num_present: int) -> int:
         """Have the KV connector fill the blocks after `num_present`, and return how many it did."""
@@ -323,6 +339,25 @@ def _load_torch() -> None:
     torch.ones(1, dtype=torch.float32, device="cpu").cos()
 
 
+def _answers(sampled: object, step: Step, vocab_size: int) -> bool:
+    """Whether each row has a valid token or None, and None where the host needs its logits."""
+    return (
+        isinstance(sampled, Sampled)
+        and len(sampled.tokens) == len(step.sampling)
+        and all(
+            token is None or (row and type(token) is int and 0 <= token < vocab_size)
+            for token, row in zip(sampled.tokens, step.sampling, strict=True)
+        )
+    )
+
+
+def _runner_error(runner: Runner, returned: str) -> DeviceError:
+    return DeviceError(
+        f"The runner {type(runner).__qualname__} returned {returned}. Update or disable the "
+        "plugin that supplies it."
+    )
+
+
 def _step_of_stage(step: Step, runner: Runner, config: Config, groups: Groups) -> Step:
     """Take the previous stage's hidden states as the step's input, and keep all for the next."""
     every_row = list(range(len(step.token_ids)))
@@ -332,7 +367,7 @@ def _step_of_stage(step: Step, runner: Runner, config: Config, groups: Groups) -
         step = replace(step, token_ids=every_row)
     if not config.num_state_slots:  # Other stages may have some.
         step = replace(step, state_slots=[0] * len(step.query_lens))
-    return replace(step, rows=every_row) if config.model.feeds_stage else step
+    return replace(step, rows=every_row, sampling=()) if config.model.feeds_stage else step
 
 
 def _check_capabilities(offered: Capabilities, config: Config, plugins: Sequence[Plugin]) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from bedplate.plugin import (
+    VERSION_1_FEATURES,
     BudgetItem,
     Config,
     Device,
@@ -25,7 +26,10 @@ from bedplate_cuda.buckets import list_buckets
 if TYPE_CHECKING:
     from bedplate_cuda.device import CudaDevice
 
-manifest = Manifest(contract=1, simulator="bedplate_cuda.simulator")
+# With "sampling", tokens are chosen on the GPU by the reference's op, and the logits stay there.
+manifest = Manifest(
+    contract=1, features=VERSION_1_FEATURES | {"sampling"}, simulator="bedplate_cuda.simulator"
+)
 
 
 @hookimpl

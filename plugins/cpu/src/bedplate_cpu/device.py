@@ -72,6 +72,9 @@ class CpuDevice(Device):
         """The engine's other ranks on this machine are sizing their caches from the same memory."""
         return read_memory().free_bytes // self._ranks_here
 
+    def shares_host_memory(self) -> bool:
+        return True
+
     def trim(self) -> None:
         _native.trim_heap()
 

@@ -77,10 +77,8 @@ class ReplayRunner(Runner):
 def activation_bytes(runner: Runner) -> int:
     """Return the memory of the largest step. Running one would add seconds to the start."""
     config = runner.model.config
-    while not isinstance(runner, ReplayRunner) and hasattr(runner, "inner"):
-        runner = runner.inner
-    if isinstance(runner, ReplayRunner) and runner.graph:
-        return runner.graph.size_bytes
+    if not config.settings.enforce_eager and (graph := runner.find(ReplayRunner).graph):
+        return graph.size_bytes
     # Op by op, a layer holds the gate, the up projection and their product, and a few states.
     spec = config.model
     per_token = 3 * spec.intermediate_size + 8 * spec.hidden_size

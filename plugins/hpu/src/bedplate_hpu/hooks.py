@@ -84,7 +84,7 @@ def bedplate_determine_memory(
 ) -> MemoryBudget:
     from bedplate_hpu.cache import cache_cost
     from bedplate_hpu.profiling import measure_activations
-    from bedplate_hpu.runner import find_runner
+    from bedplate_hpu.runner import BucketRunner
 
     cost, memory, settings = cache_cost(config), device.memory(), config.settings
     # The temporary cache will be gone by the time that the real one is made.
@@ -94,7 +94,7 @@ def bedplate_determine_memory(
         total_bytes=memory.total_bytes,
         free_bytes=free_bytes,
         weights_bytes=weights_bytes,
-        activation_bytes=measure_activations(device, find_runner(runner), run_step, blocks),
+        activation_bytes=measure_activations(device, runner.find(BucketRunner), run_step, blocks),
         utilization=settings.memory_utilization,
         graph_reserve=0 if settings.enforce_eager else read_options(config).graph_reserve,
     )
@@ -116,7 +116,7 @@ def bedplate_allocate_cache(config: Config, device: Device, num_blocks: int) -> 
 
 @hookimpl
 def bedplate_warm_up(config: Config, runner: Runner, progress: Progress) -> WarmUp:
-    from bedplate_hpu.runner import find_runner
+    from bedplate_hpu.runner import BucketRunner
     from bedplate_hpu.warm_up import warm_up
 
-    return warm_up(find_runner(runner), config.settings, progress)
+    return warm_up(runner.find(BucketRunner), config.settings, progress)

@@ -221,10 +221,3 @@ def _collect(each: Pass, padded: Tensor, logits: Tensor) -> None:
     for index, chunk in enumerate(each.chunks):
         count = len(chunk.rows)
         logits[chunk.first_result : chunk.first_result + count] = padded[index : index + count]
-
-
-def find_runner(runner: Runner) -> BucketRunner:
-    """Return ours, from beneath any that other plugins put around it."""
-    while not isinstance(runner, BucketRunner):
-        runner = runner.inner
-    return runner

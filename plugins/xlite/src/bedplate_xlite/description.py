@@ -44,9 +44,7 @@ def weight_attributes(config: Config, names: Collection[str]) -> dict[str, str |
     return attributes
 
 
-def config_attributes(
-    config: Config, names: Collection[str], attention_type: Any
-) -> dict[str, Any]:
+def config_attributes(config: Config, attention_type: Any) -> dict[str, Any]:
     """Return each attribute of Xlite's `ModelConfig`, with its value."""
     model, settings = config.model.whole, config.settings
     heads, rope = cast(AttentionSpec, model.layers[0]), cast(RopeSpec, model.rope)
@@ -64,8 +62,8 @@ def config_attributes(
         "norm_eps": model.norm_eps,
         "softmax_scale": heads.scale,
         "attn_type": attention_type,
-        "qkv_bias": "layers.0.qkv_bias" in names,
-        "qk_norm": "layers.0.q_norm" in names,
+        "qkv_bias": model.qkv_bias,
+        "qk_norm": model.head_norms,
         "def_tp_size": settings.tensor_parallel_size,
         "def_dp_size": settings.data_parallel_size,
         "moe_tp_size": 1,

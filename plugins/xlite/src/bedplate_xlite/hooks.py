@@ -25,6 +25,7 @@ from bedplate_xlite.refusals import check_config, check_device, check_installed,
 manifest = Manifest(
     contract=1,
     options=XliteOptions,
+    features={"tied-embeddings", "qkv-bias", "head-norms", "scaled-rope", "tensor-parallel"},
     cache_layouts=(PLAIN_LAYOUT,),
     own_process=True,
     replicas_in_step=True,

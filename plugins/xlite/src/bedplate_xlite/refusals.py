@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 from importlib import import_module
-from typing import Any
+from typing import Any, cast
 
 from bedplate.plugin import (
     PLAIN_LAYOUT,
@@ -16,7 +16,6 @@ from bedplate.plugin import (
 )
 from bedplate_xlite.description import META_ATTRIBUTES, config_attributes, weight_attributes
 
-_ARCHITECTURES = ("LlamaForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
 _HEAD_SIZES = (64, 128)
 _BLOCK_SIZES = range(16, 129, 16)
 
@@ -28,26 +27,14 @@ def check_config(config: Config) -> None:
 
 def _problems(config: Config) -> Iterator[str]:
     model, settings = config.model, config.settings
-    if model.architecture not in _ARCHITECTURES:
-        yield f"does not run {model.architecture}. Choose a Llama, Qwen2 or Qwen3 model"
-    if model.activation != "silu":
-        yield f"has no {model.activation} activation. Choose another model"
-    for layer in model.layers:
-        if not isinstance(layer, AttentionSpec):
-            yield f"does not run a {type(layer).__name__} layer. Choose another model"
-        elif layer.head_size not in _HEAD_SIZES:
-            yield f"takes head sizes 64 and 128, not {layer.head_size}. Choose another model"
-        elif model.rope is None or model.rope.size != layer.head_size:
-            yield "rotates whole heads only. Choose another model"
-        elif layer.sliding_window and layer.sliding_window < config.max_model_len:
-            yield f"has no sliding window. Set max_model_len to {layer.sliding_window} or less"
+    # The manifest's features leave only decoders like Llama, whose layers are all alike.
+    if (size := cast(AttentionSpec, model.layers[0]).head_size) not in _HEAD_SIZES:
+        yield f"takes head sizes 64 and 128, not {size}. Choose another model"
     if settings.block_size not in _BLOCK_SIZES:
         yield (
             f"takes blocks of up to 128 tokens in multiples of 16, not {settings.block_size}. "
             "Set block_size to 128"
         )
-    if settings.pipeline_parallel_size > 1:
-        yield "runs a whole model, not a pipeline's stage. Leave out pipeline_parallel_size"
     if model.vocab_size % settings.tensor_parallel_size:
         yield (
             f"cannot share {model.vocab_size} tokens among {settings.tensor_parallel_size} ranks. "
@@ -79,7 +66,7 @@ def import_xlite() -> Any:
 def check_installed(xlite: Any, config: Config, weight_names: Collection[str]) -> None:
     """An attribute that this build lacks would leave a part of the model out."""
     wanted = {
-        "ModelConfig": config_attributes(config, weight_names, None),
+        "ModelConfig": config_attributes(config, None),
         "Model": [*weight_attributes(config, weight_names), "get_tensor_pool_size", "forward"],
         "AttnMeta": META_ATTRIBUTES,
     }

@@ -120,7 +120,7 @@ class _Binding:
             return data
 
         model_config, self.model = xlite.ModelConfig(), xlite.Model()
-        for name, value in config_attributes(config, weights, xlite.AttnMHA).items():
+        for name, value in config_attributes(config, xlite.AttnMHA).items():
             setattr(model_config, name, value)
         for name, ours in weight_attributes(config, weights).items():
             setattr(

@@ -94,25 +94,26 @@ class DeepseekV2(Balanced, Decoder):
 
     @classmethod
     def list_layer_weights(cls, weights: WeightList, model: ModelSpec, index: int) -> None:
-        spec, experts, bias = model.layers[index], model.experts, model.details["mlp_bias"]
+        spec, experts = model.layers[index], model.experts
         assert isinstance(spec, LatentAttentionSpec)
         assert experts
         DecoderLayer.list_weights(weights, model)
-        _list_attention(weights, spec, model.hidden_size, model.details)
-        if index < model.details["dense_layers"]:
-            GatedMlp.list_weights(weights, model, bias=bias)
+        _list_attention(weights, spec, model)
+        if index in experts.dense_layers:
+            GatedMlp.list_weights(weights, model)
             return
         Experts.list_weights(weights, model)
         if experts.scoring == "sigmoid":
             stored, shape = "mlp.gate.e_score_correction_bias", (experts.num_experts,)
             weights.tensor("router_bias", "parameter", stored, shape, sharding="replicated")
         if size := model.details["shared_experts"] * experts.intermediate_size:
-            GatedMlp.list_weights(weights, model, module="mlp.shared_experts", size=size, bias=bias)
+            GatedMlp.list_weights(weights, model, module="mlp.shared_experts", size=size)
 
     def make_layer(self, layer: LayerContext) -> Layer:
-        details = self.config.model.details
+        details, experts = self.config.model.details, self.config.model.experts
+        assert experts
         attention = LatentAttention(layer, compresses_query=details["query_rank"] > 0)
-        if layer.index < details["dense_layers"]:
+        if layer.index in experts.dense_layers:
             return DecoderLayer(layer, attention, GatedMlp(layer))
         shared = GatedMlp(layer) if details["shared_experts"] else None
         return DecoderLayer(layer, attention, Experts(layer, shared=shared))
@@ -177,12 +178,11 @@ class LatentAttention:
         return self.output(ops.stacked_linear(mixed, self.value_up))
 
 
-def _list_attention(
-    weights: WeightList, spec: LatentAttentionSpec, hidden: int, details: Mapping[str, Any]
-) -> None:
+def _list_attention(weights: WeightList, spec: LatentAttentionSpec, model: ModelSpec) -> None:
+    hidden, details = model.hidden_size, model.details
     heads, latent, rope = spec.num_heads, spec.latent_size, spec.rope_size
     key, value, rank = details["key_size"], details["value_size"], details["query_rank"]
-    bias = details["attention_bias"]
+    bias = model.qkv_bias
     # `Ops.rotary` pairs halves. Reordering the queries and the keys alike changes no score.
     evens_then_odds = [*range(0, rope, 2), *range(1, rope, 2)]
     rope_order = evens_then_odds if details["rotates_neighbours"] else range(rope)
@@ -236,6 +236,9 @@ def _read_spec(fields: Fields, *, is_v3: bool) -> ModelSpec:
         rope_size=rope_size,
         scale=(key_size + rope_size) ** -0.5 * _score_factor(fields, rope),
     )
+    num_layers = fields.count("num_hidden_layers", most=MAX_LAYERS)
+    dense_layers = tuple(range(min(fields.count("first_k_dense_replace", least=0), num_layers)))
+    bias = fields.flag("attention_bias", False)
     return ModelSpec(
         architecture=read_architecture(fields, ""),
         dtype=read_dtype(fields) or "float32",
@@ -243,21 +246,21 @@ def _read_spec(fields: Fields, *, is_v3: bool) -> ModelSpec:
         hidden_size=fields.count("hidden_size"),
         intermediate_size=fields.count("intermediate_size"),
         max_positions=max_positions,
-        layers=(attention,) * fields.count("num_hidden_layers", most=MAX_LAYERS),
+        layers=(attention,) * num_layers,
         norm_eps=fields.number("rms_norm_eps", 1e-6),
         activation=read_activation(fields, "hidden_act", "silu"),
         tied_embeddings=fields.flag("tie_word_embeddings", False),
         rope=rope,
-        experts=_read_experts(fields, is_v3),
+        experts=replace(_read_experts(fields, is_v3), dense_layers=dense_layers),
+        qkv_bias=bias,
+        output_bias=bias,
+        mlp_bias=not is_v3 and fields.flag("mlp_bias", False),
         details={
             "key_size": key_size,
             "value_size": fields.count("v_head_dim", 128),
             "query_rank": fields.count("q_lora_rank", 0, least=0),
             "rotates_neighbours": not is_v3 or fields.flag("rope_interleave", True),
-            "dense_layers": fields.count("first_k_dense_replace", least=0),
             "shared_experts": fields.count("n_shared_experts", 0, least=0),
-            "attention_bias": fields.flag("attention_bias", False),
-            "mlp_bias": not is_v3 and fields.flag("mlp_bias", False),
         },
     )
 

@@ -8,7 +8,12 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from bedplate.builtin.models.balancing import Balanced
-from bedplate.builtin.models.llama import LLAMA_DEFAULTS, read_spec_without_window, with_defaults
+from bedplate.builtin.models.llama import (
+    LLAMA_DEFAULTS,
+    read_spec_without_window,
+    with_attention_bias,
+    with_defaults,
+)
 from bedplate.builtin.models.recurrent import (
     list_rates,
     list_taps,
@@ -63,19 +68,21 @@ class GraniteHybrid(Balanced, Decoder):
         attention = replace(first, scale=fields.number("attention_multiplier", 1))
         kinds = read_recurrent_layers(fields, [True] * len(spec.layers))
         mamba = _read_mamba(fields, spec.hidden_size) if any(kinds) else attention
+        rope = spec.rope if fields.text("position_embedding_type", "") == "rope" else None
+        experts = _read_experts(fields, spec.intermediate_size)
         return replace(
-            spec,
+            with_attention_bias(spec, fields),
+            is_standard=rope is not None and experts is None and not any(kinds),
             intermediate_size=fields.count("shared_intermediate_size", 1024),
             layers=tuple(mamba if is_recurrent else attention for is_recurrent in kinds),
-            rope=spec.rope if fields.text("position_embedding_type", "") == "rope" else None,
-            experts=_read_experts(fields, spec.intermediate_size),
+            rope=rope,
+            experts=experts,
+            embedding_scale=fields.number("embedding_multiplier", 1),
+            residual_scale=fields.number("residual_multiplier", 1),
+            logits_scale=1 / fields.number("logits_scaling", 1),
             details={
-                "attention_bias": fields.flag("attention_bias", False),
                 "conv_bias": fields.flag("mamba_conv_bias", True),
                 "mamba_bias": fields.flag("mamba_proj_bias", False),
-                "embedding_scale": fields.number("embedding_multiplier", 1),
-                "residual_scale": fields.number("residual_multiplier", 1),
-                "logits_scale": 1 / fields.number("logits_scaling", 1),
             },
         )
 
@@ -85,8 +92,7 @@ class GraniteHybrid(Balanced, Decoder):
         if isinstance(spec := model.layers[index], Mamba2Spec):
             _list_mamba(weights, spec, model)
         else:
-            bias = model.details["attention_bias"]
-            Attention.list_weights(weights, model, index, qkv_bias=bias, output_bias=bias)
+            Attention.list_weights(weights, model, index)
         _list_shared_mlp(weights, model.hidden_size, model.intermediate_size)
         if model.experts:
             _list_experts(weights, model.experts, model.hidden_size)
@@ -95,16 +101,7 @@ class GraniteHybrid(Balanced, Decoder):
         model, spec = self.config.model, layer.spec
         mixer = Mamba2(layer, spec) if isinstance(spec, Mamba2Spec) else Attention(layer)
         mlp = Experts(layer, shared=GatedMlp(layer)) if model.experts else GatedMlp(layer)
-        return DecoderLayer(layer, mixer, mlp, residual_scale=model.details["residual_scale"])
-
-    def embed(self, batch: Batch) -> Tensor:
-        return self._scaled(super().embed(batch), self.config.model.details["embedding_scale"])
-
-    def final_norm(self, hidden: Tensor) -> Tensor:
-        return self._scaled(super().final_norm(hidden), self.config.model.details["logits_scale"])
-
-    def _scaled(self, x: Tensor, factor: float) -> Tensor:
-        return x if factor == 1 else self.ops.scale(x, factor)
+        return DecoderLayer(layer, mixer, mlp)
 
 
 class Mamba2:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any
 
 from bedplate.builtin.models.balancing import Balanced
 from bedplate.modeling import (
@@ -51,30 +51,21 @@ class Llama(Balanced, Decoder):
     """Grouped-query attention with RoPE, and a gated MLP."""
 
     transformers_classes = ("LlamaForCausalLM",)
-    head_norms: ClassVar[bool] = False
 
     @classmethod
     def read_spec(cls, raw: Mapping[str, Any]) -> ModelSpec:
         fields = with_defaults(Fields(raw), LLAMA_DEFAULTS)
-        spec = read_spec_without_window(fields)
-        bias = fields.flag("attention_bias", False)
-        return with_biases(spec, qkv=bias, output=bias, mlp=fields.flag("mlp_bias", False))
+        spec = with_attention_bias(read_spec_without_window(fields), fields)
+        return replace(spec, is_standard=True, mlp_bias=fields.flag("mlp_bias", False))
 
     @classmethod
     def list_layer_weights(cls, weights: WeightList, model: ModelSpec, index: int) -> None:
         DecoderLayer.list_weights(weights, model)
-        Attention.list_weights(
-            weights,
-            model,
-            index,
-            qkv_bias=model.details["qkv_bias"],
-            output_bias=model.details["output_bias"],
-            head_norms=cls.head_norms,
-        )
-        GatedMlp.list_weights(weights, model, bias=model.details["mlp_bias"])
+        Attention.list_weights(weights, model, index)
+        GatedMlp.list_weights(weights, model)
 
     def make_layer(self, layer: LayerContext) -> Layer:
-        return DecoderLayer(layer, Attention(layer, head_norms=self.head_norms), GatedMlp(layer))
+        return DecoderLayer(layer, Attention(layer), GatedMlp(layer))
 
 
 class Mistral(Llama):
@@ -84,7 +75,8 @@ class Mistral(Llama):
 
     @classmethod
     def read_spec(cls, raw: Mapping[str, Any]) -> ModelSpec:
-        return with_biases(read_decoder_spec(with_defaults(Fields(raw), _MISTRAL_DEFAULTS)))
+        spec = read_decoder_spec(with_defaults(Fields(raw), _MISTRAL_DEFAULTS))
+        return replace(spec, is_standard=True)
 
 
 class Qwen2(Llama):
@@ -94,20 +86,20 @@ class Qwen2(Llama):
 
     @classmethod
     def read_spec(cls, raw: Mapping[str, Any]) -> ModelSpec:
-        return with_biases(read_qwen_spec(with_defaults(Fields(raw), QWEN2_DEFAULTS)), qkv=True)
+        spec = read_qwen_spec(with_defaults(Fields(raw), QWEN2_DEFAULTS))
+        return replace(spec, is_standard=True, qkv_bias=True)
 
 
 class Qwen3(Llama):
     """Llama with norms on its query and key heads, and windows as in Qwen2."""
 
     transformers_classes = ("Qwen3ForCausalLM",)
-    head_norms = True
 
     @classmethod
     def read_spec(cls, raw: Mapping[str, Any]) -> ModelSpec:
         fields = with_defaults(Fields(raw), _QWEN3_DEFAULTS)
-        bias = fields.flag("attention_bias", False)
-        return with_biases(read_qwen_spec(fields), qkv=bias, output=bias)
+        spec = with_attention_bias(read_qwen_spec(fields), fields)
+        return replace(spec, is_standard=True, head_norms=True)
 
 
 def with_defaults(fields: Fields, defaults: Mapping[str, Any]) -> Fields:
@@ -118,10 +110,10 @@ def with_defaults(fields: Fields, defaults: Mapping[str, Any]) -> Fields:
     return fields.changed({**fields.raw, **{key: defaults[key] for key in missing}})
 
 
-def with_biases(
-    spec: ModelSpec, *, qkv: bool = False, output: bool = False, mlp: bool = False
-) -> ModelSpec:
-    return replace(spec, details={"qkv_bias": qkv, "output_bias": output, "mlp_bias": mlp})
+def with_attention_bias(spec: ModelSpec, fields: Fields) -> ModelSpec:
+    """Apply the key `attention_bias`, which covers both of attention's projections."""
+    bias = fields.flag("attention_bias", False)
+    return replace(spec, qkv_bias=bias, output_bias=bias)
 
 
 def read_spec_without_window(fields: Fields, *, rotary_share: float | None = None) -> ModelSpec:

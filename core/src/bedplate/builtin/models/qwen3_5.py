@@ -7,7 +7,11 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from bedplate.builtin.models.balancing import Balanced
-from bedplate.builtin.models.llama import read_spec_without_window, with_defaults
+from bedplate.builtin.models.llama import (
+    read_spec_without_window,
+    with_attention_bias,
+    with_defaults,
+)
 from bedplate.builtin.models.recurrent import (
     list_rates,
     list_taps,
@@ -74,12 +78,12 @@ class Qwen35(Balanced, Decoder):
         delta_net = _read_delta_net(text)
         kinds = zip(spec.layers, read_recurrent_layers(text, by_interval), strict=True)
         return replace(
-            spec,
+            with_attention_bias(spec, text),
             architecture=read_architecture(whole, "Qwen3_5ForCausalLM"),
             dtype=read_dtype(whole) or spec.dtype,
             layers=tuple(delta_net if is_recurrent else layer for layer, is_recurrent in kinds),
             tied_embeddings=whole.flag("tie_word_embeddings", spec.tied_embeddings),
-            details={"attention_bias": text.flag("attention_bias", False)},
+            head_norms=True,
         )
 
     @classmethod
@@ -99,7 +103,7 @@ class Qwen35(Balanced, Decoder):
             _list_delta_net(weights, spec, model.hidden_size)
         else:
             assert isinstance(spec, AttentionSpec)
-            _list_attention(weights, spec, model.hidden_size, model.details["attention_bias"])
+            _list_attention(weights, spec, model.hidden_size, model.qkv_bias)
         GatedMlp.list_weights(weights, model)
 
     @classmethod
@@ -111,7 +115,7 @@ class Qwen35(Balanced, Decoder):
     def make_layer(self, layer: LayerContext) -> Layer:
         if isinstance(layer.spec, GatedDeltaSpec):
             return DecoderLayer(layer, GatedDeltaNet(layer, layer.spec), GatedMlp(layer))
-        return DecoderLayer(layer, GatedAttention(layer, head_norms=True), GatedMlp(layer))
+        return DecoderLayer(layer, GatedAttention(layer), GatedMlp(layer))
 
 
 class GatedAttention(Attention):

@@ -7,7 +7,12 @@ from dataclasses import replace
 from typing import Any
 
 from bedplate.builtin.models.balancing import Balanced
-from bedplate.builtin.models.llama import QWEN2_DEFAULTS, read_qwen_spec, with_defaults
+from bedplate.builtin.models.llama import (
+    QWEN2_DEFAULTS,
+    read_qwen_spec,
+    with_attention_bias,
+    with_defaults,
+)
 from bedplate.modeling import (
     Attention,
     Decoder,
@@ -40,30 +45,28 @@ class Qwen3Moe(Balanced, Decoder):
         fields = Fields({**raw, "max_window_layers": 0, "layer_types": None})
         spec = read_qwen_spec(with_defaults(fields, _DEFAULTS))
         count = fields.count(fields.spelling("num_local_experts", "num_experts"), 128)
+        step, dense = fields.count("decoder_sparse_step", 1), fields.indices("mlp_only_layers")
         experts = ExpertsSpec(
             num_experts=count,
             top_k=fields.count("num_experts_per_tok", 8, most=count),
             intermediate_size=fields.count("moe_intermediate_size", 768),
             normalises=fields.flag("norm_topk_prob", False),
+            dense_layers=tuple(n for n in range(len(spec.layers)) if (n + 1) % step or n in dense),
         )
-        step, dense = fields.count("decoder_sparse_step", 1), fields.indices("mlp_only_layers")
-        sparse = tuple(n for n in range(step - 1, len(spec.layers), step) if n not in dense)
-        details = {"attention_bias": fields.flag("attention_bias", False), "sparse_layers": sparse}
-        return replace(spec, experts=experts, details=details)
+        return replace(with_attention_bias(spec, fields), experts=experts, head_norms=True)
 
     @classmethod
     def list_layer_weights(cls, weights: WeightList, model: ModelSpec, index: int) -> None:
-        bias = model.details["attention_bias"]
+        assert model.experts
         DecoderLayer.list_weights(weights, model)
-        Attention.list_weights(
-            weights, model, index, qkv_bias=bias, output_bias=bias, head_norms=True
-        )
-        if index in model.details["sparse_layers"]:
-            Experts.list_weights(weights, model)
-        else:
+        Attention.list_weights(weights, model, index)
+        if index in model.experts.dense_layers:
             GatedMlp.list_weights(weights, model)
+        else:
+            Experts.list_weights(weights, model)
 
     def make_layer(self, layer: LayerContext) -> Layer:
-        is_sparse = layer.index in self.config.model.details["sparse_layers"]
-        mlp = Experts(layer) if is_sparse else GatedMlp(layer)
-        return DecoderLayer(layer, Attention(layer, head_norms=True), mlp)
+        experts = self.config.model.experts
+        assert experts
+        mlp = GatedMlp(layer) if layer.index in experts.dense_layers else Experts(layer)
+        return DecoderLayer(layer, Attention(layer), mlp)

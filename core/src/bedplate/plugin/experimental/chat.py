@@ -128,7 +128,10 @@ class ReplyReader(ABC):
 
     @abstractmethod
     def forced_token(self) -> int | None:
-        """Return a token to generate in place of sampling one, as when a budget is spent."""
+        """Return a token to generate in place of sampling one, as when a budget is spent.
+
+        It may be asked more than once for one position.
+        """
 
     @abstractmethod
     def push(self, token: int | None, text: str) -> None:

@@ -1,0 +1,43 @@
+"""Features: the parts of the contract that a plugin may or may not understand.
+
+The core uses one only if the device and every runner declare it in `Manifest.features`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+FEATURES: Mapping[str, str] = {
+    "ops": "a model that only its own code describes, and that computes through Ops",
+    "tied-embeddings": "a head that is also the embedding",
+    "qkv-bias": "a bias on the query, key and value",
+    "output-bias": "a bias on attention's output",
+    "mlp-bias": "biases in the MLP",
+    "head-norms": "norms on the query and key heads",
+    "activations": "an activation other than SiLU",
+    "multipliers": "factors on the embedding, the residual stream or the logits",
+    "scaled-rope": "scaled RoPE",
+    "sliding-window": "a sliding window that is shorter than the context",
+    "tensor-parallel": "several tensor ranks",
+    "pipeline-parallel": "a pipeline of several stages",
+    "sampling": "sampling on the device",
+}
+"""What each feature is, by its name. Later releases add to it."""
+
+VERSION_1_FEATURES = frozenset(
+    {
+        "ops",
+        "tied-embeddings",
+        "qkv-bias",
+        "output-bias",
+        "mlp-bias",
+        "head-norms",
+        "activations",
+        "multipliers",
+        "scaled-rope",
+        "sliding-window",
+        "tensor-parallel",
+        "pipeline-parallel",
+    }
+)
+"""What a plugin that declares nothing is taken to understand. It never grows."""

@@ -1,0 +1,1 @@
+"""The slate device for Bedplate."""
