@@ -33,6 +33,7 @@ class SamplingFields(Body):
     ignore_eos: bool | None = None
     skip_special_tokens: bool | None = None
     cache_salt: SkipValidation[str | None] = None
+    extra: dict[str, Any] | None = None
 
 
 class StreamOptions(Body):

@@ -13,6 +13,7 @@ from bedplate import AsyncStream, ChatPrompt, Delta, Output, RequestError, Sampl
 from bedplate_server.api.backend import Backend, ServedModel
 from bedplate_server.api.errors import ApiError
 from bedplate_server.api.metrics import RequestTimer
+from bedplate_server.structured.hooks import NAME as STRUCTURED
 
 Prompt = str | Sequence[int]
 
@@ -66,7 +67,8 @@ class Run:
             if default_max_tokens
             else None
         )
-        self._grammar_key = hash((repr(params.extra), params.cache_salt)) if params.extra else None
+        structure = params.extra.get(STRUCTURED)
+        self._grammar_key = hash((repr(structure), params.cache_salt)) if structure else None
         self._timer = RequestTimer(backend.metrics)
         self._readers: list[asyncio.Task[None]] = []
         self._num_unfinished = len(prompts)

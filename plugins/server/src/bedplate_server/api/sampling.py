@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from bedplate import RequestError, SamplingParams
+from bedplate_server.api.errors import ApiError
 from bedplate_server.api.sizes import count_digits, walk
 from bedplate_server.structured.hooks import NAME as STRUCTURED
 from bedplate_server.structured.structures import MAX_GRAMMAR_BYTES
@@ -33,7 +34,12 @@ def make_sampling_params(
             value = sys.float_info.min  # OpenAI's way to keep only the likeliest token
         if value is not None:
             values[name] = value
-    return SamplingParams(**values, extra={STRUCTURED: structure} if structure else {})
+    extra = values.pop("extra", {})
+    if STRUCTURED in extra:  # Its own fields check a grammar's size first.
+        raise ApiError(
+            f"extra cannot address {STRUCTURED!r}. Use the fields for structured output.", "extra"
+        )
+    return SamplingParams(**values, extra=extra | {STRUCTURED: structure} if structure else extra)
 
 
 def _check_entries(name: str, entries: list[Any] | dict[str, Any]) -> None:

@@ -30,6 +30,7 @@ from bedplate_server.api.tokens import (
     TokenizeHandler,
 )
 from bedplate_server.web.admin import add_admin_routes
+from bedplate_server.web.extensions import Server, add_extensions
 from bedplate_server.web.guards import AccessMiddleware
 from bedplate_server.web.posts import PostRoutes
 from bedplate_server.web.replies import HandlerReply, error_reply, json_reply
@@ -76,6 +77,7 @@ def make_app(
     posts.add("/detokenize", "Token ids to text", DetokenizeBody, detokenize)
     if access.has_admin:
         add_admin_routes(app, posts, backend, fixed_names)
+    add_extensions(Server(app, backend, posts, partial(_add_route, app, backend), reply))
     posts.add_schemas_to_openapi()
 
     guarded = AccessMiddleware(app, access.api_key, access.origins)

@@ -128,8 +128,8 @@ async def _write(send: Send, data: bytes) -> None:
 
 def _encode_in_parts(reply: dict[str, Any]) -> bytes:
     """Encode a reply's long list piece by piece, since each call of the encoder holds the GIL."""
-    key = next((key for key in _ITEMS_AT_ONCE if key in reply), None)
-    if key is None:
+    key = next((key for key in _ITEMS_AT_ONCE if isinstance(reply.get(key), list)), None)
+    if key is None or len(reply) == 1:
         return to_json(reply).encode()
     items, step = reply.pop(key), _ITEMS_AT_ONCE[key]
     parts = ",".join([to_json(items[at : at + step])[1:-1] for at in range(0, len(items), step)])

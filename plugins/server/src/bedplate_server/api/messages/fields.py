@@ -110,6 +110,7 @@ class MessagesBody(Body):
     frequency_penalty: SkipValidation[float | None] = None
     seed: SkipValidation[int | None] = None
     cache_salt: SkipValidation[str | None] = None
+    extra: dict[str, Any] | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -176,4 +177,5 @@ _SAMPLING = (
     "frequency_penalty",
     "seed",
     "cache_salt",
+    "extra",
 )
