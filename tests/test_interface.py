@@ -29,6 +29,7 @@ MODULES = (
     "bedplate.plugin",
     "bedplate.modeling",
     "bedplate.cli",
+    "bedplate_server.extension",
     "bedplate_testing.simulation",
 )
 
@@ -53,7 +54,9 @@ def members(name, kind):
     for base in (base for base in kind.__mro__ if base.__module__.startswith("bedplate")):
         for key in {*vars(base), *vars(base).get("__annotations__", ())}:
             is_ours = not key.startswith(("_", "model_")) or key == "__call__"
-            is_ours |= key == "__init__" and not name.endswith("Stream")  # Engines make those.
+            is_ours |= key == "__init__" and not name.endswith(
+                ("Stream", ".Server")
+            )  # We make those.
             value = inspect.getattr_static(kind, key, None)
             if is_ours and (inspect.isfunction(value) or isinstance(value, classmethod)):
                 if key in getattr(kind, "__abstractmethods__", ()):
@@ -113,7 +116,7 @@ def flags():
 
 def routes():
     access = Access(api_key=None, origins=(), has_admin=True)
-    asgi = make_app(mock.Mock(), access, (), heartbeat_s=5)
+    asgi = make_app(mock.MagicMock(), access, (), heartbeat_s=5)
     [app] = (each for each in vars(asgi).values() if isinstance(each, FastAPI))
     for path, methods in app.openapi()["paths"].items():
         for method, operation in methods.items():

@@ -10,15 +10,19 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from bedplate.plugin import (
+    VERSION_1_FEATURES,
     Adjustment,
     DeviceError,
     Manifest,
     MemoryBudget,
+    Ops,
     PortableWeight,
     Probe,
     Runner,
+    Sampled,
     SequenceRun,
     SequenceShape,
+    Weight,
     hookimpl,
 )
 from conformance.sound import TOTAL_BYTES, Acme, Blocks, Card, Graphs, Kernels, allocate
@@ -270,6 +274,12 @@ class LosesRotatedKeys(Blocks):
     def read_block(self, layer, block):
         keys, values = super().read_block(layer, block)
         return keys * (keys.shape == values.shape), values
+
+
+@spoils("writes-no-rotated-keys")
+class WritesNoRotatedKeys(Blocks):
+    def write_block(self, layer, block, keys, values):
+        super().write_block(layer, block, keys * (keys.shape == values.shape), values)
 
 
 @spoils("mixes-sequences")
@@ -526,6 +536,151 @@ class StaysBusy(Card):
         if earlier:
             raise DeviceError("The card is busy.")
         super().__init__(config)
+
+
+# Subtle faults of a runner, which the checks of single ops cannot see
+
+
+class OwnKernels(Graphs):
+    """Runs every step through ops of its own, as a foreign runtime does."""
+
+    def run(self, step):
+        model = self.model.with_ops(self.kernels(self.model.ops))
+        return model.forward(model.ops.prepare(step, self.cache), self.cache)
+
+
+@spoils("hard-codes-eps")
+class HardCodesEps(OwnKernels):
+    class kernels(Ops):  # noqa: N801
+        def rms_norm(self, x, weight, eps):
+            return super().rms_norm(x, weight, 1e-6)
+
+
+def rotate(ops, x, positions, table, theta):
+    """Apply RoPE without its scaling, from a table of the runner's own."""
+    import torch
+
+    size = table.spec.shape[1]
+    angles = positions[:, None] * theta ** -torch.arange(0, 1, 2 / size)
+    own = Weight(spec=table.spec, data=torch.cat([angles.cos(), angles.sin()], dim=1))
+    return ops.rotary(x, torch.arange(len(x)), own, size)
+
+
+@spoils("hard-codes-theta")
+class HardCodesTheta(OwnKernels):
+    class kernels(Ops):  # noqa: N801
+        def rotary(self, x, positions, table, head_size):
+            return rotate(self.fallback, x, positions, table, 10_000)
+
+
+@spoils("shifts-positions")
+class ShiftsPositions(OwnKernels):
+    class kernels(Ops):  # noqa: N801
+        def rotary(self, x, positions, table, head_size):
+            return super().rotary(x, positions + 1, table, head_size)
+
+
+class Truncating(Ops):
+    def linear(self, x, weight, bias=None):
+        exact = x.float() @ weight.data.float().T + (0 if bias is None else bias.data.float())
+        return self.narrow(exact, x.dtype)
+
+    def logits(self, x, head):
+        return self.linear(x, head)
+
+    def narrow(self, exact, dtype):
+        import torch
+
+        mask = -1 << 16 if dtype == torch.bfloat16 else -1
+        return (exact.view(torch.int32) & mask).view(torch.float32).to(dtype)
+
+
+@spoils("truncates")
+class Truncates(Truncating, Kernels):
+    pass
+
+
+@spoils("truncates-in-its-runner")
+class TruncatesInItsRunner(OwnKernels):
+    kernels = Truncating
+
+
+@spoils("right-only-in-bfloat16")
+class RightOnlyInBfloat16(OwnKernels):
+    """Its fault is within the rounding of 16 bits."""
+
+    class kernels(Ops):  # noqa: N801
+        def attention(self, query, key, value, batch, layer_cache, spec):
+            spec = replace(spec, scale=spec.scale * 1.005)
+            return super().attention(query, key, value, batch, layer_cache, spec)
+
+
+class FourBits(Acme):
+    class card(Card):  # noqa: N801
+        capabilities = replace(Card.capabilities, quantizations=("int4",))
+
+    class kernels(Kernels):  # noqa: N801
+        def quantise(self, matrix):
+            scales = matrix.abs().amax(dim=1, keepdim=True) / 7
+            return (matrix / scales).round() * scales
+
+
+@spoils("zeros-in-int4")
+class ZerosInInt4(FourBits):
+    class graphs(Graphs):  # noqa: N801
+        def run(self, step):
+            return super().run(step) * (self.model.config.settings.quantization is None)
+
+
+# Features
+
+
+@spoils("ignores-a-declared-feature")
+class IgnoresADeclaredFeature(Acme):
+    manifest = replace(Acme.manifest, features={"qkv-bias"})
+
+    class graphs(OwnKernels):  # noqa: N801
+        class kernels(Ops):  # noqa: N801
+            def linear(self, x, weight, bias=None):
+                return super().linear(x, weight)
+
+
+class Sampling(Acme):
+    manifest = replace(Acme.manifest, features=VERSION_1_FEATURES | {"sampling"})
+
+
+@spoils("ignores-min-p")
+class IgnoresMinP(Sampling):
+    class kernels(Kernels):  # noqa: N801
+        def sample(self, logits, rows):
+            return super().sample(logits, [row and replace(row, min_p=0) for row in rows])
+
+
+@spoils("never-samples")
+class NeverSamples(Sampling):
+    class kernels(Kernels):  # noqa: N801
+        def sample(self, logits, rows):
+            return Sampled(tokens=[None] * len(rows), logits=logits)
+
+
+@spoils("forgets-to-reduce")
+class ForgetsToReduce(Kernels):
+    def all_reduce(self, x):
+        return x
+
+
+@spoils("never-frees-a-weight")
+class NeverFreesAWeight(Acme):
+    """Its weights are on no torch device, and only `Device.memory` shows them."""
+
+    @hookimpl
+    def bedplate_ops(self, config, device, fallback):
+        class Leaking(Kernels):
+            def pack(self, spec, tensor):
+                _hoard.append(allocate(spec.shape, "float32", device))
+                return super().pack(spec, tensor)
+
+        return Leaking(fallback, config)
 
 
 class Reversing:

@@ -229,8 +229,7 @@ class Acme:
     def bedplate_warm_up(self, config, runner, run_step):
         if config.settings.enforce_eager or not config.settings.warm_up:
             return None
-        while not isinstance(runner, Graphs):
-            runner = runner.inner
+        runner = runner.find(Graphs)
         self.warm_up(runner, run_step)
         return WarmUp(summary=f"captured {len(runner.captured)} graphs")
 

@@ -4,6 +4,7 @@ import os
 import re
 import site
 import subprocess
+import sys
 import sysconfig
 import venv
 from pathlib import Path
@@ -12,9 +13,12 @@ import pytest
 
 from bedplate_testing.kit.catalog import CHECKS
 from bedplate_testing.kit.tolerance import COARSE, TOLERANCES
+from support.marks import slow
 
 DOCS = Path(__file__).parents[2] / "docs"
-TUTORIAL, KIT = ((DOCS / name).read_text("utf-8") for name in ("tutorial.md", "conformance.md"))
+TUTORIAL, RUNTIME, KIT = (
+    (DOCS / f"{name}.md").read_text("utf-8") for name in ("tutorial", "runtime", "conformance")
+)
 BLOCK = re.compile(
     r"(?:(?P<verb>Save as|Add to) `(?P<path>[^`]+)`:\n\n)?"
     r"```(?P<language>\w+)\n(?P<body>.*?)```\n(?:\n```text\n(?P<shown>.*?)```)?",
@@ -34,12 +38,15 @@ def python(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_tutorial_ends_in_a_plugin_that_passes(python, tmp_path):
-    folder = tmp_path / "slate"
+@pytest.mark.parametrize(
+    ("page", "name"), [(TUTORIAL, "slate"), (RUNTIME, "flint")], ids=["slate", "flint"]
+)
+def test_the_tutorial_ends_in_a_plugin_that_passes(python, tmp_path, page, name):
+    folder = tmp_path / name
     # pip reads the second variable as "build isolation: off".
     offline = {**os.environ, "PIP_NO_INDEX": "1", "PIP_NO_BUILD_ISOLATION": "0"}
     commands = []
-    for block in BLOCK.finditer(TUTORIAL):
+    for block in BLOCK.finditer(page):
         if block["path"]:
             path = folder / block["path"]
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -61,7 +68,24 @@ def test_the_tutorial_ends_in_a_plugin_that_passes(python, tmp_path):
             commands.append(command)
         pattern = r"\s*".join(map(re.escape, shown.split())).replace(re.escape("..."), ".*")
         assert re.search(pattern, done.stdout, re.DOTALL), done.stdout
-    assert "bedplate check --device slate" in commands
+    assert f"bedplate check --device {name}" in commands
+
+
+def test_the_runtime_has_under_150_lines():
+    code = "".join(x["body"] for x in BLOCK.finditer(RUNTIME) if x["language"] == "python")
+    assert len([line for line in code.splitlines() if line]) < 150
+
+
+@pytest.mark.parametrize("sample", [["--sample", "12"], slow([])], ids=["a sample", "all"])
+def test_the_kit_catches_the_tutorials_mutants(sample):
+    done = subprocess.run(
+        [sys.executable, "-m", "conformance.mutation", *sample],
+        cwd=Path(__file__).parents[1],
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert re.search(r"'wrong, caught': \d", done.stdout)
 
 
 def test_the_table_of_checks_is_the_catalog():
@@ -70,7 +94,7 @@ def test_the_table_of_checks_is_the_catalog():
 
 
 def test_the_table_of_tolerances_is_what_the_kit_uses():
-    rows = re.findall(r"(?m)^\| (?:`(\w+)`|Any other.*) \| ([\d.]+) \| ([\d.]+) \|$", KIT)
-    documented = {name: (float(op), float(logits)) for name, op, logits in rows}
+    rows = re.findall(r"(?m)^\| (?:`(\w+)`|Any other.*) ((?:\| [\d.]+ ){4})\|$", KIT)
+    documented = {name: tuple(map(float, cells.split("|")[1:])) for name, cells in rows}
     used = {**TOLERANCES, "": COARSE}
     assert documented == {name: pytest.approx(tuple(row), rel=0.03) for name, row in used.items()}

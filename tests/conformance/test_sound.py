@@ -14,7 +14,7 @@ def test_the_plugin_that_the_broken_ones_come_from_passes_every_check():
         (name, None) for name in CHECKS
     ]
     untried = [r.name for r in report.results if any("Not tried" in note for note in r.notes)]
-    assert untried == ["invariance"]
+    assert untried == ["invariance", "features", "sampling"]
 
 
 def test_a_simulated_run_is_called_so_and_uses_the_simulators_counts():

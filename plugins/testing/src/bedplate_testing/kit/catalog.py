@@ -17,6 +17,8 @@ class Check:
     promise: str
     where: str
     """What to look at when it fails."""
+    is_alone: bool = False
+    """It runs in a process that has not taken the device."""
 
 
 # Neighbours share an engine where they can. `probe` needs a process that has no torch yet, and
@@ -96,6 +98,18 @@ _IN_ORDER = (
         "the runner, and bedplate_adjust_config, which should refuse what the device cannot run",
     ),
     Check(
+        "features",
+        "features:check_features",
+        "A whole-model runtime computes each feature that it declares",
+        "Manifest.features, and the fields of ModelSpec that the runner reads",
+    ),
+    Check(
+        "sampling",
+        "features:check_sampling",
+        "The device chooses the tokens that the host would, if it declares sampling",
+        "Runner.sample and Ops.sample",
+    ),
+    Check(
         "state",
         "layers:check_state",
         "Recurrent state is reset on reuse, and untouched by padding and dummy steps",
@@ -160,6 +174,13 @@ _IN_ORDER = (
         "models:check_long_context",
         "A long sequence in the highest blocks of a full-sized cache matches the reference",
         "the width of slot numbers and offsets, and limits on the length of a block table",
+    ),
+    Check(
+        "ranks",
+        "ranks:check_ranks",
+        "Two tensor ranks, and two stages, match the reference",
+        "Device.collective_backend, Ops.all_reduce, Ops.embed_share and Ops.fill",
+        is_alone=True,
     ),
 )
 CHECKS = {check.name: check for check in _IN_ORDER}

@@ -15,6 +15,7 @@ from bedplate_testing.kit.recipes import list_tensors
 
 PLAIN = "Llama"
 TWIN = "Llama with other weights"
+DEEPER = "Llama of other sizes and constants"
 ODD = "Llama of odd sizes"
 WINDOWED = "Qwen3 with biases and a sliding window"
 QWEN2 = "Qwen2 with a tied head"
@@ -35,9 +36,22 @@ _LLAMA = {
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
     "head_dim": 64,
+    # No usual values, and others in the next models, so that a runner cannot hard-code them.
+    "rms_norm_eps": 4e-3,
+    "rope_theta": 700,
 }
+_OTHER_CONSTANTS = {"rms_norm_eps": 2e-5, "rope_theta": 60_000}
 MODELS: Mapping[str, Mapping[str, Any]] = {
     PLAIN: _LLAMA,
+    DEEPER: {
+        **_LLAMA,
+        **_OTHER_CONSTANTS,
+        "vocab_size": 320,
+        "hidden_size": 192,
+        "intermediate_size": 128,
+        "num_hidden_layers": 3,
+        "num_attention_heads": 6,
+    },
     ODD: {
         **_LLAMA,
         "vocab_size": 203,
@@ -59,7 +73,12 @@ MODELS: Mapping[str, Mapping[str, Any]] = {
         "sliding_window": 13,
         "max_window_layers": 1,
     },
-    QWEN2: {**_LLAMA, "architectures": ["Qwen2ForCausalLM"], "tie_word_embeddings": True},
+    QWEN2: {
+        **_LLAMA,
+        **_OTHER_CONSTANTS,
+        "architectures": ["Qwen2ForCausalLM"],
+        "tie_word_embeddings": True,
+    },
     SCALED: {
         **_LLAMA,
         "architectures": ["Qwen3ForCausalLM"],
@@ -116,7 +135,35 @@ _OTHERS: Mapping[str, Mapping[str, Any]] = {
     },
     ENCODER: {**_LLAMA, "architectures": ["BertModel"]},
 }
-_ALL = {**MODELS, TWIN: _LLAMA, **_OTHERS}
+_FOR_FEATURES: Mapping[str, Mapping[str, Any]] = {
+    "tied-embeddings": {"tie_word_embeddings": True},
+    "qkv-bias": {"architectures": ["Qwen2ForCausalLM"]},
+    "output-bias": {"attention_bias": True},
+    "mlp-bias": {"mlp_bias": True},
+    "head-norms": {"architectures": ["Qwen3ForCausalLM"]},
+    "activations": {"hidden_act": "gelu"},
+    "multipliers": {
+        "architectures": ["GraniteMoeHybridForCausalLM"],
+        "layer_types": ["full_attention"] * 2,
+        "position_embedding_type": "rope",
+        "num_local_experts": 0,
+        "shared_intermediate_size": 256,
+        "attention_multiplier": 0.2,
+        "embedding_multiplier": 3,
+        "residual_multiplier": 0.6,
+        "logits_scaling": 2,
+    },
+    "scaled-rope": {"rope_scaling": {"rope_type": "yarn", "factor": 4.0}},
+    "sliding-window": {"architectures": ["MistralForCausalLM"], "sliding_window": 13},
+}
+BY_FEATURE = {feature: f"a model that needs {feature!r}" for feature in _FOR_FEATURES}
+"""Each needs only its own feature, but that for "output-bias" needs "qkv-bias" too."""
+_ALL = {
+    **MODELS,
+    TWIN: _LLAMA,
+    **_OTHERS,
+    **{BY_FEATURE[feature]: {**_LLAMA, **changes} for feature, changes in _FOR_FEATURES.items()},
+}
 
 
 def write_checkpoint(parent: Path, model: str, positions: int) -> Path:

@@ -38,7 +38,10 @@ def main() -> None:
     if "probe" in names:
         run(names.pop(0))
     try:
-        send("subject", asdict(lab.open()))
+        if job["takes_device"]:
+            send("subject", asdict(lab.open()))
+        else:
+            lab.choose_limits()
     except BedplateError as error:
         send("error", str(error))
         return

@@ -12,9 +12,9 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Collection, Generator, Sequence
+from collections.abc import Callable, Collection, Generator, Mapping
 from contextlib import closing, suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import IO, Any
@@ -49,8 +49,9 @@ def run_checks(
     with tempfile.TemporaryDirectory(prefix="bedplate-check-") as folder:
         while waiting or subject is None:
             running: Check | None = None
+            job = {**_next_job(target, waiting, subject), "folder": folder}
             try:
-                with closing(_messages(target, waiting, Path(folder), timeout_s)) as messages:
+                with closing(_messages(job, Path(folder), timeout_s)) as messages:
                     for kind, content in messages:
                         if kind == "error":
                             raise DeviceError(content)
@@ -87,6 +88,15 @@ def run_checks(
     return Report(subject=subject, results=results)
 
 
+def _next_job(target: Target, waiting: list[Check], subject: Subject | None) -> dict[str, Any]:
+    """Return what the next child does. The first always takes the device, to say what it is."""
+    names = [check.name for check in waiting if not check.is_alone]
+    if names or subject is None:
+        return {"target": asdict(target), "names": names, "takes_device": True}
+    target = replace(target, settings={**target.settings, "dtype": subject.dtype})
+    return {"target": asdict(target), "names": [waiting[0].name], "takes_device": False}
+
+
 def _abandon(waiting: list[Check], reason: str) -> list[Result]:
     """Empty `waiting`. A card may stay busy after a crash, which must not cost the report."""
     failure = Failure(
@@ -100,10 +110,9 @@ def _abandon(waiting: list[Check], reason: str) -> list[Result]:
 
 
 def _messages(
-    target: Target, checks: Sequence[Check], folder: Path, timeout_s: float
+    job: Mapping[str, Any], folder: Path, timeout_s: float
 ) -> Generator[tuple[str, Any], None, None]:
     """Yield what one child reports. It is gone when this ends."""
-    job = {"target": asdict(target), "names": [c.name for c in checks], "folder": str(folder)}
     # -P keeps the working folder off the path, unless it is on the caller's.
     command = [sys.executable, "-P", "-X", "faulthandler", "-m", f"{__package__}.child"]
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}

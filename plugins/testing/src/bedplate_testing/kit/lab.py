@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Generator, Mapping
+from contextlib import suppress
 from functools import cached_property
 from importlib.metadata import EntryPoint
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any
 
 from bedplate import Engine
 from bedplate.plugin import (
+    FEATURES,
     BedplateError,
     CacheCost,
     Capabilities,
@@ -25,7 +27,7 @@ from bedplate_testing.kit.installed import find_entries
 from bedplate_testing.kit.oracle import Oracle
 from bedplate_testing.kit.report import Subject
 from bedplate_testing.kit.rig import Rig
-from bedplate_testing.kit.spy import Spy
+from bedplate_testing.kit.spy import Spy, unpack_weights
 from bedplate_testing.kit.target import Target
 from bedplate_testing.simulation import active_device
 
@@ -40,7 +42,7 @@ def tight_cache(config: Config, cost: CacheCost) -> int:
 
 
 class Lab:
-    """Importing it imports no torch. `open` comes before all but `configure`."""
+    """Importing it imports no torch. `open` comes before all that starts a rig."""
 
     capabilities: Capabilities
     budget_bytes: int
@@ -69,6 +71,25 @@ class Lab:
         runners = named.replace(",", " ").split() if isinstance(named, str) else named
         return find_entries(self._target.device, runners)
 
+    @cached_property
+    def features(self) -> frozenset[str]:
+        """What the device and all the named runners declare."""
+        return frozenset(FEATURES).intersection(*(x.load().manifest.features for x in self.entries))
+
+    @cached_property
+    def has_ops(self) -> bool:
+        """Whether the device has single ops, unlike a whole-model runtime."""
+        return "ops" in self.entries[0].load().manifest.features
+
+    @cached_property
+    def finest_dtype(self) -> str:
+        """The most precise dtype that the device and its runners keep, where small faults show."""
+        for dtype in ("float32", "float16"):
+            with suppress(UnsupportedError):
+                if dtype in self.capabilities.dtypes and self.configure(dtype=dtype).dtype == dtype:
+                    return dtype
+        return self.configure().dtype
+
     def packages(self) -> set[str]:
         return {entry.module.partition(".")[0] for entry in self.entries}
 
@@ -79,7 +100,7 @@ class Lab:
         for choice in [{}, *others]:
             try:
                 self._settings |= choice
-                self._choose_limits(self.configure())
+                self.choose_limits()
                 rig = self.start(warm_up=False)
                 break
             except UnsupportedError as refusal:
@@ -98,10 +119,10 @@ class Lab:
             facts=dict(rig.engine.plan.facts),
         )
 
-    def configure(self) -> Config:
+    def configure(self, **settings: Any) -> Config:
         """Go as far with a start as is possible without torch, and return the settled config."""
         try:
-            self._make_engine(PLAIN, _Halt(), {}).close()
+            self.make_engine(PLAIN, _Halt(), settings).close()
         except _HaltedError as halted:
             return halted.config
         raise AssertionError("bedplate_environment was not called")
@@ -110,7 +131,7 @@ class Lab:
         """Close the present engine and start another. By default its cache is tight."""
         self.stop()
         spy = spy or Spy(tight_cache)
-        self._rig = Rig(model, self._make_engine(model, spy, settings), spy)
+        self._rig = Rig(model, self.make_engine(model, spy, settings), spy)
         return self._rig
 
     def start_if_supported(self, model: str, **settings: Any) -> Rig | None:
@@ -139,6 +160,16 @@ class Lab:
             self._oracles[model] = Oracle(self.checkpoint(model))
         return self._oracles[model]
 
+    def oracle_of(self, rig: Rig, model: str | None = None) -> Oracle:
+        """Return the oracle with the weights that the rig computes with, if those are quantised."""
+        model = model or rig.model
+        if not (quantization := rig.config.settings.quantization):
+            return self.oracle(model)
+        key = f"{model} in {rig.config.dtype} and {quantization}"
+        if key not in self._oracles:
+            self._oracles[key] = Oracle(self.checkpoint(model), rig.call(unpack_weights))
+        return self._oracles[key]
+
     def checkpoint(self, model: str) -> Path:
         return write_checkpoint(self._folder, model, self._positions)
 
@@ -163,8 +194,9 @@ class Lab:
         self._shared_as = name
         return rig
 
-    def _choose_limits(self, config: Config) -> None:
+    def choose_limits(self) -> None:
         """A context is three spans of whole blocks, and a step is half a context."""
+        config = self.configure()
         block_size = config.settings.block_size
         context = 3 * -(-_LEAST_SPAN // block_size) * block_size
         self._positions = max(_LONG_CONTEXT, context)
@@ -175,7 +207,7 @@ class Lab:
             "max_num_seqs": 4,
         }
 
-    def _make_engine(self, model: str, add_on: object, settings: Mapping[str, Any]) -> Engine:
+    def make_engine(self, model: str, add_on: object, settings: Mapping[str, Any]) -> Engine:
         folder = self.checkpoint(model)
         chosen = {**self._settings, **settings}
         options = self._target.options

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from bedplate.plugin import Ops, SequenceShape, Step, Weight, WeightRole, WeightSpec
 from bedplate_testing.kit.spy import Parts
-from bedplate_testing.kit.tolerance import require_close, to_host, tolerance_for
+from bedplate_testing.kit.tolerance import require_same_weight, to_host
 from bedplate_testing.kit.verdict import expecting
 
 _CANONICAL_NAMES: dict[WeightRole, str] = {
@@ -75,7 +75,6 @@ class Operands:
             f"In {config.dtype}, a {role} weight of shape {list(values.shape)} is copied by pack "
             "and comes back from unpack"
         )
-        bound = tolerance_for(config).op
-        require_close(unpacked, values, bound, expected, "Ops.pack and Ops.unpack")
+        require_same_weight(unpacked, values, config, expected)
         data = self.reference.pack(weight.spec, unpacked)
         return Pair(weight, Weight(spec=weight.spec, data=data))

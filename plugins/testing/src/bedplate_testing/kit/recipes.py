@@ -100,18 +100,20 @@ def _feed_forward(config: _Config, family: str, index: int) -> Iterator[_Recipe]
         count, shared = config["num_local_experts"], config["shared_intermediate_size"]
         yield from _linear("shared_mlp.input_linear", 2 * shared, hidden)
         yield from _linear("shared_mlp.output_linear", hidden, shared)
-        yield from _linear("block_sparse_moe.router.layer", count, hidden)
-        yield from _linear("block_sparse_moe.input_linear", count, 2 * inner, hidden)
-        yield from _linear("block_sparse_moe.output_linear", count, hidden, inner)
+        if count:
+            yield from _linear("block_sparse_moe.router.layer", count, hidden)
+            yield from _linear("block_sparse_moe.input_linear", count, 2 * inner, hidden)
+            yield from _linear("block_sparse_moe.output_linear", count, hidden, inner)
         return
     if family == "DeepseekV2" and index >= config["first_k_dense_replace"]:
         count, inner = config["n_routed_experts"], config["moe_intermediate_size"]
         modules = ["mlp.shared_experts", *(f"mlp.experts.{n}" for n in range(count))]
         yield from _linear("mlp.gate", count, hidden)
+    bias = config.get("mlp_bias", False)
     for module in modules:
-        yield from _linear(f"{module}.gate_proj", inner, hidden)
-        yield from _linear(f"{module}.up_proj", inner, hidden)
-        yield from _linear(f"{module}.down_proj", hidden, inner)
+        yield from _linear(f"{module}.gate_proj", inner, hidden, bias=bias)
+        yield from _linear(f"{module}.up_proj", inner, hidden, bias=bias)
+        yield from _linear(f"{module}.down_proj", hidden, inner, bias=bias)
 
 
 def _bert(config: _Config) -> Iterator[_Recipe]:

@@ -50,11 +50,14 @@ class Subject:
     dtype: str
     block_size: int
     facts: Mapping[str, str]
+    model: str | None = None
+    """The architecture, if a model's class was checked."""
 
     def __str__(self) -> str:
         runners = "".join(f" with runner {name!r}" for name in self.runners)
         ground = "a simulator, not hardware" if self.simulated else "hardware"
-        return f"device {self.device!r}{runners} on {ground}"
+        model = f"{self.model} on " if self.model else ""
+        return f"{model}device {self.device!r}{runners} on {ground}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,7 +81,7 @@ class Report:
         notes = {result.name: " ".join(result.notes) for result in self.results}
         if untried := [name for name, note in notes.items() if note.startswith("Not tried")]:
             verdict += f"\nOf those, these had nothing to try: {', '.join(untried)}."
-        if failed:
+        if failed and not subject.model:
             verdict += f"\nTo run only those that failed, add: --only {','.join(failed)}"
         lines = [
             f"Checked {subject}",

@@ -32,12 +32,12 @@ class Rig:
         """
         outcome: Future[ResultT] = Future()
 
-        def errand() -> None:
+        def run_job() -> None:
             try:
                 outcome.set_result(job(self.spy.parts))
             except Exception as error:
                 outcome.set_exception(error)
 
-        self.spy.observer.errand = errand
+        self.spy.observer.job = run_job
         self.engine.generate([[0]], SamplingParams(max_tokens=1, temperature=0))
         return outcome.result(timeout=0)

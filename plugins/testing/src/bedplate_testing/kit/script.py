@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,6 +13,8 @@ from bedplate.plugin import Config, Step
 
 Round = Mapping[str, int]
 """How many more tokens each sequence brings, by its name."""
+# Far from those of the engine's own scheduler.
+_SEQUENCE_IDS = itertools.count(1 << 30)
 
 
 class Origin(NamedTuple):
@@ -72,6 +75,10 @@ def brief_rounds(config: Config) -> list[Round]:
     return [{"a": span + 5}, {"b": 19, "a": 11}, {"a": 1, "b": 1}, {"b": 1, "a": 1}]
 
 
+def new_sequence_ids(count: int) -> list[int]:
+    return list(itertools.islice(_SEQUENCE_IDS, count))
+
+
 def write_script(
     config: Config,
     blocks: Sequence[int],
@@ -89,6 +96,7 @@ def write_script(
     tokens = {name: random_tokens(random, config, lengths[name]) for name in sorted(lengths)}
     tables = {name: [free.pop() for _ in range(0, lengths[name], size)] for name in tokens}
     slots = {name: index % (config.num_state_slots or 1) for index, name in enumerate(tokens)}
+    ids = dict(zip(tokens, new_sequence_ids(len(tokens)), strict=True))
 
     most_tokens = config.max_rows if every_row else config.settings.max_num_batched_tokens
     parts = [part for each in rounds for part in _cut(each, most_tokens, config)]
@@ -107,6 +115,7 @@ def write_script(
             block_tables=[tables[name][: -(-(done[name] + part[name]) // size)] for name in part],
             rows=list(range(len(origins))) if every_row else rows,
             state_slots=[slots[name] for name in part],
+            sequence_ids=[ids[name] for name in part],
         )
         scenes.append(Scene(step, origins))
         done.update(part)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from bedplate.plugin import (
+    FEATURES,
     Cache,
     CacheCost,
     Config,
@@ -19,6 +20,7 @@ from bedplate.plugin import (
     Ops,
     Runner,
     RunStep,
+    Sampled,
     Step,
     WarmUp,
     hookimpl,
@@ -43,29 +45,46 @@ class Parts:
         return self.runner.model.ops
 
 
+def unpack_weights(parts: Parts) -> dict[str, Tensor]:
+    """Return the values that the device computes with, in float32 on the host."""
+    weights = parts.runner.model.weights
+    return {name: parts.ops.unpack(weight).float() for name, weight in weights.items()}
+
+
 class Observer(Runner):
-    """Runs `errand`, if there is one, in place of the next step."""
+    """Runs `job`, if there is one, in place of the next step."""
 
     def __init__(self, inner: Runner) -> None:
         super().__init__(inner)
-        self.errand: Callable[[], None] | None = None
+        self.job: Callable[[], None] | None = None
+        self.num_sampled = 0
+        """How many tokens the device has chosen."""
+
+    def sample(self, step: Step) -> Sampled:
+        if self.job:
+            return Sampled(tokens=[None] * len(step.rows), logits=self.run(step))
+        sampled = self.inner.sample(step)
+        if step.kind == "real":
+            self.num_sampled += sum(token is not None for token in sampled.tokens)
+        return sampled
 
     def run(self, step: Step) -> Tensor:
-        errand, self.errand = self.errand, None
-        if errand is None:
+        job, self.job = self.job, None
+        if job is None:
             return self.inner.run(step)
         import torch
 
-        errand()
+        job()
         return torch.zeros(len(step.rows), self.model.config.model.vocab_size)
 
 
 class Spy:
-    manifest = Manifest(contract=1, name="conformance-kit")
+    manifest = Manifest(contract=1, name="conformance-kit", features=frozenset(FEATURES))
 
     parts: Parts
     observer: Observer
     weights_bytes: int
+    shares_host_memory: bool
     memory_at_start: MemoryReading
     memory_at_budget: MemoryReading
     cache_growth_bytes: int
@@ -83,6 +102,7 @@ class Spy:
     @hookimpl(wrapper=True)
     def bedplate_init_device(self) -> Generator[None, Device, Device]:
         device = yield
+        self.shares_host_memory = device.shares_host_memory()
         self.memory_at_start = device.memory()
         return device
 

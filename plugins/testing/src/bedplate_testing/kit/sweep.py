@@ -7,7 +7,7 @@ from itertools import accumulate, cycle, product
 from random import Random
 
 from bedplate.plugin import Config, SequenceShape, Step
-from bedplate_testing.kit.script import random_tokens
+from bedplate_testing.kit.script import new_sequence_ids, random_tokens
 
 
 def sweep_steps(config: Config, num_blocks: int) -> Iterator[Step]:
@@ -29,6 +29,7 @@ def sweep_steps(config: Config, num_blocks: int) -> Iterator[Step]:
             cached_lens=[shape.cached_len for shape in shapes],
             block_tables=tables,
             rows=rows,
+            sequence_ids=new_sequence_ids(len(shapes)),
         )
 
 

@@ -32,7 +32,9 @@ class Target:
 
     def __post_init__(self) -> None:
         if not self.device.strip():
-            raise SettingsError("Name the device to check. `bedplate plugins` lists them.")
+            raise SettingsError(
+                "Name the device to check, with --device. `bedplate plugins` lists them."
+            )
         for name in self.settings:
             if name in (*_CHOSEN_BY_THE_KIT, "device", "options", "plugins", "progress", "model"):
                 raise SettingsError(f"Each check chooses {name} for itself. Leave it out.")

@@ -19,6 +19,9 @@ from bedplate_testing.kit.verdict import expecting
 
 
 def check_attention(lab: Lab) -> None:
+    if not lab.has_ops:
+        lab.notes.append("Not tried: a whole-model runtime has no single ops")
+        return
     for dtype in lab.capabilities.dtypes:
         for model in (PLAIN, ODD, WINDOWED):
             settings = {"dtype": dtype, "enforce_eager": True, "warm_up": False, "runner": ()}

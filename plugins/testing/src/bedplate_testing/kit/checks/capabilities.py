@@ -10,11 +10,10 @@ import torch
 
 from bedplate.plugin import DTYPE_BYTES, Config, UnsupportedError
 from bedplate_testing.kit.lab import Lab
-from bedplate_testing.kit.operands import Operands
 from bedplate_testing.kit.playback import require_reference_logits
 from bedplate_testing.kit.rig import Rig
-from bedplate_testing.kit.spy import Parts
-from bedplate_testing.kit.tolerance import to_host
+from bedplate_testing.kit.spy import unpack_weights
+from bedplate_testing.kit.tolerance import require_same_weight
 from bedplate_testing.kit.verdict import CheckError, expecting
 
 
@@ -40,12 +39,9 @@ def _require_working(lab: Lab, setting: str, value: str) -> None:
         rig = _start_declared(lab, setting, value)
     if (settled := _settled(rig.config, setting)) != value:
         raise CheckError(expected, f"A plugin changed it to {settled}.")
+    if setting == "quantization":
+        _require_quantised(lab, rig)
     require_reference_logits(lab, rig, f"a model with {setting}={value}")
-    if setting == "quantization" and rig.call(lambda parts: _keeps_every_digit(lab, parts)):
-        raise CheckError(
-            f"With quantization={value}, Ops.pack quantises linear weights.",
-            "Ops.unpack gave back exactly what was packed, so the setting has no effect.",
-        )
 
 
 def _start_declared(lab: Lab, setting: str, value: str) -> Rig:
@@ -76,8 +72,16 @@ def _settled(config: Config, setting: str) -> object:
     return getattr(config.settings if setting == "quantization" else config, setting)
 
 
-def _keeps_every_digit(lab: Lab, parts: Parts) -> bool:
-    operands = Operands(parts, lab.oracle().ops)
-    values = operands.values(128, 256)
-    weight = operands.pack("linear", values.clone())
-    return torch.equal(to_host(parts.ops.unpack(weight)), values)
+def _require_quantised(lab: Lab, rig: Rig) -> None:
+    """The logits are judged by the unpacked weights, so those are judged by the checkpoint's."""
+    quantization, has_changed = rig.config.settings.quantization, False
+    for name, unpacked in rig.call(unpack_weights).items():
+        given = lab.oracle().weight(name)[: len(unpacked)]  # The oracle's rotary table is longer.
+        expected = f"With quantization={quantization}, {name} comes back from unpack"
+        require_same_weight(unpacked, given, rig.config, expected)
+        has_changed |= name.endswith(".down") and not torch.equal(unpacked, given)
+    if not has_changed:
+        raise CheckError(
+            f"With quantization={quantization}, Ops.pack quantises linear weights.",
+            "Ops.unpack gave back exactly what was packed, so the setting has no effect.",
+        )

@@ -8,6 +8,7 @@ import torch
 
 from bedplate import Output, SamplingParams
 from bedplate_testing.kit.lab import Lab
+from bedplate_testing.kit.oracle import Oracle
 from bedplate_testing.kit.script import random_tokens
 from bedplate_testing.kit.tolerance import require_close, tolerance_for
 
@@ -18,6 +19,7 @@ def check_generation(lab: Lab) -> None:
     rig = lab.warm_rig()
     config, engine, random = rig.config, rig.engine, Random(1 << 30)
     span, bound = config.max_model_len // 3, tolerance_for(config).logits
+    oracle = lab.oracle_of(rig)
     before = engine.stats()
 
     # Each ends just short of a block's end, so that growing soon preempts one of them.
@@ -32,7 +34,7 @@ def check_generation(lab: Lab) -> None:
                 f"Among requests {kind}, the logits for a prompt of {len(output.prompt_token_ids)} "
                 f"tokens, {output.num_cached_tokens} of them cached, match the reference"
             )
-            _require_reference_logprobs(lab, output, bound, expected)
+            require_reference_logprobs(oracle, output, bound, expected)
 
     after = engine.stats()
     chunked = sum(len(p) > config.settings.max_num_batched_tokens for p in long + related)
@@ -43,10 +45,10 @@ def check_generation(lab: Lab) -> None:
     )
 
 
-def _require_reference_logprobs(lab: Lab, output: Output, bound: float, expected: str) -> None:
+def require_reference_logprobs(oracle: Oracle, output: Output, bound: float, expected: str) -> None:
     """The oracle scores the device's own tokens, so rounding cannot send the two separate ways."""
     assert output.logprobs is not None
-    logits = lab.oracle().logits(output.prompt_token_ids + output.token_ids[:-1])
+    logits = oracle.logits(output.prompt_token_ids + output.token_ids[:-1])
     logits = logits[len(output.prompt_token_ids) - 1 :]
     likeliest = torch.tensor([list(entry.top) for entry in output.logprobs])
     logprobs = torch.tensor([list(entry.top.values()) for entry in output.logprobs])

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from bedplate.plugin import Step
 from bedplate_testing.kit.lab import Lab
-from bedplate_testing.kit.playback import play
+from bedplate_testing.kit.playback import play, require_script_logits
+from bedplate_testing.kit.rig import Rig
 from bedplate_testing.kit.script import Origin, Script, describe, varied_rounds, write_script
 from bedplate_testing.kit.spy import Parts
 from bedplate_testing.kit.tolerance import require_close, tolerance_for
@@ -15,7 +18,7 @@ from bedplate_testing.kit.verdict import CheckError
 
 
 def check_graph(lab: Lab) -> None:
-    lab.warm_rig().call(compare_with_eager)
+    compare_with_eager(lab, lab.warm_rig())
 
 
 def check_invariance(lab: Lab) -> None:
@@ -25,7 +28,19 @@ def check_invariance(lab: Lab) -> None:
         lab.notes.append("Not tried: the device does not declare it")
 
 
-def compare_with_eager(parts: Parts) -> None:
+def compare_with_eager(lab: Lab, rig: Rig) -> None:
+    """A whole-model runtime has no eager model, so the oracle takes that one's place."""
+    if lab.has_ops:
+        rig.call(_compare_with_eager)
+        return
+    for seed in (1, 2):
+        blocks, rounds = range(rig.engine.plan.num_blocks), varied_rounds(rig.config)
+        script = write_script(rig.config, blocks, rounds, seed=seed)
+        logits = rig.call(partial(play, script=script))
+        require_script_logits(lab.oracle_of(rig), rig.config, script, logits, rig.model)
+
+
+def _compare_with_eager(parts: Parts) -> None:
     config, cache = parts.config, parts.cache
 
     def run_eagerly(step: Step) -> Tensor:

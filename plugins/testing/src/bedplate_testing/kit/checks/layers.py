@@ -52,7 +52,7 @@ def check_encoder(lab: Lab) -> None:
             raise CheckError("An encoder has no cache.", f"It has {format_bytes(size_bytes)}.")
         random = Random(0)
         inputs = [random_tokens(random, rig.config, n) for n in (1, 7, 7, 30, 2, context)]
-        wanted, bound = lab.oracle(ENCODER).embed(inputs), tolerance_for(rig.config).logits
+        wanted, bound = lab.oracle_of(rig).embed(inputs), tolerance_for(rig.config).logits
         expected = "The embeddings of inputs of mixed lengths match the reference"
         require_close(rig.engine.embed(inputs), wanted, bound, expected)
 

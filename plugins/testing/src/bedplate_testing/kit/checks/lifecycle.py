@@ -13,7 +13,7 @@ from torch import Tensor
 
 from bedplate import BedplateError, SamplingParams, UnsupportedError
 from bedplate.plugin import PLAIN_LAYOUT, format_bytes
-from bedplate_testing.kit.checkpoints import PLAIN, QWEN2, TWIN
+from bedplate_testing.kit.checkpoints import DEEPER, PLAIN, QWEN2, TWIN
 from bedplate_testing.kit.checks.graph import compare_with_eager
 from bedplate_testing.kit.lab import Lab
 from bedplate_testing.kit.rig import Rig
@@ -38,13 +38,18 @@ def check_sleep(lab: Lab) -> None:
     engine, before = rig.engine, _answers(rig)
     for level, order in (1, ("weights", "kv_cache")), (2, ("kv_cache", "weights")):
         watched = rig.call(_watch_memory)
+        # On the host, the weights are already where level 1 wants them.
+        keeps_weights = level == 1 and rig.spy.shares_host_memory
+        awake_bytes = engine.memory().used_bytes
         try:
             engine.sleep(level)
         except UnsupportedError as refusal:
             lab.notes.append(f"Refused: {refusal}")
             _require_same(_answers(rig), before, "After refusing to sleep")
             return
-        _require_freed(rig, watched, level)
+        _require_released(watched, level, keeps_weights=keeps_weights)
+        if not rig.spy.shares_host_memory:
+            _require_freed(rig, level, awake_bytes)
         with expecting(f"The engine wakes from level {level}, with its {order[0]} first."):
             for tag in order:
                 engine.wake(tag)
@@ -52,7 +57,7 @@ def check_sleep(lab: Lab) -> None:
         _require_same(after, before, f"After waking from level {level}")
         # The same prompt would not show a graph that reads the former cache.
         try:
-            rig.call(compare_with_eager)
+            compare_with_eager(lab, rig)
         except CheckError as error:
             raise CheckError(
                 f"After waking from level {level}, no graph uses stale addresses. {error.expected}",
@@ -72,7 +77,7 @@ def check_swap(lab: Lab) -> None:
         engine.load(lab.checkpoint(TWIN), progress=cancel)
     except _CancelledError:
         _require_same(_answers(rig), before, "After a failed swap")
-    for model in TWIN, QWEN2:
+    for model in TWIN, QWEN2, DEEPER:
         try:
             engine.load(lab.checkpoint(model), warm_up=False)
         except UnsupportedError as refusal:
@@ -80,7 +85,9 @@ def check_swap(lab: Lab) -> None:
             continue
         prompt, bound = _prompt(rig), tolerance_for(rig.config).logits
         expected = f"The logits of {model}, swapped in, match the reference"
-        require_close(engine.logits(prompt), lab.oracle(model).logits(prompt), bound, expected)
+        require_close(
+            engine.logits(prompt), lab.oracle_of(rig, model).logits(prompt), bound, expected
+        )
     engine.load(lab.checkpoint(PLAIN))
     _require_same(_answers(rig), before, "After swapping back")
 
@@ -149,10 +156,10 @@ def _watch_memory(parts: Parts) -> dict[str, weakref.ref[Tensor]]:
     return {name: weakref.ref(x) for name, x in found.items() if isinstance(x, Tensor)}
 
 
-def _require_freed(rig: Rig, watched: dict[str, weakref.ref[Tensor]], level: int) -> None:
+def _require_released(
+    watched: dict[str, weakref.ref[Tensor]], level: int, *, keeps_weights: bool
+) -> None:
     gc.collect()
-    # On the host, the weights are already where level 1 wants them.
-    keeps_weights = level == 1 and rig.spy.parts.device.torch_device == "cpu"
     for name, reference in watched.items():
         if reference() is not None and not (keeps_weights and name.startswith("the weight")):
             raise CheckError(
@@ -160,11 +167,17 @@ def _require_freed(rig: Rig, watched: dict[str, weakref.ref[Tensor]], level: int
                 f"Something still holds {name}, whose address is stale after waking.",
                 "Runner.release and Cache.close",
             )
-    if active_device():
-        kept = rig.engine.memory().used_bytes - rig.spy.memory_at_start.used_bytes
-        if kept > _KEPT_CONSTANTS_BYTES:
-            raise CheckError(
-                f"A sleep of level {level} frees the device.",
-                f"{format_bytes(kept)} is still in use.",
-                "Runner.release, which should also drop the runner's own buffers",
-            )
+
+
+def _require_freed(rig: Rig, level: int, awake_bytes: int) -> None:
+    """A card's SDK may keep a workspace, so there only the weights and the cache must go."""
+    spy, used = rig.spy, rig.engine.memory().used_bytes
+    kept = used - spy.memory_at_start.used_bytes
+    held = spy.weights_bytes + spy.cache_growth_bytes
+    has_kept = kept > _KEPT_CONSTANTS_BYTES if active_device() else awake_bytes - used < 0.9 * held
+    if has_kept:
+        raise CheckError(
+            f"A sleep of level {level} frees the device.",
+            f"{format_bytes(kept)} is still in use.",
+            "Ops.drop, and Runner.release, which should also drop the runner's own buffers",
+        )

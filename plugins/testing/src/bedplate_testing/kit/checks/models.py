@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from itertools import product
+
 from bedplate_testing.kit.checkpoints import MODELS
 from bedplate_testing.kit.lab import Lab
 from bedplate_testing.kit.playback import require_reference_logits
 
 
 def check_models(lab: Lab) -> None:
-    for model in MODELS:
-        if rig := lab.start_if_supported(model, warm_up=False):
+    usual = lab.configure().dtype
+    for dtype, model in product(dict.fromkeys([usual, lab.finest_dtype]), MODELS):
+        if rig := lab.start_if_supported(model, dtype=dtype, warm_up=False):
             require_reference_logits(lab, rig, model)
 
 

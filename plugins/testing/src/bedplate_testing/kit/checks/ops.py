@@ -15,7 +15,7 @@ from bedplate.plugin import Activation, ExpertsSpec, Ops, Step, UnsupportedError
 from bedplate_testing.kit.lab import Lab
 from bedplate_testing.kit.operands import Operands, Pair
 from bedplate_testing.kit.spy import Parts
-from bedplate_testing.kit.tolerance import require_close, to_host, tolerance_for
+from bedplate_testing.kit.tolerance import require_close, require_unbiased, to_host, tolerance_for
 from bedplate_testing.kit.verdict import CheckError, expecting
 
 
@@ -29,6 +29,8 @@ class _Sizes(NamedTuple):
 
 _SIZES = (_Sizes(2, 64, 256, False), _Sizes(3, 22, 37, True), _Sizes(5, 104, 131, True))
 _TOKEN_COUNTS = (1, 7, 67)
+# In the others, rounding one shared factor, or an approximation, may fairly move every value.
+_AVERAGING_OPS = ("linear", "stacked_linear", "logits", "add", "rotary", "rms_norm")
 _ROUTINGS = (
     ExpertsSpec(num_experts=5, top_k=2, intermediate_size=32),
     ExpertsSpec(
@@ -49,6 +51,9 @@ _Case = tuple[str, str, Callable[[], tuple[Any, ...]]]
 
 
 def check_ops(lab: Lab) -> None:
+    if not lab.has_ops:
+        lab.notes.append("Not tried: a whole-model runtime has no single ops")
+        return
     for dtype in lab.capabilities.dtypes:
         rig = lab.start(dtype=dtype, enforce_eager=True, warm_up=False, runner=())
         refused = rig.call(partial(_try_every_op, reference=lab.oracle().ops))
@@ -181,9 +186,12 @@ def _compare(operands: Operands, op: str, arguments: tuple[Any, ...], call: str)
     pairs = [each if isinstance(each, Pair) else Pair(each, each) for each in arguments]
     actual = getattr(operands.parts.ops, op)(*(pair.device for pair in pairs))
     wanted = getattr(operands.reference, op)(*(pair.reference for pair in pairs))
-    bound, where = tolerance_for(operands.parts.config).op, f"Ops.{op}"
+    tolerance, where = tolerance_for(operands.parts.config), f"Ops.{op}"
     for result, truth in zip(actual, wanted, strict=True) if op == "split" else [(actual, wanted)]:
-        require_close(to_host(result), truth, bound, f"{call} matches the reference", where)
+        found, expected = to_host(result), f"{call} matches the reference"
+        require_close(found, truth, tolerance.op, expected, where)
+        if op in _AVERAGING_OPS:
+            require_unbiased(found, truth, tolerance.gain, expected, where)
         if op != "logits" and result.dtype != operands.dtype:
             expected = f"{call} returns {operands.dtype}, as the model's embedding does."
             raise CheckError(expected, f"It returned {result.dtype}.", where)
