@@ -645,6 +645,26 @@ class IgnoresADeclaredFeature(Acme):
                 return super().linear(x, weight)
 
 
+@spoils("fair-fp8")
+class FairFp8(Acme):
+    """No flaw: its weights and activations are both e4m3, with a scale for each row."""
+
+    class card(Card):  # noqa: N801
+        capabilities = replace(Card.capabilities, quantizations=("fp8",))
+
+    class kernels(Kernels):  # noqa: N801
+        def quantise(self, matrix):
+            import torch
+
+            scales = matrix.abs().amax(dim=1, keepdim=True).clamp(min=1e-12) / 448
+            return (matrix / scales).to(torch.float8_e4m3fn).float() * scales
+
+        def linear(self, x, weight, bias=None):
+            if self.config.settings.quantization:
+                x = self.quantise(x.float()).to(x.dtype)
+            return super().linear(x, weight, bias)
+
+
 class Sampling(Acme):
     manifest = replace(Acme.manifest, features=VERSION_1_FEATURES | {"sampling"})
 

@@ -190,7 +190,8 @@ def score(chosen, checkpoints):
             counts["no change"] += 1
             continue
         kind = "fails" if found is None else "wrong"
-        if forked(first_failure, plugin, files) == "":
+        # A run of the kit that dies or hangs gives no verdict, and gets no credit.
+        if not forked(first_failure, plugin, files):
             print(f"Survived ({kind}): {change}", flush=True)
             counts[f"{kind}, survived"] += 1
         else:
@@ -221,7 +222,9 @@ def main():
     changing = len(chosen) - counts["no change"]
     print(f"{len(chosen)} mutants: {dict(sorted(counts.items()))}")
     print(f"The kit caught {caught} of the {changing} that change a result.")
-    sys.exit(caught < LEAST_SHARE * changing)
+    # Those that only give wrong numbers are the hard ones, so they are judged by themselves too.
+    wrong = counts["wrong, caught"] + counts["wrong, survived"]
+    sys.exit(caught < LEAST_SHARE * changing or counts["wrong, caught"] < LEAST_SHARE * wrong)
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from bedplate_testing.kit.catalog import CHECKS
-from bedplate_testing.kit.tolerance import COARSE, TOLERANCES
+from bedplate_testing.kit.tolerance import COARSE, FP8_ACTIVATIONS, TOLERANCES
 from support.marks import slow
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -94,7 +94,7 @@ def test_the_table_of_checks_is_the_catalog():
 
 
 def test_the_table_of_tolerances_is_what_the_kit_uses():
-    rows = re.findall(r"(?m)^\| (?:`(\w+)`|Any other.*) ((?:\| [\d.]+ ){4})\|$", KIT)
+    rows = re.findall(r"(?m)^\| (?:`([\w=]+)`|Any other.*) ((?:\| [\d.]+ ){4})\|$", KIT)
     documented = {name: tuple(map(float, cells.split("|")[1:])) for name, cells in rows}
-    used = {**TOLERANCES, "": COARSE}
+    used = {**TOLERANCES, "": COARSE, "quantization=fp8": FP8_ACTIVATIONS}
     assert documented == {name: pytest.approx(tuple(row), rel=0.03) for name, row in used.items()}

@@ -49,6 +49,11 @@ def test_refusing_an_awkward_model_is_fair_and_noted(check_here):
     ]
 
 
+@pytest.mark.parametrize("name", ["ops", "models"])
+def test_activations_in_fp8_are_within_the_bounds(check_here, name):
+    assert check_here("fair-fp8", name, quantization="fp8").failure is None
+
+
 def test_variables_for_the_device_do_not_reach_the_oracle(check_here, monkeypatch):
     monkeypatch.setenv("BEDPLATE_ACME__ONLY_HEAD_SIZE", "64")
     assert check_here("acme", "generation").failure is None

@@ -69,6 +69,17 @@ def test_the_references_token_is_the_hosts(size, dtype):
     assert sampled.tokens[::2].count(None) < 30
 
 
+def test_a_cut_among_light_tokens_leaves_most_rows_on_the_device():
+    draws = random.Random(0)
+    logits = torch.randn(32, 50_000, generator=torch.Generator().manual_seed(0)) * 3
+    rows = [RowSampling(temperature=1, top_p=0.95, draw=draws.random()) for _ in logits]
+    tokens = sample(logits, rows).tokens
+    for token, row, values in zip(tokens, rows, logits.numpy(), strict=True):
+        ids, weights = weigh(values, values.max(), SamplingParams(top_p=0.95))
+        assert token in (None, ids[pick(weights, row.draw)])
+    assert tokens.count(None) < 16
+
+
 def test_greedy_ties_and_bad_logits():
     logits = torch.tensor([[1, 3, 3], [0, torch.nan, 1], [0, torch.inf, 1], [2, 1, 0]])
     rows = [RowSampling(temperature=0)] * 2 + [RowSampling(temperature=1, draw=0.5), None]

@@ -12,6 +12,7 @@ from bedplate.engine.request import Request, Sequence
 from bedplate.engine.served_model import ServedModel
 from bedplate.engine.tracing import Tracer
 from bedplate.plugin import Config, ModelSpec, Settings
+from bedplate.worker.worker import StepResult
 
 SPEC = ModelSpec(
     architecture="Fake",
@@ -90,7 +91,7 @@ class Rig:
         replica, step = self._queue.pop(0)
         self.steps.append(step)
         self.now += self._speed.cost(step)
-        return [(replica, np.zeros((len(step.rows), 1), np.float32))]
+        return [(replica, StepResult(np.zeros((len(step.rows), 1), np.float32)))]
 
     def call(self, prompt_len, num_new, count=1):
         self.core.model.add(call := Call(self, prompt_len, num_new, count))

@@ -166,7 +166,8 @@ def test_listing_a_misspelt_bias_is_an_error(folder):
 def test_a_weight_that_no_block_takes_is_an_error(tmp_path):
     class Forgetful(BUILTIN_MODELS["Qwen3ForCausalLM"]):
         def make_layer(self, layer):
-            return DecoderLayer(layer, Attention(layer), GatedMlp(layer))
+            projections = Linear(layer, "qkv"), Linear(layer, "attention_output")
+            return DecoderLayer(layer, projections, GatedMlp(layer))
 
     make_checkpoint(tmp_path, "qwen3", tokenizer=False)
     with pytest.raises(ModelError, match="Forgetful lists the weight 'q_norm'"):

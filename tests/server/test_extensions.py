@@ -9,6 +9,7 @@ import pytest
 
 from bedplate.cli.app import execute
 from server.serving import CHAT, COMPLETIONS, HI, Puppeteer, Server, refusal
+from support.marks import slow
 
 PAGE = (Path(__file__).parents[2] / "docs" / "extending.md").read_text(encoding="utf-8")
 MORE = """
@@ -49,6 +50,14 @@ def extend_more(server):
 
 def take_health(server):
     server.post("/health", Question, None)
+
+
+async def never_runs(server):
+    server.add_middleware(NeedsTeam)
+
+
+def misbuilds(server):
+    server.add_middleware(NeedsTeam, unknown=1)
 """
 KEY, TEAM = {"authorization": "Bearer k"}, {"x-team": "a"}
 FLAGS = ("--kv-cache-memory-bytes", "2MiB", "--max-model-len", "256")
@@ -117,6 +126,7 @@ def test_a_processor_is_addressed_on_every_api(client, path, body):
         ({"acme": "bad"}, 400, "wants a token id"),
         ({"acme": []}, 500, "'acme' failed in bedplate_logits_processor"),
         ({"acne": 1}, 400, "Did you mean 'acme'"),
+        ({"x" * 999: 1}, 400, f"'{'x' * 100}', but"),
         ({"structured": {"regex": "a"}}, 400, "cannot address"),
         ([1], 400, "should be an object"),
     ]:
@@ -133,10 +143,12 @@ def test_a_batch_addresses_a_processor(tmp_path, tiny_model, monkeypatch):
     assert '"ZZ"' in (tmp_path / "out.jsonl").read_text()
 
 
-def test_an_extension_that_fails_stops_the_start(tmp_path, tiny_model):
-    with Puppeteer(
-        install(tmp_path, "take_health"), "serve", tiny_model, "--port", 0, *FLAGS
-    ) as run:
+@pytest.mark.parametrize(
+    ("function", "words"),
+    [("take_health", "'/health' is taken"), ("never_runs", "async"), slow("misbuilds", "unknown")],
+)
+def test_an_extension_that_fails_stops_the_start(tmp_path, tiny_model, function, words):
+    with Puppeteer(install(tmp_path, function), "serve", tiny_model, "--port", 0, *FLAGS) as run:
         assert run.finish() == 1
-    assert re.search("'acme' failed to extend the server.*'/health' is taken", run.log)
+    assert re.search(f"'acme' failed to extend the server.*{words}", run.log)
     assert "Traceback" not in run.log

@@ -1,6 +1,7 @@
 """A feature is used only if the device and every runner declare it."""
 
 from dataclasses import dataclass, field, fields, replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -25,8 +26,7 @@ from support.checkpoints import make_checkpoint
 from support.reference_device import ReferenceDevice
 
 PLAIN_NAMES = {
-    Step: "token_ids query_lens cached_lens block_tables rows state_slots kind group "
-    "sequence_ids ended_ids",
+    Step: "token_ids query_lens cached_lens block_tables rows state_slots kind group",
     Batch: "token_ids positions rows attention runs",
     ModelSpec: "architecture dtype vocab_size hidden_size intermediate_size max_positions layers "
     "norm_eps activation rope experts task details share_of feeds_stage is_standard",
@@ -44,7 +44,12 @@ PLAIN_NAMES = {
     "gated_activation gate scale add split select_rows all_reduce all_gather apply",
 }
 """What version 1 had, and what a plugin can ignore and still be right."""
-BY_FEATURE = {(Step, "sampling"): "sampling", (Ops, "sample"): "sampling"}
+BY_FEATURE = {
+    (Step, "sampling"): "sampling",
+    (Ops, "sample"): "sampling",
+    (Step, "sequence_ids"): "sequence-ids",
+    (Step, "ended_ids"): "sequence-ids",
+}
 
 
 class Wrapper:
@@ -139,7 +144,7 @@ def test_a_new_field_of_a_spec_reaches_only_plugins_that_declare_it(llama):
     with pytest.raises(UnsupportedError, match=r"device 'reference' .* 'soft-cap'.*another device"):
         Engine(llama, plugins=[device(), Supplier()])
     with Engine(llama, plugins=[device("soft-cap"), Supplier()]) as engine:
-        assert engine.plan.config.features == {"soft-cap"}
+        assert engine.plan.config.features == {"soft-cap", "ops"}  # A subclass is not standard.
 
 
 @pytest.mark.parametrize("is_declared", [False, True])
@@ -158,9 +163,9 @@ def test_features_must_be_a_set(llama):
 
 
 def test_steps_name_their_sequences_and_those_that_have_ended(llama):
-    wrapper, params = Wrapper(), SamplingParams(max_tokens=20, ignore_eos=True)
+    wrapper, params = Wrapper({"sequence-ids"}), SamplingParams(max_tokens=20, ignore_eos=True)
     small = {"block_size": 4, "kv_cache_memory_bytes": 1024 * 13, "max_model_len": 40}
-    with Engine(llama, plugins=[device(), wrapper], **small) as engine:
+    with Engine(llama, plugins=[device("sequence-ids"), wrapper], **small) as engine:
         engine.generate([[n] * 6 for n in range(5, 9)], params)
         assert engine.stats().preemptions
         assert engine.plan.config.folder == llama
@@ -177,6 +182,8 @@ def test_steps_name_their_sequences_and_those_that_have_ended(llama):
             assert lengths.get(name, cached) == cached
             lengths[name] = cached + new
     assert list(lengths.values()) == [1]
+    padded = step.padded(SimpleNamespace(scratch_block=9, scratch_slot=0), 2, 1)
+    assert (padded.sequence_ids, padded.ended_ids) == ([*lengths, -1], step.ended_ids)
 
 
 @pytest.mark.parametrize("is_host", [False, True])

@@ -97,10 +97,13 @@ class CompletionSequence(Sequence):
         return self._emit(*self._append(token))
 
     def row_sampling(self) -> RowSampling | None:
-        needs_logits = self._logprobs is not None or self._forced_token() is not None
-        if needs_logits or not self.request.max_tokens:
+        if self._logprobs is not None or not self.request.max_tokens:
             return None
-        return self._sampler.row_sampling(len(self._generated))
+        try:
+            is_forced = self._forced_token() is not None
+        except Exception:  # `consume` meets it again, where it fails only this request.
+            return None
+        return None if is_forced else self._sampler.row_sampling(len(self._generated))
 
     def consume_token(self, token: int) -> Delta | None:
         self._sampler.spend_draw()

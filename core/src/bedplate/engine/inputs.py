@@ -335,7 +335,8 @@ def logits_processors(
 ) -> list[LogitsProcessor]:
     """Return one sequence's processors. Refuse a request that needs a plugin which is absent."""
     takers = hooks.implementers("bedplate_logits_processor")
-    for name in params.extra.keys() - takers:
+    for unknown in params.extra.keys() - takers:
+        name = unknown[:100]  # A client may have sent megabytes, which are slow to compare.
         raise RequestError(
             f"`extra` addresses {name!r}, but no active plugin of that name processes logits. "
             f"{suggest(name, takers)}",

@@ -77,6 +77,7 @@ class Scheduler:
         self._block_size = settings.block_size
         self._max_rows = config.max_rows
         self._samples_on_device = "sampling" in config.features
+        self._names_sequences = "sequence-ids" in config.features
         self._next_ids = count()
         self._ended_ids: list[int] = []
         # Each running sequence must be able to decode in every round of the pipeline.
@@ -296,7 +297,7 @@ class Scheduler:
     def _build_step(self, chunks: list[Chunk]) -> Step:
         token_ids: list[int] = []
         rows: list[int] = []
-        query_lens, cached_lens, block_tables, state_slots, sequence_ids = [], [], [], [], []
+        query_lens, cached_lens, block_tables, state_slots = [], [], [], []
         for sequence, start, end, num_rows in chunks:
             token_ids += sequence.token_ids[start:end]
             if draft := sequence.draft:
@@ -307,9 +308,6 @@ class Scheduler:
             query_lens.append(end - start)
             cached_lens.append(start)
             state_slots.append(sequence.state_slot)
-            if sequence.id is None:
-                sequence.id = next(self._next_ids)
-            sequence_ids.append(sequence.id)
             blocks = sequence.blocks
             needed = self._blocks_for(end)
             block_tables.append(blocks if needed == len(blocks) else blocks[:needed])
@@ -321,10 +319,15 @@ class Scheduler:
             block_tables=block_tables,
             rows=rows,
             state_slots=state_slots,
-            sequence_ids=sequence_ids,
+            sequence_ids=[self._id_of(x.sequence) for x in chunks] if self._names_sequences else (),
             ended_ids=ended_ids,
             sampling=_sampling_of(chunks) if self._samples_on_device else (),
         )
+
+    def _id_of(self, sequence: Sequence) -> int:
+        if sequence.id is None:
+            sequence.id = next(self._next_ids)
+        return sequence.id
 
     def _commit(self, chunks: Iterable[Chunk]) -> None:
         """Record that the step ran. Only now may others reuse the blocks that it filled."""

@@ -15,6 +15,7 @@ def negotiate(config: Config, plugins: Sequence[Plugin]) -> frozenset[str]:
     needs = dict(_needs_of_settings(config)) | check_model(config.model, plugins)
     _require(needs, plugins)
     optional = [] if why_sampling_on_host(config, plugins) else ["sampling"]
+    optional += [] if _first_without("sequence-ids", plugins) else ["sequence-ids"]
     return frozenset([*needs, *optional])
 
 

@@ -20,6 +20,7 @@ FEATURES: Mapping[str, str] = {
     "sliding-window": "a sliding window that is shorter than the context",
     "tensor-parallel": "several tensor ranks",
     "pipeline-parallel": "a pipeline of several stages",
+    "sequence-ids": "steps that name their sequences, and those that have ended",
     "sampling": "sampling on the device",
 }
 """What each feature is, by its name. Later releases add to it."""

@@ -88,9 +88,10 @@ class Step:
     None means that every rank that must keep in step has a step of exactly this shape.
     """
     sequence_ids: Sequence[int] = ()
-    """Per sequence of a real step: an id that is its own from its first step until it has ended.
+    """With the feature "sequence-ids", per sequence of a real step: its id, or -1 for padding.
 
     A preempted sequence ends, and returns under a new id. Its first step may have cached tokens.
+    A runner that declares the feature passes these and `ended_ids` on, as `padded` does.
     """
     ended_ids: Sequence[int] = ()
     """The sequences that have ended since the previous real step.
@@ -134,6 +135,8 @@ class Step:
             state_slots=[*self.state_slots, *[cache.scratch_slot] * added],
             kind=self.kind,
             group=self.group,
+            sequence_ids=[*self.sequence_ids, *[-1] * added] if self.sequence_ids else (),
+            ended_ids=self.ended_ids,
         )
 
     @property

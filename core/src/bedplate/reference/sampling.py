@@ -38,32 +38,40 @@ def _draw(logits: Tensor, rows: Sequence[RowSampling]) -> Tensor:
     columns = torch.tensor(table, dtype=torch.float64).to(logits.device)
     temperature, top_k, min_p, top_p, draw = columns.chunk(5, dim=1)
     weights = ((logits - logits.amax(dim=1, keepdim=True)) / temperature.float()).double().exp()
-    is_unsure = torch.zeros_like(draw, dtype=torch.bool)
+    doubtful = torch.zeros_like(draw)
     if any(row.top_k or row.min_p or row.top_p < 1 for row in rows):
-        weights, is_unsure = _truncate(logits, weights, top_k, min_p, top_p)
+        weights, doubtful = _truncate(logits, weights, top_k, min_p, top_p)
     running = weights.cumsum(dim=1)
     total = running[:, -1:]
-    is_unsure |= ((running - draw * total).abs() < _MARGIN * total).any(dim=1, keepdim=True)
-    is_unsure |= draw < _MARGIN
+    # Tokens that the host may keep or drop otherwise move a boundary by no more than their weight.
+    margin = _MARGIN * total + doubtful
+    is_unsure = ((running - draw * total).abs() < margin).any(dim=1, keepdim=True)
+    is_unsure |= draw * total < margin
     return torch.where(is_unsure, _UNSURE, (running <= draw * total).sum(dim=1, keepdim=True))[:, 0]
 
 
 def _truncate(
     logits: Tensor, weights: Tensor, top_k: Tensor, min_p: Tensor, top_p: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Return the weights with zeros for the dropped tokens, and whether a cut is too close."""
+    """Return the weights with zeros for the dropped tokens, and the weight that is in doubt."""
     falling, order = logits.sort(dim=1, descending=True, stable=True)
     ranks = torch.arange(logits.shape[1], device=logits.device)
     kept = weights.gather(1, order) * (ranks < top_k)
-    is_close = (kept - min_p).abs() < _MARGIN * min_p
+    is_near_min_p = ((kept - min_p).abs() < _MARGIN * min_p).any(dim=1, keepdim=True)
     kept = kept * (kept >= min_p)
 
     running = kept.cumsum(dim=1)
     total, has_top_p = running[:, -1:], top_p < 1
-    last = (running < top_p * total).sum(dim=1, keepdim=True).clamp(max=logits.shape[1] - 1)
-    is_close |= has_top_p & ((running - top_p * total).abs() < _MARGIN * total)
+    earliest, last, latest = (
+        (running < (top_p + shift) * total).sum(dim=1, keepdim=True).clamp(max=len(ranks) - 1)
+        for shift in (-_MARGIN, 0, _MARGIN)
+    )
+    lightest, heaviest = kept.gather(1, latest), kept.gather(1, earliest)
+    is_near_cut = (kept >= lightest * (1 - _MARGIN)) & (kept <= heaviest * (1 + _MARGIN))
     # The host ranks by weights in float32, to which different logits may round.
-    least, is_other = kept.gather(1, last), falling != falling.gather(1, last)
-    is_close |= has_top_p & is_other & ((kept - least).abs() < _MARGIN * least)
+    is_mixed = (is_near_cut & (falling != falling.gather(1, last))).any(dim=1, keepdim=True)
+    is_in_doubt = has_top_p & (is_mixed | (earliest != latest))
+    doubtful = (kept * is_near_cut).sum(dim=1, keepdim=True) * is_in_doubt
     kept = kept * ((ranks <= last) | ~has_top_p)
-    return torch.zeros_like(kept).scatter(1, order, kept), is_close.any(dim=1, keepdim=True)
+    in_order = torch.zeros_like(kept).scatter(1, order, kept)
+    return in_order, torch.where(is_near_min_p, torch.inf, doubtful)

@@ -72,7 +72,7 @@ class GraniteHybrid(Balanced, Decoder):
         experts = _read_experts(fields, spec.intermediate_size)
         return replace(
             with_attention_bias(spec, fields),
-            is_standard=rope is not None and experts is None and not any(kinds),
+            is_standard=cls is GraniteHybrid and bool(rope) and not (experts or any(kinds)),
             intermediate_size=fields.count("shared_intermediate_size", 1024),
             layers=tuple(mamba if is_recurrent else attention for is_recurrent in kinds),
             rope=rope,

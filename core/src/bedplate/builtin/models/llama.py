@@ -56,7 +56,7 @@ class Llama(Balanced, Decoder):
     def read_spec(cls, raw: Mapping[str, Any]) -> ModelSpec:
         fields = with_defaults(Fields(raw), LLAMA_DEFAULTS)
         spec = with_attention_bias(read_spec_without_window(fields), fields)
-        return replace(spec, is_standard=True, mlp_bias=fields.flag("mlp_bias", False))
+        return replace(spec, is_standard=_is_ours(cls), mlp_bias=fields.flag("mlp_bias", False))
 
     @classmethod
     def list_layer_weights(cls, weights: WeightList, model: ModelSpec, index: int) -> None:
@@ -76,7 +76,7 @@ class Mistral(Llama):
     @classmethod
     def read_spec(cls, raw: Mapping[str, Any]) -> ModelSpec:
         spec = read_decoder_spec(with_defaults(Fields(raw), _MISTRAL_DEFAULTS))
-        return replace(spec, is_standard=True)
+        return replace(spec, is_standard=_is_ours(cls))
 
 
 class Qwen2(Llama):
@@ -87,7 +87,7 @@ class Qwen2(Llama):
     @classmethod
     def read_spec(cls, raw: Mapping[str, Any]) -> ModelSpec:
         spec = read_qwen_spec(with_defaults(Fields(raw), QWEN2_DEFAULTS))
-        return replace(spec, is_standard=True, qkv_bias=True)
+        return replace(spec, is_standard=_is_ours(cls), qkv_bias=True)
 
 
 class Qwen3(Llama):
@@ -99,7 +99,7 @@ class Qwen3(Llama):
     def read_spec(cls, raw: Mapping[str, Any]) -> ModelSpec:
         fields = with_defaults(Fields(raw), _QWEN3_DEFAULTS)
         spec = with_attention_bias(read_qwen_spec(fields), fields)
-        return replace(spec, is_standard=True, head_norms=True)
+        return replace(spec, is_standard=_is_ours(cls), head_norms=True)
 
 
 def with_defaults(fields: Fields, defaults: Mapping[str, Any]) -> Fields:
@@ -140,3 +140,8 @@ def read_qwen_spec(fields: Fields) -> ModelSpec:
 
 def _without_window(fields: Fields) -> Fields:
     return fields.changed({**fields.raw, "sliding_window": None})
+
+
+def _is_ours(family: type) -> bool:
+    """A subclass from elsewhere may compute something else, so it is not taken for standard."""
+    return family.__module__ == __name__

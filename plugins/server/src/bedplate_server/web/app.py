@@ -77,7 +77,7 @@ def make_app(
     posts.add("/detokenize", "Token ids to text", DetokenizeBody, detokenize)
     if access.has_admin:
         add_admin_routes(app, posts, backend, fixed_names)
-    add_extensions(Server(app, backend, posts, partial(_add_route, app, backend), reply))
+    add_extensions(Server(app, backend, posts, partial(_add_route, app, backend), reply), app)
     posts.add_schemas_to_openapi()
 
     guarded = AccessMiddleware(app, access.api_key, access.origins)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import re
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
@@ -67,19 +68,27 @@ class Server:
         self._taken.add(f"{method} {path}")
 
 
-def add_extensions(server: Server) -> None:
+def add_extensions(server: Server, app: FastAPI) -> None:
     """Call each installed extension. One that fails stops the start, since it may be a guard."""
     disabled = server.engine.plan.config.settings.disabled_plugins
     for entry in sorted(entry_points(group=GROUP), key=lambda entry: entry.name):
         try:
             if entry.name not in disabled:
-                entry.load()(server)
+                _apply(entry.load(), server, app)
         except Exception as error:
             raise PluginError(
                 entry.name,
                 f"failed to extend the server: {type(error).__name__}: {error}. "
                 "Update or uninstall it.",
             ) from error
+
+
+def _apply(extend: Callable[[Server], object], server: Server, app: FastAPI) -> None:
+    kinds = (inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction)
+    if any(is_kind(extend) for is_kind in kinds):
+        raise TypeError("its function would never run, since it is async or a generator")
+    extend(server)
+    app.build_middleware_stack()  # Or a middleware's fault would first show in a request.
 
 
 @dataclass

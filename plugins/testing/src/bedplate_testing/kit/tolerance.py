@@ -34,6 +34,9 @@ TOLERANCES = {
 COARSE = Tolerance(op=2**-4, logits=2**-2, typical=2**-5, gain=2**-6)
 """Where activations or the cache may have 8 bits. The reference then has the device's weights."""
 
+FP8_ACTIVATIONS = Tolerance(op=2**-2, logits=2**-1, typical=2**-3, gain=2**-6)
+"""For quantization=fp8, whose activations may have only three bits of mantissa."""
+
 WEIGHT_ERRORS = {"int8": 0.02, "fp8": 0.05}
 """The most that quantising may change a weight, as a share of its norm."""
 COARSEST_WEIGHT_ERROR = 0.2
@@ -44,6 +47,8 @@ _FEWEST_FOR_GAIN = 4096
 
 def tolerance_for(config: Config) -> Tolerance:
     """The least precise of the weights, the cache and the quantisation decides."""
+    if config.settings.quantization == "fp8":
+        return FP8_ACTIVATIONS
     formats = (config.dtype, config.kv_cache_dtype, config.settings.quantization)
     return max(TOLERANCES.get(name, COARSE) for name in formats if name)
 

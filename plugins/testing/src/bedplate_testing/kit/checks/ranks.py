@@ -24,6 +24,7 @@ from bedplate_testing.kit.script import random_tokens
 from bedplate_testing.kit.tolerance import tolerance_for
 
 _PARAMS = SamplingParams(max_tokens=4, ignore_eos=True, seed=0, logprobs=128)
+_ONE_CARD = "there is no second device"
 _WAYS = {"tensor-parallel": "tensor_parallel_size", "pipeline-parallel": "pipeline_parallel_size"}
 
 
@@ -38,7 +39,7 @@ class _SecondDevice:
             return (yield)
         except DeviceError as error:
             if placement.local_rank:
-                raise UnsupportedError(f"there is no second device. {error}") from error
+                raise UnsupportedError(f"{_ONE_CARD}. {error}") from error
             raise
 
     @hookimpl
@@ -57,6 +58,9 @@ def check_ranks(lab: Lab) -> None:
             _compare(lab, setting)
             passed.append(f"{setting}=2")
         except UnsupportedError as refusal:
+            # The default features promise nothing here, but a runtime's own list does.
+            if "ops" not in lab.features and _ONE_CARD not in str(refusal):
+                raise
             untried.append(f"{setting}=2 is refused: {refusal}")
     lab.notes += [*passed, *(f"Not tried: {why}" for why in untried)]
 
