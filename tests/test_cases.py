@@ -1,9 +1,10 @@
 """Inputs that broke other engines, on SmolLM2 and the cpu device."""
 
 import contextlib
-import gc
 import json
 import random
+import subprocess
+import sys
 import time
 from dataclasses import asdict
 
@@ -12,7 +13,6 @@ import pytest
 import torch
 
 from bedplate import Engine, OutOfMemoryError, RequestError, SamplingParams
-from bedplate_cpu.host import read_memory
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 P = "Monday, Tuesday, Wednesday,"
@@ -199,17 +199,24 @@ def test_a_guest_in_a_program():
             torch.get_rng_state().tolist(),
         )
 
-    before, used = random_states(), []
-    gc.disable()  # Closing must free the memory by itself.
-    try:
-        for _ in range(7):
-            with Engine(MODEL, device="cpu") as engine:
-                engine.generate(P, SamplingParams(max_tokens=4))
-                while_open = read_memory().used_bytes
-            used.append(read_memory().used_bytes)
-    finally:
-        gc.enable()
+    before = random_states()
+    with Engine(MODEL, device="cpu") as engine:
+        engine.generate(P, SamplingParams(max_tokens=4))
     assert random_states() == before
+
+    # In a process of its own: other tests' threads leave heaps that each keep some freed memory.
+    program = f"""
+import gc, bedplate
+from bedplate_cpu.host import read_memory
+gc.disable()  # Closing must free the memory by itself.
+for _ in range(7):
+    with bedplate.Engine({MODEL!r}, device="cpu") as engine:
+        engine.generate({P!r}, bedplate.SamplingParams(max_tokens=4))
+        while_open = read_memory().used_bytes
+    print(read_memory().used_bytes)
+print(while_open)
+"""
+    *used, while_open = map(int, subprocess.check_output([sys.executable, "-c", program]).split())
     assert while_open - used[-1] > 250 << 20
     # The heap's size swings by 20 MiB from one engine to the next, so judge the trend.
     assert (used[6] - used[1]) / 5 < 10 << 20

@@ -41,7 +41,12 @@ def parameters(name, function):
         if each.name not in ("self", "cls"):
             is_positional = each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)
             place = f"{index}: " if is_positional else ""
-            yield f"{name}({place}{each.replace(annotation=each.empty)})"
+            default = (
+                sorted(each.default)
+                if each.default and isinstance(each.default, frozenset)
+                else each.default
+            )
+            yield f"{name}({place}{each.replace(annotation=each.empty, default=default)})"
 
 
 def members(name, kind):

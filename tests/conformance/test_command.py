@@ -13,6 +13,7 @@ def check(python):
     return lambda *arguments: python("bedplate", "check", *arguments)
 
 
+@pytest.mark.slow
 def test_cpu_passes_every_check(check):
     done = check("--device", "cpu", "--json")
     report = json.loads(done.stdout)

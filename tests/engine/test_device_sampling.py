@@ -92,7 +92,7 @@ def test_greedy_ties_and_bad_logits():
         {},
         {"block_size": 4, "kv_cache_memory_bytes": 2048 * 21, "max_num_batched_tokens": 9},
         {"speculative": "ngram"},
-        {"pipeline_parallel_size": 2, "block_size": 4, "kv_cache_memory_bytes": 1024 * 21},
+        slow({"pipeline_parallel_size": 2, "block_size": 4, "kv_cache_memory_bytes": 1024 * 21}),
         slow({"tensor_parallel_size": 2}),
     ],
     ids=str,

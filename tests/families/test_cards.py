@@ -84,7 +84,7 @@ def test_each_family_sleeps_swaps_and_saves_or_is_refused(checkpoint, llama, tmp
 @pytest.mark.parametrize("family", [*RICHER_FAMILIES, "bert"])
 def test_xlite_refuses_them_by_name(checkpoint, family):
     (architecture,) = transformers.AutoConfig.from_pretrained(checkpoint(family)).architectures
-    with pytest.raises(UnsupportedError, match=f"Xlite does not run {architecture}"):
+    with pytest.raises(UnsupportedError, match=f"'xlite' does not declare .*'ops'.*{architecture}"):
         Engine(checkpoint(family), device="npu", runner="xlite", simulate=True)
 
 

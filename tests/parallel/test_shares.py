@@ -56,7 +56,7 @@ def test_a_plugins_model_is_divided_only_if_it_says_that_it_can_be(llama):
 
 
 def test_xlite_refuses_a_pipeline():
-    with pytest.raises(UnsupportedError, match=r"Xlite.*pipeline_parallel_size"):
+    with pytest.raises(UnsupportedError, match=r"'xlite' does not declare.*pipeline_parallel_size"):
         Engine(MODEL, device="npu", runner="xlite", simulate=True, pipeline_parallel_size=2)
 
 
