@@ -57,6 +57,6 @@ def test_a_missing_all_reduce_fails_only_on_tensor_ranks(llama, tmp_path, monkey
 @pytest.mark.slow
 def test_the_command_passes_a_built_in_family(python, tmp_path):
     folder = make_checkpoint(tmp_path / "model", "qwen3_5_text")
-    done = python("bedplate", "check", "--model", str(folder), "--json")
+    done = python("bedplate", "check", "--model", str(folder), "--device", "cpu", "--json")
     assert done.returncode == 0, done.stdout + done.stderr
     assert json.loads(done.stdout)["model"] == "Qwen3_5ForCausalLM"
