@@ -10,7 +10,8 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 PARTS := core $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/pyproject.toml))
-OTHERS := $(filter-out core plugins/cpu,$(PARTS)) examples/cuda
+ENGINE := core plugins/cpu plugins/formats
+OTHERS := $(filter-out $(ENGINE),$(PARTS)) examples/cuda
 # The tests that compare numbers or tokens from cpu's default kernels. Others take each level in turn.
 NUMERICS := tests/test_cases.py tests/test_outliers.py tests/families/test_cpu.py \
 	tests/families/test_embeddings.py $(addprefix tests/cpu/test_,accuracy.py invariance.py replay.py) \
@@ -70,9 +71,9 @@ dist: .venv/pip.stamp
 	$(INSTALL) $(if $(TORCH_INDEX_URL),--index-url '$(TORCH_INDEX_URL)') torch
 	@touch $@
 
-.venv/engine.stamp: .venv/torch.stamp core/pyproject.toml plugins/cpu/pyproject.toml $(NATIVE)
+.venv/engine.stamp: .venv/torch.stamp $(ENGINE:=/pyproject.toml) $(NATIVE)
 	@echo "Installing Bedplate and compiling its kernels, which takes a minute or two."
-	$(INSTALL) --editable core --editable plugins/cpu
+	$(INSTALL) $(addprefix --editable ,$(ENGINE))
 	@touch $@
 
 .venv/tools.stamp: .venv/engine.stamp requirements-dev.txt $(OTHERS:=/pyproject.toml)

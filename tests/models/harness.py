@@ -8,7 +8,8 @@ from safetensors.torch import load_file, save_file
 
 from bedplate.builtin.models import BUILTIN_MODELS
 from bedplate.checkpoint.describe import describe_model
-from bedplate.checkpoint.loader import fill_weights, open_checkpoint
+from bedplate.checkpoint.loader import Loader, fill_weights
+from bedplate.checkpoint.plain import PlainCheckpoint
 from bedplate.plugin import Config, Settings, Step, Weight
 from bedplate.reference.cache import ReferenceCache
 from bedplate.reference.ops import ReferenceOps
@@ -24,11 +25,12 @@ def ignore(*_):
 
 
 def load(folder, *, dtype="float32", ops=None, progress=ignore, models=BUILTIN_MODELS, **settings):
-    model_class, spec = describe_model(folder, models)
+    checkpoint = PlainCheckpoint(folder)
+    model_class, spec = describe_model(checkpoint, models)
     config = Config(model=spec, settings=Settings(dtype=dtype, **settings))
     ops = ops or ReferenceOps("cpu", config)
     weights = {spec.name: Weight(spec=spec, data=None) for spec in model_class.weight_specs(config)}
-    pack = open_checkpoint(folder, model_class, config, ops, progress)
+    pack = Loader(checkpoint, model_class, config, ops, progress)
     fill_weights(weights, pack, ops, progress)
     return model_class(config, weights, ops)
 

@@ -13,6 +13,7 @@ import torch
 from bedplate import Engine, ModelError, modeling
 from bedplate.builtin.models import BUILTIN_MODELS
 from bedplate.checkpoint.describe import describe_model
+from bedplate.checkpoint.plain import PlainCheckpoint
 from bedplate.modeling import Attention, DecoderLayer, GatedMlp, Linear
 from bedplate.modeling.sharding import check_division, config_of_rank, weights_of_rank
 from bedplate.plugin import Config, Placement, Section, Settings, Split, WeightSpec, hookimpl
@@ -57,7 +58,7 @@ def with_weights(change):
 
 
 def on_two_ranks(folder):
-    _, spec = describe_model(folder, BUILTIN_MODELS)
+    _, spec = describe_model(PlainCheckpoint(folder), BUILTIN_MODELS)
     return Config(model=spec, settings=Settings(tensor_parallel_size=2))
 
 

@@ -9,6 +9,7 @@ import transformers
 
 from bedplate.builtin.models import BUILTIN_MODELS
 from bedplate.checkpoint.describe import describe_model
+from bedplate.checkpoint.plain import PlainCheckpoint
 from bedplate.plugin import ModelError, UnsupportedError
 from models.harness import edit_config
 from support.checkpoints import FAMILIES, make_checkpoint
@@ -20,7 +21,7 @@ ORIGINAL = "original_max_position_embeddings"
 def describe(tmp_path):
     def describe(model_type="llama", /, models=BUILTIN_MODELS, **raw):
         (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type} | raw))
-        return describe_model(tmp_path, models)[1]
+        return describe_model(PlainCheckpoint(tmp_path), models)[1]
 
     return describe
 
@@ -88,7 +89,10 @@ def test_the_context_limit_follows_the_scaling(describe, stated, scaling, limit)
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_config_saved_on_windows_is_read(tmp_path, encoding):
     (tmp_path / "config.json").write_text('{"model_type": "gpt2"}\r\n', encoding=encoding)
-    assert describe_model(tmp_path, BUILTIN_MODELS)[1].architecture == "GPT2LMHeadModel"
+    assert (
+        describe_model(PlainCheckpoint(tmp_path), BUILTIN_MODELS)[1].architecture
+        == "GPT2LMHeadModel"
+    )
 
 
 @pytest.mark.parametrize(
@@ -99,15 +103,15 @@ def test_an_unreadable_config_is_named_with_the_cause(tmp_path, content, cause):
     if content is not None:
         (tmp_path / "config.json").write_bytes(content)
     with pytest.raises(ModelError, match=rf"config\.json.*{cause}"):
-        describe_model(tmp_path, BUILTIN_MODELS)
+        describe_model(PlainCheckpoint(tmp_path), BUILTIN_MODELS)
 
 
 def test_an_unstated_dtype_is_that_of_the_weights_or_else_float32(tmp_path):
     make_checkpoint(tmp_path, dtype="float16", tokenizer=False)
     edit_config(tmp_path, "dtype")
-    assert describe_model(tmp_path, BUILTIN_MODELS)[1].dtype == "float16"
+    assert describe_model(PlainCheckpoint(tmp_path), BUILTIN_MODELS)[1].dtype == "float16"
     (tmp_path / "model.safetensors").unlink()
-    assert describe_model(tmp_path, BUILTIN_MODELS)[1].dtype == "float32"
+    assert describe_model(PlainCheckpoint(tmp_path), BUILTIN_MODELS)[1].dtype == "float32"
 
 
 def test_finding_and_describing_import_no_torch(tmp_path):
@@ -118,8 +122,8 @@ import sys
 from bedplate.builtin.models import BUILTIN_MODELS
 from bedplate.checkpoint import describe, source
 from bedplate.plugin import Config, Settings
-folder = source.find_checkpoint(sys.argv[1], None, print, print)
-model_class, spec = describe.describe_model(folder, BUILTIN_MODELS)
+found = source.find_checkpoint(sys.argv[1], None, print, print)
+model_class, spec = describe.describe_model(found, BUILTIN_MODELS)
 model_class.weight_specs(Config(model=spec, settings=Settings()))
 print(spec.dtype, *{"torch", "transformers", "huggingface_hub.hf_api"} & set(sys.modules))
 """

@@ -199,6 +199,6 @@ def test_a_model_computes_only_through_its_ops(tmp_path, family):
 def test_a_real_model_matches(name):
     token_ids = prose_tokens(name, 160)
     expected = oracle_logits(name, token_ids)
-    actual = run(load(find_checkpoint(name, None, ignore, ignore)), token_ids, [101, 1, 58])
+    actual = run(load(find_checkpoint(name, None, ignore, ignore).folder), token_ids, [101, 1, 58])
     assert mean_kl(expected, actual) < 1e-8
     assert torch.equal(actual.argmax(dim=1), expected.argmax(dim=1))

@@ -37,8 +37,8 @@ TEMPLATE = "chat_template.jinja"
 
 def find(model=REPOSITORY, revision=None, progress=ignore):
     return find_checkpoint(
-        model, revision, progress, lambda folder: describe_model(folder, BUILTIN_MODELS)
-    )
+        model, revision, progress, lambda found: describe_model(found, BUILTIN_MODELS)
+    ).folder
 
 
 def files_in(folder):
@@ -133,7 +133,7 @@ def test_a_missing_folder_is_not_looked_for_on_the_hub(hub, name):
 @pytest.mark.parametrize(
     ("name", "error", "words"),
     [
-        ("model.Q4.gguf", UnsupportedError, "GGUF"),
+        ("model.Q4.gguf", ModelError, "need a plugin.*bedplate-formats"),
         ("model.pt", UnsupportedError, "pickled"),
         ("model.safetensors", ModelError, "is a file. Give the folder"),
     ],
@@ -148,7 +148,7 @@ def test_a_file_is_refused_for_what_it_is(tmp_path, name, error, words):
     ("names", "error", "words"),
     [
         ("config.json pytorch_model.bin", UnsupportedError, "pickled.*pytorch_model.bin"),
-        ("model.Q4.gguf training_args.bin", UnsupportedError, "GGUF"),
+        ("model.Q4.gguf training_args.bin", ModelError, "need a plugin.*bedplate-formats"),
         ("adapter_config.json adapter_model.safetensors", UnsupportedError, "LoRA"),
         ("config.json model-1-of-2.safetensors", ModelError, "neither.*index.json"),
         ("model.safetensors", ModelError, "no config.json"),
@@ -323,7 +323,7 @@ def test_a_stall_ends_by_the_clients_timeouts(hub, pauses, monkeypatch, stalled,
 
     monkeypatch.setattr(transport, "handle_request", send_or_time_out)
     if stalled == "tree":
-        assert find_checkpoint(REPOSITORY, None, ignore, lambda folder: None).name == COMMIT
+        assert find_checkpoint(REPOSITORY, None, ignore, lambda found: None).folder.name == COMMIT
     else:
         with pytest.raises(ModelError, match=f"connection to {hub.url}"):
             find()

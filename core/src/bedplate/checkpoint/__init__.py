@@ -1,1 +1,1 @@
-"""Finds, describes, reads and writes checkpoints. Only `loader` imports torch."""
+"""Finds, describes, reads and writes checkpoints. Only `loader` and `assembly` import torch."""

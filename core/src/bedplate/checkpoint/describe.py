@@ -7,39 +7,50 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-from bedplate.checkpoint.files import CONFIG, weight_files
-from bedplate.checkpoint.headers import FLOAT_DTYPES, have_equal_bytes, list_tensors
+from bedplate.checkpoint.files import NEEDS_PLUGIN
+from bedplate.checkpoint.headers import FLOAT_DTYPES, have_equal_bytes
 from bedplate.checkpoint.manifest import read_manifest
 from bedplate.modeling.config import read_dtype
-from bedplate.modeling.fields import Fields, read_json
+from bedplate.modeling.fields import Fields
 from bedplate.modeling.weights import STORED_HEAD
 from bedplate.plugin import BedplateError, DType, Model, ModelError, ModelSpec, UnsupportedError
+from bedplate.plugin.experimental import Checkpoint
 
 
 def describe_model(
-    folder: Path, models: Mapping[str, type[Model]]
+    checkpoint: Checkpoint, models: Mapping[str, type[Model]]
 ) -> tuple[type[Model], ModelSpec]:
     """Return the checkpoint's class among `models`, and its spec. The weights may be absent."""
-    fields = Fields(read_json(folder / CONFIG))
+    try:
+        return _describe(checkpoint, models)
+    except (ModelError, UnsupportedError) as error:
+        if checkpoint.path == checkpoint.folder:
+            raise
+        raise type(error)(f"With the config that {checkpoint.path} gives: {error}") from error
+
+
+def _describe(
+    checkpoint: Checkpoint, models: Mapping[str, type[Model]]
+) -> tuple[type[Model], ModelSpec]:
+    fields, manifest = Fields(checkpoint.config()), read_manifest(checkpoint.folder)
     architecture = _choose_architecture(fields, models)
     model_class = models[architecture]
-    _refuse_quantization(fields)
+    if not manifest:  # A saved config describes the checkpoint that it was copied from.
+        _refuse_quantization(fields)
     if architecture in model_class.transformers_classes:
         _refuse_lookalike(fields, architecture, models)
-    manifest = read_manifest(folder)
     settled = {
         "architectures": [architecture],
-        "dtype": manifest.dtype if manifest else read_dtype(fields) or _stored_dtype(folder),
+        "dtype": manifest.dtype if manifest else read_dtype(fields) or _stored_dtype(checkpoint),
     }
     spec = _read_spec(model_class, {**fields.raw, **settled})
     if spec.tied_embeddings:
         is_untied = (
             {"embedding", "head"} <= manifest.schemes.keys()
             if manifest
-            else _has_own_head(folder, model_class, spec)
+            else _has_own_head(checkpoint, model_class, spec)
         )
         spec = replace(spec, tied_embeddings=not is_untied)
     return model_class, spec
@@ -99,14 +110,14 @@ def _needs_remote_code(fields: Fields) -> bool:
 
 
 def _refuse_quantization(fields: Fields) -> None:
-    # The second is compressed-tensors' older key, and the third is MLX's.
+    """Refuse a quantisation that no plugin has taken on. Its tensors may look like plain ones."""
     for key in ("quantization_config", "compression_config", "quantization"):
         if stated := fields.raw.get(key):
             method = stated.get("quant_method") if isinstance(stated, dict) else None
             raise UnsupportedError(
                 f"config.json has a {key}: the checkpoint is quantised"
                 f"{f' with {method}' if method else ''}, which Bedplate does not read. "
-                "Use the unquantised model."
+                f"Use the unquantised model. {NEEDS_PLUGIN}"
             )
 
 
@@ -125,21 +136,21 @@ def _refuse_lookalike(fields: Fields, architecture: str, models: Mapping[str, ty
         raise fields.invalid("model_type", f"contradicts architectures ({architecture})")
 
 
-def _stored_dtype(folder: Path) -> DType:
+def _stored_dtype(checkpoint: Checkpoint) -> DType:
     """Return the dtype of most of the values: norms and buffers are often kept in float32."""
-    if not _has_weights(folder):
+    if not all(path.exists() for path in checkpoint.files()):
         return "float32"
     values: Counter[DType] = Counter()
-    for tensor in list_tensors(folder):
+    for tensor in checkpoint.tensors():
         if tensor.dtype in FLOAT_DTYPES:
             values[FLOAT_DTYPES[tensor.dtype]] += math.prod(tensor.shape)
     return values.most_common(1)[0][0] if values else "float32"
 
 
-def _has_own_head(folder: Path, model_class: type[Model], spec: ModelSpec) -> bool:
+def _has_own_head(checkpoint: Checkpoint, model_class: type[Model], spec: ModelSpec) -> bool:
     """Whether a tied model stores a head that is not its embedding. transformers unties those."""
     try:
-        stored = list_tensors(folder)
+        stored = checkpoint.tensors()
     except ModelError:
         return False  # Loading explains that, unless a plugin has refused the model by then.
     if all(tensor.name != STORED_HEAD for tensor in stored):
@@ -147,7 +158,3 @@ def _has_own_head(folder: Path, model_class: type[Model], spec: ModelSpec) -> bo
     name = model_class.source_name(STORED_HEAD, spec)
     copies = [tensor for tensor in stored if model_class.source_name(tensor.name, spec) == name]
     return name is not None and len(copies) == 2 and not have_equal_bytes(*copies)
-
-
-def _has_weights(folder: Path) -> bool:
-    return all((folder / name).exists() for name in weight_files(folder))

@@ -18,6 +18,8 @@ MODULES = "modules.json"
 # The files of sentence-transformers' modules, such as 2_Dense. Module 0 is the model itself.
 MODULE_FILE = re.compile(r"[1-9]\d*_\w+/(config\.json|model\.safetensors)", re.ASCII)
 
+NEEDS_PLUGIN = "Other formats need a plugin that reads them, such as bedplate-formats."
+
 _TEXT_FILES = (
     "generation_config.json",
     "tokenizer.json",
@@ -46,7 +48,6 @@ _PICKLED = (
 _USE_ORIGINAL = "Use the safetensors checkpoint that it was made from."
 _OTHER_FORMATS = {
     **dict.fromkeys((".bin", ".pt", ".pth", ".ckpt"), _PICKLED),
-    ".gguf": ("GGUF weights", _USE_ORIGINAL),
     ".onnx": ("ONNX weights", _USE_ORIGINAL),
     ".h5": ("TensorFlow weights", _USE_ORIGINAL),
     ".msgpack": ("Flax weights", _USE_ORIGINAL),
@@ -148,5 +149,6 @@ def _explain_missing_weights(label: str, names: Collection[str]) -> BedplateErro
         if refusal := other_format(label, name):
             return refusal
     return ModelError(
-        f"{label} has no {WEIGHTS} or {INDEX}. Give the folder that holds {CONFIG} and the weights."
+        f"{label} has no {WEIGHTS} or {INDEX}. Give the folder that holds {CONFIG} and the "
+        f"weights. {NEEDS_PLUGIN}"
     )

@@ -26,6 +26,10 @@ class Fingerprint:
         self._stamps = {path: _stamp(path) for path in paths}
         self._checksums: dict[Path, str] = {}
 
+    def add(self, paths: Iterable[Path]) -> None:
+        """Remember more files, as they are now."""
+        self._stamps = {path: _stamp(path) for path in paths} | self._stamps
+
     def learn_contents(self) -> None:
         """Checksum the files, so that one that is only touched or restored counts as unchanged."""
         for path, stamp in self._stamps.items():
@@ -73,19 +77,22 @@ class ModelChecksum:
     """
 
     def __init__(self, model: str) -> None:
-        """`model` is a folder or a hub name, as the engine gets it."""
+        """`model` is a path or a hub name, as the engine gets it."""
         # Unlike Path's, these two raise for neither an unknown user nor an impossible name.
         path = os.path.expanduser(model)  # noqa: PTH111
-        self._local = _fingerprint(Path(path)) if os.path.isdir(path) else None  # noqa: PTH112
+        self._local = _fingerprint(Path(path)) if os.path.exists(path) else None  # noqa: PTH110
 
-    def compute(self, folder: Path) -> str:
-        """Read all the files, and return a SHA-256. `folder` is that of the engine's plan."""
+    def compute(self, folder: Path, files: Iterable[Path] = ()) -> str:
+        """Read all the files, and return a SHA-256. Pass the plan's `folder` and `files`."""
         fingerprint = self._local or _fingerprint(folder)  # A hub model's commit never changes.
+        fingerprint.add(files)
         fingerprint.learn_contents()
         if changed := fingerprint.first_changed():
             raise ModelError(f"{changed} changed while the model was being loaded. Start again.")
         return fingerprint.checksum()
 
 
-def _fingerprint(folder: Path) -> Fingerprint:
-    return Fingerprint(folder / name for name in [*list_text_files(folder), *weight_files(folder)])
+def _fingerprint(path: Path) -> Fingerprint:
+    if not path.is_dir():
+        return Fingerprint([path])
+    return Fingerprint(path / name for name in [*list_text_files(path), *weight_files(path)])

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError, safe_open
 
-from bedplate.checkpoint.files import weight_files
 from bedplate.plugin import DType, ModelError
+from bedplate.plugin.experimental import StoredTensor
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -21,26 +21,8 @@ _CHUNK_BYTES = 1 << 20
 _MOST_MAPPED_BYTES = 16 << 20
 
 
-@dataclass(frozen=True, kw_only=True)
-class StoredTensor:
-    """A tensor's entry in the header of a safetensors file."""
-
-    path: Path
-    name: str
-    shape: tuple[int, ...]
-    dtype: str
-    """As safetensors spells it, such as `BF16`."""
-
-    def __str__(self) -> str:
-        return f"{self.name!r} in {self.path}"
-
-
-def list_tensors(folder: Path) -> list[StoredTensor]:
-    """Return a checkpoint's tensors. Raise `ModelError` if a file is missing or truncated."""
-    return [tensor for name in weight_files(folder) for tensor in read_header(folder / name)]
-
-
-def read_header(path: Path) -> list[StoredTensor]:
+def read_header(path: Path, reader: MappedReader) -> list[StoredTensor]:
+    """Return a file's tensors. Raise `ModelError` if it is missing or truncated."""
     if not path.is_file():
         raise ModelError(f"{path} is missing. Copy or download the checkpoint again.")
     try:
@@ -48,7 +30,11 @@ def read_header(path: Path) -> list[StoredTensor]:
             views = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
             return [
                 StoredTensor(
-                    path=path, name=name, shape=tuple(view.get_shape()), dtype=view.get_dtype()
+                    path=path,
+                    name=name,
+                    shape=tuple(view.get_shape()),
+                    dtype=view.get_dtype(),
+                    read=partial(reader.read, path, name),
                 )
                 for name, view in views.items()
             ]
@@ -62,7 +48,8 @@ def read_header(path: Path) -> list[StoredTensor]:
 
 
 def have_equal_bytes(first: StoredTensor, second: StoredTensor) -> bool:
-    if (first.shape, first.dtype) != (second.shape, second.dtype):
+    """Whether two tensors are known to be the same. One that a plugin decodes is not."""
+    if (first.shape, first.dtype) != (second.shape, second.dtype) or first.is_decoded:
         return False
     return all(a == b for a, b in zip(_chunks(first), _chunks(second), strict=True))
 
@@ -85,12 +72,12 @@ class MappedReader:
         self._file: Any = None
         self._mapped_bytes = 0
 
-    def read(self, stored: StoredTensor) -> Tensor:
+    def read(self, path: Path, name: str) -> Tensor:
         # Pages once read count as resident until they are unmapped, so map afresh now and then.
         # Not for every tensor, since that parses the header again.
-        if stored.path != self._path or self._mapped_bytes > _MOST_MAPPED_BYTES:
-            self._file = safe_open(stored.path, framework="pt")
-            self._path, self._mapped_bytes = stored.path, 0
-        tensor: Tensor = self._file.get_tensor(stored.name)
+        if path != self._path or self._mapped_bytes > _MOST_MAPPED_BYTES:
+            self._file = safe_open(path, framework="pt")
+            self._path, self._mapped_bytes = path, 0
+        tensor: Tensor = self._file.get_tensor(name)
         self._mapped_bytes += tensor.nbytes
         return tensor

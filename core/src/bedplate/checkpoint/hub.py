@@ -9,26 +9,21 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextvars import ContextVar
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 import huggingface_hub as hf
 from huggingface_hub import constants, errors
+from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils.tqdm import tqdm
 from loguru import logger
 
-from bedplate.checkpoint.files import (
-    CONFIG,
-    INDEX,
-    WEIGHTS,
-    check_contents,
-    small_files,
-    weight_files,
-    write_text,
-)
+from bedplate.checkpoint.files import CONFIG, INDEX, WEIGHTS, write_text
 from bedplate.checkpoint.manifest import MANIFEST
 from bedplate.plugin import ModelError, Progress, UnsupportedError
+from bedplate.plugin.experimental import Checkpoint, Repository
 
 T = TypeVar("T")
 
@@ -42,32 +37,79 @@ _PAUSES_IF_CACHED_S = _PAUSES_S[:2]
 _tries_left: ContextVar[dict[str, float] | None] = ContextVar("tries_left", default=None)
 
 
-def find_snapshot(
-    name: str, revision: str, progress: Progress, vet: Callable[[Path], object]
-) -> Path:
-    """Return the folder in the hub's cache that holds the model, downloading what it lacks."""
-    cached = _cached_snapshot(name, revision)
-    listing = _cached_listing(name, cached.name) if cached else None
-    missing = _missing_files(cached, listing or []) if cached else []
-    usable = None if missing else cached
-    if usable and listing and revision == usable.name:
-        return usable  # A commit never changes.
+@dataclass(frozen=True)
+class Request:
+    """A model that is wanted from the hub."""
+
+    name: str
+    revision: str
+    choice: str | None
+    progress: Progress
+    open: Callable[[Repository], Checkpoint]
+
+    @property
+    def cache(self) -> Path:
+        """The repository's folder in the hub's cache."""
+        folder = repo_folder_name(repo_id=self.name, repo_type="model")
+        return Path(constants.HF_HUB_CACHE).expanduser().absolute() / folder
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Published(Repository):
+    """A commit on the hub."""
+
+    progress: Progress
+
+    def fetch(self, files: Collection[str], *, quietly: bool = False) -> None:
+        if absent := [file for file in files if file not in self.files]:
+            raise ModelError(
+                f"{self.name} lacks {absent[0]}, which the model needs. Try another revision."
+            )
+        progress = (lambda task, done, total: None) if quietly else self.progress
+        # File by file: `snapshot_download` needs a listing of the tree, which some mirrors lack.
+        _fetch(self.name, self.folder.name, files, progress)
+
+
+class _Cached(Repository):
+    """A commit in the cache, complete or not."""
+
+    def fetch(self, files: Collection[str], *, quietly: bool = False) -> None:
+        if missing := [file for file in files if not (self.folder / file).exists()]:
+            raise ModelError(f"The cached copy lacks {missing[0]}.")
+
+
+def find_snapshot(request: Request, vet: Callable[[Checkpoint], object]) -> Checkpoint:
+    """Return the model in the hub's cache, downloading what that lacks."""
+    name, revision = request.name, request.revision
+    snapshot = _cached_snapshot(request)
+    listing = _cached_listing(name, snapshot.name) if snapshot else None
+    cached, gap = None, ""
+    if snapshot:
+        try:
+            cached = _open_cached(request, snapshot, listing)
+        except (ModelError, UnsupportedError) as error:
+            gap = f" {error}{_other_commits(snapshot)}"
+        if cached and listing and revision == snapshot.name:
+            return cached  # A commit never changes.
 
     commit = None
     try:
-        commit, published = _look_up(name, revision, _PAUSES_IF_CACHED_S if usable else _PAUSES_S)
-        folder = _download(name, commit, published, progress, vet)
-        if folder != cached and revision != commit:
-            _move_ref(folder, revision)
-        return folder
+        commit, published = _look_up(name, revision, _PAUSES_IF_CACHED_S if cached else _PAUSES_S)
+        is_same = snapshot is not None and snapshot.name == commit
+        if cached and listing and is_same:
+            return cached
+        checkpoint = _download(request, commit, published, vet)
+        if not is_same and revision != commit:
+            _move_ref(request, commit)
+        return checkpoint
     except (ModelError, UnsupportedError) as error:
         # If the cached commit is the one that failed, it is known to be unfit or incomplete.
-        if not cached or cached.name == commit:
+        if not snapshot or snapshot.name == commit:
             raise
-        if missing:
-            raise type(error)(f"{error} {_describe_gap(cached, missing)}") from error
+        if not cached:
+            raise type(error)(f"{error}{gap}") from error
         if not constants.HF_HUB_OFFLINE:
-            logger.warning("Using the cached commit {} of {}. {}", cached.name, name, error)
+            logger.warning("Using the cached commit {} of {}. {}", snapshot.name, name, error)
     if not listing:
         logger.warning(
             "The cache has no list of the files of {}, so one that was never fetched, such as a "
@@ -77,20 +119,41 @@ def find_snapshot(
     return cached
 
 
-def _cached_snapshot(name: str, revision: str) -> Path | None:
+def _cached_snapshot(request: Request) -> Path | None:
     """Return the revision's folder in the cache, complete or not. Makes no request."""
     try:
-        config = hf.try_to_load_from_cache(name, CONFIG, revision=revision)
+        cache, commit = request.cache, request.revision
+        if not _COMMIT.fullmatch(commit):
+            commit = (cache / "refs" / commit).read_text()
     except (ValueError, OSError):
         return None  # The download explains a bad name, and replaces a damaged ref.
-    return Path(config).parent if isinstance(config, str) else None
+    snapshot = cache / "snapshots" / commit
+    return snapshot if _COMMIT.fullmatch(commit) and snapshot.is_dir() else None
+
+
+def _open_cached(request: Request, snapshot: Path, listing: list[str] | None) -> Checkpoint:
+    """Return the cached model, or raise an error that says what it lacks."""
+    if not listing:
+        paths = (path for path in snapshot.rglob("*") if path.is_file())
+        listing = [path.relative_to(snapshot).as_posix() for path in paths]
+        # A config is fetched only for safetensors, so they are what an interruption left out.
+        if CONFIG in listing and not {INDEX, MANIFEST}.intersection(listing):
+            listing.append(WEIGHTS)
+    repository = _Cached(name=request.name, folder=snapshot, files=listing, choice=request.choice)
+    checkpoint = request.open(repository)
+    repository.fetch(_file_names(checkpoint, snapshot))
+    return checkpoint
+
+
+def _file_names(checkpoint: Checkpoint, snapshot: Path) -> list[str]:
+    return [path.relative_to(snapshot).as_posix() for path in checkpoint.files()]
 
 
 def _look_up(name: str, revision: str, pauses_s: Sequence[float]) -> tuple[str, list[str]]:
     """Ask the hub for the revision's commit and the names of its files."""
     if constants.HF_HUB_OFFLINE:
         raise ModelError(
-            f"{name!r} is neither a folder here nor complete in the hub's cache, and "
+            f"{name!r} is neither a path here nor complete in the hub's cache, and "
             "HF_HUB_OFFLINE is set. Unset it to download the model."
         )
     info = _call_hub(
@@ -101,15 +164,15 @@ def _look_up(name: str, revision: str, pauses_s: Sequence[float]) -> tuple[str, 
     return info.sha, [file.rfilename for file in info.siblings or ()]
 
 
-def _move_ref(snapshot: Path, revision: str) -> None:
+def _move_ref(request: Request, commit: str) -> None:
     """Point the cache's branch or tag at a snapshot that is complete.
 
     The hub's client would move it first, so an interrupted download would hide the old model.
     """
-    ref = snapshot.parents[1] / "refs" / revision
+    ref = request.cache / "refs" / request.revision
     with contextlib.suppress(OSError):  # The cache may be read-only.
         ref.parent.mkdir(parents=True, exist_ok=True)
-        write_text(ref, snapshot.name)
+        write_text(ref, commit)
 
 
 def _cached_listing(name: str, commit: str) -> list[str] | None:
@@ -119,42 +182,27 @@ def _cached_listing(name: str, commit: str) -> list[str] | None:
         return None
 
 
-def _missing_files(snapshot: Path, published: list[str]) -> list[str]:
-    needed = small_files(published)
-    with contextlib.suppress(ModelError, UnsupportedError):  # Loading explains a bad index.
-        needed += weight_files(snapshot)
-    return [file for file in needed if not (snapshot / file).exists()]
-
-
-def _describe_gap(snapshot: Path, missing: list[str]) -> str:
-    others = sorted(path.name for path in snapshot.parent.iterdir() if path != snapshot)
-    advice = f" The cache has other commits to try as the revision: {', '.join(others)}."
-    return f"The cached copy lacks {missing[0]}.{advice if others else ''}"
+def _other_commits(snapshot: Path) -> str:
+    others = ", ".join(sorted(path.name for path in snapshot.parent.iterdir() if path != snapshot))
+    return f" The cache has other commits to try as the revision: {others}." if others else ""
 
 
 def _download(
-    name: str,
-    commit: str,
-    published: Collection[str],
-    progress: Progress,
-    vet: Callable[[Path], object],
-) -> Path:
-    """Download a commit's small files and, if `vet` passes, its weights. Return the folder."""
-    check_contents(name, published)
-    # File by file, since `snapshot_download` needs a listing of the tree, which some mirrors lack.
-    _fetch(name, commit, small_files(published), lambda task, done, total: None)
-    folder = Path(hf.hf_hub_download(name, CONFIG, revision=commit, local_files_only=True)).parent
-    _cache_listing(name, commit)
-    vet(folder)
-
-    files = [WEIGHTS] if WEIGHTS in published else weight_files(folder)
-    if absent := [file for file in files if file not in published]:
-        listing = MANIFEST if MANIFEST in published else INDEX
-        raise ModelError(
-            f"{name} lacks {absent[0]}, which its {listing} names. Try another revision."
-        )
-    _fetch(name, commit, files, progress)
-    return folder
+    request: Request, commit: str, published: list[str], vet: Callable[[Checkpoint], object]
+) -> Checkpoint:
+    """Download what describes a commit's model and, if `vet` passes, the rest of its weights."""
+    repository = _Published(
+        name=request.name,
+        folder=request.cache / "snapshots" / commit,
+        files=published,
+        choice=request.choice,
+        progress=request.progress,
+    )
+    checkpoint = request.open(repository)
+    _cache_listing(request.name, commit)
+    vet(checkpoint)
+    repository.fetch(_file_names(checkpoint, repository.folder))
+    return checkpoint
 
 
 def _fetch(name: str, commit: str, files: Collection[str], progress: Progress) -> None:
@@ -188,7 +236,7 @@ def _cache_listing(name: str, commit: str) -> None:
     Any `snapshot_download` stores the list. It is optional, so a failure is ignored quickly.
     """
     store = partial(
-        hf.snapshot_download, name, revision=commit, allow_patterns=CONFIG, tqdm_class=_HiddenBar
+        hf.snapshot_download, name, revision=commit, allow_patterns=[], tqdm_class=_HiddenBar
     )
     with contextlib.suppress(ModelError):
         _call_hub(name, commit, store, pauses_s=(), most_tries=2)

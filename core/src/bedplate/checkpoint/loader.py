@@ -3,24 +3,25 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from difflib import get_close_matches
-from pathlib import Path
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
-from bedplate.checkpoint.headers import FLOAT_DTYPES, MappedReader, StoredTensor, list_tensors
+from bedplate.checkpoint.assembly import assemble, values_of
+from bedplate.checkpoint.headers import FLOAT_DTYPES
 from bedplate.checkpoint.manifest import read_manifest
-from bedplate.checkpoint.saved import ShardReader
-from bedplate.modeling.sharding import (
-    rank_in_replica,
-    saved_name,
-    take_shard,
-    weights_of_rank,
-    whole_config,
+from bedplate.checkpoint.portable import (
+    COMMON_SCHEMES,
+    import_weight,
+    parse_quantized,
+    portable_values,
 )
+from bedplate.checkpoint.saved import ShardReader
+from bedplate.modeling.sharding import rank_in_replica, saved_name, weights_of_rank, whole_config
 from bedplate.plugin import (
     Config,
     Model,
@@ -28,55 +29,132 @@ from bedplate.plugin import (
     Ops,
     PortableWeight,
     Progress,
-    UnsupportedError,
+    QuantizedWeight,
     Weight,
+    WeightSource,
     WeightSpec,
+    format_bytes,
 )
+from bedplate.plugin.experimental import Checkpoint, StoredTensor
 
 Packer: TypeAlias = Callable[[WeightSpec], Any]
 """Returns a stored weight in the device's form."""
 
-_Reader: TypeAlias = Callable[[WeightSpec], Tensor]
+_Reader: TypeAlias = Callable[[WeightSpec], Tensor | QuantizedWeight | PortableWeight]
 _TASK = "Loading weights"
 
-PLAIN = "plain"
-EQUALISED = "equalised"
-COMMON_SCHEMES = (PLAIN, "row-scaled", EQUALISED)
-"""The schemes of saved weights that any device can load."""
+
+class Loader:
+    """A `Packer` of this rank's weights. Creating it checks the whole checkpoint."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        model_class: type[Model],
+        config: Config,
+        ops: Ops,
+        progress: Progress,
+        schemes: Collection[str] = (),
+    ) -> None:
+        """`schemes` are those of the device's `Capabilities`."""
+        self._config, self._ops = config, ops
+        self._is_taken = QuantizedWeight.SCHEME in schemes
+        self._decoded: dict[str, tuple[int, int]] = {}
+        """For each quantised weight that did not stay so: its stored bytes, and its values."""
+        ours = [spec for spec in weights_of_rank(model_class, config) if spec.compute is None]
+        self._read: _Reader
+        if manifest := read_manifest(checkpoint.folder):
+            names = [saved_name(spec.name, config) for spec in ours]
+            shards = ShardReader(
+                checkpoint.folder, manifest, rank_in_replica(config), names, progress
+            )
+            self._read = lambda spec: shards.read(saved_name(spec.name, config))
+            is_quantized = QuantizedWeight.SCHEME in manifest.schemes.values()
+            is_decodable = set(manifest.schemes.values()) <= set(COMMON_SCHEMES)
+        else:
+            tensors = checkpoint.tensors()
+            self._read = _open_sources(checkpoint, tensors, model_class, config)
+            is_quantized, is_decodable = any(tensor.is_decoded for tensor in tensors), True
+        # Balancing changes values, so it is only for weights that are packed anew.
+        is_kept = is_quantized and self._is_taken and not config.settings.quantization
+        if config.dtype == "float16" != config.model.dtype and is_decodable and not is_kept:
+            read = self._read
+            balanced = model_class.balance_weights(
+                lambda spec: self._values(spec, read(spec)), ours, config.model
+            )
+            self._read = balanced or read
+
+    def __call__(self, spec: WeightSpec) -> Any:
+        stored = self._read(spec)
+        if isinstance(stored, PortableWeight):
+            if stored.scheme != QuantizedWeight.SCHEME:
+                return import_weight(self._ops, spec, stored)
+            stored = parse_quantized(spec, stored)
+        if isinstance(stored, QuantizedWeight) and self._may_keep(stored):
+            adopted = self._ops.adopt(spec, stored.to_portable())
+            if adopted is not None:
+                return adopted
+        return self._ops.pack(spec, self._values(spec, stored))
+
+    def describe(self) -> Mapping[str, str]:
+        """Say which of the quantised weights so far did not stay as they were stored."""
+        if not self._decoded:
+            return {}
+        config = self._config
+        stored_bytes, num_values = map(sum, zip(*self._decoded.values(), strict=True))
+        if form := config.settings.quantization:
+            why = "the setting `quantization` rounds them a second time"
+        elif self._is_taken:
+            form, why = config.dtype, f"they have no packed form, such as {min(self._decoded)}"
+        else:
+            form, why = config.dtype, f"the device {config.settings.device} takes no such scheme"
+        return {
+            "dequantised": f"{len(self._decoded)} weights, from {format_bytes(stored_bytes)} to "
+            f"{num_values:,} values in {form}: {why}"
+        }
+
+    def _may_keep(self, weight: QuantizedWeight) -> bool:
+        """Whether to offer the device a weight as it is stored. The user's settings come first."""
+        is_retyped = weight.is_plain and "dtype" in self._config.given
+        return self._is_taken and not self._config.settings.quantization and not is_retyped
+
+    def _values(
+        self, spec: WeightSpec, stored: Tensor | QuantizedWeight | PortableWeight
+    ) -> Tensor:
+        if isinstance(stored, PortableWeight):
+            return portable_values(spec, stored)
+        if isinstance(stored, QuantizedWeight) and not stored.is_plain:
+            stored_bytes = sum(x.nbytes for x in stored.to_portable().tensors.values())
+            self._decoded[spec.name] = stored_bytes, math.prod(spec.shape)
+        return values_of(stored, spec.shape)
 
 
-def open_checkpoint(
-    folder: Path, model_class: type[Model], config: Config, ops: Ops, progress: Progress
-) -> Packer:
-    """Return a packer of this rank's weights, having first checked the whole checkpoint."""
-    ours = [spec for spec in weights_of_rank(model_class, config) if spec.compute is None]
-    is_narrowed = config.dtype == "float16" != config.model.dtype
-
-    def balance(read: _Reader) -> _Reader | None:
-        return model_class.balance_weights(read, ours, config.model) if is_narrowed else None
-
-    if manifest := read_manifest(folder):
-        names = {spec.name: saved_name(spec.name, config) for spec in ours}
-        shards = ShardReader(folder, manifest, rank_in_replica(config), names.values(), progress)
-        balanced = balance(lambda spec: values_of(spec, shards.read(names[spec.name])))
-        if balanced and set(manifest.schemes.values()) <= set(COMMON_SCHEMES):
-            return lambda spec: ops.pack(spec, balanced(spec))
-        return lambda spec: import_weight(ops, spec, shards.read(names[spec.name]))
-    reader = MappedReader()
-    stored: dict[str, StoredTensor] = {}
-    for tensor in list_tensors(folder):
-        name = model_class.source_name(tensor.name, config.model.whole)
-        if name is not None and stored.setdefault(name, tensor) is not tensor:
-            _check_duplicate(stored[name], tensor, reader)
+def _open_sources(
+    checkpoint: Checkpoint,
+    tensors: Sequence[StoredTensor],
+    model_class: type[Model],
+    config: Config,
+) -> Callable[[WeightSpec], Tensor | QuantizedWeight]:
+    """Return a reader of this rank's shares of the weights, once every tensor has its place."""
     whole = {spec.name: spec for spec in model_class.weight_specs(whole_config(config))}
-    _check_sources(folder, whole.values(), stored)
+    stored: dict[str, StoredTensor] = {}
+    for tensor in tensors:
+        name: str | None = tensor.name
+        if not tensor.is_weight:
+            name = model_class.source_name(tensor.name, config.model.whole)
+        elif spec := whole.get(tensor.name):
+            source = WeightSource(name=spec.name, shape=spec.shape)
+            whole[spec.name] = replace(spec, sources=(source,), row_order=None, arrange=None)
+        if name is not None and stored.setdefault(name, tensor) is not tensor:
+            _check_duplicate(stored[name], tensor)
+    _check_sources(checkpoint, whole.values(), stored)
 
-    def read(spec: WeightSpec) -> Tensor:
-        values = _assemble(whole[saved_name(spec.name, config)], stored, reader)
-        return take_shard(values, spec.sharding, config).contiguous()
+    def read(spec: WeightSpec) -> Tensor | QuantizedWeight:
+        of_model = whole[saved_name(spec.name, config)]
+        sources = [stored[source.name].read() for source in of_model.sources]
+        return assemble(of_model, spec.sharding, sources, config)
 
-    final = balance(read) or read
-    return lambda spec: ops.pack(spec, final(spec))
+    return read
 
 
 def fill_weights(weights: Mapping[str, Weight], pack: Packer, ops: Ops, progress: Progress) -> None:
@@ -90,25 +168,11 @@ def fill_weights(weights: Mapping[str, Weight], pack: Packer, ops: Ops, progress
         progress(_TASK, done, total)
 
 
-def _assemble(spec: WeightSpec, stored: Mapping[str, StoredTensor], reader: MappedReader) -> Tensor:
-    """Return a whole weight's values, made from the stored tensors as its spec says."""
-    parts = []
-    for source in spec.sources:
-        part = reader.read(stored[source.name])
-        parts.append(part.T if source.transposed else part)
-    if len({part.shape[1:] for part in parts}) > 1:
-        parts = [part.flatten() for part in parts]
-    stacked = parts[0] if len(parts) == 1 else torch.cat(parts)
-    if spec.row_order is not None:
-        stacked = stacked[list(spec.row_order)]
-    return (spec.arrange(stacked) if spec.arrange else stacked).reshape(spec.shape)
-
-
-def _check_duplicate(first: StoredTensor, second: StoredTensor, reader: MappedReader) -> None:
+def _check_duplicate(first: StoredTensor, second: StoredTensor) -> None:
     """Refuse two copies of a weight that differ. Many tied models store their embedding twice."""
     _check_dtype(first)
     _check_dtype(second)
-    if not torch.equal(reader.read(first), reader.read(second)):
+    if not torch.equal(*(values_of(each.read(), each.shape) for each in (first, second))):
         raise ModelError(
             f"The tensors {first} and {second} should be one weight, but they differ. If they are "
             "a separate head and embedding, set tie_word_embeddings to false in config.json."
@@ -116,16 +180,19 @@ def _check_duplicate(first: StoredTensor, second: StoredTensor, reader: MappedRe
 
 
 def _check_sources(
-    folder: Path, specs: Iterable[WeightSpec], stored: Mapping[str, StoredTensor]
+    checkpoint: Checkpoint, specs: Iterable[WeightSpec], stored: Mapping[str, StoredTensor]
 ) -> None:
     """Refuse a tensor that is missing, unused, or of the wrong shape or type."""
     shapes = {source.name: source.shape for spec in specs for source in spec.sources}
-    advice = "Check that config.json and the weights belong to the same model."
+    is_one_file = checkpoint.path != checkpoint.folder
+    config = "its metadata" if is_one_file else "config.json"
+    advice = f"Check that {config} and the weights belong to the same model."
     unused = [tensor for name, tensor in stored.items() if name not in shapes]
     if missing := [name for name in shapes if name not in stored]:
         near = get_close_matches(missing[0], [tensor.name for tensor in unused], n=1, cutoff=0.9)
         raise ModelError(
-            f"The checkpoint in {folder} lacks the tensor {missing[0]!r}{_and_more(missing)}. "
+            f"The checkpoint in {checkpoint.path} lacks the tensor {missing[0]!r}"
+            f"{_and_more(missing)}. "
             + (f"It has {near[0]!r}, which the model's class does not list. " if near else "")
             + advice
         )
@@ -134,7 +201,7 @@ def _check_sources(
         if stored[name].shape != shape:
             raise ModelError(
                 f"The tensor {stored[name]} has the shape {list(stored[name].shape)}, "
-                f"but config.json implies {list(shape)}. {advice}"
+                f"but {config} implies {list(shape)}. {advice}"
             )
     if unused:
         raise ModelError(
@@ -143,7 +210,7 @@ def _check_sources(
 
 
 def _check_dtype(tensor: StoredTensor) -> None:
-    if tensor.dtype not in FLOAT_DTYPES:
+    if tensor.dtype not in FLOAT_DTYPES and not tensor.is_decoded:
         raise ModelError(
             f"The tensor {tensor} has the type {tensor.dtype}. "
             "Use a checkpoint in bfloat16, float16 or float32."
@@ -152,42 +219,3 @@ def _check_dtype(tensor: StoredTensor) -> None:
 
 def _and_more(culprits: Sequence[object]) -> str:
     return f" and {len(culprits) - 1} more" if len(culprits) > 1 else ""
-
-
-def export_weight(ops: Ops, weight: Weight) -> PortableWeight:
-    """Return a weight as host tensors, from which `import_weight` makes it again exactly."""
-    return ops.export(weight) or PortableWeight(
-        scheme=PLAIN, tensors={"weight": ops.unpack(weight)}
-    )
-
-
-def import_weight(ops: Ops, spec: WeightSpec, portable: PortableWeight) -> Any:
-    """Return a saved weight in the device's form: adopted if it can be, or else packed anew."""
-    try:
-        adopted = None if portable.scheme == PLAIN else ops.adopt(spec, portable)
-        values = values_of(spec, portable) if adopted is None else None
-    except ModelError as error:
-        raise ModelError(
-            f"The saved weight {spec.name!r} does not fit the model. {error} "
-            "Check that config.json is the one that was saved with it."
-        ) from error
-    return adopted if values is None else ops.pack(spec, values)
-
-
-def values_of(spec: WeightSpec, portable: PortableWeight) -> Tensor:
-    """Return the values of a weight in one of `COMMON_SCHEMES`."""
-    if portable.scheme not in COMMON_SCHEMES:
-        raise UnsupportedError(
-            f"The weight {spec.name!r} was saved in the scheme {portable.scheme!r}, which this "
-            "device does not read. Load it on the device that saved it, or use the original model."
-        )
-    stored = portable.tensors.get("weight")
-    if stored is None or stored.shape != spec.shape:
-        raise ModelError(f"It should have the shape {list(spec.shape)}.")
-    if portable.scheme == PLAIN:
-        return stored
-    values = stored * portable.tensor("scales", "float32", *spec.shape[:-1])[..., None]
-    if portable.scheme == EQUALISED:
-        columns = portable.tensor("input_scales", "float32", *spec.shape[:-2], spec.shape[-1])
-        values *= columns.unsqueeze(-2)
-    return values

@@ -20,9 +20,10 @@ from safetensors import SafetensorError
 
 from bedplate.checkpoint.files import WEIGHTS, list_text_files
 from bedplate.checkpoint.fingerprint import checksum
-from bedplate.checkpoint.headers import MappedReader, StoredTensor, read_header
+from bedplate.checkpoint.headers import MappedReader, read_header
 from bedplate.checkpoint.manifest import MANIFEST, SAVE_AGAIN, Part, ShardManifest, is_plain_name
 from bedplate.plugin import ModelError, PortableWeight, Progress, RequestError, SavedTensor
+from bedplate.plugin.experimental import StoredTensor
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -125,12 +126,12 @@ class ShardReader:
         progress: Progress,
     ) -> None:
         self._schemes = manifest.schemes
-        self._reader = MappedReader()
+        reader = MappedReader()
         self._stored: defaultdict[str, dict[str, StoredTensor]] = defaultdict(dict)
         parts = {folder / name: part for name, part in manifest.parts.items() if part.rank == rank}
         for done, (path, part) in enumerate(parts.items(), start=1):
             _verify(path, part)
-            for tensor in read_header(path):
+            for tensor in read_header(path, reader):
                 weight, _, key = tensor.name.rpartition(".")
                 self._stored[weight][key] = tensor
             progress("Verifying parts", done, len(parts))
@@ -143,7 +144,7 @@ class ShardReader:
             raise ModelError(f"The model has no use for the weight {name!r} in {folder}. {advice}")
 
     def read(self, name: str) -> PortableWeight:
-        tensors = {key: self._reader.read(stored) for key, stored in self._stored[name].items()}
+        tensors = {key: stored.read() for key, stored in self._stored[name].items()}
         return PortableWeight(scheme=self._schemes[name], tensors=tensors)
 
 

@@ -1,4 +1,4 @@
-"""Resolves a model's name, a path or a hub name, to a folder on this machine."""
+"""Resolves a model's name, a path or a hub name, to a checkpoint on this machine."""
 
 from __future__ import annotations
 
@@ -7,8 +7,10 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from bedplate.checkpoint.files import check_contents, other_format
+from bedplate.checkpoint.manifest import MANIFEST
+from bedplate.checkpoint.plain import open_plain
 from bedplate.plugin import ModelError, Progress, SettingsError
+from bedplate.plugin.experimental import Checkpoint, Repository
 
 _HUB_NAME = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
 
@@ -17,45 +19,51 @@ def find_checkpoint(
     model: str | os.PathLike[str],
     revision: str | None,
     progress: Progress,
-    vet: Callable[[Path], object],
-) -> Path:
-    """Return the folder of a local checkpoint or a hub model, downloading what is not cached.
+    vet: Callable[[Checkpoint], object],
+    open_any: Callable[[Repository], Checkpoint] = open_plain,
+) -> Checkpoint:
+    """Return a local checkpoint or a hub model, downloading what is not cached.
 
-    `vet` is called before any weights are downloaded, on a folder that has all the other files.
+    `open_any` tells the files' format. `vet` is called before the rest of them are downloaded.
     """
     if not isinstance(model, str | os.PathLike):
-        raise ModelError(f"The model is a {type(model).__name__}. Give a folder or a hub name.")
+        raise ModelError(f"The model is a {type(model).__name__}. Give a path or a hub name.")
     name = os.fspath(model)
     if not name:
-        raise ModelError("The model's name is empty. Give a folder or a hub name.")
-    # Unlike Path's, these two raise for neither an unknown user nor an impossible name.
+        raise ModelError("The model's name is empty. Give a path or a hub name.")
+
+    def open_repository(repository: Repository) -> Checkpoint:
+        is_saved = MANIFEST in repository.files
+        return open_plain(repository) if is_saved else open_any(repository)
+
+    # Unlike Path's, these raise for neither an unknown user nor an impossible name.
     path = os.path.expanduser(name)  # noqa: PTH111
     if os.path.exists(path):  # noqa: PTH110
-        return _check_local(Path(path).absolute(), revision)
-    if not isinstance(model, str) or not _HUB_NAME.fullmatch(name):
+        return open_repository(_local(Path(path).absolute(), None, revision))
+    place, _, choice = path.rpartition(":") if ":" in path else (path, "", "")
+    if os.path.isdir(place):  # noqa: PTH112
+        return open_repository(_local(Path(place).absolute(), choice or None, revision))
+    if not isinstance(model, str) or not _HUB_NAME.fullmatch(place):
         raise ModelError(
-            f"There is no folder {path!r}. Give a checkpoint's folder, "
+            f"There is no folder or file {path!r}. Give a checkpoint's path, "
             "or a hub name such as HuggingFaceTB/SmolLM2-135M-Instruct."
         )
     # Importing the hub's client would slow a start from a folder.
-    from bedplate.checkpoint.hub import find_snapshot
+    from bedplate.checkpoint.hub import Request, find_snapshot
 
-    return find_snapshot(name, revision or "main", progress, vet)
+    request = Request(place, revision or "main", choice or None, progress, open_repository)
+    return find_snapshot(request, vet)
 
 
-def _check_local(path: Path, revision: str | None) -> Path:
-    if not path.is_dir():
-        raise other_format(str(path), path.name) or ModelError(
-            f"{path} is a file. Give the folder that holds config.json and the weights."
-        )
+def _local(path: Path, choice: str | None, revision: str | None) -> Repository:
     if revision is not None:
         raise SettingsError(
-            f"revision={revision!r} applies to hub models, but {path} is a local folder. "
-            "Leave revision out."
+            f"revision={revision!r} applies to hub models, but {path} is local. Leave revision out."
         )
+    if not path.is_dir():
+        return Repository(name=str(path), folder=path.parent, files=[path.name], choice=path.name)
     try:
         names = [entry.name for entry in path.iterdir()]
     except OSError as error:
         raise ModelError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error
-    check_contents(str(path), names)
-    return path
+    return Repository(name=str(path), folder=path, files=names, choice=choice)

@@ -23,7 +23,7 @@ from bedplate.plugin import SamplingParams, Settings, SettingsError
 EngineT = TypeVar("EngineT")
 
 ModelName = Annotated[
-    str, typer.Argument(metavar="MODEL", help="A name on the Hugging Face hub, or a folder.")
+    str, typer.Argument(metavar="MODEL", help="A name on the Hugging Face hub, a folder or a file.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 

@@ -31,7 +31,7 @@ class BaseEngine:
         progress: Progress | None = None,
         **settings: Any,
     ) -> None:
-        """Load `model`, a hub name or a folder. `settings` are the fields of `Settings`.
+        """Load `model`, a hub name or a path. `settings` are the fields of `Settings`.
 
         `plugins` adds plugin objects to the installed ones, and `options` sets plugins' own
         options. `progress` hears of downloading and loading, on any thread.

@@ -129,7 +129,7 @@ def load(inputs: InputProcessor, progress: Progress | None) -> Command[None]:
         with _tracking_memory(core):
             if core.model:  # Even a load that fails takes the cache away for a while.
                 core.model.forget_prefixes()
-            arguments = new.config, new.folder, new.model_class
+            arguments = new.config, new.checkpoint, new.model_class
             plans = core.executor.call("load", *arguments, progress=progress)
             _serve(core, inputs, plans, speculator)
 

@@ -61,7 +61,8 @@ class InputProcessor:
     def __init__(self, worker_config: WorkerConfig) -> None:
         """Read the checkpoint's text files. This precedes the weights, so a fault shows early."""
         self.worker_config = worker_config
-        config, folder, hooks = worker_config.config, worker_config.folder, worker_config.hooks
+        config, hooks = worker_config.config, worker_config.hooks
+        folder = worker_config.checkpoint.folder
         self.text_files = list_text_files(folder)
         self.fingerprint = Fingerprint(folder / name for name in self.text_files)
         self._vocab_size = config.model.vocab_size
@@ -317,7 +318,7 @@ class InputProcessor:
         if "builtin-tokenizer" not in hooks.implementers("bedplate_tokenizer"):
             return hooks.explain_absence("builtin-tokenizer", "Text")
         return (
-            f"{self.worker_config.folder} has no tokenizer.json, vocab.txt, vocab.json, "
+            f"{self.worker_config.checkpoint.path} has no tokenizer.json, vocab.txt, vocab.json, "
             "tokenizer.model or sentencepiece.bpe.model, so this model takes and gives only "
             "token ids. Copy its tokenizer's files there."
         )

@@ -131,7 +131,7 @@ def _copy_text_files(inputs: InputProcessor, folder: Path) -> None:
         )
     for name in inputs.text_files:
         (folder / name).parent.mkdir(exist_ok=True)
-        shutil.copyfile(inputs.worker_config.folder / name, folder / name)
+        shutil.copyfile(inputs.worker_config.checkpoint.folder / name, folder / name)
 
 
 def _add_plugins_files(inputs: InputProcessor, shard: Shard, folder: Path) -> None:

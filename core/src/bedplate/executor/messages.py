@@ -49,7 +49,11 @@ def pack(config: WorkerConfig) -> PackedConfig:
         (replace(plugin, implementation=None, impls=[], manifest=blank), _source_of(plugin))
         for plugin in config.hooks.plugins
     ]
-    rest = {"config": config.config, "folder": config.folder, "model_class": config.model_class}
+    rest = {
+        "config": config.config,
+        "checkpoint": config.checkpoint,
+        "model_class": config.model_class,
+    }
     return PackedConfig(plugins, cloudpickle.dumps(rest))
 
 

@@ -28,7 +28,14 @@ from bedplate.plugin import (
     Settings,
     WarmUp,
 )
-from bedplate.plugin.experimental import Chat, Executor, KvConnector, LoadedTokenizer, PoolingConfig
+from bedplate.plugin.experimental import (
+    Chat,
+    Checkpoint,
+    Executor,
+    KvConnector,
+    LoadedTokenizer,
+    PoolingConfig,
+)
 from bedplate.plugin.settings import FIXED_BY_THE_WORKERS, explain
 
 Arguments: TypeAlias = Mapping[str, Any]
@@ -103,6 +110,7 @@ _EXPECTED: dict[str, tuple[str, type | Callable[[Any], bool]]] = {
         "a mapping from plain file names to bytes",
         lambda it: _is_mapping(it, lambda k, v: is_plain_name(k) and isinstance(v, bytes)),
     ),
+    "checkpoint": ("a Checkpoint", Checkpoint),
     "pooling": ("a PoolingConfig", PoolingConfig),
     "tokenizer": ("a LoadedTokenizer", LoadedTokenizer),
     "chat": ("a Chat", Chat),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bedplate.checkpoint.plain import PlainCheckpoint, open_plain
 from bedplate.plugin import (
     PLAIN_LAYOUT,
     Cache,
@@ -13,9 +14,15 @@ from bedplate.plugin import (
     Runner,
     hookimpl,
 )
+from bedplate.plugin.experimental import Repository
 
 CORE = "core"
 """Stands for a plugin's name in the adjustments and limits that the core makes."""
+
+
+@hookimpl(trylast=True)
+def bedplate_checkpoint(repository: Repository) -> PlainCheckpoint:
+    return open_plain(repository)
 
 
 @hookimpl(trylast=True)

@@ -62,7 +62,7 @@ class Guard:
             may_defer = self._plugin.kind != "device" or self._hook not in REQUIRED_OF_DEVICES
             return None if answer is None and may_defer else self._accept(answer, arguments)
         except PLUGIN_FAULTS as error:
-            self._blame(error, arguments)
+            self._blame(error)
             return None
 
     def _chain(self, arguments: Arguments) -> Wrapping:
@@ -80,7 +80,7 @@ class Guard:
             generator = self._call(arguments)
             next(generator)
         except PLUGIN_FAULTS as error:
-            self._blame(error, arguments)
+            self._blame(error)
             return (yield)
 
         inner, inner_error = None, None
@@ -97,7 +97,7 @@ class Guard:
                 return self._accept_whole(result, arguments)
             except PLUGIN_FAULTS as error:
                 if error is not inner_error:
-                    self._blame(error, arguments)
+                    self._blame(error)
         if inner_error:
             raise inner_error
         return inner
@@ -118,7 +118,7 @@ class Guard:
         except BadAnswerError as expected:
             raise _AnswerError(f"{show(answer)}; expected {expected}") from None
 
-    def _blame(self, cause: BaseException, arguments: Arguments) -> None:
+    def _blame(self, cause: BaseException) -> None:
         """Raise an error that names the plugin, or only warn if the engine can do without it."""
         if isinstance(cause, BedplateError) and self._hook != "bedplate_probe":
             raise cause

@@ -63,6 +63,7 @@ class Hooks:
         self._hook = manager.hook
 
         # These hooks need no more than their specs' signatures.
+        self.checkpoint = self._one(experimental.bedplate_checkpoint)
         self.tokenizer = self._optional(experimental.bedplate_tokenizer)
         self.chat = self._optional(experimental.bedplate_chat)
         self.init_device = self._one(hookspecs.bedplate_init_device)

@@ -24,6 +24,7 @@ from bedplate.plugin.manifest import CONTRACT_VERSION, Logger, Manifest
 from bedplate.plugin.memory import BudgetItem, CacheCost, MemoryBudget, MemoryLimit, format_bytes
 from bedplate.plugin.model import Layer, Model
 from bedplate.plugin.ops import Ops
+from bedplate.plugin.quantized import Plane, QuantizedMatrix, QuantizedWeight
 from bedplate.plugin.reply import CallSyntax, ReplyFormat, ReplyPart, ReplySpec, Tool, split_pattern
 from bedplate.plugin.runner import MemoryTag, Progress, Runner, RunStep, WarmUp
 from bedplate.plugin.sampling import (
@@ -116,11 +117,14 @@ __all__ = [
     "Options",
     "OutOfMemoryError",
     "Placement",
+    "Plane",
     "PluginError",
     "PortableWeight",
     "Probe",
     "Profiler",
     "Progress",
+    "QuantizedMatrix",
+    "QuantizedWeight",
     "RecurrentSpec",
     "ReplyFormat",
     "ReplyPart",

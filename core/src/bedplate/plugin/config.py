@@ -64,8 +64,8 @@ class Config:
     """Plugins' options, by plugin name. Use `options` to get them typed."""
     placement: Placement = field(default_factory=Placement)
     """In a worker, that worker's position among the ranks."""
-    folder: Path = field(default_factory=Path)
-    """The checkpoint's folder, for a runtime that reads the files itself."""
+    folder: Path | None = None
+    """For a runtime that reads the files itself. None unless they are unquantised safetensors."""
     features: frozenset[str] = frozenset()
     """The `FEATURES` in use. Empty until `bedplate_adjust_config` is done."""
 

@@ -33,6 +33,11 @@ class Capabilities:
     dtypes: tuple[DType, ...] = ("float32", "bfloat16", "float16")
     kv_cache_dtypes: tuple[str, ...] = ("float32", "bfloat16", "float16")
     quantizations: tuple[str, ...] = ()
+    schemes: tuple[str, ...] = ()
+    """The schemes of published weights that `Ops.adopt` takes: so far, `QuantizedWeight.SCHEME`.
+
+    Without one, `Ops.pack` gets the values of such a weight.
+    """
     layers: tuple[type[LayerSpec], ...] = (AttentionSpec,)
     """The supported kinds of layer, subclasses included. The reference supports `ALL_LAYERS`."""
     cache_layout: str = PLAIN_LAYOUT

@@ -130,9 +130,9 @@ class PortableWeight:
     scheme: str
     """How the tensors make the weight. It is stored in checkpoints, so its meaning never changes.
 
-    Any device can load three. `plain` is just `weight`. `row-scaled` is integers in `weight`, and a
+    Any device can load four. `plain` is just `weight`. `row-scaled` is integers in `weight`, and a
     float32 for each of their rows in `scales`. `equalised` adds one for each column, in
-    `input_scales`.
+    `input_scales`. `quantized` is a `QuantizedWeight`.
     """
     tensors: Mapping[str, Tensor]
 

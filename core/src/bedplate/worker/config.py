@@ -10,6 +10,7 @@ from typing import Any
 
 from bedplate.checkpoint.describe import describe_model
 from bedplate.checkpoint.manifest import ShardManifest, read_manifest
+from bedplate.checkpoint.plain import PlainCheckpoint
 from bedplate.checkpoint.source import find_checkpoint
 from bedplate.hooks.defaults import CORE
 from bedplate.hooks.manager import CORE_EXECUTORS, NAMING_SETTINGS, Hooks
@@ -28,7 +29,7 @@ from bedplate.plugin import (
     Settings,
     SettingsError,
 )
-from bedplate.plugin.experimental import PoolingConfig
+from bedplate.plugin.experimental import Checkpoint, PoolingConfig
 from bedplate.plugin.settings import FIXED_BY_THE_WORKERS
 from bedplate.worker.adjustment import settle
 from bedplate.worker.ranks import MOST_RANKS, world_size
@@ -39,7 +40,7 @@ class WorkerConfig:
     """All that a worker needs to start."""
 
     config: Config
-    folder: Path
+    checkpoint: Checkpoint
     model_class: type[Model]
     hooks: Hooks
     pooling: PoolingConfig | None = None
@@ -109,21 +110,23 @@ def _configure(
     if not (models := hooks.models()):
         raise SettingsError(hooks.explain_absence("builtin-models", "Loading a model"))
 
-    def describe(folder: Path) -> tuple[type[Model], ModelSpec, PoolingConfig | None]:
-        model_class, spec = describe_model(folder, models)
+    def describe(checkpoint: Checkpoint) -> tuple[type[Model], ModelSpec, PoolingConfig | None]:
+        model_class, spec = describe_model(checkpoint, models)
         check_model(spec, hooks.plugins)
-        return model_class, spec, hooks.pooling(spec, folder) if spec.task == "embed" else None
+        pooling = hooks.pooling(spec, checkpoint.folder) if spec.task == "embed" else None
+        return model_class, spec, pooling
 
-    folder = find_checkpoint(model, chosen.revision, progress, vet=describe)
-    model_class, spec, pooling = describe(folder)
-    if manifest := read_manifest(folder):
-        chosen = _as_saved(chosen, manifest, folder)
+    checkpoint = find_checkpoint(model, chosen.revision, progress, describe, hooks.checkpoint)
+    model_class, spec, pooling = describe(checkpoint)
+    if manifest := read_manifest(checkpoint.folder):
+        chosen = _as_saved(chosen, manifest, checkpoint.folder)
+    is_plain = isinstance(checkpoint, PlainCheckpoint) and not manifest
     config = Config(
         model=spec,
         settings=chosen.model_copy(update={"device": hooks.plugins[0].name}),
         given=frozenset(chosen.model_fields_set),
         plugin_options=plugin_options,
-        folder=folder,
+        folder=checkpoint.folder if is_plain else None,
     )
     config = settle(_with_trained_context(config, pooling) if pooling else config, hooks)
     if config.max_model_len > spec.max_positions:
@@ -134,7 +137,7 @@ def _configure(
     config = replace(config, features=negotiate(config, hooks.plugins))
     check_division(model_class, config)
     return WorkerConfig(
-        config=config, folder=folder, model_class=model_class, hooks=hooks, pooling=pooling
+        config=config, checkpoint=checkpoint, model_class=model_class, hooks=hooks, pooling=pooling
     )
 
 

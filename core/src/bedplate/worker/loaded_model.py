@@ -190,7 +190,8 @@ class LoadedModel:
             # Seeding last keeps a run's draws the same however much was warmed up.
             seed = secrets.randbits(63) if config.settings.seed is None else config.settings.seed
             device.seed(seed)
-            facts = {**device.describe(), **runner.model.ops.describe(), **runner.describe()}
+            facts = {**device.describe(), **self.store.facts}
+            facts |= {**runner.model.ops.describe(), **runner.describe()}
             if config.model.task == "generate":
                 why = why_sampling_on_host(config, hooks.plugins)
                 facts["sampling"] = f"on the host: {why}" if why else "on the device"
@@ -200,7 +201,8 @@ class LoadedModel:
             facts["process"] = f"{os.getpid()} on {socket.gethostname()}"
         return Plan(
             config=config,
-            folder=self.worker_config.folder,
+            folder=self.worker_config.checkpoint.path,
+            files=tuple(self.worker_config.checkpoint.files()),
             device=hooks.plugins[0].name,
             plugins=tuple(status_of(plugin, "active") for plugin in hooks.plugins),
             facts=facts,

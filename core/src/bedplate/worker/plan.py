@@ -41,7 +41,9 @@ class Plan:
 
     config: Config
     folder: Path
-    """Where the checkpoint lies. For a hub model, that is one commit in the hub's cache."""
+    """The checkpoint's folder or, if it has none, its file. A hub model's is in the hub's cache."""
+    files: tuple[Path, ...] = ()
+    """The files that decide the weights."""
     device: str
     plugins: tuple[PluginStatus, ...]
     facts: Mapping[str, str]

@@ -3,22 +3,16 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from tempfile import TemporaryFile, gettempdir
 from typing import Any
 
 import torch
 
-from bedplate.checkpoint.files import CONFIG, weight_files
 from bedplate.checkpoint.fingerprint import Fingerprint
-from bedplate.checkpoint.loader import (
-    Packer,
-    export_weight,
-    fill_weights,
-    import_weight,
-    open_checkpoint,
-)
+from bedplate.checkpoint.loader import Loader, Packer, fill_weights
+from bedplate.checkpoint.portable import export_weight, import_weight
 from bedplate.plugin import Device, ModelError, Ops, PortableWeight, Progress, Weight, WeightSpec
 from bedplate.plugin.errors import summarise
 from bedplate.worker.config import WorkerConfig
@@ -38,6 +32,8 @@ class WeightStore:
     ) -> None:
         self.ops = ops
         self.weights = {spec.name: Weight(spec=spec, data=None) for spec in specs}
+        self.facts: Mapping[str, str] = {}
+        """What the checkpoint holds, and what became of it."""
         self._worker_config = worker_config
         self._device = device
         self._kept: dict[str, Any] = {}
@@ -48,8 +44,7 @@ class WeightStore:
 
     def load(self, progress: Progress) -> Fingerprint:
         """Read the checkpoint as it now is. Until `settle`, `reload` still gives the older one."""
-        folder = self._worker_config.folder
-        fingerprint = Fingerprint(folder / name for name in [CONFIG, *weight_files(folder)])
+        fingerprint = Fingerprint(self._worker_config.checkpoint.files())
         self._read(progress)
         if changed := fingerprint.first_changed():
             raise ModelError(f"{changed} changed while it was being loaded. Load it again.")
@@ -116,8 +111,10 @@ class WeightStore:
 
     def _read(self, progress: Progress) -> None:
         source = self._worker_config
-        pack = open_checkpoint(source.folder, source.model_class, source.config, self.ops, progress)
-        fill_weights(self.weights, pack, self.ops, progress)
+        checkpoint, schemes = source.checkpoint, self._device.capabilities.schemes
+        loader = Loader(checkpoint, source.model_class, source.config, self.ops, progress, schemes)
+        fill_weights(self.weights, loader, self.ops, progress)
+        self.facts = {**checkpoint.describe(), **loader.describe()}
 
     def _refuse_changes(self) -> None:
         if changed := self._fingerprint.first_changed():

@@ -39,7 +39,7 @@ from bedplate.plugin import (
     UnsupportedError,
 )
 from bedplate.plugin.errors import summarise
-from bedplate.plugin.experimental import Prefix
+from bedplate.plugin.experimental import Checkpoint, Prefix
 from bedplate.worker.config import WorkerConfig
 from bedplate.worker.phases import Phases, ignore_progress, shield_cancellation
 from bedplate.worker.plan import Plan
@@ -168,7 +168,7 @@ class Worker:
         self._read_counters()
 
     def load(
-        self, config: Config, folder: Path, model_class: type[Model], progress: Progress
+        self, config: Config, checkpoint: Checkpoint, model_class: type[Model], progress: Progress
     ) -> Plan:
         """Serve another model or, if that fails, the present one as before."""
         config = config_of_rank(config, self._peers.placement)
@@ -176,7 +176,7 @@ class Worker:
             _check_capabilities(self._device.capabilities, config, self._hooks.plugins)
             self._set_environment(config)
         incoming = replace(
-            self._first_config, config=config, folder=folder, model_class=model_class
+            self._first_config, config=config, checkpoint=checkpoint, model_class=model_class
         )
         return self._swap_in(incoming, progress)
 

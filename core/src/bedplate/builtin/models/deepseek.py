@@ -190,8 +190,8 @@ def _list_attention(weights: WeightList, spec: LatentAttentionSpec, model: Model
     def by_heads(axis: int, *widths: int) -> Split:
         return Split(axis, tuple(Section(heads, width, noun="attention heads") for width in widths))
 
-    def unstacked(stored: Tensor) -> Tensor:
-        return stored.view(heads, key + value, latent)
+    def keys_transposed(stored: Tensor) -> Tensor:
+        return stored.view(heads, key + value, latent)[:, :key].mT
 
     if rank:
         q_down = {"self_attn.q_a_proj": rank}
@@ -210,11 +210,10 @@ def _list_attention(weights: WeightList, spec: LatentAttentionSpec, model: Model
     weights.linear("kv_down", kv_down, hidden, bias=bias, row_order=order, sharding="replicated")
     weights.norm("latent_norm", "self_attn.kv_a_layernorm", latent)
     up = {"self_attn.kv_b_proj.weight": (heads * (key + value), latent)}
-    for name, shape, arrange in (
-        ("key_up", (heads, latent, key), lambda stored: unstacked(stored)[:, :key].mT),
-        ("value_up", (heads, value, latent), lambda stored: unstacked(stored)[:, key:]),
-    ):
-        weights.fused(name, "stack", up, shape, arrange=arrange, sharding=by_heads(0, 1))
+    shape, split = (heads, latent, key), by_heads(0, 1)
+    weights.fused("key_up", "stack", up, shape, arrange=keys_transposed, sharding=split)
+    order = tuple(row for row in range(heads * (key + value)) if row % (key + value) >= key)
+    weights.fused("value_up", "stack", up, (heads, value, latent), row_order=order, sharding=split)
     output, split = {"self_attn.o_proj": hidden}, by_heads(1, value)
     weights.linear("attention_output", output, heads * value, bias=bias, sharding=split)
 

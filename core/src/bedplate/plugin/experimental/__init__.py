@@ -4,6 +4,7 @@ A plugin that imports it should pin its version of bedplate-core.
 """
 
 from bedplate.plugin.experimental.chat import Chat, ChatOptions, Reply, ReplyDelta, ReplyReader
+from bedplate.plugin.experimental.checkpoint import Checkpoint, Repository, StoredTensor
 from bedplate.plugin.experimental.connector import KvConnector, Prefix
 from bedplate.plugin.experimental.drafter import Drafter
 from bedplate.plugin.experimental.executor import Executor, Spawn, WorkerProcess
@@ -13,6 +14,7 @@ from bedplate.plugin.experimental.tokenizer import LoadedTokenizer, encode_withi
 __all__ = [
     "Chat",
     "ChatOptions",
+    "Checkpoint",
     "Drafter",
     "Executor",
     "KvConnector",
@@ -22,7 +24,9 @@ __all__ = [
     "Reply",
     "ReplyDelta",
     "ReplyReader",
+    "Repository",
     "Spawn",
+    "StoredTensor",
     "WorkerProcess",
     "encode_within",
 ]

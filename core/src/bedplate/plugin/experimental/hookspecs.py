@@ -9,6 +9,7 @@ from pathlib import Path
 
 from bedplate.plugin.config import Config
 from bedplate.plugin.experimental.chat import Chat
+from bedplate.plugin.experimental.checkpoint import Checkpoint, Repository
 from bedplate.plugin.experimental.connector import KvConnector
 from bedplate.plugin.experimental.drafter import Drafter
 from bedplate.plugin.experimental.executor import Executor
@@ -17,6 +18,17 @@ from bedplate.plugin.experimental.tokenizer import LoadedTokenizer
 from bedplate.plugin.hookspecs import hookspec
 from bedplate.plugin.reply import ReplyFormat
 from bedplate.plugin.spec import ModelSpec
+
+
+@hookspec(firstresult=True)
+def bedplate_checkpoint(repository: Repository) -> Checkpoint | None:
+    """Return the model in these files, or None if they are not in this plugin's format.
+
+    Called in the driver, before torch is imported. Fetch only what the config and the tokenizer
+    need, so that a refusal costs little. The last answer is the core's own reader of safetensors:
+    wrap the hook to decode the tensors that it lists. Saved checkpoints do not pass through here.
+    Raise `ModelError` or `UnsupportedError` to refuse the files.
+    """
 
 
 @hookspec(firstresult=True)

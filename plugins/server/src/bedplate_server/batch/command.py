@@ -83,7 +83,7 @@ def _start(
     try:
         plan = engine.plan
         provenance = Provenance(
-            checksum.compute(plan.folder), result_settings(plan.config, defaults)
+            checksum.compute(plan.folder, plan.files), result_settings(plan.config, defaults)
         )
         source.check()
         output.begin(provenance)

@@ -40,8 +40,8 @@ class Provenance:
 
 
 def model_name(model: str) -> str:
-    """Return a hub name as it is, and a folder as its absolute path."""
-    return str(Path(model).resolve()) if Path(model).is_dir() else model
+    """Return a hub name as it is, and a folder or a file as its absolute path."""
+    return str(Path(model).resolve()) if Path(model).exists() else model
 
 
 def result_settings(config: Config, defaults: SamplingParams) -> dict[str, Any]:

@@ -1,0 +1,91 @@
+"""Where a model's files come from, and how a plugin presents a format of its own to the core."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from bedplate.plugin.quantized import QuantizedWeight
+
+
+@dataclass(frozen=True, kw_only=True)
+class Repository:
+    """The files that the user's `model` leads to, in a folder or on the hub."""
+
+    name: str
+    """What a message calls it."""
+    folder: Path
+    """Where a file lies, once it is fetched."""
+    files: Collection[str]
+    """Their paths within `folder`."""
+    choice: str | None = None
+    """The file that the user named, or what follows a colon after the repository's name."""
+
+    def fetch(self, files: Collection[str], *, quietly: bool = False) -> None:
+        """Download those of these files that are not here. Unless quiet, report the progress."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoredTensor:
+    """One tensor of a checkpoint, not yet read."""
+
+    path: Path
+    name: str
+    """As transformers would call it."""
+    shape: tuple[int, ...]
+    """That of its values, whatever they are packed in."""
+    dtype: str
+    """As its format spells it, such as `BF16` or `Q4_K`."""
+    read: Callable[[], Tensor | QuantizedWeight] = field(repr=False)
+    """Its result may be a view of the file. Return a `QuantizedWeight` only for a matrix, or a
+    stack of them. A device that takes that scheme then rounds none of its values."""
+    is_decoded: bool = False
+    """`read` gives the values even though `dtype` is not one of `F32`, `F16` and `BF16`."""
+    is_weight: bool = False
+    """`name` is that of a `WeightSpec`, and this is that whole weight, fused and in its order."""
+
+    def __str__(self) -> str:
+        return f"{self.name!r} in {self.path}"
+
+
+class Checkpoint(ABC):
+    """A model's config and tensors. It is pickled for workers in other processes."""
+
+    path: Path
+    """The file or folder that messages and the plan name."""
+    folder: Path
+    """Holds `config.json`, the tokenizer and the like, as transformers saves them. Only the driver
+    reads it, and `bedplate save` copies them."""
+
+    @abstractmethod
+    def config(self) -> Mapping[str, Any]:
+        """Return `config.json`, less any description of a quantisation that `tensors` undoes."""
+
+    @abstractmethod
+    def files(self) -> Sequence[Path]:
+        """Return the files that decide the weights.
+
+        The core downloads the missing ones once it has accepted the config, and watches them all
+        for changes.
+        """
+
+    @abstractmethod
+    def tensors(self) -> Sequence[StoredTensor]:
+        """List the tensors as the files now are, without importing torch. Raise `ModelError`."""
+
+    def __eq__(self, other: object) -> bool:
+        """Whether the two read the same files, so that a model's graphs can be used again."""
+        return type(other) is type(self) and other.path == self.path
+
+    def __hash__(self) -> int:
+        return hash(self.path)
+
+    def describe(self) -> Mapping[str, str]:
+        """Return labelled facts for `bedplate plan`."""
+        return {}
