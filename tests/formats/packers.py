@@ -32,6 +32,9 @@ class Packer:
     values in float32, or None to leave the layer plain."""
 
 
+_PLAIN = Packer({}, lambda name, weight: None)
+
+
 def quantize_checkpoint(source, target, scheme, *, plain=None):
     """Save `source` in `target`, in one of `SCHEMES` or with a `Packer`, and return that folder.
 
@@ -237,6 +240,11 @@ def _by_layer(config, default, **others):
     return Packer(config, pack)
 
 
+def only_in(packer, word):
+    """Leave every layer plain whose name lacks this word."""
+    return _by_layer(packer.config, _PLAIN, **{word: packer})
+
+
 def _mixed(default, **others):
     groups = {"group_0": default.config["config_groups"]["group_0"]}
     for word, packer in others.items():
@@ -249,7 +257,7 @@ def _dynamic(default, **others):
     keys = ("bits", "group_size", "desc_act")
     overrides = {f"+:.*{word}": {key: x.config[key] for key in keys} for word, x in others.items()}
     config = default.config | {"dynamic": overrides | {"-:.*o_proj": {}}}
-    return _by_layer(config, default, o_proj=Packer({}, lambda *_: None), **others)
+    return _by_layer(config, default, o_proj=_PLAIN, **others)
 
 
 def _packed(bits, **weights):

@@ -19,12 +19,14 @@ from bedplate.checkpoint.assembly import values_of
 from bedplate.checkpoint.plain import PlainCheckpoint
 from bedplate_formats.quantized.checkpoint import QuantizedCheckpoint
 from bedplate_formats.quantized.config import read_scheme
-from formats.packers import SCHEMES, gptq_tensors, quantize_checkpoint
+from formats.packers import SCHEMES, gptq_tensors, only_in, quantize_checkpoint
 from models.harness import TOKEN_IDS, edit_config, edit_tensors
 from support.checkpoints import make_checkpoint
 from support.oracle import mean_kl, oracle_logits, prose_tokens
+from support.reference_device import ReferenceDevice
 
 MOST_KL = 0.004
+NUM_EXPERTS = {"qwen3_moe": 8, "deepseek_v2": 12, "deepseek_v3": 12, "granitemoehybrid": 6}
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENS = TOKEN_IDS[:48]
 UP = "model.layers.0.mlp.up_proj."
@@ -57,9 +59,9 @@ def random_bytes(*shape, low=0, high=256):
     return torch.randint(low, high, shape, dtype=torch.uint8, generator=generator)
 
 
-def divergence(source, folder, scheme, token_ids=TOKENS):
+def divergence(source, folder, scheme, token_ids=TOKENS, **settings):
     quantize_checkpoint(source, folder / "packed", scheme, plain=folder / "plain")
-    with Engine(folder / "packed", max_model_len=256) as engine:
+    with Engine(folder / "packed", max_model_len=256, **settings) as engine:
         return mean_kl(oracle_logits(folder / "plain", token_ids), engine.logits(token_ids))
 
 
@@ -93,17 +95,37 @@ def test_values_are_exact(llama, tmp_path, scheme):
     ],
 )
 def test_logits_match_transformers_on_the_dequantised_weights(tmp_path, family, scheme):
-    assert divergence(make_checkpoint(tmp_path / "source", family), tmp_path, scheme) < MOST_KL
+    source = make_checkpoint(tmp_path / "source", family)
+    assert divergence(source, tmp_path, scheme, plugins=[ReferenceDevice()]) < 1e-8
+    # The cpu kernels round activations, which tips a random router's near ties. So there every
+    # token takes every expert.
+    if count := NUM_EXPERTS.get(family):
+        groups = {"topk_group": 4} if family.startswith("deepseek") else {}
+        edit_config(source, num_experts_per_tok=count, **groups)
+    assert divergence(source, tmp_path, scheme) < MOST_KL
+
+
+def smollm2_cases():
+    gap = pytest.mark.xfail(
+        raises=AssertionError,
+        reason="Uncalibrated 2-bit weights ruin the model, which then magnifies the rounding of "
+        "activations in the cpu kernels.",
+    )
+    for name, packer in SCHEMES.items():
+        is_ruinous = name in ("gptq-2", "ct-w2a16")
+        yield pytest.param(packer, id=name, marks=[gap] if is_ruinous else [])
+        if is_ruinous:
+            yield pytest.param(only_in(packer, ".layers.15."), id=f"{name}-in-one-layer")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("scheme", SCHEMES)
-def test_smollm2_matches_transformers_on_the_dequantised_weights(scheme):
+@pytest.mark.parametrize("scheme", list(smollm2_cases()))
+def test_smollm2_matches_transformers_on_the_dequantised_weights(request, scheme):
     source = snapshot_download(SMOLLM2, allow_patterns=["*.json", "model.safetensors"])
     # Not tmp_path, which would keep 700 MB for each scheme.
     with TemporaryDirectory() as folder:
         kl = divergence(source, Path(folder), scheme, prose_tokens(source, 255))
-    print(f"{scheme}: mean KL {kl:.1e}")
+    print(f"{request.node.callspec.id}: mean KL {kl:.1e}")
     assert kl < MOST_KL
 
 
