@@ -3,8 +3,12 @@
 import hashlib
 import json
 import re
+import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from huggingface_hub import close_session, constants
 
 COMMIT = "c0ffee" + "0" * 34
 REPOSITORY = "someone/tiny"
@@ -38,6 +42,38 @@ class StubHub(ThreadingHTTPServer):
     def server_close(self):
         self.closing.set()
         super().server_close()
+
+
+def serve_hub(files, cache, monkeypatch):
+    """For a fixture: yield a hub with these files, the only one that the client can reach."""
+    server = StubHub(files)
+    for name, value in {
+        "ENDPOINT": server.url,
+        "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
+        "HF_HUB_CACHE": str(cache),
+        "HF_HUB_OFFLINE": False,
+        "HF_HUB_DISABLE_TELEMETRY": True,
+        "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+        "DOWNLOAD_CHUNK_SIZE": 50_000,
+    }.items():
+        monkeypatch.setattr(constants, name, value)
+    monkeypatch.setenv("no_proxy", "*")
+    connect = socket.create_connection
+
+    def connect_to_stub(address, *args, **kwargs):
+        if address != server.server_address:
+            pytest.fail(f"the hub's client was about to reach {address}")
+        return connect(address, *args, **kwargs)
+
+    monkeypatch.setattr(socket, "create_connection", connect_to_stub)
+    # The client keeps its proxies and connections, which must not pass in or out of a test.
+    close_session()
+    threading.Thread(target=server.serve_forever, args=[0.005]).start()
+    yield server
+    close_session()
+    server.shutdown()
+    server.server_close()
+    assert not server.outwaited
 
 
 class _Handler(BaseHTTPRequestHandler):

@@ -5,14 +5,11 @@ import json
 import os
 import pickle
 import shutil
-import socket
 import sys
-import threading
 
 import pytest
 import torch
 from huggingface_hub import (
-    close_session,
     constants,
     get_session,
     hf_hub_download,
@@ -28,7 +25,7 @@ from bedplate.checkpoint.files import list_text_files
 from bedplate.checkpoint.source import find_checkpoint
 from bedplate.plugin import ModelError, SettingsError, UnsupportedError
 from models.harness import ignore, load, run
-from models.stub_hub import COMMIT, REPOSITORY, StubHub
+from models.stub_hub import COMMIT, REPOSITORY, serve_hub
 from support.checkpoints import make_checkpoint
 
 CLUTTER = ("consolidated.safetensors", "pytorch_model.bin", "onnx/config.json", "README.md")
@@ -52,34 +49,8 @@ def published(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def hub(published, tmp_path, monkeypatch):
-    server = StubHub(files_in(published) | dict.fromkeys(CLUTTER, b"clutter"))
-    for name, value in {
-        "ENDPOINT": server.url,
-        "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
-        "HF_HUB_CACHE": str(tmp_path / "cache"),
-        "HF_HUB_OFFLINE": False,
-        "HF_HUB_DISABLE_TELEMETRY": True,
-        "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
-        "DOWNLOAD_CHUNK_SIZE": 50_000,
-    }.items():
-        monkeypatch.setattr(constants, name, value)
-    monkeypatch.setenv("no_proxy", "*")
-    connect = socket.create_connection
-
-    def connect_to_stub(address, *args, **kwargs):
-        if address != server.server_address:
-            pytest.fail(f"the hub's client was about to reach {address}")
-        return connect(address, *args, **kwargs)
-
-    monkeypatch.setattr(socket, "create_connection", connect_to_stub)
-    # The client keeps its proxies and connections, which must not pass in or out of a test.
-    close_session()
-    threading.Thread(target=server.serve_forever, args=[0.005]).start()
-    yield server
-    close_session()
-    server.shutdown()
-    server.server_close()
-    assert not server.outwaited
+    files = files_in(published) | dict.fromkeys(CLUTTER, b"clutter")
+    yield from serve_hub(files, tmp_path / "cache", monkeypatch)
 
 
 @pytest.fixture

@@ -25,11 +25,15 @@ _ORDINARY = re.compile(
 
 
 @cache
-def _folder():
+def llama_cpp_folder():
     STORE.mkdir(exist_ok=True)
     with (STORE / "templates.lock").open("w") as lock:  # Test processes may ask at once.
         fcntl.flock(lock, fcntl.LOCK_EX)
-        return llama_cpp.source() / "vendor" / "llama.cpp" / "models" / "templates"
+        return llama_cpp.source() / "vendor" / "llama.cpp"
+
+
+def _folder():
+    return llama_cpp_folder() / "models" / "templates"
 
 
 def template_names():

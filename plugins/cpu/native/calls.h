@@ -28,6 +28,28 @@ struct Pack {
   Element element;
 };
 
+// Bytes for each block of each row of a published matrix.
+struct SourceBlocks {
+  const std::uint8_t* data = nullptr;
+  Size row_stride = 0, block_stride = 0, size = 0;
+
+  const std::uint8_t* at(Size row, Size block) const { return data + row * row_stride + block * block_stride; }
+};
+
+// The fields are those of `Plane`.
+struct SourcePlane {
+  SourceBlocks bytes;
+  int bits;
+  Size span;
+};
+
+struct PackCodes {
+  Matrix matrix;
+  std::span<const SourcePlane> planes;
+  SourceBlocks scales, offsets, subscales, zeros, suboffsets;
+  std::uint8_t flip;  // the bits to invert in each byte of the lowest plane
+};
+
 struct Embed {
   Rows out;
   const std::int64_t* ids;
@@ -47,7 +69,7 @@ struct Linear {
 // Each of a stack's matrices takes its own part of the features.
 struct StackedLinear {
   Rows out, x;
-  Matrix first;
+  Stack stack;
 };
 
 // The fields are those of `ExpertsSpec`.
@@ -66,7 +88,7 @@ struct Route {
 
 struct Experts {
   Rows out, x, routing;
-  Matrix gate_up, down;  // the first of each stack
+  Stack gate_up, down;
   Activation activation;
 };
 
@@ -142,8 +164,8 @@ struct SelectRows {
   const std::int64_t* rows;
 };
 
-using Call = std::variant<Pack, Embed, Linear, StackedLinear, Route, Experts, Normalize, Rotary,
-                          StoreKv, Attend, Convolve, Recur, Activate, Add, SelectRows>;
+using Call = std::variant<Pack, PackCodes, Embed, Linear, StackedLinear, Route, Experts, Normalize,
+                          Rotary, StoreKv, Attend, Convolve, Recur, Activate, Add, SelectRows>;
 
 // All the kernels, compiled for one instruction set.
 struct Kernels {

@@ -1,9 +1,11 @@
 // How activations, weights and the caches lie in memory. It is the same at every level.
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <span>
 
 namespace bedplate {
 
@@ -27,7 +29,49 @@ struct Rows {
   float* operator[](Size row) const { return data + row * stride; }
 };
 
-enum class Format { float32, bfloat16, float16, int16, int8, int4 };
+// `coded` keeps the values that a model was published with. The other integers are our own rounding.
+enum class Format { float32, bfloat16, float16, int16, int8, int4, coded };
+
+// What the codes of a coded matrix are. `table4` looks its bytes up, and `float8` is e4m3.
+enum class Form { bits2, bits3, bits4, table4, bits5, bits6, bits8, float8 };
+
+constexpr int bits_of(Form form) { return std::array{2, 3, 4, 4, 5, 6, 8, 8}[int(form)]; }
+// How many inputs share a scale. The forms with 16 are those that are published so.
+constexpr int group_of(Form form) { return std::array{16, 16, 32, 32, 32, 16, 32, 32}[int(form)]; }
+// The middle of the bytes that the codes become. Floats have a sign instead.
+constexpr int centre_of(Form form) { return std::array{2, 4, 8, 128, 16, 32, 128, 0}[int(form)]; }
+
+// A coded strip is a run of blocks, and a weight is
+//
+//   (byte - zero - zeros) * scale * subscale + offset * suboffset.
+//
+// A block has kStrip floats for the scales and for the offsets, then kStrip int8 in each group for
+// the subscales, the zeros and the suboffsets. All but the scales are optional. Then come its steps.
+//
+// A step has a line for each bit, with four bytes for each output. The bits are in planes: the
+// largest power of two of them, and then the rest. In a plane of `bits` lines, inputs 4w to 4w + 3
+// are in line w % bits, moved up by w / bits * bits.
+struct Coding {
+  static constexpr Size kStep = 32, kLineBytes = 4 * kStrip;
+
+  Form form;
+  Size block, columns;  // in inputs
+  Element element;      // of the scales and offsets
+  int zero;
+  std::array<std::uint8_t, 16> table;
+  // Each subscale's byte has the suboffset in its high half. At 2 bits, two bytes would be a third.
+  bool is_paired;
+  // Where each starts in a block, or 0 if it has none.
+  Size offsets = 0, subscales = 0, zeros = 0, suboffsets = 0, codes = 0;
+  Size block_bytes = 0;
+  // Each input's column, unless they are in order. The other columns meet zeros.
+  const std::int32_t* positions = nullptr;
+
+  Size steps() const { return columns / kStep; }
+  Size step_bytes() const { return block_bytes * kStep / block; }
+  Size strip_bytes() const { return round_up(columns / block * block_bytes, kLineBytes); }
+  bool has_offsets() const { return offsets || zeros || zero != centre_of(form); }
+};
 
 // The 8-bit and 4-bit formats take this many inputs at a time.
 constexpr Size kQuantBlock = 64;
@@ -38,9 +82,11 @@ struct Matrix {
   Format format = Format::float32;
   Size outputs = 0, inputs = 0;
   std::byte* data = nullptr;
+  const Coding* coding = nullptr;  // lays out the strips, if the format is `coded`
 
+  Size columns() const { return coding ? coding->columns : inputs; }
   Size strips() const { return divide_up(outputs, kStrip); }
-  Size strip_bytes() const { return weight_bytes() + kStrip * Size{sizeof(float)}; }
+  Size strip_bytes() const { return coding ? coding->strip_bytes() : weight_bytes() + kStrip * Size{sizeof(float)}; }
   // Of one strip.
   Size weight_bytes() const {
     switch (format) {
@@ -50,9 +96,6 @@ struct Matrix {
       default: return kStrip * 2 * round_up(inputs, 2);
     }
   }
-  // In a stack, equal matrices follow each other at whole cache lines.
-  Size stride_bytes() const { return round_up(size_bytes(), 64); }
-  Matrix in_stack(Size index) const { return {format, outputs, inputs, data + index * stride_bytes()}; }
   Size size_bytes() const {
     return strips() * strip_bytes() + (has_input_scales() ? inputs * Size{sizeof(float)} : 0);
   }
@@ -65,6 +108,16 @@ struct Matrix {
     return format == Format::int16 || format == Format::int8 || format == Format::int4;
   }
   float* input_scales() const { return reinterpret_cast<float*>(strip(strips())); }
+};
+
+// A weight's matrices, one under another. It has several if they were published in different types.
+using Parts = std::span<const Matrix>;
+
+// Weights of one shape.
+struct Stack {
+  Size outputs, inputs;
+  std::span<const Parts> members;
+  Parts kinds;  // one part for each need of scratch memory
 };
 
 enum class KvKind {

@@ -1,6 +1,7 @@
 // The Python face of the kernels. `_native.pyi` describes it.
 
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
@@ -30,7 +31,17 @@ NB_MODULE(_native, module) {
       .value("float16", Format::float16)
       .value("int16", Format::int16)
       .value("int8", Format::int8)
-      .value("int4", Format::int4);
+      .value("int4", Format::int4)
+      .value("coded", Format::coded);
+  nb::enum_<Form>(module, "Form")
+      .value("bits2", Form::bits2)
+      .value("bits3", Form::bits3)
+      .value("bits4", Form::bits4)
+      .value("table4", Form::table4)
+      .value("bits5", Form::bits5)
+      .value("bits6", Form::bits6)
+      .value("bits8", Form::bits8)
+      .value("float8", Form::float8);
   nb::enum_<Activation>(module, "Activation")
       .value("none", Activation::none)
       .value("silu", Activation::silu)
@@ -52,7 +63,8 @@ NB_MODULE(_native, module) {
 #endif
   });
   module.def("matrix_bytes", matrix_bytes);
-  module.def("stack_bytes", stack_bytes);
+  module.def("bits_of", bits_of);
+  module.def("group_of", group_of);
   module.def("kv_layer_bytes", kv_layer_bytes);
 
   nb::class_<Executor>(module, "Executor")
@@ -61,18 +73,25 @@ NB_MODULE(_native, module) {
       .def("thread_ids", &Executor::thread_ids)
       .def("start_timing", &Executor::start_timing)
       .def("stop_timing", &Executor::stop_timing)
-      .def("pack", pack);
+      .def("pack", pack)
+      .def("pack_codes", pack_codes, "target"_a, "planes"_a, "scales"_a, "factors"_a, "flip"_a);
+
+  nb::class_<StoredCoding>(module, "Coding")
+      .def(nb::init<Form, Size, Size, Element, int, std::array<std::uint8_t, 16>, Factors, bool,
+                    std::vector<std::int32_t>>())
+      .def_prop_ro("strip_bytes", [](const StoredCoding& stored) { return stored.coding.strip_bytes(); });
 
   // Without `noconvert`, an unsuitable array would be copied, and the writes to it lost.
   nb::class_<StoredMatrix>(module, "Matrix")
       .def(nb::init<Format, Size, Size, Bytes>(), "format"_a, "outputs"_a, "inputs"_a,
            "storage"_a.noconvert())
+      .def(nb::init<std::shared_ptr<const StoredCoding>, Size, Bytes>(), "coding"_a, "outputs"_a,
+           "storage"_a.noconvert())
+      .def_prop_ro("outputs", [](const StoredMatrix& stored) { return stored.matrix.outputs; })
       .def_prop_ro("storage", [](const StoredMatrix& stored) {
         return nb::ndarray<nb::numpy, std::uint8_t, nb::ndim<1>>(stored.storage.data(), {stored.storage.size()});
       });
-  nb::class_<StoredStack>(module, "Stack")
-      .def(nb::init<Format, Size, Size, Size, Bytes>(), "format"_a, "count"_a, "outputs"_a, "inputs"_a,
-           "storage"_a.noconvert());
+  nb::class_<StoredStack>(module, "Stack").def(nb::init<std::vector<StoredParts>>());
   nb::class_<Routing>(module, "Routing").def(nb::init<Size, bool, bool, float, Size, Size, Size>());
   nb::class_<KvCache>(module, "KvCache")
       .def(nb::init<Size, Size, Size>())

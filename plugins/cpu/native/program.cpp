@@ -1,6 +1,7 @@
 #include "program.h"
 
 #include <algorithm>
+#include <bit>
 #include <limits>
 
 #include "require.h"
@@ -108,32 +109,42 @@ void Program::embed(Operand out, Size ids, StoredMatrix table) {
   });
 }
 
-void Program::linear(Operand out, Operand x, StoredMatrix stored, std::optional<Vector> bias,
+void Program::linear(Operand out, Operand x, StoredParts parts, std::optional<Vector> bias,
                      std::optional<NormWeights> norm, Activation activation, bool gated,
                      std::optional<Operand> residual) {
-  ops_.push_back([=](const Frame& frame) {
-    const Matrix& matrix = stored.matrix;
-    require(!gated || matrix.outputs % (2 * kStrip) == 0, "a gate must be whole strips");
-    require(!norm || norm_of(*norm).size == matrix.inputs, "a fused norm must span the inputs");
-    const Size count = frame.rows(x).count, width = matrix.outputs / (gated ? 2 : 1);
-    return Linear{
-        .out = frame.rows(out, count, width),
-        .x = frame.rows(x, count, matrix.inputs),
-        .residual = residual ? frame.rows(*residual, count, width) : Rows{},
-        .matrix = matrix,
-        .bias = bias_of(bias, matrix.outputs),
-        .norm = norm ? norm_of(*norm) : Norm{},
-        .activation = activation,
-        .gated = gated,
-    };
-  });
+  const Size outputs = count_outputs(parts), halves = gated ? 2 : 1;
+  require(!gated || (parts.size() == 1 && outputs % (2 * kStrip) == 0), "a gate must be whole strips of one matrix");
+  Size first = 0;
+  for (const StoredMatrix& stored : parts) {
+    ops_.push_back([=](const Frame& frame) {
+      const Matrix& matrix = stored.matrix;
+      require(!norm || norm_of(*norm).size == matrix.inputs, "a fused norm must span the inputs");
+      const Size count = frame.rows(x).count;
+      const auto own_columns = [&](Operand operand) {
+        const Rows all = frame.rows(operand, count, outputs / halves);
+        return Rows{count ? all.data + first : nullptr, count, matrix.outputs / halves, all.stride};
+      };
+      return Linear{
+          .out = own_columns(out),
+          .x = frame.rows(x, count, matrix.inputs),
+          .residual = residual ? own_columns(*residual) : Rows{},
+          .matrix = matrix,
+          .bias = bias ? bias_of(bias, outputs) + first : nullptr,
+          .norm = norm ? norm_of(*norm) : Norm{},
+          .activation = activation,
+          .gated = gated,
+      };
+    });
+    first += stored.matrix.outputs;
+  }
 }
 
-void Program::stacked_linear(Operand out, Operand x, StoredStack stack) {
+void Program::stacked_linear(Operand out, Operand x, SharedStack stored) {
   ops_.push_back([=](const Frame& frame) {
-    const Size count = frame.rows(x).count;
-    return StackedLinear{frame.rows(out, count, stack.count * stack.first.outputs),
-                         frame.rows(x, count, stack.count * stack.first.inputs), stack.first};
+    const Stack& stack = stored->stack;
+    const Size count = frame.rows(x).count, members = stack.members.size();
+    return StackedLinear{frame.rows(out, count, members * stack.outputs), frame.rows(x, count, members * stack.inputs),
+                         stack};
   });
 }
 
@@ -150,15 +161,16 @@ void Program::route(Operand out, Operand x, std::optional<Vector> bias, Routing 
   });
 }
 
-void Program::experts(Operand out, Operand x, Operand routing, StoredStack gate_up, StoredStack down,
+void Program::experts(Operand out, Operand x, Operand routing, SharedStack first, SharedStack second,
                       Activation activation) {
   ops_.push_back([=](const Frame& frame) {
-    require(gate_up.count == down.count && gate_up.first.outputs == 2 * down.first.inputs,
+    const Stack &gate_up = first->stack, &down = second->stack;
+    require(gate_up.members.size() == down.members.size() && gate_up.outputs == 2 * down.inputs,
             "the experts' two stacks do not fit each other");
-    require(gate_up.first.outputs * Size{sizeof(float)} <= Team::kSharedBytes / 2, "an expert is too wide");
+    require(gate_up.outputs * Size{sizeof(float)} <= Team::kSharedBytes / 2, "an expert is too wide");
     const Size count = frame.rows(x).count;
-    return Experts{frame.rows(out, count, down.first.outputs), frame.rows(x, count, gate_up.first.inputs),
-                   frame.rows(routing, count, down.count), gate_up.first, down.first, activation};
+    return Experts{frame.rows(out, count, down.outputs), frame.rows(x, count, gate_up.inputs),
+                   frame.rows(routing, count, down.members.size()), gate_up, down, activation};
   });
 }
 
@@ -315,9 +327,54 @@ void Program::run(Executor& executor, const std::vector<Buffer>& buffers,
 
 void pack(Executor& executor, const StoredMatrix& target, SourceBytes source, Element element) {
   const Matrix& matrix = target.matrix;
+  require(!matrix.coding, "a coded matrix is packed from codes");
   require(Size(source.size()) == matrix.outputs * matrix.inputs * element_bytes(element),
           "the weight has the wrong size");
   const Call call = Pack{matrix, reinterpret_cast<const std::byte*>(source.data()), element};
+  const nb::gil_scoped_release release;
+  executor.run({&call, 1});
+}
+
+void pack_codes(Executor& executor, const StoredMatrix& target, const std::vector<PlaneBytes>& planes,
+                BlockBytes scales, const std::array<std::optional<BlockBytes>, 4>& factors, std::uint8_t flip) {
+  require(target.matrix.coding, "the matrix is not coded");
+  const Coding& coding = *target.matrix.coding;
+  const auto blocks_of = [&](const BlockBytes& bytes) {
+    require(Size(bytes.shape(0)) == target.matrix.outputs && Size(bytes.shape(1)) == coding.columns / coding.block &&
+                (bytes.shape(2) == 1 || (bytes.shape(2) > 1 && bytes.stride(2) == 1)),
+            "a source needs adjacent bytes for each block of each output");
+    return SourceBlocks{bytes.data(), bytes.stride(0), bytes.stride(1), Size(bytes.shape(2))};
+  };
+  const auto factor_of = [&](const std::optional<BlockBytes>& bytes, bool is_wanted, bool is_float) {
+    require(bytes.has_value() == is_wanted, "the factors are not those of the coding");
+    if (!bytes) return SourceBlocks{};
+    const SourceBlocks blocks = blocks_of(*bytes);
+    require(is_float ? blocks.size == element_bytes(coding.element)
+                     : coding.block / group_of(coding.form) % blocks.size == 0,
+            "a factor has the wrong size");
+    return blocks;
+  };
+
+  std::vector<SourcePlane> sources;
+  int all_bits = 0;
+  for (const auto& [bytes, bits, span] : planes) {
+    const SourceBlocks blocks = blocks_of(bytes);
+    require(bits >= 1 && bits <= 8 && std::has_single_bit(unsigned(bits)) && blocks.size * 8 == coding.block * bits &&
+                span >= 1 && blocks.size % span == 0,
+            "a plane does not hold a block's codes");
+    require((all_bits += bits) <= bits_of(coding.form), "the codes have too many bits");
+    sources.push_back({blocks, bits, span});
+  }
+  const Call call = PackCodes{
+      .matrix = target.matrix,
+      .planes = sources,
+      .scales = factor_of(scales, true, true),
+      .offsets = factor_of(factors[0], coding.offsets, true),
+      .subscales = factor_of(factors[1], coding.subscales, false),
+      .zeros = factor_of(factors[2], coding.zeros, false),
+      .suboffsets = factor_of(factors[3], coding.suboffsets, false),
+      .flip = flip,
+  };
   const nb::gil_scoped_release release;
   executor.run({&call, 1});
 }

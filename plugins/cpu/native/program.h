@@ -20,6 +20,8 @@ using Operand = std::tuple<Size, Size, Size>;
 // The weight, the bias of a layer norm, and epsilon.
 using NormWeights = std::tuple<Vector, std::optional<Vector>, float>;
 
+using SharedStack = std::shared_ptr<const StoredStack>;
+
 class Frame;
 
 // Nothing is checked until `run`, which checks every op against the actual buffers before it
@@ -27,12 +29,12 @@ class Frame;
 class Program {
  public:
   void embed(Operand out, Size ids, StoredMatrix table);
-  void linear(Operand out, Operand x, StoredMatrix matrix, std::optional<Vector> bias,
+  void linear(Operand out, Operand x, StoredParts matrix, std::optional<Vector> bias,
               std::optional<NormWeights> norm, Activation activation, bool gated,
               std::optional<Operand> residual);
-  void stacked_linear(Operand out, Operand x, StoredStack stack);
+  void stacked_linear(Operand out, Operand x, SharedStack stack);
   void route(Operand out, Operand x, std::optional<Vector> bias, Routing rule);
-  void experts(Operand out, Operand x, Operand routing, StoredStack gate_up, StoredStack down,
+  void experts(Operand out, Operand x, Operand routing, SharedStack gate_up, SharedStack down,
                Activation activation);
   void normalize(Operand out, Operand x, NormWeights norm, Size groups);
   void rotary(Operand out, Operand x, Size positions, Table table, Size head_size);
@@ -61,5 +63,14 @@ using SourceBytes = nb::ndarray<const std::uint8_t, nb::ndim<1>, nb::c_contig, n
 
 // Fills the matrix from a row-major weight of the same shape.
 void pack(Executor& executor, const StoredMatrix& target, SourceBytes source, Element element);
+
+// [outputs][blocks][bytes]. Only the last axis need be contiguous.
+using BlockBytes = nb::ndarray<const std::uint8_t, nb::ndim<3>, nb::device::cpu>;
+// Its bytes, bits and span.
+using PlaneBytes = std::tuple<BlockBytes, int, Size>;
+
+// Fills a coded matrix from the fields of a `QuantizedMatrix`. `factors` are ordered as `Factors`.
+void pack_codes(Executor& executor, const StoredMatrix& target, const std::vector<PlaneBytes>& planes,
+                BlockBytes scales, const std::array<std::optional<BlockBytes>, 4>& factors, std::uint8_t flip);
 
 }  // namespace bedplate

@@ -1,6 +1,9 @@
 #include "storage.h"
 
 #include <algorithm>
+#include <bit>
+#include <tuple>
+#include <utility>
 
 #include "require.h"
 
@@ -26,6 +29,7 @@ std::byte* bytes_of(const Bytes& storage, Size size_bytes, Size alignment = alig
 
 Size matrix_bytes(Format format, Size outputs, Size inputs) {
   require_dimensions({outputs, inputs});
+  require(format != Format::coded, "a coded matrix needs its coding");
   return Matrix{format, outputs, inputs}.size_bytes();
 }
 
@@ -33,15 +37,65 @@ StoredMatrix::StoredMatrix(Format format, Size outputs, Size inputs, Bytes stora
     : matrix{format, outputs, inputs, bytes_of(storage, matrix_bytes(format, outputs, inputs))},
       storage(storage) {}
 
-Size stack_bytes(Format format, Size count, Size outputs, Size inputs) {
-  require_dimensions({count, outputs, inputs});
-  return count * Matrix{format, outputs, inputs}.stride_bytes();
+StoredCoding::StoredCoding(Form form, Size block, Size columns, Element element, int zero,
+                           std::array<std::uint8_t, 16> table, Factors factors, bool is_paired,
+                           std::vector<std::int32_t> places)
+    : positions(std::move(places)), coding{form, block, columns, element, zero, table, is_paired} {
+  require_dimensions({block, columns});
+  require(block % Coding::kStep == 0 && std::has_single_bit(std::uint64_t(block)) && columns % block == 0,
+          "a coded matrix needs whole blocks, each a power of two of steps");
+  require(std::ranges::all_of(positions, [&](Size at) { return at >= 0 && at < columns; }),
+          "a position is outside the matrix");
+  if (!positions.empty()) coding.positions = positions.data();
+
+  const Size float_bytes = kStrip * element_bytes(element), integer_bytes = kStrip * block / group_of(form);
+  Size end = float_bytes;
+  const auto place = [&](bool is_there, Size size) { return is_there ? std::exchange(end, end + size) : 0; };
+  coding.offsets = place(factors[0], float_bytes);
+  coding.subscales = place(factors[1], integer_bytes);
+  coding.zeros = place(factors[2], integer_bytes);
+  coding.suboffsets = place(factors[3], integer_bytes);
+  coding.codes = end;
+  coding.block_bytes = end + block / Coding::kStep * bits_of(form) * Coding::kLineBytes;
+  require(!is_paired || (form == Form::bits2 && coding.subscales), "only the subscales of 2 bits come in pairs");
+  require(form != Form::float8 || !coding.has_offsets(), "8-bit floats take no offsets");
 }
 
-StoredStack::StoredStack(Format format, Size count, Size outputs, Size inputs, Bytes storage)
-    : count(count),
-      first{format, outputs, inputs, bytes_of(storage, stack_bytes(format, count, outputs, inputs))},
-      storage(storage) {}
+StoredMatrix::StoredMatrix(std::shared_ptr<const StoredCoding> stored, Size outputs, Bytes storage)
+    : storage(storage), coding(std::move(stored)) {
+  const Size inputs = coding->positions.empty() ? coding->coding.columns : coding->positions.size();
+  require_dimensions({outputs, coding->coding.columns});
+  matrix = {Format::coded, outputs, inputs, nullptr, &coding->coding};
+  matrix.data = bytes_of(storage, matrix.size_bytes());
+}
+
+Size count_outputs(const StoredParts& parts) {
+  require(!parts.empty(), "a weight needs a part");
+  Size outputs = 0;
+  for (const StoredMatrix& part : parts) {
+    require(part.matrix.inputs == parts[0].matrix.inputs, "a weight's parts differ in their inputs");
+    outputs += part.matrix.outputs;
+  }
+  return outputs;
+}
+
+StoredStack::StoredStack(std::vector<StoredParts> members) : stored_(std::move(members)) {
+  require(!stored_.empty(), "a stack needs a member");
+  const Size outputs = count_outputs(stored_[0]), inputs = stored_[0][0].matrix.inputs;
+  const auto kind_of = [](const Matrix& part) {
+    return std::tuple(part.format, part.columns(), part.coding ? part.coding->form : Form{});
+  };
+  for (const StoredParts& member : stored_) {
+    require(count_outputs(member) == outputs && member[0].matrix.inputs == inputs, "a stack's members differ in shape");
+    for (const StoredMatrix& part : member) {
+      parts_.push_back(part.matrix);
+      if (std::ranges::find(kinds_, kind_of(part.matrix), kind_of) == kinds_.end()) kinds_.push_back(part.matrix);
+    }
+  }
+  const Matrix* first = parts_.data();
+  for (const StoredParts& member : stored_) members_.emplace_back(std::exchange(first, first + member.size()), member.size());
+  stack = {outputs, inputs, members_, kinds_};
+}
 
 Size kv_layer_bytes(KvKind kind, Element element, Size blocks, Size block_size, Size heads, Size head_size) {
   require_dimensions({blocks, block_size, heads, head_size});

@@ -17,21 +17,42 @@ using Bytes = nb::ndarray<std::uint8_t, nb::ndim<1>, nb::c_contig, nb::device::c
 
 Size matrix_bytes(Format format, Size outputs, Size inputs);
 
+// Which of a coding's optional factors a matrix has: offsets, subscales, zeros and suboffsets.
+using Factors = std::array<bool, 4>;
+
+struct StoredCoding {
+  StoredCoding(Form form, Size block, Size columns, Element element, int zero, std::array<std::uint8_t, 16> table,
+               Factors factors, bool is_paired, std::vector<std::int32_t> positions);
+  StoredCoding(const StoredCoding&) = delete;
+
+  const std::vector<std::int32_t> positions;
+  Coding coding;
+};
+
 struct StoredMatrix {
   StoredMatrix(Format format, Size outputs, Size inputs, Bytes storage);
+  StoredMatrix(std::shared_ptr<const StoredCoding> coding, Size outputs, Bytes storage);
 
   Matrix matrix;
   Bytes storage;
+  std::shared_ptr<const StoredCoding> coding;
 };
 
-Size stack_bytes(Format format, Size count, Size outputs, Size inputs);
+using StoredParts = std::vector<StoredMatrix>;
+
+// Returns their outputs in all. They must have the same inputs.
+Size count_outputs(const StoredParts& parts);
 
 struct StoredStack {
-  StoredStack(Format format, Size count, Size outputs, Size inputs, Bytes storage);
+  explicit StoredStack(std::vector<StoredParts> members);
+  StoredStack(const StoredStack&) = delete;
 
-  Size count;
-  Matrix first;
-  Bytes storage;
+  Stack stack;
+
+ private:
+  const std::vector<StoredParts> stored_;
+  std::vector<Matrix> parts_, kinds_;
+  std::vector<Parts> members_;
 };
 
 Size kv_layer_bytes(KvKind kind, Element element, Size blocks, Size block_size, Size heads, Size head_size);

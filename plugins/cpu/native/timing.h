@@ -21,8 +21,8 @@ inline std::string name_of(const Call& call) {
     return "linear " + std::to_string(linear->matrix.outputs) + "x" + std::to_string(linear->matrix.inputs);
   }
   static constexpr const char* kNames[] = {
-      "pack",     "embed",     "linear",   "stacked_linear", "route",    "experts", "normalize",  "rotary",
-      "store_kv", "attention", "convolve", "recur",          "activate", "add",     "select_rows"};
+      "pack",   "pack_codes", "embed",     "linear",   "stacked_linear", "route",    "experts", "normalize",
+      "rotary", "store_kv",   "attention", "convolve", "recur",          "activate", "add",     "select_rows"};
   static_assert(std::size(kNames) == std::variant_size_v<Call>);
   return kNames[call.index()];
 }

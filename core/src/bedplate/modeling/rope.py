@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 _ORIGINAL_LEN = "original_max_position_embeddings"
 
-_SCALINGS = ("default", "linear", "dynamic", "yarn", "llama3")
+_SCALINGS = ("default", "linear", "dynamic", "yarn", "llama3", "longrope")
 _SHARE = "partial_rotary_factor"
 
 
@@ -55,7 +55,7 @@ def read_rope(
         size=size,
         theta=theta_holder.number("rope_theta", 10000, above=1),
         scaling=scaling,
-        parameters=_read_parameters(rope, scaling, original_len, stated_len),
+        parameters=_read_parameters(rope, scaling, original_len, stated_len, size),
     )
     if scaling not in ("linear", "yarn"):
         return spec, stated_len
@@ -65,16 +65,23 @@ def read_rope(
 
 
 def _read_parameters(
-    rope: Fields, scaling: str, original_len: int, stated_len: int
+    rope: Fields, scaling: str, original_len: int, stated_len: int, size: int
 ) -> Mapping[str, Any]:
     if scaling == "default":
         return {}
-    factor = rope.number("factor", stated_len / original_len if scaling == "yarn" else None)
+    is_implied = scaling in ("yarn", "longrope")
+    factor = rope.number("factor", stated_len / original_len if is_implied else None)
     parameters = {"factor": factor, _ORIGINAL_LEN: original_len}
     if scaling == "llama3":
         low = rope.number("low_freq_factor")
         high = rope.number("high_freq_factor", above=low)
         return parameters | {"low_freq_factor": low, "high_freq_factor": high}
+    if scaling == "longrope":
+        growth = math.log(max(factor, 1)) / math.log(max(original_len, 2))
+        return parameters | {
+            "attention_factor": rope.number("attention_factor", math.sqrt(1 + growth)),
+            "factors": _read_pair_factors(rope, size // 2),
+        }
     if scaling == "yarn":
         return parameters | {
             "attention_factor": rope.number("attention_factor", _yarn_magnitude(rope, factor)),
@@ -83,6 +90,17 @@ def _read_parameters(
             "truncate": rope.flag("truncate", True),
         }
     return parameters
+
+
+def _read_pair_factors(rope: Fields, count: int) -> tuple[float, ...]:
+    """Return what each pair's frequency is divided by, which must not depend on the length."""
+    factors = rope.raw.get("long_factor")
+    if not factors or factors != rope.raw.get("short_factor"):
+        advice = "It has longrope only where short_factor and long_factor are the same."
+        raise rope.unsupported(rope.spelling("rope_type", "type"), advice)
+    if not isinstance(factors, list) or len(factors) != count:
+        raise rope.invalid("long_factor", f"must be a list of {count} numbers")
+    return tuple(rope.changed({"long_factor": each}).number("long_factor") for each in factors)
 
 
 def _yarn_magnitude(rope: Fields, factor: float) -> float:
@@ -128,6 +146,8 @@ def _frequencies(rope: RopeSpec, pairs: Tensor) -> Tensor:
             slowed_share = 1.0
         case "yarn":
             slowed_share = _yarn_share(rope, pairs)
+        case "longrope":
+            return plain / plain.new_tensor(rope.parameters["factors"])
         case "llama3":
             turns = plain * (rope.parameters[_ORIGINAL_LEN] / math.tau)
             low, high = rope.parameters["low_freq_factor"], rope.parameters["high_freq_factor"]

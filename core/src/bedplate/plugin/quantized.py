@@ -109,7 +109,9 @@ class QuantizedMatrix:
 
     def select_rows(self, rows: slice | Tensor) -> QuantizedMatrix:
         """Return the matrix of these outputs. A slice copies nothing."""
-        return self._changed(lambda x: x[rows], self.positions)
+        if isinstance(rows, slice):
+            return self._changed(lambda x: x[rows], self.positions)
+        return self._changed(lambda x: x.index_select(0, rows), self.positions)
 
     def select_columns(self, columns: Tensor) -> QuantizedMatrix:
         """Return the matrix of these inputs. It keeps every block that holds one of them."""

@@ -8,13 +8,20 @@
 
 namespace bedplate::BEDPLATE_LEVEL {
 
-inline Linear plain_linear(Rows out, Rows x, Matrix matrix) {
-  return {out, x, {}, matrix, nullptr, {}, Activation::none, false};
+// Calls visit(product, first output) for each part. Its product fills those columns of `out`.
+template <class Visit>
+void for_parts(Parts parts, Rows out, Rows x, Visit visit) {
+  Size first = 0;
+  for (const Matrix& part : parts) {
+    const Rows own{out.data + first, out.count, part.outputs, out.stride};
+    visit(Linear{own, x, {}, part, nullptr, {}, Activation::none, false}, first);
+    first += part.outputs;
+  }
 }
 
 // Does these strips of a linear layer on this thread alone.
 inline void run_alone(const Linear& call, Range strips, std::byte* memory) {
-  with_codec(call.matrix.format, [&]<class Codec>(Codec) {
+  with_codec_of(call.matrix, [&]<class Codec>(Codec) {
     const Range rows{0, call.out.count};
     const Size blocks = divide_up(rows.size(), kMostStagedRows);
     Scratch scratch(memory);
@@ -23,27 +30,32 @@ inline void run_alone(const Linear& call, Range strips, std::byte* memory) {
   });
 }
 
-// For any number of rows up to the call's. A lone row has a wider tile than a few have.
-inline Size linear_scratch_bytes(Linear call) {
-  Scratch many, one;
-  reserve(call, many);
-  call.out.count = 1;
-  reserve(call, one);
-  return std::max(many.used_bytes(), one.used_bytes());
+// For any member, and any number of rows up to these. A lone row has a wider tile than a few have.
+inline Size linear_scratch_bytes(const Stack& stack, Size rows) {
+  Size bytes = 0;
+  for (const Matrix& part : stack.kinds) {
+    for (const Size count : {rows, Size{1}}) {
+      Scratch scratch;
+      reserve(Linear{{.count = count}, {}, {}, part, nullptr, {}, Activation::none, false}, scratch);
+      bytes = std::max(bytes, scratch.used_bytes());
+    }
+  }
+  return bytes;
 }
 
-inline Linear part_of(const StackedLinear& call, Size index) {
-  const Matrix matrix = call.first.in_stack(index);
-  return plain_linear({call.out.data + index * matrix.outputs, call.out.count, matrix.outputs, call.out.stride},
-                      {call.x.data + index * matrix.inputs, call.x.count, matrix.inputs, call.x.stride}, matrix);
+inline void reserve(const StackedLinear& call, Scratch& scratch) {
+  scratch.take<std::byte>(linear_scratch_bytes(call.stack, call.out.count));
 }
-
-inline void reserve(const StackedLinear& call, Scratch& scratch) { reserve(part_of(call, 0), scratch); }
 
 inline void run(const StackedLinear& call, Thread& thread) {
   if (call.out.count == 0) return;
-  thread.claim_each(call.out.width / call.first.outputs, [&](Size index) {
-    run_alone(part_of(call, index), {0, call.first.strips()}, thread.scratch);
+  const Stack& stack = call.stack;
+  thread.claim_each(stack.members.size(), [&](Size index) {
+    const Rows out{call.out.data + index * stack.outputs, call.out.count, stack.outputs, call.out.stride};
+    const Rows x{call.x.data + index * stack.inputs, call.x.count, stack.inputs, call.x.stride};
+    for_parts(stack.members[index], out, x, [&](const Linear& part, Size) {
+      run_alone(part, {0, part.matrix.strips()}, thread.scratch);
+    });
   });
 }
 
@@ -136,13 +148,12 @@ class Mixer {
     outputs_ = {scratch.take<float>(rows * call.out.width), rows, call.out.width, call.out.width};
     const Size size = call.down.inputs;
     activated_ = {scratch.take<float>(rows * size), rows, size, size};
-    const Size bytes = std::max(linear_scratch_bytes(plain_linear(outputs_, inputs_, call.gate_up)),
-                                linear_scratch_bytes(plain_linear(outputs_, inputs_, call.down)));
+    const Size bytes = std::max(linear_scratch_bytes(call.gate_up, rows), linear_scratch_bytes(call.down, rows));
     memory_ = scratch.take<std::byte>(bytes);
   }
 
   void run(Thread& thread) {
-    const Range strips = thread.share(call_.down.strips());
+    const Range strips = thread.share(divide_up(call_.down.outputs, kStrip));
     columns_ = {std::min(call_.out.width, strips.begin * kStrip), std::min(call_.out.width, strips.end * kStrip)};
     for (Size row = 0; row < call_.out.count; ++row) std::fill_n(call_.out[row] + columns_.begin, columns_.size(), 0.f);
     for (Size expert = 0; expert < call_.routing.width; ++expert) {
@@ -166,20 +177,25 @@ class Mixer {
     for (Size i = 0; i < count; ++i) std::copy_n(call_.x[tokens_[i]], inputs_.width, inputs_[i]);
     const Size size = call_.down.inputs;
     auto* const shared = reinterpret_cast<float*>(thread.shared() + turns_++ % 2 * kHalfBytes);
-    // Where a gate is whole strips, the product applies it.
-    const bool is_fused = size % kStrip == 0;
+    // Where a gate is whole strips of one matrix, the product applies it.
+    const bool is_fused = size % kStrip == 0 && call_.gate_up.members[expert].size() == 1;
     const Size width = is_fused ? size : 2 * size;
     Rows inner{shared, count, width, width};
-    Linear first = plain_linear(inner, inputs_, call_.gate_up.in_stack(expert));
-    if (is_fused) first.activation = call_.activation, first.gated = true;
-    run_alone(first, thread.share(divide_up(width, kStrip)), memory_);
+    for_parts(call_.gate_up.members[expert], inner, inputs_, [&](Linear part, Size) {
+      if (is_fused) part.out = inner, part.activation = call_.activation, part.gated = true;
+      run_alone(part, thread.share(divide_up(part.out.width, kStrip)), memory_);
+    });
     thread.wait_for_all();
     if (!is_fused) {
       const Activate gating{activated_, inner, {shared + size, count, size, width}, call_.activation};
       for (Size i = 0; i < count; ++i) run_row(gating, i);
       inner = activated_;
     }
-    run_alone(plain_linear(outputs_, inner, call_.down.in_stack(expert)), thread.share(call_.down.strips()), memory_);
+    for_parts(call_.down.members[expert], outputs_, inner, [&](const Linear& part, Size first) {
+      const auto within = [&](Size column) { return std::clamp<Size>(column - first, 0, part.out.width); };
+      const Range own{within(columns_.begin), within(columns_.end)};
+      if (own.size()) run_alone(part, {own.begin / kStrip, divide_up(own.end, kStrip)}, memory_);
+    });
     for (Size i = 0; i < count; ++i) {
       float* const out = call_.out[tokens_[i]] + columns_.begin;
       const float* const added = outputs_[i] + columns_.begin;

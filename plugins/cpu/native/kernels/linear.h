@@ -2,6 +2,7 @@
 #pragma once
 
 #include "../team.h"
+#include "coded_product.h"
 #include "product.h"
 
 namespace bedplate::BEDPLATE_LEVEL {
@@ -26,14 +27,11 @@ constexpr Size streaming_prefetch_bytes(Size rows) {
 template <class Codec>
 class LinearBlock {
   using Input = typename Codec::Input;
-  using Unit = typename Codec::Unit;
-  static constexpr Size kLineBytes = kStrip * sizeof(Unit), kStepBytes = Codec::kUnits * kLineBytes;
-  static constexpr Size kSegmentSteps = kSegment / Codec::kDepth;
 
  public:
   LinearBlock(const Linear& call, Scratch& scratch)
       : call_(call),
-        steps_(divide_up(call.matrix.inputs, Codec::kDepth)),
+        steps_(divide_up(call.matrix.columns(), Codec::kDepth)),
         // The extra line keeps rows of a round size from sharing a set of the cache.
         input_stride_(round_up(steps_ * Codec::kParts, kStrip) + kStrip) {
     const Size rows = std::min(call.out.count, kMostStagedRows);
@@ -41,6 +39,10 @@ class LinearBlock {
     inputs_ = scratch.take<Input>(rows * input_stride_);
     row_scales_ = scratch.take<float>(rows);
     sums_ = scratch.take<float>(rows * streams_for(rows) * kStrip);
+    if constexpr (IsCoded<Codec>) {
+      placed_ = scratch.take<float>(call.matrix.columns());
+      panel_ = scratch.take<Floats>(kPanelVectors);
+    }
   }
 
   // Has each thread stage its share of the rows for all, if there is room.
@@ -94,9 +96,22 @@ class LinearBlock {
         x = normed_;
       }
       Input* inputs = inputs_ + r * input_stride_;
-      inputs[steps_ * Codec::kParts - 1] = Input{};  // an odd size leaves half a step
-      row_scales_[r] = Codec::stage(x, call_.matrix.inputs, inputs);
+      if constexpr (IsCoded<Codec>) {
+        Codec::stage(in_stored_order(x), *call_.matrix.coding, inputs);
+        row_scales_[r] = 1;
+      } else {
+        inputs[steps_ * Codec::kParts - 1] = Input{};  // an odd size leaves half a step
+        row_scales_[r] = Codec::stage(x, call_.matrix.inputs, inputs);
+      }
     }
+  }
+
+  const float* in_stored_order(const float* x) {
+    const Coding& coding = *call_.matrix.coding;
+    if (!coding.positions) return x;
+    std::fill_n(placed_, coding.columns, 0.f);
+    for (Size i = 0; i < call_.matrix.inputs; ++i) placed_[coding.positions[i]] = x[i];
+    return placed_;
   }
 
   // `finish` goes down a column, which the processor would not foresee.
@@ -109,7 +124,21 @@ class LinearBlock {
     }
   }
 
-  void sum_products(Range rows, const Size* sources, Size count) {
+  void sum_products(Range rows, const Size* sources, Size count)
+    requires IsCoded<Codec>
+  {
+    const std::byte* strips[kMostStreams];
+    for (Size i = 0; i < count; ++i) strips[i] = call_.matrix.strip(sources[i]);
+    prefetch_outputs(rows, sources, count);
+    multiply_coded({*call_.matrix.coding, inputs_, rows.size(), input_stride_, strips, count, sums_, panel_});
+  }
+
+  void sum_products(Range rows, const Size* sources, Size count)
+    requires(!IsCoded<Codec>)
+  {
+    using Unit = typename Codec::Unit;
+    constexpr Size kLineBytes = kStrip * sizeof(Unit), kStepBytes = Codec::kUnits * kLineBytes;
+    constexpr Size kSegmentSteps = kSegment / Codec::kDepth;
     const Size passes = divide_up(rows.size(), kTileRows);
     // With several passes over a segment, each fetches its share of the next one.
     const Size lead_bytes =
@@ -159,7 +188,7 @@ class LinearBlock {
     Floats scales[2], biases[2];
     UNROLLED for (int half = 0; half < 2; ++half) {
       const Size strip = sources[gated ? half : 0];
-      scales[half] = load(call_.matrix.scales(strip) + lane);
+      scales[half] = IsCoded<Codec> ? splat(1.f) : load(call_.matrix.scales(strip) + lane);
       biases[half] = call_.bias ? load(call_.bias + strip * kStrip + lane, count) : Floats{};
     }
     const Size first = sources[0] * kStrip + lane;
@@ -179,12 +208,14 @@ class LinearBlock {
   Input* inputs_;
   float* row_scales_;
   float* sums_;
+  float* placed_ = nullptr;
+  Floats* panel_ = nullptr;
   Input* all_inputs_ = nullptr;
   float* all_row_scales_ = nullptr;
 };
 
 inline void reserve(const Linear& call, Scratch& scratch) {
-  with_codec(call.matrix.format, [&]<class Codec>(Codec) { LinearBlock<Codec>(call, scratch); });
+  with_codec_of(call.matrix, [&]<class Codec>(Codec) { LinearBlock<Codec>(call, scratch); });
 }
 
 inline void run(const Linear& call, Thread& thread) {
@@ -195,7 +226,7 @@ inline void run(const Linear& call, Thread& thread) {
   const Size row_blocks = row_groups * divide_up(rows.size(), row_groups * kMostStagedRows);
   const Size strip_blocks = thread.count / row_groups;
 
-  with_codec(call.matrix.format, [&]<class Codec>(Codec) {
+  with_codec_of(call.matrix, [&]<class Codec>(Codec) {
     Scratch scratch(thread.scratch);
     LinearBlock<Codec> block(call, scratch);
     if (strip_blocks > 1 && rows.size() >= kFewestRowsToStageTogether) block.stage_together(thread);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "../team.h"
+#include "coded_packing.h"
 #include "input_scales.h"
 #include "quantised.h"
 
@@ -64,8 +65,14 @@ void with_row(const Matrix& matrix, Scratch& scratch, Visit visit) {
   with_codec(matrix.format, [&]<class Codec>(Codec) { visit(MatrixRow<Codec>(matrix, scratch)); });
 }
 
+template <class Visit>
+void with_row_to_read(const Matrix& matrix, Scratch& scratch, Visit visit) {
+  if (matrix.coding) visit(CodedRow(matrix, scratch));
+  else with_row(matrix, scratch, visit);
+}
+
 inline void reserve(const Pack& call, Scratch& scratch) { with_row(call.matrix, scratch, [](auto) {}); }
-inline void reserve(const Embed& call, Scratch& scratch) { with_row(call.table, scratch, [](auto) {}); }
+inline void reserve(const Embed& call, Scratch& scratch) { with_row_to_read(call.table, scratch, [](auto) {}); }
 
 inline void run(const Pack& call, Thread& thread) {
   const Matrix& matrix = call.matrix;
@@ -89,7 +96,7 @@ inline void run(const Pack& call, Thread& thread) {
 inline void run(const Embed& call, Thread& thread) {
   const Range rows = thread.share(call.out.count);
   Scratch scratch(thread.scratch);
-  with_row(call.table, scratch, [&](auto row) {
+  with_row_to_read(call.table, scratch, [&](auto row) {
     for (Size r = rows.begin; r < rows.end; ++r) row.unpack(call.ids[r], call.out[r]);
   });
 }

@@ -60,14 +60,15 @@ ALWAYS_INLINE Floats lengths_of_shares(const Floats* x, int count) {
   return square_root(squares);
 }
 
-// What the two formats share. `Self::span` says how large a group's unit must be.
-template <class Self, int GroupSize, int Offset>
+// What the two formats share. `Self::span` says how large a group's unit must be. A staged group
+// ends in `Spare` words, which are left for `Self`.
+template <class Self, int GroupSize, int Offset, int Spare = 0>
 struct Grouped {
   using Unit = std::uint32_t;
   using Input = std::uint32_t;
   static constexpr int kDepth = kQuantBlock, kGroups = kQuantBlock / GroupSize;
   static constexpr int kWords = GroupSize / 4, kGroupVectors = GroupSize / kLanes;
-  static constexpr int kParts = kGroups * (kWords + 2);
+  static constexpr int kStride = kWords + 2 + Spare, kParts = kGroups * kStride;
 
   // In several short loops, since a processor cannot overlap the turns of one long one.
   static float stage(const float* x, Size size, Input* inputs) {
@@ -86,8 +87,8 @@ struct Grouped {
       // Integers cannot carry a NaN, so the scale does.
       float scales[kBlocks * kGroups];
       for (Size i = 0; i < groups; ++i) scales[i] = largest_of(larger(spans[i], splat(kLeastScale)));
-      for (Size i = 0; i < groups; ++i) round_group(values + i * kGroupVectors, scales[i], inputs + i * (kWords + 2));
-      for (Size i = 0; i < groups; ++i, inputs += kWords + 2) inputs[kWords] = first_sum(inputs);
+      for (Size i = 0; i < groups; ++i) round_group(values + i * kGroupVectors, scales[i], inputs + i * kStride);
+      for (Size i = 0; i < groups; ++i, inputs += kStride) inputs[kWords] = first_sum(inputs);
     }
     return 1;
   }
@@ -270,6 +271,7 @@ void with_codec(Format format, Visit visit) {
     case Format::int16: return visit(Int16Pairs{});
     case Format::int8: return visit(Int8{});
     case Format::int4: return visit(Int4{});
+    case Format::coded: return;  // it has a codec for each form
   }
 }
 

@@ -82,6 +82,12 @@ ALWAYS_INLINE void for_vectors(Size size, Visit visit) {
   if (start < size) visit(start, size - start);
 }
 
+#if defined(INTRINSIC) || defined(__FP_FAST_FMAF) || defined(__aarch64__)
+constexpr bool kHasFusedMultiplyAdd = true;
+#else
+constexpr bool kHasFusedMultiplyAdd = false;
+#endif
+
 // The compiler may not fuse on its own, since it could choose differently for each tile shape.
 ALWAYS_INLINE Floats multiply_add(Floats a, Floats b, Floats addend) {
 #if defined(INTRINSIC)
@@ -142,6 +148,54 @@ ALWAYS_INLINE QuadSums dot_quads(Words a, Words b, QuadSums sums) {
 
 ALWAYS_INLINE Ints total_of(QuadSums sums) {
   return Ints(kHasNarrowSums ? dot_pairs(Words(sums), splat(0x00010001u), Words{}) : Words(sums));
+}
+
+// As `dot_quads`, for any bytes in `a`, and always into an int32. With narrow sums, each of those
+// counts as 128 less, and no byte of `b` may be -128.
+ALWAYS_INLINE Words dot_wide_quads(Words a, Words b, Words sums) {
+#if defined(INTRINSIC) && !defined(__AVX512VNNI__) && !defined(__AVXVNNI__)
+  const auto centred = NativeInts(a ^ 0x80808080);
+#ifdef __AVX512F__
+  const auto with_signs = _mm512_mask_sub_epi8(NativeInts(b), _mm512_movepi8_mask(centred), NativeInts{}, NativeInts(b));
+#else
+  const auto with_signs = _mm256_sign_epi8(NativeInts(b), centred);
+#endif
+  sums = dot_pairs(Words(INTRINSIC(maddubs_epi16)(INTRINSIC(abs_epi8)(centred), with_signs)), splat(0x00010001u), sums);
+  asm("" : "+v"(sums));  // as in `dot_quads`
+  return sums;
+#else
+  return dot_quads(a, b, sums);
+#endif
+}
+
+// Sixteen bytes, in the form that `look_up_bytes` takes.
+ALWAYS_INLINE Words repeat_table(const std::array<std::uint8_t, 16>& table) {
+  const auto words = std::bit_cast<std::array<std::uint32_t, 4>>(table);
+  Words repeated;
+  UNROLLED for (int i = 0; i < kLanes; ++i) repeated[i] = words[i % 4];
+  return repeated;
+}
+
+// Replaces each byte, which is below 16, by that entry of the table.
+ALWAYS_INLINE Words look_up_bytes(Words table, Words indices) {
+#ifdef INTRINSIC
+  return Words(INTRINSIC(shuffle_epi8)(NativeInts(table), NativeInts(indices)));
+#else
+  const auto entries = std::bit_cast<std::array<std::uint8_t, 16>>(table);
+  auto bytes = std::bit_cast<std::array<std::uint8_t, 16>>(indices);
+  for (std::uint8_t& byte : bytes) byte = entries[byte];
+  return std::bit_cast<Words>(bytes);
+#endif
+}
+
+ALWAYS_INLINE Ints load_signed_bytes(const void* source) {
+#if defined(__AVX512F__)
+  return Ints(_mm512_cvtepi8_epi32(_mm_loadu_si128(static_cast<const __m128i*>(source))));
+#elif defined(__AVX2__)
+  return Ints(_mm256_cvtepi8_epi32(_mm_loadu_si64(source)));
+#else
+  return Ints(__builtin_convertvector(read<Bytes>(source), Words) << 24) >> 24;
+#endif
 }
 
 // Both return `a` if it is NaN.

@@ -70,14 +70,14 @@ class KernelOps(Ops, ABC):
         width = table.spec.shape[1]
         if table.spec.role == "inflow":
             return self._in_torch(partial(_read_rows, table.data), width, indices={"ids": ids})
-        return self.call(Call("embed", width, {}, {"ids": ids}, {"table": table.data}))
+        return self.call(Call("embed", width, {}, {"ids": ids}, {"table": table.data.parts[0]}))
 
     def embed_share(self, ids: Any, table: Weight, first_id: int) -> Any:
         look_up = partial(Ops.embed_share, self.eager, table=table, first_id=first_id)
         return self._in_torch(look_up, table.spec.shape[1], indices={"ids": ids})
 
     def linear(self, x: Any, weight: Weight, bias: Weight | None = None) -> Any:
-        constants = {"matrix": weight.data, "bias": None if bias is None else bias.data}
+        constants = {"matrix": weight.data.native, "bias": None if bias is None else bias.data}
         return self.call(Call("linear", weight.spec.shape[0], {"x": x}, constants=constants))
 
     def stacked_linear(self, x: Any, stack: Weight) -> Any:

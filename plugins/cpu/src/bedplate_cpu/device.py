@@ -21,6 +21,7 @@ from bedplate.plugin import (
     MemoryReading,
     Placement,
     Profiler,
+    QuantizedWeight,
 )
 from bedplate_cpu import _native
 from bedplate_cpu.cache import LAYOUT
@@ -39,6 +40,7 @@ class CpuDevice(Device):
             dtypes=tuple(name for name in DTYPE_BYTES if name not in self._architecture.refusals),
             kv_cache_dtypes=(*DTYPE_BYTES, "fp8"),
             quantizations=("int8", "int4"),
+            schemes=(QuantizedWeight.SCHEME,),
             layers=(
                 AttentionSpec,
                 LatentAttentionSpec,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -31,7 +32,10 @@ class CpuOps(KernelOps):
         self._torch_ops: set[str] = set()
 
     def describe(self) -> Mapping[str, str]:
-        facts = {"kernels": self._level, "weights": describe_formats(self._packer.formats)}
+        weights = describe_formats(self._packer.formats)
+        if self._packer.has_published:
+            weights = f"packed as published; any others {weights}"
+        facts = {"kernels": self._level, "weights": weights}
         if self._torch_ops:
             facts["fallback to torch"] = ", ".join(sorted(self._torch_ops))
         return facts
@@ -40,15 +44,14 @@ class CpuOps(KernelOps):
         return self._packer.pack(spec, tensor)
 
     def unpack(self, weight: Weight) -> Tensor:
-        def read(matrix: _native.Matrix) -> Tensor:
-            outputs, inputs = weight.spec.shape[-2:]
-            ids = {"ids": torch.arange(outputs)}
-            return self.call(Call("embed", inputs, {}, ids, {"table": matrix}))
-
-        return self._packer.unpack(weight, read)
+        return self._packer.unpack(weight, partial(self._read, weight.spec))
 
     def export(self, weight: Weight) -> PortableWeight:
-        return self._packer.export(weight, self.unpack)
+        return self._packer.export(weight, partial(self._read, weight.spec))
+
+    def _read(self, spec: WeightSpec, matrix: _native.Matrix) -> Tensor:
+        ids = {"ids": torch.arange(matrix.outputs)}
+        return self.call(Call("embed", spec.shape[-1], {}, ids, {"table": matrix}))
 
     def adopt(self, spec: WeightSpec, portable: PortableWeight) -> Any:
         return self._packer.adopt(spec, portable)

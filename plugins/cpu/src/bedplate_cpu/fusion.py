@@ -39,8 +39,13 @@ def _norm_into_linear(norm: Call[Value], linear: Call[Value], _: str) -> Call[Va
 
 
 def _activation_into_linear(linear: Call[Value], after: Call[Value], _: str) -> Call[Value] | None:
-    cuts_a_strip = after.constants["gated"] and after.width % _native.STRIP
-    if cuts_a_strip or "activation" in linear.constants or "residual" in linear.inputs:
+    # A gate and what it multiplies must be whole strips of one matrix.
+    is_uneven = after.width % _native.STRIP or len(linear.constants["matrix"]) > 1
+    if (
+        (after.constants["gated"] and is_uneven)
+        or "activation" in linear.constants
+        or "residual" in linear.inputs
+    ):
         return None
     constants = {**linear.constants, **after.constants}
     return Call("linear", after.width, linear.inputs, constants=constants)

@@ -2,16 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from bedplate.plugin import Config, PortableWeight, Weight, WeightSpec
+from bedplate.plugin import (
+    Config,
+    PortableWeight,
+    QuantizedMatrix,
+    QuantizedWeight,
+    Weight,
+    WeightSpec,
+)
 from bedplate_cpu import _native
+from bedplate_cpu._native import STRIP, Format
+from bedplate_cpu.codings import Coding, choose_coding
 from bedplate_cpu.device import CpuDevice
 from bedplate_cpu.formats import choose_formats
+from bedplate_cpu.options import CpuOptions
 from bedplate_cpu.pages import Slabs
 from bedplate_cpu.portable import (
     SCHEMES,
@@ -20,91 +30,189 @@ from bedplate_cpu.portable import (
     import_matrix,
 )
 
+_Source = QuantizedMatrix | Tensor
+_Layout = Coding | Format
+_Reader = Callable[[_native.Matrix], Tensor]
 
-class Stack(NamedTuple):
-    native: _native.Stack
-    matrices: Sequence[_native.Matrix]
-    """They share its storage."""
+
+class Packed(NamedTuple):
+    """The data of a weight that is a matrix, or a stack of them."""
+
+    native: Sequence[_native.Matrix] | _native.Stack
+    """As the kernels take it."""
+    parts: Sequence[_native.Matrix]
+    """One under another. A matrix has several only if it was published in several types."""
+    published: Sequence[_Layout] = ()
+    """Each part's layout, if the weight has the values that it was published with."""
 
 
 class Packer:
     def __init__(self, config: Config, device: CpuDevice) -> None:
         self.formats = choose_formats(config, device.level)
+        self.has_published = False
+        """Whether any weight has been kept as it was published."""
         self._dtype = config.dtype
+        self._wants_int16 = config.options(CpuOptions).arithmetic == "int16"
         self._executor = device.executor
         self._slabs = Slabs(device)
 
     def pack(self, spec: WeightSpec, tensor: Tensor) -> Any:
-        dtype = self._dtype_of(spec)
-        tensor = tensor.to(getattr(torch, dtype))
         if spec.role not in self.formats:
             return tensor.float().contiguous().numpy().copy()
-        data = self._allocate(spec)
-        for matrix, values in zip(
-            _matrices(data), tensor.reshape(-1, *spec.shape[-2:]), strict=True
-        ):
-            source = values.reshape(-1).view(torch.uint8).numpy()
-            self._executor.pack(matrix, source, _native.Element[dtype])
-        return data
+        packed = self._allocate(spec)
+        matrices = tensor.to(self._dtype_of(spec)).reshape(-1, *spec.shape[-2:])
+        for matrix, values in zip(packed.parts, matrices, strict=True):
+            self._fill(matrix, values)
+        return packed
 
-    def unpack(self, weight: Weight, read: Callable[[_native.Matrix], Tensor]) -> Tensor:
+    def unpack(self, weight: Weight, read: _Reader) -> Tensor:
         if weight.spec.role not in self.formats:
             return torch.from_numpy(weight.data.copy())
-        return _joined(weight.spec, [read(matrix) for matrix in _matrices(weight.data)])
+        parts = [read(part) for part in weight.data.parts]
+        return (parts[0] if len(parts) == 1 else torch.cat(parts)).view(weight.spec.shape)
 
-    def export(self, weight: Weight, unpack: Callable[[Weight], Tensor]) -> PortableWeight:
+    def export(self, weight: Weight, read: _Reader) -> PortableWeight:
         spec, stored = weight.spec, self.formats.get(weight.spec.role)
+        if stored is not None and weight.data.published:
+            pairs = zip(weight.data.parts, weight.data.published, strict=True)
+            return QuantizedWeight([_export_part(*pair, read) for pair in pairs]).to_portable()
         if stored not in SCHEMES:
-            values = unpack(weight).to(getattr(torch, self._dtype_of(spec)))
-            return PortableWeight(scheme="plain", tensors={"weight": values})
+            values = self.unpack(weight, read)
+            narrowed = values.to(self._dtype_of(spec))
+            # A vector keeps the digits that its checkpoint had.
+            is_exact = stored is not None or torch.equal(narrowed.float(), values)
+            return PortableWeight(
+                scheme="plain", tensors={"weight": narrowed if is_exact else values}
+            )
         parts = [
             export_matrix(stored, matrix.storage, *spec.shape[-2:]).tensors
-            for matrix in _matrices(weight.data)
+            for matrix in weight.data.parts
         ]
         tensors = {name: _joined(spec, [part[name] for part in parts]) for name in parts[0]}
         return PortableWeight(scheme=SCHEMES[stored], tensors=tensors)
 
-    def adopt(self, spec: WeightSpec, portable: PortableWeight) -> _native.Matrix | Stack | None:
+    def adopt(self, spec: WeightSpec, portable: PortableWeight) -> Packed | None:
         stored = self.formats.get(spec.role)
+        if portable.scheme == QuantizedWeight.SCHEME and stored is not None and not spec.is_float32:
+            return self._keep(spec, QuantizedWeight.from_portable(portable, spec.shape))
         if stored not in SCHEMES:
             return None
         if portable.scheme not in (SCHEMES[stored], SCHEMES_WITHOUT_INPUT_SCALES.get(stored)):
             return None
         values = portable.tensors.get("weight")
-        if stored is _native.Format.int16 and (values is None or values.dtype != torch.int16):
+        if stored is Format.int16 and (values is None or values.dtype != torch.int16):
             return None
-        data = self._allocate(spec)
-        for matrix, part in zip(_matrices(data), _parts(spec, portable), strict=True):
+        packed = self._allocate(spec)
+        for matrix, part in zip(packed.parts, _members(spec, portable), strict=True):
             import_matrix(part, stored, matrix.storage, *spec.shape[-2:])
-        return data
+        return packed
 
-    def _dtype_of(self, spec: WeightSpec) -> str:
-        return "float32" if spec.is_float32 else self._dtype
+    def _dtype_of(self, spec: WeightSpec) -> torch.dtype:
+        dtype: torch.dtype = torch.float32 if spec.is_float32 else getattr(torch, self._dtype)
+        return dtype
 
-    def _allocate(self, spec: WeightSpec) -> _native.Matrix | Stack:
+    def _allocate(self, spec: WeightSpec) -> Packed:
         stored, (*counts, outputs, inputs) = self.formats[spec.role], spec.shape
         size = _native.matrix_bytes(stored, outputs, inputs)
-        if not counts:
-            return _native.Matrix(stored, outputs, inputs, self._slabs.take(size))
-        storage = self._slabs.take(_native.stack_bytes(stored, counts[0], outputs, inputs))
-        return Stack(
-            _native.Stack(stored, counts[0], outputs, inputs, storage),
-            [
-                _native.Matrix(stored, outputs, inputs, part[:size])
-                for part in storage.reshape(counts[0], -1)
-            ],
-        )
+        members = [
+            [_native.Matrix(stored, outputs, inputs, self._slabs.take(size))]
+            for _ in range(counts[0] if counts else 1)
+        ]
+        return _packed(spec, members)
+
+    def _fill(self, matrix: _native.Matrix, values: Tensor) -> None:
+        element = _native.Element[str(values.dtype).removeprefix("torch.")]
+        self._executor.pack(matrix, values.reshape(-1).view(torch.uint8).numpy(), element)
+
+    def _keep(self, spec: WeightSpec, weight: QuantizedWeight) -> Packed | None:
+        """Pack a published weight without rounding it. Return None if some part has no form."""
+        if weight.is_plain and self._wants_int16:
+            return None
+        parts = [
+            (part, layout) for part in weight.parts if (layout := _layout_of(part)) is not None
+        ]
+        # An embedding is looked up in one matrix.
+        is_table = spec.role in ("embedding", "head")
+        members = [_runs(member) for member in _cut(parts, spec.shape[-2])]
+        if len(parts) < len(weight.parts) or (is_table and len(members[0]) > 1):
+            return None
+        self.has_published = True
+        matrices = [[self._pack_run(*run) for run in member] for member in members]
+        return _packed(spec, matrices, [layout for member in members for _, layout in member])
+
+    def _pack_run(self, sources: Sequence[Any], layout: _Layout) -> _native.Matrix:
+        """Return one matrix of sources that have this layout. All but the last are whole strips."""
+        outputs, inputs = sum(source.shape[0] for source in sources), sources[0].shape[1]
+        if isinstance(layout, Coding):
+            strip_bytes = layout.native.strip_bytes
+        else:
+            strip_bytes = _native.matrix_bytes(layout, STRIP, inputs)
+        rest = storage = self._slabs.take(-(-outputs // STRIP) * strip_bytes)
+        for source in sources:
+            size = -(-source.shape[0] // STRIP) * strip_bytes
+            own, rest = rest[:size], rest[size:]
+            if isinstance(layout, Coding):
+                layout.pack(self._executor, source, own)
+            else:
+                self._fill(_native.Matrix(layout, len(source), inputs, own), source)
+        if isinstance(layout, Coding):
+            return _native.Matrix(layout.native, outputs, storage)
+        return _native.Matrix(layout, outputs, inputs, storage)
 
 
-def _matrices(data: _native.Matrix | Stack) -> Sequence[_native.Matrix]:
-    return data.matrices if isinstance(data, Stack) else [data]
+def _packed(
+    spec: WeightSpec, members: Sequence[Sequence[_native.Matrix]], published: Sequence[_Layout] = ()
+) -> Packed:
+    native = _native.Stack(members) if spec.role == "stack" else members[0]
+    return Packed(native, [part for member in members for part in member], published)
+
+
+def _layout_of(part: _Source) -> _Layout | None:
+    if isinstance(part, QuantizedMatrix):
+        return choose_coding(part)
+    return Format[str(part.dtype).removeprefix("torch.")]
+
+
+def _cut(
+    parts: Sequence[tuple[_Source, _Layout]], outputs: int
+) -> Iterator[list[tuple[_Source, _Layout]]]:
+    """Yield the parts of each matrix of a stack, whose matrices have this many outputs."""
+    member: list[tuple[_Source, _Layout]] = []
+    missing = outputs
+    for part, layout in parts:
+        start, size = 0, part.shape[0]
+        while start < size:
+            rows = slice(start, min(size, start + missing))
+            piece = part.select_rows(rows) if isinstance(part, QuantizedMatrix) else part[rows]
+            member.append((piece, layout))
+            start, missing = rows.stop, missing - piece.shape[0]
+            if not missing:
+                yield member
+                member, missing = [], outputs
+
+
+def _runs(parts: Sequence[tuple[_Source, _Layout]]) -> list[tuple[list[_Source], _Layout]]:
+    """Group the neighbours that can be one matrix, which is one product and can apply a gate."""
+    runs: list[tuple[list[_Source], _Layout]] = []
+    for part, layout in parts:
+        if runs and runs[-1][1] == layout and runs[-1][0][-1].shape[0] % STRIP == 0:
+            runs[-1][0].append(part)
+        else:
+            runs.append(([part], layout))
+    return runs
+
+
+def _export_part(matrix: _native.Matrix, layout: _Layout, read: _Reader) -> _Source:
+    if isinstance(layout, Coding):
+        return layout.export(matrix.storage, matrix.outputs)
+    return read(matrix).to(getattr(torch, layout.name))
 
 
 def _joined(spec: WeightSpec, parts: list[Tensor]) -> Tensor:
     return torch.stack(parts) if spec.role == "stack" else parts[0]
 
 
-def _parts(spec: WeightSpec, portable: PortableWeight) -> list[PortableWeight]:
+def _members(spec: WeightSpec, portable: PortableWeight) -> list[PortableWeight]:
     """In a stack, each of a scheme's tensors has one more axis."""
     if spec.role != "stack":
         return [portable]

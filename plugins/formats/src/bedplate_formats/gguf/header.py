@@ -16,6 +16,7 @@ from typing import Any
 from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValueType
 
 from bedplate.plugin import ModelError, UnsupportedError
+from bedplate_formats.gguf.choice import MAGIC
 
 # The largest vocabularies take a seventh of the first and a third of the second.
 MOST_HEADER_BYTES = 128 << 20
@@ -23,7 +24,6 @@ MOST_VALUES = 1 << 22
 MOST_ENTRIES = 1 << 16
 """Of the metadata, and of the list of tensors."""
 
-_MAGIC = b"GGUF"
 _VERSIONS = (2, 3)
 _MOST_AXES = 4
 _LENGTH = struct.Struct("<Q")
@@ -66,8 +66,10 @@ class Header:
 def read_header(path: Path) -> Header:
     """Return the header. Raise `ModelError` if it is damaged, or a tensor lies outside the file."""
     try:
+        if not path.is_file():
+            raise ModelError(f"{path} is missing, or is no plain file. Copy or download it again.")
         with path.open("rb") as file:
-            if file.read(len(_MAGIC)) != _MAGIC:
+            if file.read(len(MAGIC)) != MAGIC:
                 raise damaged(path, "it does not start as a GGUF file does")
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
                 return _Parser(path, content).parse()
@@ -85,7 +87,7 @@ def damaged(path: Path, reason: str) -> ModelError:
 class _Parser:
     def __init__(self, path: Path, content: mmap.mmap) -> None:
         self._path, self._content = path, content
-        self._at = len(_MAGIC)
+        self._at = len(MAGIC)
         self._end = min(len(content), MOST_HEADER_BYTES)
         self._values_left = MOST_VALUES
 
