@@ -18,6 +18,7 @@ from bedplate.plugin import (
     Ops,
     PortableWeight,
     Probe,
+    QuantizedWeight,
     Runner,
     Sampled,
     SequenceRun,
@@ -681,6 +682,38 @@ class NeverSamples(Sampling):
     class kernels(Kernels):  # noqa: N801
         def sample(self, logits, rows):
             return Sampled(tokens=[None] * len(rows), logits=logits)
+
+
+class TakesSchemes(Acme):
+    class card(Card):  # noqa: N801
+        capabilities = replace(Card.capabilities, schemes=(QuantizedWeight.SCHEME,))
+
+
+@spoils("fair-schemes")
+class FairSchemes(TakesSchemes):
+    """No flaw: it keeps the values in float32, and declines what it does not understand."""
+
+    class kernels(Kernels):  # noqa: N801
+        def adopt(self, spec, portable):
+            if portable.scheme != QuantizedWeight.SCHEME or "0_positions" in portable.tensors:
+                return None
+            return QuantizedWeight.from_portable(portable, spec.shape).values()
+
+        def linear(self, x, weight, bias=None):
+            return super().linear(x, Weight(spec=weight.spec, data=weight.data.to(x.dtype)), bias)
+
+
+@spoils("ignores-zeros")
+class IgnoresZeros(TakesSchemes):
+    class kernels(FairSchemes.kernels):  # noqa: N801
+        def adopt(self, spec, portable):
+            tensors = {name: x for name, x in portable.tensors.items() if "zeros" not in name}
+            return super().adopt(spec, replace(portable, tensors=tensors))
+
+
+@spoils("adopts-nothing")
+class AdoptsNothing(TakesSchemes):
+    pass
 
 
 @spoils("forgets-to-reduce")

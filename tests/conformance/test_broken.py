@@ -48,6 +48,8 @@ FLAWS = [
     ("ignores-a-declared-feature", "features", r"logits of a model that needs 'qkv-bias'"),
     ("ignores-min-p", "sampling", r"'min_p': 0\.2}, the device chooses the host's tokens"),
     ("never-samples", "sampling", r"It left every row to the host"),
+    ("ignores-zeros", "schemes", r"4 bits with zeros keeps its values.*Ops\.adopt"),
+    ("adopts-nothing", "schemes", r"Each one was declined"),
     ("never-frees-a-weight", "sleep", r"level 1 frees the device.*Ops\.drop"),
     ("routes-without-its-bias", "ops", r"route of .*Ops\.route"),
     ("leaks-state", "state", r"Qwen3\.5, in slots that were used before, match"),

@@ -14,7 +14,7 @@ def test_the_plugin_that_the_broken_ones_come_from_passes_every_check():
         (name, None) for name in CHECKS
     ]
     untried = [r.name for r in report.results if any("Not tried" in note for note in r.notes)]
-    assert untried == ["invariance", "features", "sampling"]
+    assert untried == ["invariance", "features", "sampling", "schemes"]
 
 
 def test_a_simulated_run_is_called_so_and_uses_the_simulators_counts():
@@ -52,6 +52,21 @@ def test_refusing_an_awkward_model_is_fair_and_noted(check_here):
 @pytest.mark.parametrize("name", ["ops", "models"])
 def test_activations_in_fp8_are_within_the_bounds(check_here, name):
     assert check_here("fair-fp8", name, quantization="fp8").failure is None
+
+
+def test_a_device_may_take_only_some_quantised_weights(check_here):
+    result = check_here("fair-schemes", "schemes")
+    assert (result.failure, list(result.notes)) == (None, ["Declined: shuffled columns"])
+
+
+def test_the_cpu_takes_every_quantised_weight(check_here):
+    result = check_here("cpu", "schemes")
+    assert (result.failure, list(result.notes)) == (None, [])
+
+
+@pytest.mark.slow
+def test_ranks_pass_whatever_quantisation_is_asked_for():
+    assert run_checks(Target(device="cpu", settings={"quantization": "int4"}), ["ranks"]).passed
 
 
 def test_variables_for_the_device_do_not_reach_the_oracle(check_here, monkeypatch):

@@ -110,6 +110,12 @@ _IN_ORDER = (
         "Runner.sample and Ops.sample",
     ),
     Check(
+        "schemes",
+        "schemes:check_schemes",
+        "Quantised weights keep their published values, if the device takes them",
+        "Ops.adopt, and Capabilities.schemes",
+    ),
+    Check(
         "state",
         "layers:check_state",
         "Recurrent state is reset on reuse, and untouched by padding and dummy steps",

@@ -31,8 +31,10 @@ def check_model(model: str, settings: Mapping[str, Any], options: Mapping[str, A
         plan, config = engine.plan, engine.plan.config
         if config.model.task != "generate":
             raise UnsupportedError("--model checks language models, and this one only embeds.")
+        if config.folder is None:
+            raise UnsupportedError("--model takes unquantised safetensors. Give the original.")
         token_ids = random_tokens(Random(0), config, min(_NUM_TOKENS, plan.max_model_len - 1))
-        judge = partial(_judge, config, _transformers_logits(plan.folder, token_ids))
+        judge = partial(_judge, config, _transformers_logits(config.folder, token_ids))
         results = [
             judge("whole", "A prompt in one step", lambda: engine.logits(token_ids)),
             judge("batch", "A prompt beside another", partial(_in_a_batch, engine, token_ids)),

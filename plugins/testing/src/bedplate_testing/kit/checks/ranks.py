@@ -66,7 +66,8 @@ def check_ranks(lab: Lab) -> None:
 
 
 def _compare(lab: Lab, setting: str) -> None:
-    settings = {setting: 2, "executor": "mp", "warm_up": False}
+    # Each rank would round its own share, which gives weights that no oracle has.
+    settings = {setting: 2, "executor": "mp", "warm_up": False, "quantization": None}
     has_biases = {"qkv-bias", "tied-embeddings"} <= lab.features
     model = QWEN2 if has_biases else PLAIN
     with lab.make_engine(model, _SecondDevice(), settings) as engine:
