@@ -13,6 +13,7 @@ constexpr int kStepWords = Coding::kStep / 4;
 // A word of one plane, with each of its four codes moved up to `Place`.
 template <int Bits, int Place>
 ALWAYS_INLINE Words plane_word(const std::byte* lines, int word) {
+  if constexpr (Bits == 8) return read<Words>(lines + word * Coding::kLineBytes);
   const Words line = read<Words>(lines + word % Bits * Coding::kLineBytes);
   const int down = word / Bits * Bits - Place;
   return (down < 0 ? line << -down : line >> down) & (((1u << Bits) - 1) << Place) * 0x01010101u;
@@ -20,7 +21,7 @@ ALWAYS_INLINE Words plane_word(const std::byte* lines, int word) {
 
 // `word` gives four inputs of each output as unsigned bytes, whose middle is `centre_of` the form.
 template <Form F>
-struct Codes {
+struct CodesOf {
   static constexpr Form kForm = F;
   static constexpr int kBits = bits_of(F), kGroups = Coding::kStep / group_of(F);
   static constexpr int kLow = std::bit_floor(unsigned{kBits}), kHigh = kBits - kLow;
@@ -35,14 +36,14 @@ struct Codes {
 template <class Visit>
 void with_codes(Form form, Visit visit) {
   switch (form) {
-    case Form::bits2: return visit(Codes<Form::bits2>{});
-    case Form::bits3: return visit(Codes<Form::bits3>{});
-    case Form::bits4: return visit(Codes<Form::bits4>{});
-    case Form::table4: return visit(Codes<Form::table4>{});
-    case Form::bits5: return visit(Codes<Form::bits5>{});
-    case Form::bits6: return visit(Codes<Form::bits6>{});
-    case Form::bits8: return visit(Codes<Form::bits8>{});
-    case Form::float8: return visit(Codes<Form::float8>{});
+    case Form::bits2: return visit(CodesOf<Form::bits2>{});
+    case Form::bits3: return visit(CodesOf<Form::bits3>{});
+    case Form::bits4: return visit(CodesOf<Form::bits4>{});
+    case Form::table4: return visit(CodesOf<Form::table4>{});
+    case Form::bits5: return visit(CodesOf<Form::bits5>{});
+    case Form::bits6: return visit(CodesOf<Form::bits6>{});
+    case Form::bits8: return visit(CodesOf<Form::bits8>{});
+    case Form::float8: return visit(CodesOf<Form::float8>{});
   }
 }
 
@@ -63,7 +64,7 @@ struct Column {
 };
 
 // Walks down some columns of a coded matrix together.
-template <class Form, std::size_t Width>
+template <class Codes, std::size_t Width>
 class CodeReader {
  public:
   using Vectors = std::array<Floats, Width>;
@@ -82,11 +83,11 @@ class CodeReader {
       Vectors block_scales = floats_at(coding.element, block), block_offsets{};
       if (HasOffsets && coding.offsets) block_offsets = floats_at(coding.element, block + coding.offsets);
       for (; inner < block_steps && step < steps.end; ++inner, ++step) {
-        codes_ = block + coding.codes + inner * Form::kBits * Coding::kLineBytes;
-        UNROLLED for (int group = 0; group < Form::kGroups; ++group) {
-          const Size at = block + (inner * Form::kGroups + group) * kStrip;
+        codes_ = block + coding.codes + inner * Codes::kBits * Coding::kLineBytes;
+        UNROLLED for (int group = 0; group < Codes::kGroups; ++group) {
+          const Size at = block + (inner * Codes::kGroups + group) * kStrip;
           Vectors scales = block_scales, offsets = block_offsets;
-          if (Form::kBits == 2 && coding.is_paired) {
+          if (Codes::kBits == 2 && coding.is_paired) {
             each([&](int v) {
               const Ints both = load_signed_bytes(columns_[v].strip + at + coding.subscales + lane(v));
               scales[v] *= to_floats(both & 15), offsets[v] *= to_floats(both >> 4 & 15);
@@ -106,7 +107,7 @@ class CodeReader {
   }
 
   ALWAYS_INLINE Words word(int v, int index) const {
-    return Form::word(columns_[v].strip + codes_ + 4 * lane(v), index, table_);
+    return Codes::word(columns_[v].strip + codes_ + 4 * lane(v), index, table_);
   }
 
  private:

@@ -5,39 +5,41 @@
 
 namespace bedplate::BEDPLATE_LEVEL {
 
-// Adds a plane's bits to the codes of one row. `Span` is 0 where only the call knows it.
-template <int Bits, Size Span>
-ALWAYS_INLINE void add_plane(const SourcePlane& plane, Size row, Size blocks, int place, std::uint8_t* __restrict codes) {
-  using Piece = std::uint8_t __attribute__((vector_size(16)));
+using Sixteen = std::uint32_t __attribute__((vector_size(16)));
+
+// Adds a plane's bits to the codes of one row, or with `place` 0, starts them.
+template <int Bits>
+void add_plane(const SourcePlane& plane, Size row, Size blocks, int place, std::uint8_t* __restrict codes) {
   constexpr int kRuns = 8 / Bits;
   constexpr std::uint8_t kMask = (1 << Bits) - 1;
-  const Size span = Span ? Span : plane.span, size = plane.bytes.size;
-  for (Size block = 0; block < blocks; ++block) {
-    const std::uint8_t* __restrict const bytes = plane.bytes.at(row, block);
-    if (span % sizeof(Piece) == 0) {
-      for (Size start = 0; start < size; start += span) {
+  // Whole bytes are in order whatever the span.
+  const Size size = plane.bytes.size, span = Bits == 8 ? size : plane.span, stride = plane.bytes.block_stride;
+  const std::uint8_t* __restrict bytes = plane.bytes.at(row, 0);
+  if (span % sizeof(Sixteen) == 0) {
+    for (; blocks; --blocks, bytes += stride) {
+      for (Size i = 0, in_span = 0; i < size; i += sizeof(Sixteen), codes += sizeof(Sixteen)) {
+        const Sixteen piece = read<Sixteen>(bytes + i);
         UNROLLED for (int run = 0; run < kRuns; ++run) {
-          for (Size i = 0; i < span; i += sizeof(Piece), codes += sizeof(Piece)) {
-            write(codes, read<Piece>(codes) | (read<Piece>(bytes + start + i) >> run * Bits & kMask) << place);
-          }
+          const Sixteen bits = piece >> run * Bits & kMask * 0x01010101u;
+          write(codes + run * span, place ? read<Sixteen>(codes + run * span) | bits << place : bits);
+        }
+        if ((in_span += sizeof(Sixteen)) == span) in_span = 0, codes += (kRuns - 1) * span;
+      }
+    }
+    return;
+  }
+  if (!place) std::memset(codes, 0, blocks * size * kRuns);
+  const auto add_bytes = [&](Size width) __attribute__((always_inline)) {
+    for (; blocks; --blocks, bytes += stride) {
+      for (Size start = 0; start < size; start += width) {
+        UNROLLED for (int run = 0; run < kRuns; ++run) {
+          for (Size i = 0; i < width; ++i) *codes++ |= (bytes[start + i] >> run * Bits & kMask) << place;
         }
       }
-      continue;
     }
-    for (Size start = 0; start < size; start += span) {
-      UNROLLED for (int run = 0; run < kRuns; ++run) {
-        for (Size i = 0; i < span; ++i) *codes++ |= (bytes[start + i] >> run * Bits & kMask) << place;
-      }
-    }
-  }
-}
-
-template <int Bits>
-void add_plane(const SourcePlane& plane, Size row, Size blocks, int place, std::uint8_t* codes) {
-  // Whole bytes are in order whatever the span.
-  if constexpr (Bits == 8) add_plane<8, Coding::kStep>(plane, row, blocks, place, codes);
-  else if (plane.span == 1) add_plane<Bits, 1>(plane, row, blocks, place, codes);
-  else add_plane<Bits, 0>(plane, row, blocks, place, codes);
+  };
+  if (span == 1) add_bytes(1);  // apart, so that it is vectorised
+  else add_bytes(span);
 }
 
 class StripPacker {
@@ -54,10 +56,9 @@ class StripPacker {
   void pack(Size index) {
     std::byte* const strip = call_.matrix.strip(index);
     const Range rows{index * kStrip, std::min((index + 1) * kStrip, call_.matrix.outputs)};
-    if (rows.size() < kStrip) std::memset(strip, 0, coding_.strip_bytes());
-    std::memset(codes_, 0, kStrip * stride_);
+    if (rows.size() < kStrip) std::memset(strip, 0, coding_.strip_bytes()), std::memset(codes_, 0, kStrip * stride_);
     for (Size row = rows.begin; row < rows.end; ++row) unpack_row(row, codes_ + row % kStrip * stride_);
-    with_codes(coding_.form, [&]<class Form>(Form) { write_codes<Form>(strip); });
+    with_codes(coding_.form, [&]<class Codes>(Codes) { write_codes<Codes>(strip); });
 
     const Size groups = coding_.block / group_of(coding_.form);
     with_element(coding_.element, [&]<class T>(T) {
@@ -81,7 +82,7 @@ class StripPacker {
     }
   }
 
-  template <class Form>
+  template <class Codes>
   void write_codes(std::byte* strip) const {
     const Coding coding = coding_;
     const Size stride = stride_;
@@ -90,29 +91,43 @@ class StripPacker {
     for (Size block = 0, blocks = blocks_; block < blocks; ++block) {
       std::byte* lines = strip + block * coding.block_bytes + coding.codes;
       for (Size done = 0; done < coding.block; done += Coding::kStep) {
-        for (Size lane = 0; lane < kStrip; ++lane) {
-          std::uint32_t words[kStepWords];
-          std::memcpy(words, codes + lane * stride, sizeof words);
-          write_plane<Form::kLow, 0>(words, flip, lines + 4 * lane);
-          if constexpr (Form::kHigh) {
-            write_plane<Form::kHigh, Form::kLow>(words, 0, lines + 4 * lane + Form::kLow * Coding::kLineBytes);
+        for (Size lane = 0; lane < kStrip; lane += 4) {
+          write_plane<Codes::kLow, 0>(codes + lane * stride, stride, flip, lines + 4 * lane);
+          if constexpr (Codes::kHigh) {
+            std::byte* const high_lines = lines + Codes::kLow * Coding::kLineBytes;
+            write_plane<Codes::kHigh, Codes::kLow>(codes + lane * stride, stride, 0, high_lines + 4 * lane);
           }
         }
-        codes += Coding::kStep, lines += Form::kBits * Coding::kLineBytes;
+        codes += Coding::kStep, lines += Codes::kBits * Coding::kLineBytes;
       }
     }
   }
 
-  // The reverse of `plane_word`, for one output.
+  // The reverse of `plane_word`, for one step of four outputs.
   template <int Bits, int Place>
-  static ALWAYS_INLINE void write_plane(const std::uint32_t* words, std::uint32_t flip, std::byte* lines) {
-    UNROLLED for (int line = 0; line < Bits; ++line) {
-      std::uint32_t unit = 0;
-      UNROLLED for (int word = line; word < kStepWords; word += Bits) {
-        unit |= (words[word] >> Place & ((1u << Bits) - 1) * 0x01010101u) << word / Bits * Bits;
+  static ALWAYS_INLINE void write_plane(const std::uint8_t* codes, Size stride, std::uint32_t flip, std::byte* lines) {
+    constexpr std::uint32_t kMask = ((1u << Bits) - 1) * 0x01010101u;
+    constexpr int kHalves = Bits == 8 ? 2 : 1;
+    Sixteen units[Bits] = {};
+    UNROLLED for (int half = 0; half < kHalves; ++half) {
+      Sixteen words[4];
+      UNROLLED for (int row = 0; row < 4; ++row) {
+        const std::uint8_t* const own = codes + row * stride;
+        words[row] = read<Sixteen>(own + half * sizeof(Sixteen)) >> Place & kMask;
+        // Words w and w + 4 share a line, four bits apart.
+        if constexpr (kHalves == 1) words[row] |= (read<Sixteen>(own + sizeof(Sixteen)) >> Place & kMask) << 4;
       }
-      unit ^= flip;
-      std::memcpy(lines + line * Coding::kLineBytes, &unit, sizeof unit);
+      transpose(words);
+      UNROLLED for (int i = 0; i < 4; ++i) units[(4 * half + i) % Bits] |= words[i] << i / Bits * Bits;
+    }
+    UNROLLED for (int line = 0; line < Bits; ++line) write(lines + line * Coding::kLineBytes, units[line] ^ flip);
+  }
+
+  static ALWAYS_INLINE void transpose(Sixteen (&x)[4]) {
+    UNROLLED for (int round = 0; round < 2; ++round) {
+      const Sixteen a = x[0], b = x[1], c = x[2], d = x[3];
+      x[0] = Sixteen{a[0], c[0], a[1], c[1]}, x[1] = Sixteen{a[2], c[2], a[3], c[3]};
+      x[2] = Sixteen{b[0], d[0], b[1], d[1]}, x[3] = Sixteen{b[2], d[2], b[3], d[3]};
     }
   }
 
@@ -125,8 +140,8 @@ class StripPacker {
       for (Size i = 0; i < count; ++i) {
         const std::uint8_t* entry = source.at(rows.begin, block) + (i >> repeats) * sizeof(T);
         std::byte* const line = target + i * kStrip * sizeof(T);
-        for (Size lane = 0; lane < rows.size(); ++lane) {
-          std::memcpy(line + lane * sizeof(T), entry + lane * source.row_stride, sizeof(T));
+        UNROLLED for (Size lane = 0; lane < kStrip; ++lane) {
+          if (lane < rows.size()) std::memcpy(line + lane * sizeof(T), entry + lane * source.row_stride, sizeof(T));
         }
       }
     }
@@ -155,7 +170,7 @@ class CodedRow {
 
   void unpack(Size row, float* out) {
     const Coding& coding = *matrix_.coding;
-    with_codes(coding.form, [&]<class Form>(Form) { decode<Form>(row); });
+    with_codes(coding.form, [&]<class Codes>(Codes) { decode<Codes>(row); });
     for (Size i = 0; i < matrix_.inputs; ++i) out[i] = stored_[coding.positions ? coding.positions[i] : i];
   }
 

@@ -42,20 +42,17 @@ struct ByteProducts : Grouped<ByteProducts<GroupSize, IsWide>, GroupSize, 1, 1> 
   // Its product with kRounder must be exact, which takes two spare bits. Only float32 scales lack them.
   static ALWAYS_INLINE Floats usable(Floats scales) { return kSumsAreFloats ? Floats(Words(scales) & ~3u) : scales; }
 
-  static ALWAYS_INLINE Sum start(const std::uint32_t* inputs) { return Sum(splat(inputs[kVectors])); }
+  static ALWAYS_INLINE Sum start(const std::uint32_t* inputs) { return Sum(load_splat(inputs + kVectors)); }
   static ALWAYS_INLINE Sum add(Words weights, Words input, Sum sum) {
     if constexpr (IsWide) return dot_wide_quads(weights, input, sum);
     else return dot_quads(weights, input, sum);
   }
-  template <bool HasOffsets>
-  static ALWAYS_INLINE Floats finish(Sum sum, Floats scales, Floats offsets, const std::uint32_t* inputs, Floats total) {
-    Floats scaled;
-    if constexpr (kSumsAreFloats) scaled = multiply_add(Floats(sum), scales, scales * -kRounder);
-    else if constexpr (IsWide) scaled = to_floats(Ints(sum)) * scales;
-    else scaled = to_floats(total_of(sum)) * scales;
-    total = multiply_add(scaled, Floats(splat(inputs[kVectors + 1])), total);
-    return HasOffsets ? multiply_add(offsets, Floats(splat(inputs[kVectors + 2])), total) : total;
+  static ALWAYS_INLINE Floats scale(Sum sum, Floats scales) {
+    if constexpr (kSumsAreFloats) return multiply_add(Floats(sum), scales, scales * -kRounder);
+    else if constexpr (IsWide) return to_floats(Ints(sum)) * scales;
+    else return to_floats(total_of(sum)) * scales;
   }
+  static ALWAYS_INLINE Floats unit_of(const std::uint32_t* inputs) { return Floats(splat(inputs[kVectors + 1])); }
 };
 
 // No integer holds the range of 8-bit floats, so they meet the activations as they are.
@@ -73,16 +70,14 @@ struct FloatProducts {
 
   template <class Reader>
   static ALWAYS_INLINE Floats weights(const Reader& reader, int v, int, int index) {
-    return float8_at(reader.word(v, index / 4), index % 4);
+    return float8_at(reader.word(v, index >> 2), index & 3);
   }
   static ALWAYS_INLINE Floats usable(Floats scales) { return scales * kFloat8Gain; }
 
   static ALWAYS_INLINE Sum start(const Input*) { return Floats{}; }
   static ALWAYS_INLINE Sum add(Floats weights, Words input, Sum sum) { return multiply_add(weights, Floats(input), sum); }
-  template <bool>
-  static ALWAYS_INLINE Floats finish(Sum sum, Floats scales, Floats, const Input*, Floats total) {
-    return multiply_add(sum, scales, total);
-  }
+  static ALWAYS_INLINE Floats scale(Sum sum, Floats scales) { return sum * scales; }
+  static ALWAYS_INLINE Floats unit_of(const Input*) { return splat(1.f); }
 };
 
 // With VNNI, codes of every width take the same instruction.
@@ -125,47 +120,62 @@ ALWAYS_INLINE void prefetch_columns(const std::array<Column, Width>& columns, Si
   }
 }
 
+// Unrolls eight at a time. More would only lengthen the build.
+template <int Count, class Visit>
+ALWAYS_INLINE void for_indices(Visit visit) {
+  constexpr int kUnrolled = std::min(Count, 8);
+  _Pragma("GCC unroll 1") for (int first = 0; first < Count; first += kUnrolled) {
+    UNROLLED for (int i = 0; i < kUnrolled; ++i) visit(first | i);
+  }
+}
+
 // Adds one group's products to `total(row, vector)`.
 template <class Products, bool HasOffsets, int Height, int Width, class Weights, class Total>
 ALWAYS_INLINE void multiply_group(const std::uint32_t* const (&inputs)[Height], Weights weights_at,
                                   const Floats* scales, const Floats* offsets, Total total) {
   typename Products::Sum sums[Height][Width];
   UNROLLED for (int r = 0; r < Height; ++r) UNROLLED for (int v = 0; v < Width; ++v) {
-    const std::uint32_t* row = inputs[r];
-    if constexpr (Height > kMostDirectRows) advance(row, 0);  // a load is free, where a copy is not
-    sums[r][v] = Products::start(row);
+    sums[r][v] = Products::start(inputs[r]);
   }
-  _Pragma("GCC unroll 32") for (int index = 0; index < Products::kVectors; ++index) {
+  for_indices<Products::kVectors>([&](int index) {
     typename Products::Weights weights[Width];
     UNROLLED for (int v = 0; v < Width; ++v) weights[v] = weights_at(v, index);
     UNROLLED for (int r = 0; r < Height; ++r) {
       const Words input = splat(inputs[r][index]);
       UNROLLED for (int v = 0; v < Width; ++v) sums[r][v] = Products::add(weights[v], input, sums[r][v]);
     }
-  }
+  });
+  // Each factor is read once, before any store that could be thought to change it.
+  Floats scaled[Height][Width], of_weights[Width];
   UNROLLED for (int v = 0; v < Width; ++v) {
-    const Floats scale = scales[v], offset = HasOffsets ? offsets[v] : Floats{};
-    UNROLLED for (int r = 0; r < Height; ++r) {
-      total(r, v) = Products::template finish<HasOffsets>(sums[r][v], scale, offset, inputs[r], total(r, v));
+    UNROLLED for (int r = 0; r < Height; ++r) scaled[r][v] = Products::scale(sums[r][v], scales[v]);
+  }
+  UNROLLED for (int v = 0; v < Width; ++v) of_weights[v] = HasOffsets ? offsets[v] : Floats{};
+  UNROLLED for (int r = 0; r < Height; ++r) {
+    const Floats unit = Products::unit_of(inputs[r]);
+    const Floats sum_of_inputs = HasOffsets ? Floats(splat(inputs[r][Products::kVectors + 2])) : Floats{};
+    UNROLLED for (int v = 0; v < Width; ++v) {
+      const Floats sum = multiply_add(scaled[r][v], unit, total(r, v));
+      total(r, v) = HasOffsets ? multiply_add(of_weights[v], sum_of_inputs, sum) : sum;
     }
   }
 }
 
-template <class Form, bool HasOffsets, int Height>
+template <class Codes, bool HasOffsets, int Height>
 __attribute__((noinline, flatten)) void multiply_directly(const CodedProduct& product) {
-  using Products = ProductsOf<Form::kForm>;
-  constexpr int kWidth = 4;
-  constexpr Size kAheadBytes = 1536;
+  using Products = ProductsOf<Codes::kForm>;
+  constexpr int kWidth = Height == 1 && Codes::kForm != Form::float8 ? std::max(4, kLanes / 2) : 4;
+  constexpr Size kAheadBytes = 1024;
   const Coding& coding = product.coding;
   const Size step_bytes = coding.step_bytes();
   for (Size first = 0; first < product.num_strips * kVectorsPerStrip; first += kWidth) {
     const auto columns = product.columns<kWidth>(first);
-    CodeReader<Form, kWidth> reader(coding, columns, centre_of(Form::kForm));
+    CodeReader<Codes, kWidth> reader(coding, columns, centre_of(Codes::kForm));
     Floats totals[Height][kWidth] = {};
     const std::uint32_t* inputs[Height];
     UNROLLED for (int r = 0; r < Height; ++r) inputs[r] = product.inputs + r * product.input_stride;
     reader.template for_groups<HasOffsets>({0, coding.steps()}, [&](Size step, int group, auto scales, auto offsets) {
-      UNROLLED for (int line = group; line <= Form::kBits; line += Form::kGroups) {
+      UNROLLED for (int line = group; line <= Codes::kBits; line += Codes::kGroups) {
         prefetch_columns(columns, step * step_bytes + kAheadBytes + line * Coding::kLineBytes);
       }
       UNROLLED for (Floats& scale : scales) scale = Products::usable(scale);
@@ -186,18 +196,26 @@ constexpr Size kPanelGroupVectors = (2 + Products::kVectors) * kPanelWidth;
 
 using PanelColumns = std::array<Column, kPanelWidth>;
 
-template <class Form, bool HasOffsets>
+// Of the next panel, for each step of this one. With few rows, memory would otherwise stand idle.
+template <class Codes>
+constexpr int kLinesFetchedInUnpacking = Codes::kBits / 3;
+
+template <class Codes, bool HasOffsets>
 __attribute__((noinline, flatten)) void unpack_panel(const Coding& coding, const PanelColumns& columns, Range steps,
-                                                     Floats* panel) {
-  using Products = ProductsOf<Form::kForm>;
-  CodeReader<Form, kPanelWidth> reader(coding, columns, centre_of(Form::kForm));
+                                                     Size ahead_bytes, Floats* panel) {
+  using Products = ProductsOf<Codes::kForm>;
+  CodeReader<Codes, kPanelWidth> reader(coding, columns, centre_of(Codes::kForm));
   reader.template for_groups<HasOffsets>(steps, [&](Size, int group, auto scales, auto offsets) {
+    UNROLLED for (int line = group; line < kLinesFetchedInUnpacking<Codes>; line += Codes::kGroups) {
+      prefetch_columns(columns, ahead_bytes);
+      ahead_bytes += kCacheLine;
+    }
     UNROLLED for (int v = 0; v < kPanelWidth; ++v) {
       panel[v] = Products::usable(scales[v]);
       if constexpr (HasOffsets) panel[kPanelWidth + v] = offsets[v];
-      _Pragma("GCC unroll 32") for (int index = 0; index < Products::kVectors; ++index) {
+      for_indices<Products::kVectors>([&](int index) {
         panel[(2 + index) * kPanelWidth + v] = Floats(Products::weights(reader, v, group, index));
-      }
+      });
     }
     panel += kPanelGroupVectors<Products>;
   });
@@ -220,11 +238,10 @@ __attribute__((noinline, flatten)) void multiply_panel_tile(const PanelTile& til
   float* sums = tile.sums;
   const std::uint32_t* inputs[Height];
   UNROLLED for (int r = 0; r < Height; ++r) inputs[r] = tile.inputs + r * tile.input_stride;
-  const Size next_rows = Height * tile.input_stride, stride = tile.ahead_stride_bytes;
-  Size ahead = tile.ahead_bytes;
-  for (Size group = tile.groups; group; --group, ahead += stride, panel += kPanelGroupVectors<Products>) {
-    for (Size at = 0; at < stride; at += kCacheLine) prefetch_columns(tile.columns, ahead + at);
-    UNROLLED for (auto row : inputs) __builtin_prefetch(reinterpret_cast<void*>(std::uintptr_t(row) + 4 * next_rows));
+  const Size stride = tile.ahead_stride_bytes;
+  Size due = tile.ahead_bytes, fetched = round_up(due, kCacheLine);
+  for (Size group = tile.groups; group; --group, panel += kPanelGroupVectors<Products>) {
+    for (due += stride; fetched < due; fetched += kCacheLine) prefetch_columns(tile.columns, fetched);
     advance(sums, 0);  // or GCC keeps a second copy of them on the stack
     multiply_group<Products, HasOffsets, Height, kPanelWidth>(
         inputs, [&](int v, int index) { return typename Products::Weights(panel[(2 + index) * kPanelWidth + v]); },
@@ -240,10 +257,10 @@ ALWAYS_INLINE void multiply_panel(const PanelTile& tile, Size rows) {
   else if constexpr (Height > 2) multiply_panel<Products, HasOffsets, Height - 1>(tile, rows);
 }
 
-template <class Form, bool HasOffsets>
+template <class Codes, bool HasOffsets>
 void multiply_by_panels(const CodedProduct& product) {
-  using Products = ProductsOf<Form::kForm>;
-  constexpr Size kPanelSteps = kPanelVectors / (kPanelGroupVectors<Products> * Form::kGroups);
+  using Products = ProductsOf<Codes::kForm>;
+  constexpr Size kPanelSteps = kPanelVectors / (kPanelGroupVectors<Products> * Codes::kGroups);
   const Coding& coding = product.coding;
   const Size passes = divide_up(product.rows, Products::kRows);
   std::fill_n(product.sums, product.rows * kTileWidth, 0.f);
@@ -251,19 +268,21 @@ void multiply_by_panels(const CodedProduct& product) {
     const PanelColumns columns = product.columns<kPanelWidth>(first);
     for (Size start = 0; start < coding.steps(); start += kPanelSteps) {
       const Range steps{start, std::min(start + kPanelSteps, coding.steps())};
-      unpack_panel<Form, HasOffsets>(coding, columns, steps, product.panel);
-      const Size groups = steps.size() * Form::kGroups;
-      const Size stride = divide_up(kPanelSteps * coding.step_bytes(), passes * groups);
+      const Size next_bytes = steps.end * coding.step_bytes();
+      unpack_panel<Codes, HasOffsets>(coding, columns, steps, next_bytes, product.panel);
+      const Size groups = steps.size() * Codes::kGroups;
+      const Size fetched_bytes = steps.size() * kLinesFetchedInUnpacking<Codes> * kCacheLine;
+      const Size stride = divide_up(kPanelSteps * coding.step_bytes() - fetched_bytes, passes * groups);
       for (Size pass = 0; pass < passes; ++pass) {
         const Range rows = Range{0, product.rows}.part(pass, passes);
         const PanelTile tile{
             .panel = product.panel,
             .groups = groups,
-            .inputs = product.inputs + rows.begin * product.input_stride + start * Form::kGroups * Products::kGroupParts,
+            .inputs = product.inputs + rows.begin * product.input_stride + start * Codes::kGroups * Products::kGroupParts,
             .input_stride = product.input_stride,
             .sums = product.sums + rows.begin * kTileWidth + first * kLanes,
             .columns = columns,
-            .ahead_bytes = steps.end * coding.step_bytes() + pass * groups * stride,
+            .ahead_bytes = next_bytes + fetched_bytes + pass * groups * stride,
             .ahead_stride_bytes = stride,
         };
         multiply_panel<Products, HasOffsets>(tile, rows.size());
@@ -272,12 +291,12 @@ void multiply_by_panels(const CodedProduct& product) {
   }
 }
 
-template <class Form, bool HasOffsets>
+template <class Codes, bool HasOffsets>
 void multiply_coded(const CodedProduct& product) {
   static_assert(kMostDirectRows == 2);
-  if (product.rows == 1) multiply_directly<Form, HasOffsets, 1>(product);
-  else if (product.rows == 2) multiply_directly<Form, HasOffsets, 2>(product);
-  else multiply_by_panels<Form, HasOffsets>(product);
+  if (product.rows == 1) multiply_directly<Codes, HasOffsets, 1>(product);
+  else if (product.rows == 2) multiply_directly<Codes, HasOffsets, 2>(product);
+  else multiply_by_panels<Codes, HasOffsets>(product);
 }
 
 inline void multiply_coded(const CodedProduct& product) {

@@ -51,6 +51,17 @@ struct Float8 { std::uint8_t bits; };  // e4m3
 ALWAYS_INLINE Floats splat(float value) { return value - Floats{}; }
 ALWAYS_INLINE Words splat(std::uint32_t value) { return value - Words{}; }
 
+// Reads the word each time. GCC would copy the first vector, and a copy takes a turn from the products.
+ALWAYS_INLINE Words load_splat(const std::uint32_t* word) {
+#ifdef __AVX512F__
+  Words words;
+  asm volatile("vpbroadcastd %1, %0" : "=v"(words) : "m"(*word));
+  return words;
+#else
+  return splat(*word);
+#endif
+}
+
 // Lanes from `count` on read as zero, and their memory is not touched.
 template <class Vector>
 ALWAYS_INLINE Vector read(const void* source, Size count = kLanes) {

@@ -90,14 +90,14 @@ class Coding:
         sizes.append(self.block_size * bits // 8)
         blocks = self.num_columns // self.block_size
         strips = torch.from_numpy(storage).view(-1, self.native.strip_bytes)
-        strips = strips[:, : blocks * STRIP * sum(sizes)].unflatten(1, (blocks, -1))
+        strips = torch.unflatten(strips[:, : blocks * STRIP * sum(sizes)], 1, (blocks, -1))
         *fields, codes = strips.split_with_sizes([STRIP * size for size in sizes], dim=2)
 
         def by_output(lines: Tensor, dtype: torch.dtype) -> Tensor:
-            units = lines.view(dtype).unflatten(2, (-1, STRIP)).permute(0, 3, 1, 2)
+            units = torch.unflatten(lines.view(dtype), 2, (-1, STRIP)).permute(0, 3, 1, 2)
             return units.clone(memory_format=torch.contiguous_format).flatten(0, 1)[:outputs]
 
-        steps = by_output(codes, torch.int32).view(torch.uint8).unflatten(2, (-1, 4 * bits))
+        steps = torch.unflatten(by_output(codes, torch.int32).view(torch.uint8), 2, (-1, 4 * bits))
         low = 1 << bits.bit_length() - 1
         widths = [width for width in (low, bits - low) if width]
         planes = steps.split_with_sizes([4 * width for width in widths], dim=3)
