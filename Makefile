@@ -72,7 +72,7 @@ dist: .venv/pip.stamp
 	@touch $@
 
 .venv/engine.stamp: .venv/torch.stamp $(ENGINE:=/pyproject.toml) $(NATIVE)
-	@echo "Installing Bedplate and compiling its kernels, which takes a minute or two."
+	@echo "Installing Bedplate and compiling its kernels, which takes a few minutes."
 	$(INSTALL) $(addprefix --editable ,$(ENGINE))
 	@touch $@
 

@@ -49,6 +49,11 @@ def launch_bedplate(
     )
 
 
+def launch_gguf(path: Path, threads: int, kernels: str | None) -> Launch:
+    keywords = {"model": str(path), "threads": threads, "kernels": kernels}
+    return Launch(f"{_CONTENDERS}bedplate", keywords)
+
+
 def launch_transformers(model: str, threads: int, dtype: str) -> Launch:
     keywords = {"model": str(checkpoint(model)), "threads": threads, "dtype": dtype}
     return Launch(f"{_CONTENDERS}transformers", keywords, transformers.python())
@@ -59,7 +64,8 @@ def entrants(
 ) -> Sequence[Entrant]:
     """Return the field, ours first. `ik_llama` is that fork's `llama-batched-bench`."""
     ours = Entrant(OURS, lambda model, _: launch_bedplate(model, width, threads, kernels))
-    found = [ours, _llama_cpp(width, threads, is_avx2_only), _openvino(width, threads)]
+    found = [ours, llama_cpp_entrant(GGUF_TYPES[width], threads, is_avx2_only)]
+    found.append(_openvino(width, threads))
     if width == 16:
         found.append(_transformers(threads))
     if ik_llama:
@@ -80,14 +86,14 @@ def _with_gguf(model: str, threads: int, settings: Settings) -> Settings:
     return {"model": str(llama_cpp.gguf(model, rest.pop("weights"))), "threads": threads, **rest}
 
 
-def _llama_cpp(width: int, threads: int, is_avx2_only: bool) -> Entrant:
+def llama_cpp_entrant(types: Sequence[str], threads: int, is_avx2_only: bool = False) -> Entrant:
     def launch(model: str, settings: Settings) -> Launch:
         keywords = _with_gguf(model, threads, settings)
         library = llama_cpp.library(avx2_only=is_avx2_only)
         return Launch(f"{_CONTENDERS}llama_cpp", keywords, llama_cpp.python(), library)
 
     choices: dict[str, Sequence[Any]] = {
-        "weights": GGUF_TYPES[width],
+        "weights": types,
         "flash_attention": [True, False],
         "ubatch": [512, 128],
         "unified_cache": [False, True],

@@ -15,11 +15,12 @@ def count(text: str) -> int:
     return number
 
 
-def common_parser(description: str | None) -> argparse.ArgumentParser:
+def common_parser(description: str | None, *, has_widths: bool = True) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     add = parser.add_argument
     add("--models", nargs="+", metavar="MODEL", help="hub names or folders")
-    add("--widths", nargs="+", type=int, choices=QUANTIZATIONS, help="of the weights, in bits")
+    if has_widths:
+        add("--widths", nargs="+", type=int, choices=QUANTIZATIONS, help="of the weights, in bits")
     add("--rounds", type=count, default=3)
     add("--threads", type=count, default=find_cores(Placement()).threads)
     add("--kernels", metavar="LEVEL", help="Bedplate's cpu.kernels; the peers use their best")

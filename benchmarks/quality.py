@@ -29,8 +29,10 @@ def mean_kl(expected_logits: NDArray[np.float32], actual_logits: NDArray[np.floa
 class Judge:
     """Compares engines with a reference on one model. Logits pass through files in `scratch`."""
 
-    def __init__(self, model: str, reference: Launch, scratch: Path) -> None:
-        self._token_ids = text_tokens(model)[:KL_TOKENS]
+    def __init__(
+        self, model: str, reference: Launch, scratch: Path, num_tokens: int = KL_TOKENS
+    ) -> None:
+        self._token_ids = text_tokens(model)[:num_tokens]
         self._scratch = scratch
         self._expected = self._logits(reference, "expected.npy")
 

@@ -35,7 +35,7 @@ class Race:
     def __init__(
         self,
         model: str,
-        width: int,
+        width: int | str,
         workloads: Sequence[Workload],
         field: Sequence[tuple[Entrant, Mapping[str, Settings]]],
     ) -> None:
@@ -70,7 +70,8 @@ class Race:
                     timings[run] = process.run(workload, self._vocab_size, seed=number)
                 rate = workload.rate(timings[run])
                 cell.rates.setdefault(entrant.name, []).append(rate)
-                where = f"{short_name(cell.model)}, {cell.width} bits, {workload.name}"
+                weights = f"{cell.width} bits" if isinstance(cell.width, int) else cell.width
+                where = f"{short_name(cell.model)}, {weights}, {workload.name}"
                 print(f"{where}: {entrant.name} {format_figure(rate)}", file=sys.stderr)
 
     def _process(self, entrant: Entrant, settings: Settings) -> Process:

@@ -13,7 +13,8 @@ from benchmarks.engines import OURS, Settings
 
 class Cell(BaseModel):
     model: str
-    width: int
+    width: int | str
+    """In bits, or as a GGUF type."""
     workload: str
     rates: dict[str, list[float]] = {}
     """Tokens per second, by engine and round."""

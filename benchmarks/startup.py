@@ -13,6 +13,9 @@ from bedplate.cli.workloads import format_spread
 from benchmarks.contenders.process import clean_environment
 from benchmarks.models import SMALL
 
+# It prints, so that the time that torch takes to exit is not counted against it.
+IMPORT_TORCH = ["-c", "import torch; print(flush=True)"]
+
 
 def seconds_to_first_byte(arguments: list[str]) -> float:
     started = time.perf_counter()
@@ -45,8 +48,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=9)
     arguments = parser.parse_args()
     commands = {
-        # It prints, so that the time that torch takes to exit is not counted against it.
-        "import torch": ["-c", "import torch; print(flush=True)"],
+        "import torch": IMPORT_TORCH,
         "bedplate run": first_token_command(arguments.model),
     }
     baseline, ours = columns = time_in_turns(list(commands.values()), arguments.rounds)

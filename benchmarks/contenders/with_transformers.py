@@ -26,12 +26,13 @@ class Stopwatch:
 
 
 class Transformers(Contender):
-    def __init__(self, model: str, threads: int, dtype: str) -> None:
+    def __init__(self, model: str, threads: int, dtype: str, gguf_file: str | None = None) -> None:
+        """With `gguf_file`, the config and the dequantised weights come from that file."""
         torch.set_num_threads(threads)
         # It is the reference, and the first such call can be imprecise if threads share it.
         torch.ones(1).cos()
         self._network: Any = transformers.AutoModelForCausalLM.from_pretrained(
-            model, dtype=getattr(torch, dtype)
+            model, dtype=getattr(torch, dtype), gguf_file=gguf_file
         )
         self._network.generation_config.eos_token_id = None
 

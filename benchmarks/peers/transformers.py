@@ -9,5 +9,8 @@ from benchmarks.peers.store import ROOT, environment, pinned
 
 def python() -> Path:
     # llama.cpp's converter runs here too, to save a copy of torch, and it needs sentencepiece.
+    # transformers needs the last two to read a GGUF file.
     transformers = pinned("transformers", ROOT / "constraints.txt")
-    return environment("transformers", pinned("torch"), transformers, "sentencepiece")
+    return environment(
+        "transformers", pinned("torch"), transformers, "sentencepiece", "gguf", "accelerate"
+    )

@@ -129,6 +129,6 @@ def test_other_threads_run_while_a_program_does(ops):
 def test_the_kernels_share_one_openmp_runtime_with_torch():
     with open("/proc/self/maps") as maps:  # noqa: PTH123
         paths = {line.split()[-1] for line in maps}
-    # The oracle for embeddings brings scikit-learn, which has a runtime under a name of its own.
-    ours = {path for path in paths if "scikit_learn" not in path}
+    # The oracles bring these two, each of which has a runtime under a name of its own.
+    ours = {path for path in paths if "scikit_learn" not in path and "sentencepiece" not in path}
     assert len({path for path in ours if "libgomp" in path or "libomp" in path}) == 1

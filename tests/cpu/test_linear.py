@@ -34,7 +34,7 @@ def test_linear_matches_float64(level, form, shape):
     ops = make_ops(level, *form)
     x, weight, bias = randn(rows, inputs), randn(outputs, inputs, seed=1), randn(outputs, seed=2)
     actual = ops.linear(x, packed(ops, "linear", weight), packed(ops, "bias", bias))
-    expected = x.double() @ rounded(weight, form[0]).T + rounded(bias, form[0])
+    expected = x.double() @ rounded(weight, form[0]).T + bias
     # Rounding to int16 adds 0.0003 of a typical output, so this is seven deviations.
     tolerance = inputs**0.5 * (2e-3 if form[1] == "int16" else 2e-5)
     torch.testing.assert_close(actual.double(), expected, rtol=0, atol=tolerance)

@@ -128,7 +128,8 @@ def test_the_weights_shrink(tmp_path):
 
     # Resident memory would also count whatever the allocator keeps of the loading.
     def weigh(config, runner):
-        held = (weight.data for weight in runner.model.weights.values())
+        whole = (weight.data for weight in runner.model.weights.values())
+        held = (part for data in whole for part in getattr(data, "parts", [data]))
         return sum(getattr(data, "storage", data).nbytes for data in held)
 
     sizes = {

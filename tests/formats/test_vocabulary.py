@@ -1,6 +1,5 @@
 """GGUF's tokenizers give llama.cpp's token ids, and damaged ones are refused."""
 
-import fcntl
 import json
 import os
 import random
@@ -21,7 +20,7 @@ from bedplate_formats.gguf.header import read_header
 from bedplate_formats.gguf.pre_tokenizers import PRE_TOKENIZERS
 from bedplate_formats.gguf.vocabulary import end_token_ids, tokenizer_files
 from benchmarks.peers import llama_cpp
-from benchmarks.peers.store import STORE
+from support.published import llama_cpp_folder, locked
 
 PATH = Path("model.gguf")
 PREFIX = "tokenizer.ggml."
@@ -63,16 +62,8 @@ json.dump([ends, [model.tokenize(text.encode(), True, True) for text in texts]],
 """
 
 
-@cache
-def locked(function):
-    STORE.mkdir(exist_ok=True)
-    with (STORE / "templates.lock").open("w") as lock:  # Test processes may ask at once.
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        return function()
-
-
 def published(name, suffix=""):
-    return locked(llama_cpp.source) / f"vendor/llama.cpp/models/ggml-vocab-{name}.gguf{suffix}"
+    return llama_cpp_folder() / f"models/ggml-vocab-{name}.gguf{suffix}"
 
 
 def published_metadata(name):

@@ -75,7 +75,7 @@ def test_settings_are_kept_if_left_out_and_cleared_by_none(first, edited):
 @pytest.mark.parametrize(
     ("settings", "kind", "words"),
     [
-        ({"model": "/no/such/folder"}, ModelError, "no folder '/no/such/folder'"),
+        ({"model": "/no/such/folder"}, ModelError, "no folder or file '/no/such/folder'"),
         ({"max_model_length": 5}, SettingsError, "Did you mean 'max_model_len'"),
         ({"device": "hpu"}, SettingsError, "device='cpu', which a load cannot change"),
         ({"quantization": "int3"}, UnsupportedError, "int3"),

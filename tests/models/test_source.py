@@ -396,7 +396,7 @@ def test_progress_can_cancel_a_download_which_later_completes(published):
 
 
 def test_an_unknown_model_or_revision_is_named():
-    with pytest.raises(ModelError, match="'someone/else' is neither a folder here nor a model"):
+    with pytest.raises(ModelError, match="'someone/else' is neither a path here nor a model"):
         find("someone/else")
     with pytest.raises(ModelError, match="no revision 'v2'"):
         find(revision="v2")

@@ -25,11 +25,16 @@ _ORDINARY = re.compile(
 
 
 @cache
-def llama_cpp_folder():
+def locked(set_up):
+    """Return what one of the peers' functions does. Test processes may ask at once."""
     STORE.mkdir(exist_ok=True)
-    with (STORE / "templates.lock").open("w") as lock:  # Test processes may ask at once.
+    with (STORE / "set-up.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        return llama_cpp.source() / "vendor" / "llama.cpp"
+        return set_up()
+
+
+def llama_cpp_folder():
+    return locked(llama_cpp.source) / "vendor" / "llama.cpp"
 
 
 def _folder():

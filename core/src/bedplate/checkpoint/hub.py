@@ -338,7 +338,7 @@ def _explain(name: str, revision: str, error: Exception) -> str:
             )
         case errors.RepositoryNotFoundError() | errors.HFValidationError():
             return (
-                f"{name!r} is neither a folder here nor a model on the hub. Check the spelling; "
+                f"{name!r} is neither a path here nor a model on the hub. Check the spelling; "
                 "for a private model, run `hf auth login` or set HF_TOKEN."
             )
         case errors.RevisionNotFoundError():

@@ -46,7 +46,7 @@ class PlainCheckpoint(Checkpoint):
 def open_plain(repository: Repository) -> PlainCheckpoint:
     """Fetch all but the weights, or raise an error that says what the files are instead."""
     name, files, choice = repository.name, repository.files, repository.choice
-    if choice in files:
+    if choice and choice in files:
         raise other_format(name, choice) or ModelError(
             f"{repository.folder / choice} is a file. Give the folder that holds {CONFIG} and the "
             f"weights. {NEEDS_PLUGIN}"

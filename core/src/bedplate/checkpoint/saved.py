@@ -126,12 +126,12 @@ class ShardReader:
         progress: Progress,
     ) -> None:
         self._schemes = manifest.schemes
-        reader = MappedReader()
+        self._reader = MappedReader()
         self._stored: defaultdict[str, dict[str, StoredTensor]] = defaultdict(dict)
         parts = {folder / name: part for name, part in manifest.parts.items() if part.rank == rank}
         for done, (path, part) in enumerate(parts.items(), start=1):
             _verify(path, part)
-            for tensor in read_header(path, reader):
+            for tensor in read_header(path, self._reader):
                 weight, _, key = tensor.name.rpartition(".")
                 self._stored[weight][key] = tensor
             progress("Verifying parts", done, len(parts))
@@ -144,7 +144,7 @@ class ShardReader:
             raise ModelError(f"The model has no use for the weight {name!r} in {folder}. {advice}")
 
     def read(self, name: str) -> PortableWeight:
-        tensors = {key: stored.read() for key, stored in self._stored[name].items()}
+        tensors = {key: self._reader.read(x.path, x.name) for key, x in self._stored[name].items()}
         return PortableWeight(scheme=self._schemes[name], tensors=tensors)
 
 

@@ -317,8 +317,11 @@ class InputProcessor:
         hooks = self.worker_config.hooks
         if "builtin-tokenizer" not in hooks.implementers("bedplate_tokenizer"):
             return hooks.explain_absence("builtin-tokenizer", "Text")
+        checkpoint = self.worker_config.checkpoint
+        if checkpoint.path != checkpoint.folder:
+            return f"{checkpoint.path} has no tokenizer. Give token ids, or use a file with one."
         return (
-            f"{self.worker_config.checkpoint.path} has no tokenizer.json, vocab.txt, vocab.json, "
+            f"{checkpoint.path} has no tokenizer.json, vocab.txt, vocab.json, "
             "tokenizer.model or sentencepiece.bpe.model, so this model takes and gives only "
             "token ids. Copy its tokenizer's files there."
         )

@@ -227,7 +227,7 @@ class QuantizedWeight:
         )
 
     def to_portable(self) -> PortableWeight:
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for number, part in enumerate(self.parts):
             named = _name_tensors(part) if isinstance(part, QuantizedMatrix) else {"weight": part}
             tensors |= {f"{number}_{name}": x for name, x in named.items()}

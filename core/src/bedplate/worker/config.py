@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +40,8 @@ class WorkerConfig:
     """All that a worker needs to start."""
 
     config: Config
-    checkpoint: Checkpoint
+    checkpoint: Checkpoint = field(compare=False)
+    """Equal configs can share a runner, whose weights are read anew."""
     model_class: type[Model]
     hooks: Hooks
     pooling: PoolingConfig | None = None

@@ -38,14 +38,14 @@ from bedplate.plugin import (
     format_bytes,
 )
 from bedplate.plugin.errors import summarise
-from bedplate.plugin.experimental import Prefix
+from bedplate.plugin.experimental import Checkpoint, Prefix
 from bedplate.reference.ops import ReferenceOps
 from bedplate.worker.config import WorkerConfig
 from bedplate.worker.phases import Phases
 from bedplate.worker.plan import ALL_TAGS, Plan
 from bedplate.worker.ranks import Peers
 from bedplate.worker.sizing import fit_context, largest_step, size_cache
-from bedplate.worker.weights import WeightStore
+from bedplate.worker.weights import Source, WeightStore
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -75,27 +75,27 @@ class LoadedModel:
             ops = self._hooks.ops(self.config, device, fallback, specs)
             self.store = WeightStore(worker_config, device, ops, specs)
 
-    def start(self, progress: Progress, *, is_swap: bool) -> Plan:
-        """Read the checkpoint and size a cache. A runner from an earlier start is used again."""
+    def start(self, checkpoint: Checkpoint, progress: Progress, *, is_swap: bool) -> Plan:
+        """Read a checkpoint and size a cache. A runner from an earlier start is used again."""
         self.phases.done.clear()
         connector = None
         with self._released_on_failure(ALL_TAGS), ExitStack() as undo:
             with self._peers.all_or_none():
                 with self.phases.timing("load the weights"):
                     self.held.add("weights")
-                    fingerprint = self.store.load(progress)
+                    source = self.store.load(checkpoint, progress)
                 if self.config.settings.kv_connector:
-                    connector = GuardedConnector(self.worker_config, fingerprint)
+                    connector = GuardedConnector(self.worker_config, source.fingerprint)
                     undo.callback(clean_up, connector.inner.close)
             with self._peers.all_or_none(computes=True):
                 weights_bytes = max(0, self.phases.done[-1].memory_bytes)
-                plan = self._prepare(weights_bytes, connector, progress)
+                plan = self._prepare(source, weights_bytes, connector, progress)
                 if is_swap:
                     progress("Swapping", 1, 1)  # the caller's last chance to cancel
             undo.pop_all()
         self.settle()
         self.plan, self.connector = plan, connector
-        self.store.settle(fingerprint)
+        self.store.settle(source)
         return plan
 
     def wake(self, tags: Collection[MemoryTag], progress: Progress) -> None:
@@ -171,7 +171,11 @@ class LoadedModel:
             raise
 
     def _prepare(
-        self, weights_bytes: int, connector: GuardedConnector | None, progress: Progress
+        self,
+        source: Source,
+        weights_bytes: int,
+        connector: GuardedConnector | None,
+        progress: Progress,
     ) -> Plan:
         """Take the loaded weights to a warm runner with a cache, and return the plan."""
         config, hooks, device = self.config, self._hooks, self._device
@@ -190,7 +194,7 @@ class LoadedModel:
             # Seeding last keeps a run's draws the same however much was warmed up.
             seed = secrets.randbits(63) if config.settings.seed is None else config.settings.seed
             device.seed(seed)
-            facts = {**device.describe(), **self.store.facts}
+            facts = {**device.describe(), **source.facts}
             facts |= {**runner.model.ops.describe(), **runner.describe()}
             if config.model.task == "generate":
                 why = why_sampling_on_host(config, hooks.plugins)
@@ -201,8 +205,8 @@ class LoadedModel:
             facts["process"] = f"{os.getpid()} on {socket.gethostname()}"
         return Plan(
             config=config,
-            folder=self.worker_config.checkpoint.path,
-            files=tuple(self.worker_config.checkpoint.files()),
+            folder=source.checkpoint.path,
+            files=tuple(source.checkpoint.files()),
             device=hooks.plugins[0].name,
             plugins=tuple(status_of(plugin, "active") for plugin in hooks.plugins),
             facts=facts,

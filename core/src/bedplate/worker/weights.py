@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from tempfile import TemporaryFile, gettempdir
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,10 +15,20 @@ from bedplate.checkpoint.loader import Loader, Packer, fill_weights
 from bedplate.checkpoint.portable import export_weight, import_weight
 from bedplate.plugin import Device, ModelError, Ops, PortableWeight, Progress, Weight, WeightSpec
 from bedplate.plugin.errors import summarise
+from bedplate.plugin.experimental import Checkpoint
 from bedplate.worker.config import WorkerConfig
 from bedplate.worker.phases import ignore_progress
 
 _LOAD_AGAIN = "call load() to serve the model as it now is"
+
+
+class Source(NamedTuple):
+    """Where the weights were read from."""
+
+    checkpoint: Checkpoint
+    fingerprint: Fingerprint
+    facts: Mapping[str, str]
+    """What the checkpoint holds, and what became of it."""
 
 
 class WeightStore:
@@ -32,28 +42,26 @@ class WeightStore:
     ) -> None:
         self.ops = ops
         self.weights = {spec.name: Weight(spec=spec, data=None) for spec in specs}
-        self.facts: Mapping[str, str] = {}
-        """What the checkpoint holds, and what became of it."""
         self._worker_config = worker_config
         self._device = device
         self._kept: dict[str, Any] = {}
         """Packed weights that stay where they are during a sleep, since that is on the host."""
-        self._fingerprint = Fingerprint(())
+        self._source = Source(worker_config.checkpoint, Fingerprint(()), {})
         self._copy: Packer | None = None
         """Gives the weights back after `offload` or `back_up`."""
 
-    def load(self, progress: Progress) -> Fingerprint:
-        """Read the checkpoint as it now is. Until `settle`, `reload` still gives the older one."""
-        fingerprint = Fingerprint(self._worker_config.checkpoint.files())
-        self._read(progress)
+    def load(self, checkpoint: Checkpoint, progress: Progress) -> Source:
+        """Read a checkpoint as it now is. Until `settle`, `reload` still gives the older one."""
+        fingerprint = Fingerprint(checkpoint.files())
+        facts = self._read(checkpoint, progress)
         if changed := fingerprint.first_changed():
             raise ModelError(f"{changed} changed while it was being loaded. Load it again.")
-        return fingerprint
+        return Source(checkpoint, fingerprint, facts)
 
-    def settle(self, fingerprint: Fingerprint | None = None) -> None:
-        """Drop the copy. With the fingerprint from `load`, reload that checkpoint from now on."""
+    def settle(self, source: Source | None = None) -> None:
+        """Drop the copy. With what `load` returned, reload that checkpoint from now on."""
         self._copy = None
-        self._fingerprint = fingerprint or self._fingerprint
+        self._source = source or self._source
         kept, self._kept = self._kept, {}
         for name, data in kept.items():
             if data is not (weight := self.weights[name]).data:
@@ -65,7 +73,7 @@ class WeightStore:
             fill_weights(self.weights, self._copy, self.ops, progress)
             return
         self._refuse_changes()
-        self._read(progress)
+        self._read(self._source.checkpoint, progress)
         self._refuse_changes()
 
     def offload(self) -> None:
@@ -87,8 +95,8 @@ class WeightStore:
 
     def check_reloadable(self) -> None:
         """Raise unless `reload` could read the same weights from the checkpoint."""
-        self._fingerprint.learn_contents()
-        if changed := self._fingerprint.first_changed():
+        self._source.fingerprint.learn_contents()
+        if changed := self._source.fingerprint.first_changed():
             raise ModelError(
                 f"{changed} has changed, or been touched, since it was loaded, so the engine could "
                 f"not wake from level 2. Sleep at level 1, or {_LOAD_AGAIN}."
@@ -109,15 +117,15 @@ class WeightStore:
                 if data is not None and data is not self._kept.get(name):
                     undo.callback(self.ops.drop, Weight(spec=weight.spec, data=data))
 
-    def _read(self, progress: Progress) -> None:
-        source = self._worker_config
-        checkpoint, schemes = source.checkpoint, self._device.capabilities.schemes
-        loader = Loader(checkpoint, source.model_class, source.config, self.ops, progress, schemes)
+    def _read(self, checkpoint: Checkpoint, progress: Progress) -> Mapping[str, str]:
+        model_class, config = self._worker_config.model_class, self._worker_config.config
+        schemes = self._device.capabilities.schemes
+        loader = Loader(checkpoint, model_class, config, self.ops, progress, schemes)
         fill_weights(self.weights, loader, self.ops, progress)
-        self.facts = {**checkpoint.describe(), **loader.describe()}
+        return {**checkpoint.describe(), **loader.describe()}
 
     def _refuse_changes(self) -> None:
-        if changed := self._fingerprint.first_changed():
+        if changed := self._source.fingerprint.first_changed():
             raise ModelError(
                 f"{changed} has changed on disk, or is gone, since its weights were dropped. "
                 f"Waking would mix two models. Put the file back, or {_LOAD_AGAIN}."

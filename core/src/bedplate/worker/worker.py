@@ -255,7 +255,9 @@ class Worker:
                     previous.evict(may_return=True)
                 with self._peers.all_or_none():
                     incoming = incoming or LoadedModel(worker_config, self._device, self._peers)
-                plan = incoming.start(report, is_swap=previous is not None)
+                plan = incoming.start(
+                    worker_config.checkpoint, report, is_swap=previous is not None
+                )
         except BaseException as error:
             if incoming and incoming is not previous:
                 clean_up(incoming.close)

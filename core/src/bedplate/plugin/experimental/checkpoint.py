@@ -79,13 +79,6 @@ class Checkpoint(ABC):
     def tensors(self) -> Sequence[StoredTensor]:
         """List the tensors as the files now are, without importing torch. Raise `ModelError`."""
 
-    def __eq__(self, other: object) -> bool:
-        """Whether the two read the same files, so that a model's graphs can be used again."""
-        return type(other) is type(self) and other.path == self.path
-
-    def __hash__(self) -> int:
-        return hash(self.path)
-
     def describe(self) -> Mapping[str, str]:
         """Return labelled facts for `bedplate plan`."""
         return {}

@@ -1,4 +1,4 @@
-"""Describes each type's blocks as a `QuantizedMatrix`, whose codes stay where they lie in the file."""
+"""Describes each type's blocks as a `QuantizedMatrix`, whose codes stay in the file."""
 
 from __future__ import annotations
 

@@ -4,9 +4,6 @@ from __future__ import annotations
 
 import json
 import math
-import shutil
-import tempfile
-import weakref
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -20,6 +17,7 @@ from bedplate_formats.gguf.blocks import WIDENED, is_packed
 from bedplate_formats.gguf.configs import read_config
 from bedplate_formats.gguf.header import TensorInfo
 from bedplate_formats.gguf.model_file import ModelFile
+from bedplate_formats.gguf.text_folder import make_text_folder
 from bedplate_formats.gguf.vocabulary import end_token_ids, tokenizer_files
 from bedplate_formats.gguf.weights import list_weights
 
@@ -49,12 +47,7 @@ class GgufCheckpoint(Checkpoint):
         }
         file.drop_tokenizer()  # This object is sent to every worker.
         try:
-            self.folder = Path(tempfile.mkdtemp(prefix="bedplate-gguf-"))
-            # A copy in a worker's process is made without this.
-            weakref.finalize(self, shutil.rmtree, self.folder, ignore_errors=True)
-            for name, text in texts.items():
-                (self.folder / name).parent.mkdir(exist_ok=True)
-                (self.folder / name).write_text(text, encoding="utf-8")
+            self.folder = make_text_folder(texts, self)
         except OSError as error:
             raise ModelError(
                 f"Cannot write the tokenizer of {self.path} in the temporary folder: {error}. "

@@ -19,7 +19,7 @@ _MOST_LISTED = 40
 def choose_files(repository: Repository) -> list[str]:
     """Return the files of one model in their order, or none if the user means another format."""
     files, choice = repository.files, repository.choice
-    if choice in files:
+    if choice and choice in files:
         # Ollama keeps its models under their digests.
         return _splits(choice) if _is_gguf(choice) or _has_magic(repository.folder / choice) else []
     firsts = {_splits(name, most=1)[0] for name in files if _is_gguf(name)}

@@ -22,7 +22,7 @@ EMBEDDING, HEAD, ROPE_FACTORS = "token_embd.weight", "output.weight", "rope_freq
 _IDLE_KEYS = (
     *("vocab_size", "vocab_size_unpadded", "tensor_data_layout", "attention.value_length"),
     *("rope.scaling.finetuned", "rope.scaling.yarn_attn_factor", "rope.scaling.factor"),
-    *("rope.scaling.original_context_length", "expert_used_count"),
+    *("rope.scaling.original_context_length", "expert_used_count", "use_parallel_residual"),
     *("expert_shared_feed_forward_length", "full_attention_interval", "attention.recurrent_layers"),
 )
 _MOST_ROPE_FACTORS = 4096
@@ -34,6 +34,11 @@ def read_config(file: ModelFile) -> Config:
         raise UnsupportedError(
             f"Bedplate does not read the GGUF architecture {file.architecture[:100]!r} of "
             f"{file.path}. Choose a model of these: {', '.join(_READERS)}."
+        )
+    if any(name.startswith("v.") for name in file.tensors):
+        raise UnsupportedError(
+            f"{file.path} has an image encoder inside it, as Ollama's own conversions do, and "
+            "their tensors differ from llama.cpp's. Use a file that llama.cpp converted."
         )
     config = _READERS[file.architecture](file)
     if unread := [key for key in file.unread_keys() if key not in _IDLE_KEYS]:
@@ -111,6 +116,8 @@ def _kv_heads(file: ModelFile, default: int) -> int:
 def _rope(file: ModelFile) -> Config:
     fields = file.fields
     rope: Config = {"rope_theta": fields.number("rope.freq_base", 10000)}
+    if fields.number("rope.scaling.attn_factor", 1) != 1:
+        raise fields.unsupported("rope.scaling.attn_factor")
     factor_key = fields.spelling("rope.scale_linear", "rope.scaling.factor")
     factor = fields.number(factor_key, 1) if fields.raw.get(factor_key) else 1
     kind = fields.text("rope.scaling.type", "linear")
@@ -196,6 +203,10 @@ def _qwen3_5(file: ModelFile) -> Config:
 def _granite(file: ModelFile) -> Config:
     fields, config = file.fields, _decoder(file, "GraniteMoeHybridForCausalLM", "granitemoehybrid")
     experts = fields.count("expert_count", 0, least=0)
+    if experts and "blk.0.ffn_down_shexp.weight" not in file.tensors:
+        raise fields.unsupported(
+            "expert_count", "It has Granite's experts only beside a shared MLP."
+        )
     shared = file.need("blk.0.ffn_down_shexp.weight" if experts else "blk.0.ffn_down.weight", 2)
     has_rope = fields.flag("rope.scaling.finetuned", True)
     inner = fields.count("ssm.inner_size", 2 * config["hidden_size"])

@@ -26,7 +26,7 @@ MOST_ENTRIES = 1 << 16
 
 _VERSIONS = (2, 3)
 _MOST_AXES = 4
-_LENGTH = struct.Struct("<Q")
+_LENGTH_BYTES = 8
 _STRUCT_CODES = {
     GGUFValueType.UINT8: "B",
     GGUFValueType.INT8: "b",
@@ -135,7 +135,7 @@ class _Parser:
         if self._values_left < 0:
             raise self._damaged(f"its metadata claims over {MOST_VALUES:,} values")
         if kind == GGUFValueType.STRING:
-            return [self._text() for _ in range(count)]
+            return self._texts(count)
         if kind not in _STRUCT_CODES:  # llama.cpp has no arrays of arrays either.
             raise self._damaged(f"a value in its metadata has the type {kind}")
         return list(self._numbers(_STRUCT_CODES[kind], count))
@@ -151,8 +151,8 @@ class _Parser:
     def _locate(self, name: str, shape: tuple[int, ...], number: int, start: int) -> TensorInfo:
         if number not in GGML_QUANT_SIZES:
             raise UnsupportedError(
-                f"The tensor {name!r} in {self._path} has the type {number}, which the gguf package "
-                "does not know. Upgrade that package, or choose a file of another type."
+                f"The tensor {name!r} in {self._path} has the type {number}, which the gguf "
+                "package does not know. Upgrade that package, or choose a file of another type."
             )
         kind = GGMLQuantizationType(number)
         block_size, block_bytes = GGML_QUANT_SIZES[kind]
@@ -169,8 +169,19 @@ class _Parser:
         )
 
     def _text(self) -> str:
-        (length,) = _LENGTH.unpack(self._take(_LENGTH.size))
-        return self._take(length).decode(errors="replace")
+        return self._texts(1)[0]
+
+    def _texts(self, count: int) -> list[str]:
+        """A vocabulary has hundreds of thousands, so this loop calls no method of ours."""
+        content, at, end, texts = self._content, self._at, self._end, []
+        for _ in range(count):
+            start = at + _LENGTH_BYTES
+            at = start + int.from_bytes(content[at:start], "little")
+            if at > end:
+                raise self._overrun()
+            texts.append(content[start:at].decode(errors="replace"))
+        self._at = at
+        return texts
 
     def _numbers(self, code: str, count: int = 1) -> tuple[Any, ...]:
         layout = f"<{count}{code}"
@@ -179,8 +190,11 @@ class _Parser:
     def _take(self, size_bytes: int) -> bytes:
         start, self._at = self._at, self._at + size_bytes
         if self._at > self._end:
-            raise self._damaged(f"its header goes on past {self._end:,} bytes")
+            raise self._overrun()
         return self._content[start : self._at]
+
+    def _overrun(self) -> ModelError:
+        return self._damaged(f"its header goes on past {self._end:,} bytes")
 
     def _damaged(self, reason: str) -> ModelError:
         return damaged(self._path, reason)

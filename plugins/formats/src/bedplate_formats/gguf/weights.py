@@ -73,7 +73,7 @@ _LAYER = re.compile(r"blk\.(\d{1,9})\.")
 
 
 def list_weights(file: ModelFile, config: Config) -> list[StoredTensor]:
-    """Return the weights. A tensor that is none of them keeps its name, for the loader to refuse."""
+    """Return the weights. Any other tensor keeps its name, for the loader to refuse."""
     tensors = _Tensors(file, dict(file.tensors), "")
     tensors.left.pop(ROPE_FACTORS, None)
     found = list(_outer(tensors, config))
@@ -176,7 +176,7 @@ def _layer(tensors: _Tensors, config: Config) -> Iterator[StoredTensor]:
 
 def _attention(tensors: _Tensors, config: Config) -> Iterator[StoredTensor]:
     architecture, heads = tensors.file.architecture, config["num_attention_heads"]
-    kv_heads = config.get("num_key_value_heads", heads)
+    kv_heads = config.get("num_key_value_heads") or heads
     size = config.get("head_dim", config["hidden_size"] // heads)
     has_gate = architecture == "qwen35"
     sizes = {"attn_q": (1 + has_gate) * heads * size, "attn_k": kv_heads * size}
