@@ -53,7 +53,7 @@ sanitize: .venv/tools.stamp
 		--config-settings cmake.define.BEDPLATE_SANITIZE=ON --config-settings install.strip=false
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 $(BIN)/pytest -p support.sanitized --capture sys \
-		$(addprefix tests/cpu/test_,$(addsuffix .py,attention boundary layers linear quantised replay rowwise))
+		$(addprefix tests/cpu/test_,$(addsuffix .py,attention boundary coded layers linear quantised replay rowwise))
 
 dist: .venv/pip.stamp
 	rm -rf dist
