@@ -113,10 +113,10 @@ struct CodedProduct {
 constexpr Size kPanelVectors = (20 << 10) / sizeof(Floats);
 constexpr int kPanelWidth = tile_vectors(kTileRows), kMostDirectRows = 2;
 
-template <std::size_t Width>
+template <int Height = kTileRows, std::size_t Width>
 ALWAYS_INLINE void prefetch_columns(const std::array<Column, Width>& columns, Size ahead) {
   UNROLLED for (std::size_t v = 0; v < Width; v += kVectorsPerStrip) {
-    __builtin_prefetch(reinterpret_cast<void*>(std::uintptr_t(columns[v].strip) + ahead), 0, 2);
+    prefetch_stream<Height, Width>(columns[v].strip, ahead);
   }
 }
 
@@ -161,30 +161,29 @@ ALWAYS_INLINE void multiply_group(const std::uint32_t* const (&inputs)[Height], 
   }
 }
 
-template <class Codes, bool HasOffsets, int Height>
+template <class Codes, bool HasOffsets, int Height, int Width>
 __attribute__((noinline, flatten)) void multiply_directly(const CodedProduct& product) {
   using Products = ProductsOf<Codes::kForm>;
-  constexpr int kWidth = Height == 1 && Codes::kForm != Form::float8 ? std::max(4, kLanes / 2) : 4;
-  constexpr Size kAheadBytes = 1024;
+  constexpr Size kAheadBytes = Width == kFewStreams ? kFewStreamsAheadBytes : 1024;
   const Coding& coding = product.coding;
   const Size step_bytes = coding.step_bytes();
-  for (Size first = 0; first < product.num_strips * kVectorsPerStrip; first += kWidth) {
-    const auto columns = product.columns<kWidth>(first);
-    CodeReader<Codes, kWidth> reader(coding, columns, centre_of(Codes::kForm));
-    Floats totals[Height][kWidth] = {};
+  for (Size first = 0; first < product.num_strips * kVectorsPerStrip; first += Width) {
+    const auto columns = product.columns<Width>(first);
+    CodeReader<Codes, Width> reader(coding, columns, centre_of(Codes::kForm));
+    Floats totals[Height][Width] = {};
     const std::uint32_t* inputs[Height];
     UNROLLED for (int r = 0; r < Height; ++r) inputs[r] = product.inputs + r * product.input_stride;
     reader.template for_groups<HasOffsets>({0, coding.steps()}, [&](Size step, int group, auto scales, auto offsets) {
       UNROLLED for (int line = group; line <= Codes::kBits; line += Codes::kGroups) {
-        prefetch_columns(columns, step * step_bytes + kAheadBytes + line * Coding::kLineBytes);
+        prefetch_columns<Height>(columns, step * step_bytes + kAheadBytes + line * Coding::kLineBytes);
       }
       UNROLLED for (Floats& scale : scales) scale = Products::usable(scale);
-      multiply_group<Products, HasOffsets, Height, kWidth>(
+      multiply_group<Products, HasOffsets, Height, Width>(
           inputs, [&](int v, int index) { return Products::weights(reader, v, group, index); }, scales.data(),
           offsets.data(), [&](int r, int v) -> Floats& { return totals[r][v]; });
       UNROLLED for (auto& row : inputs) row += Products::kGroupParts;
     });
-    UNROLLED for (int r = 0; r < Height; ++r) UNROLLED for (int v = 0; v < kWidth; ++v) {
+    UNROLLED for (int r = 0; r < Height; ++r) UNROLLED for (int v = 0; v < Width; ++v) {
       store(product.sums + r * kTileWidth + (first + v) * kLanes, totals[r][v]);
     }
   }
@@ -294,8 +293,14 @@ void multiply_by_panels(const CodedProduct& product) {
 template <class Codes, bool HasOffsets>
 void multiply_coded(const CodedProduct& product) {
   static_assert(kMostDirectRows == 2);
-  if (product.rows == 1) multiply_directly<Codes, HasOffsets, 1>(product);
-  else if (product.rows == 2) multiply_directly<Codes, HasOffsets, 2>(product);
+  if constexpr (kLanes == 16) {
+    if (product.rows == 1 && product.num_strips <= kFewStreams) {
+      return multiply_directly<Codes, HasOffsets, 1, kFewStreams>(product);
+    }
+  }
+  constexpr int kLoneWidth = Codes::kForm == Form::float8 ? 4 : std::max(4, kLanes / 2);
+  if (product.rows == 1) multiply_directly<Codes, HasOffsets, 1, kLoneWidth>(product);
+  else if (product.rows == 2) multiply_directly<Codes, HasOffsets, 2, 4>(product);
   else multiply_by_panels<Codes, HasOffsets>(product);
 }
 

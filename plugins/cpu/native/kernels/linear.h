@@ -18,7 +18,8 @@ constexpr Size kFewestRowsToStageTogether = 4;
 
 // How far ahead to fetch when the weights are read just once. A narrow tile has too few streams
 // to leave that to the processor.
-constexpr Size streaming_prefetch_bytes(Size rows) {
+inline Size streaming_prefetch_bytes(Size rows) {
+  if (reads_few_streams(rows)) return kFewStreamsAheadBytes;
   if (kLanes == 16) return 768;
   return rows <= 2 ? 256 : 4096;
 }
@@ -62,7 +63,8 @@ class LinearBlock {
     if (strips.size() == 0) return;
     if (all_inputs_) point_at(rows);
     else stage(rows);
-    const Size tiles = divide_up(strips.size(), streams_for(call_.out.count) / (call_.gated ? 2 : 1));
+    const Size streams = reads_few_streams(call_.out.count) ? kFewStreams : streams_for(call_.out.count);
+    const Size tiles = divide_up(strips.size(), streams / (call_.gated ? 2 : 1));
     for (Size first = strips.begin; first < strips.begin + tiles; ++first) {
       Size sources[kMostStreams], count = 0;
       for (Size strip = first; strip < strips.end; strip += tiles) {

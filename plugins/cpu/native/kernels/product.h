@@ -4,6 +4,7 @@
 #include <type_traits>
 
 #include "quantised.h"
+#include "streams.h"
 
 namespace bedplate::BEDPLATE_LEVEL {
 
@@ -43,11 +44,9 @@ ALWAYS_INLINE auto columns_of(const Product<Codec>& product, std::size_t first_v
   return columns;
 }
 
-template <class Columns>
-ALWAYS_INLINE void prefetch_strips(const Columns& columns, Size ahead) {
-  UNROLLED for (std::size_t v = 0; v < columns.size(); v += kVectorsPerStrip) {
-    __builtin_prefetch(reinterpret_cast<void*>(std::uintptr_t(columns[v]) + ahead), 0, 2);
-  }
+template <int Height, class Unit, std::size_t Width>
+ALWAYS_INLINE void prefetch_strips(const std::array<Unit*, Width>& columns, Size ahead) {
+  UNROLLED for (std::size_t v = 0; v < Width; v += kVectorsPerStrip) prefetch_stream<Height, Width>(columns[v], ahead);
 }
 
 template <class Codec, int Height, int Width>
@@ -72,7 +71,7 @@ __attribute__((noinline)) void multiply_tile(const Product<Codec>& product, Size
   const Size prefetch_stride = product.prefetch_stride_bytes;
   Size ahead = product.prefetch_bytes;
   for (Size offset = 0; offset != end; offset += step_stride, ahead += prefetch_stride) {
-    prefetch_strips(columns, ahead);
+    prefetch_strips<Height>(columns, ahead);
     UNROLLED for (int part = 0; part < Codec::kParts; ++part, ++inputs) {
       decltype(Codec::load(nullptr, 0)) weights[Width];
       UNROLLED for (int v = 0; v < Width; ++v) weights[v] = Codec::load(columns[v] + offset, part);
@@ -135,7 +134,7 @@ __attribute__((noinline)) void multiply_tile(const Product<Codec>& product, Size
       }
       UNROLLED for (int word = 0; word < Codec::kWords; ++word) {
         if (const int unit = group * Codec::kWords + word; unit < Codec::kUnits && (unit == 0 || !Sparse)) {
-          prefetch_strips(columns, ahead);
+          prefetch_strips<Height>(columns, ahead);
           advance(ahead, prefetch_stride);
         }
         Words weights[Width];

@@ -1,0 +1,37 @@
+// How a lone row reads its weights from memory, which depends on the processor and changes no bit.
+#pragma once
+
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
+#include "simd.h"
+
+namespace bedplate::BEDPLATE_LEVEL {
+
+// Most processors read fastest from many streams at once. Zen 5 does so from two that are fetched
+// far ahead, into the first-level cache.
+constexpr int kFewStreams = 2;
+constexpr Size kFewStreamsAheadBytes = 4096;
+
+inline bool reads_few_streams([[maybe_unused]] Size rows) {
+#ifdef __AVX512F__
+  static const bool is_zen5_or_later = [] {
+    unsigned signature = 0, unused;
+    __get_cpuid(1, &signature, &unused, &unused, &unused);
+    return __builtin_cpu_is("amd") && (signature >> 8 & 0xf) + (signature >> 20 & 0xff) >= 0x1a;
+  }();
+  return rows == 1 && is_zen5_or_later;
+#else
+  return false;
+#endif
+}
+
+// Fetches the line that lies this far into a stream, for a tile of this many rows and vectors.
+template <int Height, std::size_t Width>
+ALWAYS_INLINE void prefetch_stream(const void* stream, Size ahead) {
+  constexpr bool kHasFew = kLanes == 16 && Height == 1 && Width == kFewStreams;
+  __builtin_prefetch(reinterpret_cast<void*>(std::uintptr_t(stream) + ahead), 0, kHasFew ? 3 : 2);
+}
+
+}  // namespace bedplate::BEDPLATE_LEVEL
