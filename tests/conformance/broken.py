@@ -684,6 +684,27 @@ class NeverSamples(Sampling):
             return Sampled(tokens=[None] * len(rows), logits=logits)
 
 
+class Newer(Acme):
+    manifest = replace(
+        Acme.manifest, features=Acme.manifest.features | {"soft-capping", "state-snapshots"}
+    )
+
+
+@spoils("caps-no-scores")
+class CapsNoScores(Newer):
+    class kernels(Kernels):  # noqa: N801
+        def attention(self, query, key, value, batch, layer_cache, spec):
+            spec = replace(spec, soft_cap=None)
+            return super().attention(query, key, value, batch, layer_cache, spec)
+
+
+@spoils("copies-no-state")
+class CopiesNoState(Newer):
+    class blocks(Blocks):  # noqa: N801
+        def copy_states(self, pairs):
+            pass
+
+
 class TakesSchemes(Acme):
     class card(Card):  # noqa: N801
         capabilities = replace(Card.capabilities, schemes=(QuantizedWeight.SCHEME,))

@@ -46,6 +46,8 @@ FLAWS = [
     ("right-only-in-bfloat16", "models", r"The logits of Llama match .*within 0\.001"),
     ("zeros-in-int4", "capabilities", r"logits of a model with quantization=int4"),
     ("ignores-a-declared-feature", "features", r"logits of a model that needs 'qkv-bias'"),
+    ("caps-no-scores", "features", r"The logits of Gemma 2 match"),
+    ("copies-no-state", "generation", r"Among requests .* [1-9]\d* of them cached, match"),
     ("ignores-min-p", "sampling", r"'min_p': 0\.2}, the device chooses the host's tokens"),
     ("never-samples", "sampling", r"It left every row to the host"),
     ("ignores-zeros", "schemes", r"4 bits with zeros keeps its values.*Ops\.adopt"),

@@ -14,7 +14,7 @@ def test_the_plugin_that_the_broken_ones_come_from_passes_every_check():
         (name, None) for name in CHECKS
     ]
     untried = [r.name for r in report.results if any("Not tried" in note for note in r.notes)]
-    assert untried == ["invariance", "features", "sampling", "schemes"]
+    assert untried == ["invariance", "sampling", "schemes"]
 
 
 def test_a_simulated_run_is_called_so_and_uses_the_simulators_counts():
@@ -57,6 +57,11 @@ def test_activations_in_fp8_are_within_the_bounds(check_here, name):
 def test_a_device_may_take_only_some_quantised_weights(check_here):
     result = check_here("fair-schemes", "schemes")
     assert (result.failure, list(result.notes)) == (None, ["Declined: shuffled columns"])
+
+
+def test_the_cpu_computes_every_later_feature(check_here):
+    result = check_here("cpu", "features")
+    assert (result.failure, list(result.notes)) == (None, ["Gemma 3, Gemma 2, gpt-oss, Gemma 4"])
 
 
 def test_the_cpu_takes_every_quantised_weight(check_here):

@@ -10,6 +10,7 @@ from bedplate import Engine, SamplingParams
 from support.checkpoints import FAMILIES, make_checkpoint
 from support.logits_tap import LogitsTap
 from support.marks import slow
+from support.unaware import Unaware
 
 PARAMS = SamplingParams(max_tokens=24, seed=7, ignore_eos=True)
 _generator = random.Random(0)
@@ -23,10 +24,12 @@ def model(request, tmp_path_factory):
     return make_checkpoint(tmp_path_factory.mktemp("model"), request.param, dtype="bfloat16")
 
 
-def run(model, batches, options, **settings):
+def run(model, batches, options, plugins=(), **settings):
     """Return the logits and tokens of PROMPTS, as the last batch to hold each gave them."""
     tap = LogitsTap()
-    with Engine(model, device="cpu", plugins=[tap], options=options, **settings) as engine:
+    with Engine(
+        model, device="cpu", plugins=[tap, *plugins], options=options, **settings
+    ) as engine:
         outputs = {
             tuple(out.prompt_token_ids): out
             for batch in batches
@@ -68,7 +71,9 @@ def test_after_a_prefix_hit(model, alone):
 def test_after_preemption(model, alone):
     with Engine(model, device="cpu", block_size=16) as engine:
         size = engine.plan.cache_cost.total_bytes(16)
-    result, engine = run(model, [PROMPTS], {}, block_size=16, kv_cache_memory_bytes=size)
+    # A window that frees its blocks would never run out of them.
+    settings = {"block_size": 16, "kv_cache_memory_bytes": size, "plugins": [Unaware()]}
+    result, engine = run(model, [PROMPTS], {}, **settings)
     assert engine.stats().preemptions
     is_same = result == alone
     assert is_same

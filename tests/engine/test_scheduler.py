@@ -2,6 +2,8 @@
 
 from array import array
 from collections import Counter
+from dataclasses import replace
+from itertools import chain
 from random import Random
 from unittest.mock import patch
 
@@ -11,7 +13,7 @@ import pytest
 from bedplate.engine.pacing import Allowance, Price
 from bedplate.engine.request import Request, Sequence
 from bedplate.engine.scheduler import Scheduler
-from bedplate.plugin import Config, ModelSpec, Settings
+from bedplate.plugin import AttentionSpec, Config, ModelSpec, Settings, ShortConvSpec
 
 SPEC = ModelSpec(
     architecture="Fake",
@@ -67,9 +69,25 @@ class Job(Sequence):
         self.is_finished = self.token_ids == self.expected
 
 
+def attention(window=None):
+    return AttentionSpec(num_heads=1, num_kv_heads=1, head_size=1, scale=1, sliding_window=window)
+
+
+RECURRENT = ShortConvSpec(conv_size=1, conv_width=2)
+
+
+def configure(layers, **settings):
+    return Config(
+        model=replace(SPEC, layers=tuple(layers)),
+        settings=Settings(**{"block_size": 4} | settings),
+        features=frozenset({"cache-groups", "state-snapshots"}),
+    )
+
+
 class Simulation:
-    def __init__(self, num_blocks=1000, max_idle_blocks=None, **settings):
-        self.config = Config(model=SPEC, settings=Settings(**{"block_size": 4} | settings))
+    def __init__(self, num_blocks=1000, max_idle_blocks=None, layers=(), **settings):
+        self.config = configure(layers, **settings)
+        self.states = {}
         self.outputs = []
         self.scheduler = Scheduler(
             self.config, num_blocks, self.outputs, max_idle_blocks=max_idle_blocks
@@ -96,7 +114,7 @@ class Simulation:
         self.check_budgets(step)
         self.check_holders()
         self.check_salts(chunks)
-        prefixes = self.forward(step)
+        prefixes = self.forward(step, chunks)
         for chunk in chunks:
             chunk.sequence.prefixes = prefixes
         assert len(step.rows) == sum(chunk.num_rows for chunk in chunks)
@@ -106,25 +124,33 @@ class Simulation:
         self.num_computed += len(step.token_ids)
         return step
 
-    def forward(self, step):
-        """Return the prefix that each token sees, knowing nothing but the step and the cache."""
-        size = self.config.settings.block_size
-        slots = step.slots(size)
-        holders = Counter(block for table in step.block_tables for block in table)
-        assert all(holders[slot // size] == 1 for slot in slots), "a shared block was written"
+    def forward(self, step, chunks):
+        """Return the prefix that each token sees, having checked the cache and the state for it."""
+        size, groups = self.config.settings.block_size, self.config.cache_groups
+        for source, target in step.state_copies:
+            self.states[target] = self.states[source]
         tokens, prefixes = iter(step.token_ids), []
-        for cached, count, table in zip(
-            step.cached_lens, step.query_lens, step.block_tables, strict=True
+        for (job, *_), cached, count, slot in zip(
+            chunks, step.cached_lens, step.query_lens, step.state_slots, strict=True
         ):
-            prefix = ()
-            for position in range(cached):
-                stored = self.cache[table[position // size] * size + position % size]
-                assert stored[:-1] == prefix, "the cache holds another context"
-                prefix = stored
+            prefix = tuple(job.expected[:cached])
+            if self.config.num_state_slots and cached:
+                assert self.states[slot] == (job.salt, prefix), "the state is another context's"
             for _ in range(count):
                 prefix += (next(tokens),)
                 prefixes.append(prefix)
-        self.cache.update(zip(slots, prefixes, strict=True))
+            self.states[slot] = job.salt, prefix
+        all_tables = [step.block_tables, *step.group_tables]
+        holders = Counter(block for tables in all_tables for block in chain(*tables))
+        for number, (group, tables) in enumerate(zip(groups, all_tables, strict=True)):
+            for (job, *_), cached, table in zip(chunks, step.cached_lens, tables, strict=True):
+                for position in range(max(0, cached - (group.window or 999) + 1), cached):
+                    stored = self.cache[table[position // size] * size + position % size]
+                    wanted = number, tuple(job.expected[: position + 1])
+                    assert stored == wanted, "the cache holds another context"
+            slots = replace(step, block_tables=tables).slots(size)
+            assert all(holders[slot // size] == 1 for slot in slots), "a shared block was written"
+            self.cache.update((slot, (number, x)) for slot, x in zip(slots, prefixes, strict=True))
         return prefixes
 
     def check_budgets(self, step):
@@ -141,20 +167,22 @@ class Simulation:
             assert sorted(ends) == sorted(len(job.token_ids) for job in self.scheduler.running)
 
     def check_holders(self):
-        held = {block for job in self.scheduler.running for block in job.blocks}
-        assert len(held) == self.scheduler.pool.num_used
-        assert all(0 <= block < self.scheduler.pool.num_blocks for block in held)
-        assert not any(job.blocks for job in self.waiting)
+        held = {block for job in self.scheduler.running for block in chain(*job.tables)}
+        held.discard(self.scheduler.cache.pool.num_blocks)
+        assert len(held) == self.scheduler.cache.pool.num_used
+        assert all(0 <= block < self.scheduler.cache.pool.num_blocks for block in held)
+        assert not any(job.tables for job in self.waiting)
 
     def check_salts(self, chunks):
         size = self.config.settings.block_size
         for job, start, end, _ in chunks:
-            read = job.blocks[: start // size]
-            assert all(self.salts[block] == job.salt for block in read), "a salt was crossed"
-            self.salts.update(dict.fromkeys(job.blocks[len(read) : -(-end // size)], job.salt))
+            for table in job.tables:
+                read = set(table[: start // size]) - {self.scheduler.cache.pool.num_blocks}
+                assert all(self.salts[block] == job.salt for block in read), "a salt was crossed"
+                self.salts.update(dict.fromkeys(table[start // size : -(-end // size)], job.salt))
 
     def shrink(self):
-        if not (shrinkage := self.scheduler.pool.shrink()):
+        if not (shrinkage := self.scheduler.cache.pool.shrink()):
             return
         size = self.config.settings.block_size
         for source, target in shrinkage.moves:
@@ -179,15 +207,15 @@ class Simulation:
         return steps
 
 
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", range(400))
 def test_every_row_is_delivered_once_from_the_right_context_and_no_block_leaks(seed):
     random = Random(seed)
     block_size, max_len = random.choice([1, 3, 4, 16]), random.choice([8, 30, 100])
     is_chunked = random.random() < 0.75
-    num_blocks = -(-max_len // block_size) * random.choice([1, 1, 2, 5])
-    simulation = Simulation(
-        num_blocks,
-        max_idle_blocks=random.choice([None, 0, 3]),
+    kinds = [attention(), attention(1), attention(5), attention(16), RECURRENT]
+    layers = random.choices(kinds, k=random.choice([0, 1, 2, 4]))
+    settings = dict(  # noqa: C408
+        max_state_snapshots=random.choice([1, 4, 16]),
         block_size=block_size,
         max_model_len=max_len,
         max_num_seqs=random.choice([1, 3, 64]),
@@ -195,6 +223,8 @@ def test_every_row_is_delivered_once_from_the_right_context_and_no_block_leaks(s
         enable_chunked_prefill=is_chunked,
         enable_prefix_caching=random.random() < 0.8,
     )
+    num_blocks = configure(layers, **settings).blocks_held(max_len) * random.choice([1, 1, 2, 5])
+    simulation = Simulation(num_blocks, random.choice([None, 0, 3]), layers, **settings)
     scheduler = simulation.scheduler
     stems = [random.choices(range(3), k=max_len) for _ in range(2)]
     jobs, aborted, groups = [], set(), [None, None, object(), object()]
@@ -219,8 +249,37 @@ def test_every_row_is_delivered_once_from_the_right_context_and_no_block_leaks(s
     for job in jobs:
         count = len(job.delivered) if job in aborted else None
         assert job.delivered == list(job.owed)[:count]
-    assert scheduler.pool.num_used == 0
-    assert {scheduler.pool.allocate() for _ in range(num_blocks)} == set(range(num_blocks))
+    assert scheduler.cache.pool.num_used == 0
+    assert {scheduler.cache.pool.allocate() for _ in range(num_blocks)} == set(range(num_blocks))
+
+
+@pytest.mark.parametrize("layers", [[RECURRENT, attention()], [attention(9), attention()]])
+@pytest.mark.parametrize("kept", [100, 97, 130], ids=["prompt", "less its opening", "and reply"])
+def test_a_second_turn_computes_its_new_tokens_and_less_than_a_block(layers, kept):
+    simulation = Simulation(layers=layers, block_size=16)
+    first = simulation.add(Random(0).choices(range(3), k=100), 31)
+    simulation.drain()
+    second = simulation.add([*first.expected[:kept], (first.expected[kept] + 1) % 3, 0], 1)
+    simulation.drain()
+    assert second.num_reused == kept // 16 * 16
+
+
+def test_a_recurrent_model_learns_where_conversations_part():
+    simulation, system = Simulation(layers=[RECURRENT, attention()]), [0] * 62
+    jobs = [simulation.add([*system, *[1] * count, *[2] * 60], 2) for count in (1, 2, 3)]
+    simulation.drain()
+    assert [job.num_reused for job in jobs] == [0, 0, 60]
+
+
+def test_a_long_reply_does_not_evict_the_snapshots_of_others():
+    simulation = Simulation(layers=[RECURRENT], max_state_snapshots=5)
+    simulation.add([1] * 41, 1)
+    simulation.drain()
+    simulation.add([2] * 41, 150)
+    simulation.drain()
+    again = simulation.add([1] * 41, 1)
+    simulation.drain()
+    assert again.num_reused == 40
 
 
 @pytest.mark.parametrize("is_chunked", [True, False])
@@ -287,7 +346,7 @@ def test_a_blocked_queue_is_not_searched_at_every_step(monkeypatch):
     simulation.add([0], 100)
     simulation.add([1] * 119, 1)
     simulation.step()
-    monkeypatch.setattr(simulation.scheduler.pool, "find", None)
+    monkeypatch.setattr(simulation.scheduler.cache.pool, "find", None)
     assert [simulation.step().query_lens for _ in range(50)] == [[1]] * 50
 
 

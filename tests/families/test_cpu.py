@@ -94,19 +94,17 @@ def test_sleeping_swapping_and_saving(checkpoint, llama, tmp_path, family, quant
 
 
 @pytest.mark.parametrize("family", HYBRIDS)
-def test_what_recurrent_state_cannot_do_is_turned_off_with_a_reason(checkpoint, warnings, family):
-    with start(checkpoint(family), enable_prefix_caching=True, speculative="ngram") as engine:
-        first, again = (engine.generate(TOKEN_IDS, SCORED)[0] for _ in range(2))
-        assert (again.logprobs, again.num_cached_tokens) == (first.logprobs, 0)
+def test_recurrent_state_turns_speculation_off_with_a_reason(checkpoint, warnings, family):
+    with start(checkpoint(family), speculative="ngram") as engine:
+        engine.generate(TOKEN_IDS, SCORED)
         assert engine.stats().drafted_tokens == 0
-    for setting in ("enable_prefix_caching", "speculative"):
-        assert any(setting in line and "recurrent state" in line for line in warnings)
+    assert any("speculative" in line and "recurrent state" in line for line in warnings)
 
 
 def test_state_is_budgeted_in_full(checkpoint):
     folder = checkpoint("qwen3_5_text")
-    # Two layers, each with 3 × 192 inputs and 4 matrices of 12 × 36; 8 slots and the scratch one.
-    values = 2 * (3 * 192 + 4 * 12 * 36) * 9
+    # Two layers, each with 3 × 192 inputs and 4 matrices of 12 × 36.
+    values = 2 * (3 * 192 + 4 * 12 * 36) * (8 + 16 + 1)  # sequences, snapshots and scratch
     for dtype, size in [(None, 4), ("float16", 2)]:
         with start(folder, mamba_cache_dtype=dtype) as engine:
             cost = engine.plan.cache_cost

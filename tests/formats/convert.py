@@ -11,11 +11,14 @@ import sys
 source = sys.argv[1]
 sys.path[:0] = [source, f"{source}/gguf-py"]
 
-from conversion import base, bert  # noqa: E402
+from conversion import base, bert, gemma, glm, phi  # noqa: E402
 
 if sys.argv[3:] == ["tiny"]:
     base.TextModel.get_vocab_base_pre = lambda self, tokenizer: "gpt-2"
-    for family in bert.BertModel, bert.RobertaModel, bert.XLMRobertaModel:
+    for family in (
+        *(bert.BertModel, bert.RobertaModel, bert.XLMRobertaModel),
+        *(gemma.Gemma2Model, gemma.Gemma4Model, glm.Glm4MoeModel, phi.Phi3MiniModel),
+    ):
         family.set_vocab = base.TextModel._set_vocab_gpt2
 
 for arguments in json.loads(sys.argv[2]):

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from bedplate import BedplateError, Engine
 from bedplate_formats.gguf.header import read_header
 from formats.gguf_files import convert
-from support.checkpoints import make_checkpoint
+from support.checkpoints import GEMMA4_MOE, LONGROPE, make_checkpoint
 from support.marks import slow
 from support.oracle import mean_kl, oracle_logits
 from support.reference_device import ReferenceDevice
@@ -57,6 +57,27 @@ CASES = {
         "deepseek_v3",
         _DEEPSEEK | {"rope_parameters": _YARN | {"mscale": 0.7, "mscale_all_dim": 0.7}},
     ),
+    # A file has no place for another scale, pattern of windows or limit than the published ones.
+    "gemma2": ("gemma2", {"query_pre_attn_scalar": 32}),
+    "gemma3": (
+        "gemma3_text",
+        {"query_pre_attn_scalar": 32, "num_hidden_layers": 6, "layer_types": None},
+    ),
+    "gemma4": ("gemma4_text", {}),
+    "gemma4_moe": ("gemma4_text", GEMMA4_MOE),
+    "phi3": ("phi3", LONGROPE | {"sliding_window": 20}),
+    "gpt_oss": ("gpt_oss", {"swiglu_limit": 7.0}),
+    "ministral3": ("ministral3", {}),
+    "mixtral": ("mixtral", {}),
+    "qwen3_5_moe": (
+        "qwen3_5_moe_text",
+        {"linear_value_head_dim": 32},
+        "--no-mtp",
+        "--fuse-gate-up-exps",
+    ),
+    "glm4_moe": ("glm4_moe", {}, "--no-mtp"),
+    "smollm3": ("smollm3", {}),
+    "lfm2": ("lfm2", {}),
     "gpt2": ("gpt2", {"n_ctx": 256}),
     "bert": ("bert", {}),
     "xlm-roberta": ("xlm-roberta", {"type_vocab_size": 1, "pad_token_id": 1}),
@@ -65,6 +86,10 @@ CASES = {
 EVERY_EXPERT = {
     "qwen3_moe": {"num_experts_per_tok": 8},
     "granite": {"num_experts_per_tok": 6},
+    "gemma4_moe": {"top_k_experts": 6},
+    "gpt_oss": {"num_experts_per_tok": 6},
+    "mixtral": {"num_experts_per_tok": 4},
+    **{key: {"num_experts_per_tok": 8} for key in ("qwen3_5_moe", "glm4_moe")},
     **{key: {"num_experts_per_tok": 12, "topk_group": 4} for key in ("deepseek_v2", "deepseek_v3")},
 }
 ENCODERS = ["bert", "xlm-roberta"]
@@ -75,7 +100,7 @@ def make_exact_in_q8_0(folder):
     """Leave each matrix three values, which any run of it holds exactly, along either axis."""
     tensors = load_file(folder / "model.safetensors")
     for name, x in tensors.items():
-        if x.ndim > 1 and "conv" not in name:
+        if x.ndim > 1 and "conv1d" not in name and "conv.conv" not in name:
             size = 127 * (x.std() / 100).half().float()  # which keeps the deviation
             tensors[name] = x.sign() * (x.abs() > x.std() / 2) * size
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
@@ -94,7 +119,7 @@ def respell_layers(folder):
 def root(tmp_path_factory):
     root, lines = tmp_path_factory.mktemp("families"), []
     every = {
-        f"{name}-every": (CASES[name][0], CASES[name][1] | changes)
+        f"{name}-every": (CASES[name][0], CASES[name][1] | changes, *CASES[name][2:])
         for name, changes in EVERY_EXPERT.items()
     }
     for name, (family, config, *flags) in (CASES | every).items():
@@ -123,7 +148,8 @@ def check_packed(root, name, **settings):
     """Check the logits of the cpu kernels, which round activations, and return their engine."""
     name = f"{name}-every" if name in EVERY_EXPERT else name
     expected, bound = oracle_logits(root / name, TOKEN_IDS), 0.004
-    if name == "qwen3_5":  # This one magnifies the rounding past that bound, in transformers too.
+    # These magnify the rounding past that bound, in transformers too.
+    if name in ("qwen3_5", "qwen3_5_moe-every"):
         bound = 1.5 * mean_kl(expected, logits_with_rounded_inputs(root / name))
         assert 0.004 < bound < 0.03
     engine = Engine(root / f"{name}-q8_0.gguf", **settings)
@@ -165,7 +191,18 @@ def test_an_encoder_gives_the_mean_of_transformers_states(root, name, kind, tole
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", ["llama", "qwen3_moe", "qwen3_5", "granite", "deepseek_v3", "gpt2"]
+    "name",
+    [
+        "llama",
+        "qwen3_moe",
+        "qwen3_5",
+        "granite",
+        "deepseek_v3",
+        "gpt2",
+        "gemma4",
+        "gpt_oss",
+        "lfm2",
+    ],
 )
 def test_a_family_runs_on_tensor_ranks_and_saves(root, name, tmp_path):
     with check_packed(root, name, tensor_parallel_size=2) as engine:

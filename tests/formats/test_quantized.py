@@ -22,6 +22,7 @@ from bedplate_formats.quantized.config import read_scheme
 from formats.packers import SCHEMES, gptq_tensors, only_in, quantize_checkpoint
 from models.harness import TOKEN_IDS, edit_config, edit_tensors
 from support.checkpoints import make_checkpoint
+from support.marks import slow
 from support.oracle import mean_kl, oracle_logits, prose_tokens
 from support.reference_device import ReferenceDevice
 
@@ -137,6 +138,28 @@ def test_mxfp4_stacks_match_transformers(tmp_path):
     assert torch.equal(read_values(tmp_path)["up"], expected)
 
 
+@pytest.mark.parametrize("ranks", [1, slow(2)])
+def test_gpt_oss_runs_from_its_published_mxfp4(tmp_path, ranks):
+    every_expert = {"num_experts_per_tok": 6, "intermediate_size": 64}  # `down` is then square.
+    plain, packed = (make_checkpoint(tmp_path / x, "gpt_oss", **every_expert) for x in "ab")
+    values, codes = (load_file(folder / "model.safetensors") for folder in (plain, packed))
+    for name in [name for name in values if name.endswith("_proj")]:
+        count, inputs, outputs = codes.pop(name).shape
+        shape = count, outputs, inputs // 32
+        blocks, scales = random_bytes(*shape, 16), random_bytes(*shape, low=121, high=124)
+        values[name] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+        codes |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+    edit_tensors(plain, lambda tensors: tensors.update(values))
+    save_file(codes, packed / "model.safetensors")
+    edit_config(packed, quantization_config={"quant_method": "mxfp4"})
+    expected = oracle_logits(plain, TOKEN_IDS)
+    with Engine(packed, plugins=[ReferenceDevice()]) as engine:
+        assert mean_kl(expected, engine.logits(TOKEN_IDS)) < 1e-8
+    with Engine(packed, tensor_parallel_size=ranks) as engine:
+        assert "dequantised" not in engine.plan.facts
+        assert mean_kl(expected, engine.logits(TOKEN_IDS)) < 0.004
+
+
 def test_fp8_stacks_match_transformers_for_every_code(tmp_path):
     codes = torch.arange(3 * 8 * 64).to(torch.uint8).view(torch.float8_e4m3fn).view(3, 8, 64)
     scales = random_bytes(3, 2, 2, low=100, high=140)
@@ -190,7 +213,7 @@ def test_a_device_is_offered_the_leanest_form(
 def test_a_worker_gets_the_plain_config_and_the_scheme_s_name(llama, tmp_path, scheme, label):
     checkpoint = open_checkpoint(quantize_checkpoint(llama, tmp_path, scheme))
     copy = pickle.loads(pickle.dumps(checkpoint))
-    assert (copy, copy.describe()) == (checkpoint, {"checkpoint": label})
+    assert (copy.files(), copy.describe()) == (checkpoint.files(), {"checkpoint": label})
     assert copy.config() == PlainCheckpoint(llama).config()
 
 

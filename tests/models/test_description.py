@@ -145,7 +145,7 @@ REMOTE = {"auto_map": {"AutoModelForCausalLM": "modeling.Custom"}}
         ("llama", {"quantization": {"bits": 4}}, "quantization"),
         ("llama", {"dtype": "float8_e4m3fn"}, "float8_e4m3fn"),
         ("llama", {"hidden_act": "relu2"}, "hidden_act.*relu2"),
-        ("llama", {"rope_scaling": {"type": "longrope"}}, "longrope"),
+        ("llama", {"rope_scaling": {"type": "xpos"}}, "xpos"),
         ("qwen2", {"rope_scaling": {"type": "mrope"}}, "mrope"),
         ("qwen2", {"rope_parameters": {"full_attention": {}}}, "rope_parameters.full_attention"),
         (

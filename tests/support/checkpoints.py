@@ -14,6 +14,10 @@ HYBRIDS = ("qwen3_5_text", "granitemoehybrid")
 LATENT = ("deepseek_v2", "deepseek_v3")
 RICHER_FAMILIES = (*HYBRIDS, "qwen3_moe", *LATENT)
 """Those with experts, or with a cache that is not only keys and values."""
+RECENT_FAMILIES = (
+    *("gemma2", "gemma3_text", "gemma4_text", "phi3", "gpt_oss", "ministral3", "mixtral"),
+    *("qwen3_5_moe_text", "glm4_moe", "smollm3", "lfm2"),
+)
 
 VOCAB_SIZE = 300
 SPECIAL_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
@@ -56,17 +60,83 @@ _DEEPSEEK = _DECODER | {
     "routed_scaling_factor": 1.5,
 }
 _ENCODER = {k: v for k, v in _DECODER.items() if k != "num_key_value_heads"} | {"pad_token_id": 0}
+_QWEN3_5 = _HYBRID | {
+    "head_dim": 256,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 12,
+    "linear_value_head_dim": 36,
+}
+_PADDED = _DECODER | {"pad_token_id": 0}
+_WINDOWED = _PADDED | {"head_dim": 32, "sliding_window": 24}
+_TWO_KINDS = ["sliding_attention", "full_attention"]
+_YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 32}
 _CONFIGS = {
-    "qwen3_5_text": _HYBRID
+    # Low caps, so that they matter.
+    "gemma2": _WINDOWED
+    | {"query_pre_attn_scalar": 20, "attn_logit_softcapping": 4.0, "final_logit_softcapping": 5.0},
+    "gemma3_text": _WINDOWED
     | {
-        "head_dim": 256,
-        "num_attention_heads": 2,
-        "num_key_value_heads": 1,
-        "linear_num_key_heads": 2,
-        "linear_num_value_heads": 4,
-        "linear_key_head_dim": 12,
-        "linear_value_head_dim": 36,
+        "query_pre_attn_scalar": 90,
+        "num_hidden_layers": 3,
+        "layer_types": [*_TWO_KINDS, "sliding_attention"],
+        "rope_scaling": {"rope_type": "linear", "factor": 4.0},
     },
+    "gemma4_text": _WINDOWED
+    | {
+        "num_hidden_layers": 4,
+        "layer_types": _TWO_KINDS * 2,
+        "head_dim": 8,
+        "global_head_dim": 16,
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+        "vocab_size_per_layer_input": VOCAB_SIZE,
+        "hidden_size_per_layer_input": 32,
+        "final_logit_softcapping": 5.0,
+    },
+    "phi3": _PADDED | {"partial_rotary_factor": 0.75},
+    "gpt_oss": _WINDOWED
+    | {
+        "num_local_experts": 6,
+        "num_experts_per_tok": 2,
+        "swiglu_limit": 2.0,
+        "rope_parameters": _YARN | {"truncate": False},
+    },
+    "ministral3": _PADDED
+    | {
+        "head_dim": 32,
+        "rope_parameters": _YARN
+        | {"llama_4_scaling_beta": 0.4, "mscale": 1.0, "mscale_all_dim": 1.0},
+    },
+    "mixtral": _DECODER | {"num_local_experts": 4},
+    "qwen3_5_moe_text": {key: x for key, x in _QWEN3_5.items() if key != "intermediate_size"}
+    | {
+        "num_experts": 8,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 32,
+        "shared_expert_intermediate_size": 64,
+    },
+    "glm4_moe": _DECODER
+    | {
+        "head_dim": 32,
+        "n_routed_experts": 8,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 32,
+        "routed_scaling_factor": 1.5,
+        "attention_bias": True,
+        "use_qk_norm": True,
+    },
+    "smollm3": _PADDED | {"no_rope_layer_interval": 2},
+    "lfm2": _PADDED
+    | {
+        "num_hidden_layers": 3,
+        "layer_types": ["conv", "full_attention", "conv"],
+        "intermediate_size": 130,
+        "block_multiple_of": 32,
+    },
+    "qwen3_5_text": _QWEN3_5,
     "granitemoehybrid": _HYBRID
     | {
         "intermediate_size": 32,
@@ -99,6 +169,25 @@ _CONFIGS = {
     "qwen2": _DECODER,
     "qwen3": _DECODER | {"head_dim": 32},
     "gpt2": _TOKENS | {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 256},
+}
+# Changes that make other models of Gemma 4 and of Phi-3.
+GEMMA4_MOE = {
+    "enable_moe_block": True,
+    "num_experts": 6,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 32,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "num_kv_shared_layers": 0,
+    "hidden_size_per_layer_input": 0,
+}
+LONGROPE = {
+    "original_max_position_embeddings": 64,
+    "rope_parameters": {
+        "rope_type": "longrope",
+        "short_factor": [1.0, 1.1, 1.2, 1.5, 2.0, 2.5],
+        "long_factor": [1.0, 2.0, 4.0, 8.0, 9.0, 12.0],
+    },
 }
 
 
@@ -152,10 +241,14 @@ def _randomise(model, generator):
         else:
             # A low A_log makes the state last, so that a fault in it shows many tokens later.
             centre = 0 if name.endswith("bias") else -3 if name.endswith("A_log") else 1
+            if model.config.model_type in ("gemma2", "gemma3_text"):  # Norms are stored less 1.
+                centre = 0
             parameter.data.copy_(noise * 0.3 + centre)
     for name, buffer in model.named_buffers():
         if name.endswith("e_score_correction_bias"):
             buffer.copy_(torch.randn(buffer.shape, generator=generator) * 0.2)
+        elif name.endswith("layer_scalar"):
+            buffer.copy_(torch.rand(1, generator=generator) + 0.5)
 
 
 def make_tokenizer():

@@ -2,18 +2,25 @@
 
 from bedplate.plugin import (
     ALL_LAYERS,
+    VERSION_1_FEATURES,
     Capabilities,
     Device,
     Manifest,
     MemoryBudget,
     MemoryReading,
     Probe,
+    ShortConvSpec,
     hookimpl,
 )
 
+_FEATURES = {
+    *("soft-capping", "attention-sinks", "shared-kv", "clamped-experts", "learned-scales"),
+    "state-snapshots",
+}
+
 
 class FixedMemoryDevice(Device):
-    capabilities = Capabilities(layers=ALL_LAYERS)
+    capabilities = Capabilities(layers=(*ALL_LAYERS, ShortConvSpec))
 
     def __init__(self, total_bytes):
         self.total_bytes = total_bytes
@@ -27,7 +34,7 @@ class FixedMemoryDevice(Device):
 class ReferenceDevice:
     """Use it as `Engine(model, plugins=[ReferenceDevice()])`."""
 
-    manifest = Manifest(contract=1, name="reference")
+    manifest = Manifest(contract=1, name="reference", features=VERSION_1_FEATURES | _FEATURES)
 
     def __init__(self, total_bytes=64 << 20):
         self.total_bytes = total_bytes

@@ -45,6 +45,13 @@ PLAIN_NAMES = {
 }
 """What version 1 had, and what a plugin can ignore and still be right."""
 BY_FEATURE = {
+    (Step, "group_tables"): "cache-groups",
+    (Step, "state_copies"): "state-snapshots",
+    (Ops, "soft_cap"): "soft-capping",
+    (Ops, "sink_attention"): "attention-sinks",
+    (Ops, "shared_attention"): "shared-kv",
+    (Ops, "clamped_experts"): "clamped-experts",
+    (Ops, "scale_features"): "learned-scales",
     (Step, "sampling"): "sampling",
     (Ops, "sample"): "sampling",
     (Step, "sequence_ids"): "sequence-ids",

@@ -10,7 +10,7 @@ namespace bedplate {
 
 class Thread;
 
-enum class Activation { none, silu, gelu, gelu_tanh, relu, sigmoid };
+enum class Activation { none, silu, gelu, gelu_tanh, relu, sigmoid, tanh };
 
 // RMS norm over each run of `size` features or, given a bias, layer norm. The weight spans `groups`
 // such runs.
@@ -90,6 +90,9 @@ struct Experts {
   Rows out, x, routing;
   Stack gate_up, down;
   Activation activation;
+  // With these biases, a row for each expert, the gating is that of `Ops.clamped_experts`.
+  Rows gate_up_biases, down_biases;
+  float limit, gate_slope;
 };
 
 struct Normalize {
@@ -132,6 +135,8 @@ struct Attend {
   KvLayer cache;
   float scale;
   Size window;
+  float soft_cap = 0;            // or 0 for none
+  const float* sinks = nullptr;  // one for each query head
 };
 
 struct Convolve {
@@ -148,11 +153,11 @@ struct Recur {
   StateLayer state;
 };
 
-// out = activation(x) * scale * factor, where the last is optional.
+// out = activation(x * gain) * scale * factor, where the last is optional.
 struct Activate {
   Rows out, x, factor;
   Activation activation;
-  float scale = 1;
+  float scale = 1, gain = 1;
 };
 
 struct Add {

@@ -139,6 +139,8 @@ struct KvLayer {
   std::byte* data = nullptr;
   // Whether a scale other than 1 was ever stored. Most layers have none, and need not read them.
   std::atomic<bool>* uses_scales = nullptr;
+  // Layers of different groups share their memory, so blocks may lie further apart than they must.
+  Size group = 0, block_stride = 0;
 
   Size padded_size() const { return round_up(head_size, kStrip); }
   // Neither 8-bit floats nor float16 have the range of a model's keys and values. So each head of a
@@ -158,7 +160,7 @@ struct KvLayer {
 
   template <class T>
   T* keys(Size block, Size head) const {
-    return reinterpret_cast<T*>(data + (block * heads + head) * head_bytes());
+    return reinterpret_cast<T*>(data + block * block_stride + head * head_bytes());
   }
   template <class T>
   T* values(Size block, Size head) const {

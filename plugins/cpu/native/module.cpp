@@ -43,7 +43,7 @@ NB_MODULE(_native, module) {
       .value("bits8", Form::bits8)
       .value("float8", Form::float8);
   nb::enum_<Activation>(module, "Activation")
-      .value("none", Activation::none)
+      .value("identity", Activation::none)
       .value("silu", Activation::silu)
       .value("gelu", Activation::gelu)
       .value("gelu_tanh", Activation::gelu_tanh)
@@ -96,15 +96,17 @@ NB_MODULE(_native, module) {
   nb::class_<KvCache>(module, "KvCache")
       .def(nb::init<Size, Size, Size>())
       .def("add_paged", &KvCache::add_paged, "kind"_a, "element"_a, "heads"_a, "head_size"_a,
-           "storage"_a.noconvert())
+           "storage"_a.noconvert(), "group"_a = 0)
       .def("add_recurrent", &KvCache::add_recurrent, "element"_a, "heads"_a, "groups"_a, "key_size"_a,
            "value_size"_a, "conv_width"_a, "storage"_a.noconvert())
       .def("note_scales", &KvCache::note_scales)
       .def("add_uncached", &KvCache::add_uncached);
   nb::class_<Sequences>(module, "Sequences")
       .def(nb::init<std::shared_ptr<const KvCache>, const std::vector<Size>&,
-                    const std::vector<Size>&, std::vector<std::vector<std::int32_t>>,
-                    const std::vector<Size>&>());
+                    const std::vector<Size>&, Sequences::Tables, const std::vector<Size>&,
+                    std::vector<Sequences::Tables>>(),
+           "cache"_a, "query_lens"_a, "cached_lens"_a, "block_tables"_a, "state_slots"_a,
+           "group_tables"_a = std::vector<Sequences::Tables>{});
 
   nb::class_<Program>(module, "Program")
       .def(nb::init<>())
@@ -114,11 +116,12 @@ NB_MODULE(_native, module) {
            "residual"_a = nb::none())
       .def("stacked_linear", &Program::stacked_linear, "out"_a, "x"_a, "stack"_a)
       .def("route", &Program::route, "out"_a, "x"_a, "bias"_a.none(), "rule"_a)
-      .def("experts", &Program::experts, "out"_a, "x"_a, "routing"_a, "gate_up"_a, "down"_a, "activation"_a)
+      .def("experts", &Program::experts, "out"_a, "x"_a, "routing"_a, "gate_up"_a, "down"_a,
+           "activation"_a = Activation::none, "clamping"_a = nb::none())
       .def("normalize", &Program::normalize, "out"_a, "x"_a, "norm"_a, "groups"_a = 1)
       .def("rotary", &Program::rotary, "out"_a, "x"_a, "positions"_a, "table"_a, "head_size"_a)
-      .def("attention", &Program::attention, "out"_a, "query"_a, "key"_a, "value"_a, "layer"_a,
-           "scale"_a, "window"_a = nb::none())
+      .def("attention", &Program::attention, "out"_a, "query"_a, "key"_a = nb::none(), "value"_a = nb::none(),
+           "layer"_a, "scale"_a, "window"_a = nb::none(), "soft_cap"_a = nb::none(), "sinks"_a = nb::none())
       .def("latent_attention", &Program::latent_attention, "out"_a, "query"_a, "rope_query"_a, "latent"_a,
            "rope_key"_a, "layer"_a, "scale"_a)
       .def("encoder_attention", &Program::encoder_attention, "out"_a, "query"_a, "key"_a, "value"_a,
@@ -129,6 +132,8 @@ NB_MODULE(_native, module) {
       .def("activate", &Program::activate, "out"_a, "x"_a, "activation"_a, "gated"_a)
       .def("gate", &Program::gate, "out"_a, "x"_a, "gate"_a, "activation"_a)
       .def("scale", &Program::scale, "out"_a, "x"_a, "factor"_a)
+      .def("scale_features", &Program::scale_features, "out"_a, "x"_a, "factors"_a)
+      .def("soft_cap", &Program::soft_cap, "out"_a, "x"_a, "bound"_a)
       .def("add", &Program::add, "out"_a, "x"_a, "y"_a)
       .def("select_rows", &Program::select_rows, "out"_a, "x"_a, "rows"_a)
       .def("run", &Program::run, "executor"_a, "buffers"_a.noconvert(), "indices"_a,

@@ -63,7 +63,7 @@ class Frame {
   }
 
   std::span<const Turn> turns() const {
-    require(sequences().turns.size() == sequences().tables.size(), "a recurrent op needs the step's state slots");
+    require(sequences().turns.size() == sequences().tables[0].size(), "a recurrent op needs the step's state slots");
     return sequences().turns;
   }
 
@@ -162,15 +162,22 @@ void Program::route(Operand out, Operand x, std::optional<Vector> bias, Routing 
 }
 
 void Program::experts(Operand out, Operand x, Operand routing, SharedStack first, SharedStack second,
-                      Activation activation) {
+                      Activation activation, std::optional<Clamping> clamping) {
   ops_.push_back([=](const Frame& frame) {
     const Stack &gate_up = first->stack, &down = second->stack;
     require(gate_up.members.size() == down.members.size() && gate_up.outputs == 2 * down.inputs,
             "the experts' two stacks do not fit each other");
     require(gate_up.outputs * Size{sizeof(float)} <= Team::kSharedBytes / 2, "an expert is too wide");
     const Size count = frame.rows(x).count;
-    return Experts{frame.rows(out, count, down.outputs), frame.rows(x, count, gate_up.inputs),
-                   frame.rows(routing, count, down.members.size()), gate_up, down, activation};
+    const Size members = down.members.size();
+    Experts call{frame.rows(out, count, down.outputs), frame.rows(x, count, gate_up.inputs),
+                 frame.rows(routing, count, members), gate_up, down, activation, {}, {}, 0, 0};
+    if (clamping) {
+      call.gate_up_biases = rows_of(std::get<0>(*clamping), members, gate_up.outputs);
+      call.down_biases = rows_of(std::get<1>(*clamping), members, down.outputs);
+      call.limit = std::get<2>(*clamping), call.gate_slope = std::get<3>(*clamping);
+    }
+    return call;
   });
 }
 
@@ -197,22 +204,27 @@ void Program::rotary(Operand out, Operand x, Size positions, Table table, Size h
   });
 }
 
-void Program::attention(Operand out, Operand query, Operand key, Operand value, Size layer,
-                        float scale, std::optional<Size> window) {
+void Program::attention(Operand out, Operand query, std::optional<Operand> key, std::optional<Operand> value,
+                        Size layer, float scale, std::optional<Size> window, std::optional<float> soft_cap,
+                        std::optional<Vector> sinks) {
+  require(key.has_value() == value.has_value(), "keys and values come together");
+  if (key) {
+    ops_.push_back([=](const Frame& frame) {
+      const KvLayer& cache = frame.cache(layer);
+      const Size count = frame.sequences().tokens, width = cache.heads * cache.head_size;
+      return StoreKv{frame.rows(*key, count, width), frame.rows(*value, count, width),
+                     frame.sequences().pieces_of(cache), cache};
+    });
+  }
   ops_.push_back([=](const Frame& frame) {
     const KvLayer& cache = frame.cache(layer);
     require(cache.kind != KvKind::latent, "the cache's layer is of another kind");
-    const Size count = frame.sequences().tokens, width = cache.heads * cache.head_size;
-    return StoreKv{frame.rows(key, count, width), frame.rows(value, count, width),
-                   frame.sequences().pieces, cache};
-  });
-  ops_.push_back([=](const Frame& frame) {
-    const KvLayer& cache = frame.cache(layer);
     const Size count = frame.sequences().tokens, width = frame.rows(query).width;
     require(width % (cache.heads * cache.head_size) == 0, "each KV head needs whole query heads");
     require(window.value_or(1) >= 1, "a window must hold a token");
     return Attend{frame.rows(out, count, width), frame.rows(query, count, width), {}, {}, {},
-                  frame.sequences().pieces, cache, scale, window.value_or(kNoWindow)};
+                  frame.sequences().pieces_of(cache), cache, scale, window.value_or(kNoWindow),
+                  soft_cap.value_or(0), bias_of(sinks, width / cache.head_size)};
   });
 }
 
@@ -223,14 +235,14 @@ void Program::latent_attention(Operand out, Operand query, Operand rope_query, O
     require(cache.kind == KvKind::latent, "the cache's layer is of another kind");
     const Size count = frame.sequences().tokens, size = frame.rows(latent).width;
     return StoreKv{frame.rows(rope_key, count, cache.head_size - size), frame.rows(latent, count, size),
-                   frame.sequences().pieces, cache};
+                   frame.sequences().pieces_of(cache), cache};
   });
   ops_.push_back([=](const Frame& frame) {
     const Size count = frame.sequences().tokens, size = frame.rows(latent).width;
     const Size heads = frame.rows(query).width / size;
     return Attend{frame.rows(out, count, heads * size), frame.rows(query, count, heads * size),
                   frame.rows(rope_query, count, heads * frame.rows(rope_key).width), {}, {},
-                  frame.sequences().pieces, frame.cache(layer), scale, kNoWindow};
+                  frame.sequences().pieces_of(frame.cache(layer)), frame.cache(layer), scale, kNoWindow};
   });
 }
 
@@ -240,7 +252,7 @@ void Program::encoder_attention(Operand out, Operand query, Operand key, Operand
     require(heads >= 1 && width % heads == 0, "the features must be whole heads");
     require(frame.sequences().are_all_fresh, "an encoder needs each sequence whole");
     return Attend{frame.rows(out, count, width), frame.rows(query, count, width), {},
-                  frame.rows(key, count, width), frame.rows(value, count, width), frame.sequences().pieces,
+                  frame.rows(key, count, width), frame.rows(value, count, width), frame.sequences().pieces[0],
                   KvLayer{.heads = heads, .head_size = width / heads}, scale, kNoWindow};
   });
 }
@@ -259,6 +271,7 @@ void Program::recur(Operand out, Operand query, Operand key, Operand value, Oper
   ops_.push_back([=](const Frame& frame) {
     const auto& state = frame.cache<StateLayer>(layer);
     const Size count = frame.sequences().tokens;
+    require(state.key_size > 0, "the cache's layer is of another kind");
     const Size keys = state.groups * state.key_size, values = state.heads * state.value_size;
     return Recur{
         .out = frame.rows(out, count, values),
@@ -296,6 +309,21 @@ void Program::scale(Operand out, Operand x, float factor) {
   ops_.push_back([=](const Frame& frame) {
     const Rows result = frame.rows(out);
     return Activate{result, frame.rows(x, result.count, result.width), {}, Activation::none, factor};
+  });
+}
+
+void Program::scale_features(Operand out, Operand x, Vector factors) {
+  ops_.push_back([=](const Frame& frame) {
+    const Rows result = frame.rows(out);
+    const Rows repeated{const_cast<float*>(bias_of(factors, result.width)), result.count, result.width, 0};
+    return Activate{result, frame.rows(x, result.count, result.width), repeated, Activation::none};
+  });
+}
+
+void Program::soft_cap(Operand out, Operand x, float bound) {
+  ops_.push_back([=](const Frame& frame) {
+    const Rows result = frame.rows(out);
+    return Activate{result, frame.rows(x, result.count, result.width), {}, Activation::tanh, bound, 1 / bound};
   });
 }
 

@@ -20,6 +20,9 @@ using Operand = std::tuple<Size, Size, Size>;
 // The weight, the bias of a layer norm, and epsilon.
 using NormWeights = std::tuple<Vector, std::optional<Vector>, float>;
 
+// The biases of the experts' two stacks, the limit and the gate's slope.
+using Clamping = std::tuple<Table, Table, float, float>;
+
 using SharedStack = std::shared_ptr<const StoredStack>;
 
 class Frame;
@@ -35,11 +38,12 @@ class Program {
   void stacked_linear(Operand out, Operand x, SharedStack stack);
   void route(Operand out, Operand x, std::optional<Vector> bias, Routing rule);
   void experts(Operand out, Operand x, Operand routing, SharedStack gate_up, SharedStack down,
-               Activation activation);
+               Activation activation, std::optional<Clamping> clamping);
   void normalize(Operand out, Operand x, NormWeights norm, Size groups);
   void rotary(Operand out, Operand x, Size positions, Table table, Size head_size);
-  void attention(Operand out, Operand query, Operand key, Operand value, Size layer, float scale,
-                 std::optional<Size> window);
+  // Without keys and values, it only reads the layer's cache.
+  void attention(Operand out, Operand query, std::optional<Operand> key, std::optional<Operand> value, Size layer,
+                 float scale, std::optional<Size> window, std::optional<float> soft_cap, std::optional<Vector> sinks);
   void latent_attention(Operand out, Operand query, Operand rope_query, Operand latent, Operand rope_key,
                         Size layer, float scale);
   void encoder_attention(Operand out, Operand query, Operand key, Operand value, Size heads, float scale);
@@ -49,6 +53,8 @@ class Program {
   void activate(Operand out, Operand x, Activation activation, bool gated);
   void gate(Operand out, Operand x, Operand gate, Activation activation);
   void scale(Operand out, Operand x, float factor);
+  void scale_features(Operand out, Operand x, Vector factors);
+  void soft_cap(Operand out, Operand x, float bound);
   void add(Operand out, Operand x, Operand y);
   void select_rows(Operand out, Operand x, Size rows);
 

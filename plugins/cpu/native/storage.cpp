@@ -109,10 +109,14 @@ KvCache::KvCache(Size blocks, Size block_size, Size slots) : blocks(blocks), blo
   require_dimensions({slots});
 }
 
-void KvCache::add_paged(KvKind kind, Element element, Size heads, Size head_size, Bytes bytes) {
-  const Size size = kv_layer_bytes(kind, element, blocks, block_size, heads, head_size);
-  std::byte* const data = bytes_of(bytes, size);
-  layers.push_back(KvLayer{kind, element, blocks, block_size, heads, head_size, data, &uses_scales.emplace_back()});
+void KvCache::add_paged(KvKind kind, Element element, Size heads, Size head_size, Bytes bytes, Size group) {
+  const Size least = kv_layer_bytes(kind, element, blocks, block_size, heads, head_size) / blocks;
+  const Size stride = std::max(least, Size(bytes.size()) / blocks / 4 * 4);
+  std::byte* const data = bytes_of(bytes, stride * blocks);
+  require(group >= 0 && group < 1 << 20, "there is no such group");
+  groups = std::max(groups, group + 1);
+  layers.push_back(
+      KvLayer{kind, element, blocks, block_size, heads, head_size, data, &uses_scales.emplace_back(), group, stride});
   storage.push_back(bytes);
 }
 
@@ -124,7 +128,8 @@ void KvCache::note_scales(Size layer) {
 
 void KvCache::add_recurrent(Element element, Size heads, Size groups, Size key_size, Size value_size,
                             Size conv_width, Bytes bytes) {
-  require_dimensions({slots, heads, key_size, value_size, conv_width - 1});
+  // Without keys there is no matrix, and only the values are convolved.
+  require_dimensions({slots, heads, key_size ? key_size : 1, value_size, conv_width - 1});
   require(groups >= 1 && heads % groups == 0, "each group needs whole heads");
   StateLayer layer{element, slots, heads, groups, key_size, value_size, conv_width};
   layer.data = bytes_of(bytes, layer.size_bytes(), element_bytes(element));
@@ -132,39 +137,52 @@ void KvCache::add_recurrent(Element element, Size heads, Size groups, Size key_s
   storage.push_back(bytes);
 }
 
-Sequences::Sequences(std::shared_ptr<const KvCache> kv_cache, const std::vector<Size>& query_lens,
-                     const std::vector<Size>& cached_lens,
-                     std::vector<std::vector<std::int32_t>> block_tables,
-                     const std::vector<Size>& state_slots)
-    : cache(std::move(kv_cache)), tables(std::move(block_tables)) {
+namespace {
+
+std::vector<Piece> cut_into_pieces(const KvCache& cache, const std::vector<Size>& query_lens,
+                                   const std::vector<Size>& cached_lens, const Sequences::Tables& tables) {
   require(query_lens.size() == tables.size() && cached_lens.size() == tables.size(),
           "each sequence needs a query length, a cached length and a block table");
-  require(state_slots.empty() || state_slots.size() == tables.size(), "each sequence needs a state slot");
-  const KvCache& layout = *cache;
+  std::vector<Piece> pieces;
+  Size first_row = 0;
   for (std::size_t i = 0; i < tables.size(); ++i) {
     const Size fresh = query_lens[i], cached = cached_lens[i];
     require(fresh >= 1 && cached >= 0, "a sequence needs a new token, and no negative length");
-    require(fresh <= Size(tables[i].size()) * layout.block_size - cached,
-            "a block table is too short for its sequence");
-    for (Size block = 0; block < divide_up(cached + fresh, layout.block_size); ++block) {
-      require(tables[i][block] >= 0 && tables[i][block] < layout.blocks,
-              "a block is outside the cache");
+    require(fresh <= Size(tables[i].size()) * cache.block_size - cached, "a block table is too short for its sequence");
+    for (Size block = 0; block < divide_up(cached + fresh, cache.block_size); ++block) {
+      require(tables[i][block] >= 0 && tables[i][block] < cache.blocks, "a block is outside the cache");
     }
     for (Size done = 0; done < fresh; done += Piece::kMostTokens) {
       const Size count = std::min(Piece::kMostTokens, fresh - done);
-      pieces.push_back({tokens + done, cached + done, count, tables[i].data(), cached + fresh});
+      pieces.push_back({first_row + done, cached + done, count, tables[i].data(), cached + fresh});
     }
-    if (!state_slots.empty()) {
-      require(state_slots[i] >= 0 && state_slots[i] < layout.slots, "a state slot is outside the cache");
-      turns.push_back({tokens, fresh, state_slots[i], cached == 0});
-    }
-    tokens += fresh;
-    are_all_fresh &= cached == 0;
+    first_row += fresh;
   }
-  std::ranges::stable_sort(turns, std::greater{}, &Turn::tokens);
   std::ranges::stable_sort(pieces, std::greater{}, [](const Piece& piece) {
     return piece.tokens * (piece.first_position + piece.tokens);
   });
+  return pieces;
+}
+
+}  // namespace
+
+Sequences::Sequences(std::shared_ptr<const KvCache> kv_cache, const std::vector<Size>& query_lens,
+                     const std::vector<Size>& cached_lens, Tables block_tables, const std::vector<Size>& state_slots,
+                     std::vector<Tables> group_tables)
+    : cache(std::move(kv_cache)), tables(std::move(group_tables)) {
+  tables.insert(tables.begin(), std::move(block_tables));
+  require(tables.size() == 1 || Size(tables.size()) >= cache->groups, "each group needs its block tables");
+  for (const Tables& of_group : tables) pieces.push_back(cut_into_pieces(*cache, query_lens, cached_lens, of_group));
+  require(state_slots.empty() || state_slots.size() == query_lens.size(), "each sequence needs a state slot");
+  for (std::size_t i = 0; i < query_lens.size(); ++i) {
+    if (!state_slots.empty()) {
+      require(state_slots[i] >= 0 && state_slots[i] < cache->slots, "a state slot is outside the cache");
+      turns.push_back({tokens, query_lens[i], state_slots[i], cached_lens[i] == 0});
+    }
+    tokens += query_lens[i];
+    are_all_fresh &= cached_lens[i] == 0;
+  }
+  std::ranges::stable_sort(turns, std::greater{}, &Turn::tokens);
 }
 
 }  // namespace bedplate

@@ -60,7 +60,7 @@ Size kv_layer_bytes(KvKind kind, Element element, Size blocks, Size block_size, 
 struct KvCache {
   KvCache(Size blocks, Size block_size, Size slots);
   KvCache(const KvCache&) = delete;
-  void add_paged(KvKind kind, Element element, Size heads, Size head_size, Bytes storage);
+  void add_paged(KvKind kind, Element element, Size heads, Size head_size, Bytes storage, Size group);
   void add_recurrent(Element element, Size heads, Size groups, Size key_size, Size value_size,
                      Size conv_width, Bytes storage);
   void add_uncached() { layers.emplace_back(); }
@@ -69,23 +69,29 @@ struct KvCache {
 
   const Size blocks, block_size, slots;
   std::vector<std::variant<std::monostate, KvLayer, StateLayer>> layers;
+  Size groups = 1;
   std::vector<Bytes> storage;
   std::deque<std::atomic<bool>> uses_scales;  // the paged layers point at these
 };
 
 // Where a step's tokens lie in one cache.
 struct Sequences {
+  using Tables = std::vector<std::vector<std::int32_t>>;
+
+  // Without `group_tables`, which are for the groups after the first, all have the same.
   Sequences(std::shared_ptr<const KvCache> cache, const std::vector<Size>& query_lens,
-            const std::vector<Size>& cached_lens, std::vector<std::vector<std::int32_t>> tables,
-            const std::vector<Size>& state_slots);
+            const std::vector<Size>& cached_lens, Tables tables, const std::vector<Size>& state_slots,
+            std::vector<Tables> group_tables);
   Sequences(const Sequences&) = delete;
 
   std::shared_ptr<const KvCache> cache;
-  std::vector<std::vector<std::int32_t>> tables;
-  std::vector<Piece> pieces;  // the costliest first, so that threads finish together
-  std::vector<Turn> turns;    // likewise; none if the step named no state slots
+  std::vector<Tables> tables;              // for each group
+  std::vector<std::vector<Piece>> pieces;  // likewise; the costliest first, so that threads finish together
+  std::vector<Turn> turns;                 // in that order too; none if the step named no state slots
   Size tokens = 0;
   bool are_all_fresh = true;
+
+  std::span<const Piece> pieces_of(const KvLayer& layer) const { return pieces[pieces.size() > 1 ? layer.group : 0]; }
 };
 
 }  // namespace bedplate

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from bedplate.modeling.sharding import take_shard
-from bedplate.plugin import Config, QuantizedWeight, Sharding, Split, WeightSpec
+from bedplate.plugin import Config, QuantizedWeight, Sharding, Split, WeightSource, WeightSpec
 
 
 def assemble(
@@ -38,7 +38,8 @@ def _stack_values(spec: WeightSpec, sources: Sequence[Tensor | QuantizedWeight])
     parts = []
     for source, stored in zip(spec.sources, sources, strict=True):
         part = values_of(stored, source.shape)
-        parts.append(part.T if source.transposed else part)
+        part = part.mT if source.transposed else part
+        parts.append(part[..., _halves(part.shape[-2]), :] if source.interleaved else part)
     if len({part.shape[1:] for part in parts}) > 1:
         parts = [part.flatten() for part in parts]
     stacked = parts[0] if len(parts) == 1 else torch.cat(parts)
@@ -50,14 +51,27 @@ def _stack_values(spec: WeightSpec, sources: Sequence[Tensor | QuantizedWeight])
 def _stack_quantized(
     spec: WeightSpec, sources: Sequence[Tensor | QuantizedWeight]
 ) -> QuantizedWeight:
-    each = (x.parts if isinstance(x, QuantizedWeight) else [x.flatten(0, -2)] for x in sources)
-    stacked = QuantizedWeight([part for parts in each for part in parts])
+    each = map(_in_order, spec.sources, sources)
+    stacked = QuantizedWeight([part for weight in each for part in weight.parts])
     if spec.row_order is None:
         return stacked
     # The order is along the first axis, and a stack has a whole matrix at each place there.
     rows = torch.arange(sum(part.shape[0] for part in stacked.parts), device="cpu")
     places = rows.view(-1, math.prod(spec.sources[0].shape[1:-1]))
     return stacked.select_rows(places[list(spec.row_order)].flatten())
+
+
+def _in_order(source: WeightSource, stored: Tensor | QuantizedWeight) -> QuantizedWeight:
+    if not isinstance(stored, QuantizedWeight):
+        stored = QuantizedWeight([stored.flatten(0, -2)])
+    if not source.interleaved:
+        return stored
+    rows = torch.arange(math.prod(source.shape[:-1]), device="cpu").view(source.shape[:-1])
+    return stored.select_rows(rows[..., _halves(source.shape[-2])].flatten())
+
+
+def _halves(count: int) -> list[int]:
+    return [*range(0, count, 2), *range(1, count, 2)]
 
 
 def _shard_of_quantized(

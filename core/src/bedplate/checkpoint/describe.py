@@ -153,7 +153,7 @@ def _has_own_head(checkpoint: Checkpoint, model_class: type[Model], spec: ModelS
         stored = checkpoint.tensors()
     except ModelError:
         return False  # Loading explains that, unless a plugin has refused the model by then.
-    if all(tensor.name != STORED_HEAD for tensor in stored):
+    if not any(tensor.name.endswith(STORED_HEAD) for tensor in stored):
         return False
     name = model_class.source_name(STORED_HEAD, spec)
     copies = [tensor for tensor in stored if model_class.source_name(tensor.name, spec) == name]

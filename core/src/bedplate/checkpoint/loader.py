@@ -137,12 +137,13 @@ def _open_sources(
 ) -> Callable[[WeightSpec], Tensor | QuantizedWeight]:
     """Return a reader of this rank's shares of the weights, once every tensor has its place."""
     whole = {spec.name: spec for spec in model_class.weight_specs(whole_config(config))}
+    only_weights = whole.keys() - {x.name for spec in whole.values() for x in spec.sources}
     stored: dict[str, StoredTensor] = {}
     for tensor in tensors:
         name: str | None = tensor.name
         if not tensor.is_weight:
             name = model_class.source_name(tensor.name, config.model.whole)
-        elif spec := whole.get(tensor.name):
+        if (tensor.is_weight or name in only_weights) and (spec := whole.get(name or "")):
             source = WeightSource(name=spec.name, shape=spec.shape)
             whole[spec.name] = replace(spec, sources=(source,), row_order=None, arrange=None)
         if name is not None and stored.setdefault(name, tensor) is not tensor:
@@ -151,10 +152,18 @@ def _open_sources(
 
     def read(spec: WeightSpec) -> Tensor | QuantizedWeight:
         of_model = whole[saved_name(spec.name, config)]
-        sources = [stored[source.name].read() for source in of_model.sources]
-        return assemble(of_model, spec.sharding, sources, config)
+        sources = tuple(_as_read(each, stored[each.name]) for each in of_model.sources)
+        values = [stored[source.name].read() for source in sources]
+        return assemble(replace(of_model, sources=sources), spec.sharding, values, config)
 
     return read
+
+
+def _as_read(source: WeightSource, tensor: StoredTensor) -> WeightSource:
+    if not tensor.is_transposed:
+        return source
+    *counts, rows, columns = source.shape
+    return replace(source, shape=(*counts, columns, rows), transposed=not source.transposed)
 
 
 def fill_weights(weights: Mapping[str, Weight], pack: Packer, ops: Ops, progress: Progress) -> None:

@@ -156,17 +156,24 @@ def _cache(plan: Plan) -> Section:
         return Section("KV cache", [("none: this model keeps nothing between steps",)], "<")
     rows = [("size", f"{format_bytes(plan.cache_bytes)} of {config.kv_cache_dtype}")]
     if config.state_bytes:
+        sequences = config.settings.max_num_seqs
+        snapshots = config.num_state_slots - sequences
         rows = [
             ("size", f"{format_bytes(plan.cache_bytes)}, with blocks of {config.kv_cache_dtype}"),
             (
                 "recurrent state",
                 f"{format_bytes(config.state_bytes)} of {config.settings.mamba_cache_dtype}, for "
-                f"{config.num_state_slots:,} sequences and a scratch slot",
+                f"{sequences:,} sequences{f', {snapshots:,} snapshots' if snapshots else ''} and a "
+                "scratch slot",
             ),
         ]
     if cost.bytes_per_block:
+        holds = f"{plan.num_blocks * block_size:,} tokens"
+        if "cache-groups" in config.features:
+            count = plan.num_blocks / config.blocks_held(plan.max_model_len)
+            holds = f"{count:,.1f} sequences of {plan.max_model_len:,} tokens, as windows slide"
         rows += [
-            ("holds", f"{plan.num_blocks * block_size:,} tokens"),
+            ("holds", holds),
             (
                 "blocks",
                 f"{plan.num_blocks:,} of {block_size} tokens, {format_bytes(cost.bytes_per_block)} "

@@ -69,7 +69,7 @@ class Callers:
         if sequence in caller.waiting:
             del caller.waiting[sequence]
             self.num_waiting -= 1
-        elif sequence.blocks:
+        elif sequence.tables:
             self.running.remove(sequence)
             caller.num_running -= 1
         if not (caller.waiting or caller.num_running):

@@ -186,7 +186,7 @@ class EngineCore:
                 action = self._inbox.get(timeout=_IDLE_CHECK_S)
             except Empty:
                 for replica, scheduler in self._schedulers.items():
-                    if shrinkage := scheduler.pool.shrink():
+                    if shrinkage := scheduler.cache.pool.shrink():
                         self.executor.call("shrink_cache", *shrinkage, replica=replica)
                 self._poll()
                 self.publish()

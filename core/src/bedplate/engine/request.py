@@ -66,9 +66,16 @@ class Sequence(ABC):
         self.num_computed = 0
         self.num_reused: int | None = None
         """Tokens that the prefix cache supplied when it first ran."""
-        self.blocks: list[int] = []
+        self.tables: list[list[int]] = []
+        """A block table for each cache group, while it is running."""
+        self.capacity = 0
+        """How many positions all of those tables reach."""
         self.state_slot = 0
-        """The recurrent-state slot, held only while it has blocks. 0 in a model without state."""
+        """The recurrent-state slot, held only while it is running. 0 in a model without state."""
+        self.stops: list[int] = []
+        """The positions still ahead in its prompt at which its state is to be kept."""
+        self.latest_snapshot: bytes | None = None
+        """The prefix of the snapshot that follows its reply."""
         self.id: int | None = None
         """Its name in `Step.sequence_ids`, given with its first step after each admission."""
         self.draft: list[int] = []

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import FIRST_COMPLETED, wait
+from functools import partial
 from itertools import compress, count, islice
 from typing import Any, NamedTuple
 
 from loguru import logger
 
-from bedplate.engine.block_pool import BlockPool
+from bedplate.engine.cache_manager import CacheManager, Hit
 from bedplate.engine.callers import Callers, Line
 from bedplate.engine.outputs import Stats
 from bedplate.engine.pacing import Allowance, Pacer
@@ -84,9 +85,8 @@ class Scheduler:
         self._max_running = min(
             settings.max_num_seqs, settings.max_num_batched_tokens * settings.pipeline_parallel_size
         )
-        self.pool = BlockPool(num_blocks, max_idle_blocks)
-        self._num_slots = config.num_state_slots
-        self._free_slots = list(reversed(range(self._num_slots)))
+        self._new_cache = partial(CacheManager, config, num_blocks, max_idle_blocks)
+        self.cache = self._new_cache()
         self.callers = Callers()
         self.in_flight: deque[_ScheduledStep] = deque()
         self._requests: dict[Request, None] = {}
@@ -228,16 +228,15 @@ class Scheduler:
     def clear(self) -> None:
         """Forget every sequence, and all that the cache holds."""
         self.callers = Callers()
-        self.pool = BlockPool(self.pool.num_blocks, self.pool.max_idle)
-        self._free_slots = list(reversed(range(self._num_slots)))
+        self.cache = self._new_cache()
         self._is_full = False
 
     def stats(self) -> Stats:
         return Stats(
             running=len(self.running),
             waiting=self.callers.num_waiting,
-            used_blocks=self.pool.num_used,
-            total_blocks=self.pool.num_blocks,
+            used_blocks=self.cache.pool.num_used,
+            total_blocks=self.cache.pool.num_blocks,
             preemptions=self.num_preemptions,
             prompt_tokens=self._prompt_tokens,
             cached_tokens=self._cached_tokens,
@@ -284,20 +283,18 @@ class Scheduler:
         for sequence, start, end, _ in chunks:
             if not start + 1 == end == len(sequence.token_ids):
                 continue
-            blocks = sequence.blocks
-            room = min(sequence.max_len, (len(blocks) + self.pool.num_free) * self._block_size)
-            limit = min(room - end, self._tokens_left, self._rows_left)
+            limit = min(self.cache.room(sequence) - end, self._tokens_left, self._rows_left)
             if limit and (draft := speculator.propose(sequence, limit, len(chunks))):
                 sequence.draft = draft
                 self._tokens_left -= len(draft)
                 self._rows_left -= len(draft)
-                while len(blocks) * self._block_size < end + len(draft):
-                    blocks.append(self.pool.allocate())
+                self.cache.grow(sequence, end + len(draft))
 
     def _build_step(self, chunks: list[Chunk]) -> Step:
         token_ids: list[int] = []
         rows: list[int] = []
-        query_lens, cached_lens, block_tables, state_slots = [], [], [], []
+        query_lens, cached_lens, state_slots = [], [], []
+        tables: list[list[list[int]]] = [[] for _ in range(self.cache.num_groups)]
         for sequence, start, end, num_rows in chunks:
             token_ids += sequence.token_ids[start:end]
             if draft := sequence.draft:
@@ -308,15 +305,17 @@ class Scheduler:
             query_lens.append(end - start)
             cached_lens.append(start)
             state_slots.append(sequence.state_slot)
-            blocks = sequence.blocks
-            needed = self._blocks_for(end)
-            block_tables.append(blocks if needed == len(blocks) else blocks[:needed])
+            needed = -(-end // self._block_size)
+            for of_group, table in zip(tables, sequence.tables, strict=True):
+                of_group.append(table[:needed])
         ended_ids, self._ended_ids = self._ended_ids, []
         return Step(
             token_ids=token_ids,
             query_lens=query_lens,
             cached_lens=cached_lens,
-            block_tables=block_tables,
+            block_tables=tables[0],
+            group_tables=tables[1:],
+            state_copies=self.cache.slots.take_copies(),
             rows=rows,
             state_slots=state_slots,
             sequence_ids=[self._id_of(x.sequence) for x in chunks] if self._names_sequences else (),
@@ -330,16 +329,11 @@ class Scheduler:
         return sequence.id
 
     def _commit(self, chunks: Iterable[Chunk]) -> None:
-        """Record that the step ran. Only now may others reuse the blocks that it filled."""
-        size = self._block_size
-        is_caching = self._settings.enable_prefix_caching
+        """Record that the step ran."""
         for sequence, start, end, num_rows in chunks:
-            sequence.num_computed, sequence.in_flight = end, None
+            sequence.in_flight = None
             sequence.next_row += num_rows
-            if is_caching and start // size < end // size:
-                hashes = sequence.prefix_hashes(size)
-                for index in range(start // size, end // size):
-                    self.pool.publish(sequence.blocks[index], hashes[index])
+            self.cache.commit(sequence, start, end)
 
     def _save_prompts(self, chunks: Iterable[Chunk], transfer: Callable[..., object]) -> None:
         """Offer finished prompts to the KV connectors.
@@ -380,9 +374,7 @@ class Scheduler:
             self._feed(sequence, position, rows[index : index + 1])
         # Free the blocks that hold only rejected tokens, before anybody is preempted for them.
         sequence.draft = []
-        num_kept = self._blocks_for(sequence.num_computed)
-        self.pool.release(sequence.blocks[num_kept:])
-        sequence.blocks = sequence.blocks[:num_kept]
+        self.cache.trim(sequence)
 
     def _feed(
         self, sequence: Sequence, position: int, rows: Floats, token: int | None = None
@@ -413,13 +405,13 @@ class Scheduler:
 
     def _remove(self, sequence: Sequence) -> None:
         self.callers.remove(sequence)
-        if sequence.blocks:
+        if sequence.tables:
             self._release(sequence)
         self._is_full = False
 
     def _prefix_of(self, sequence: Sequence, num_tokens: int) -> Prefix:
-        """Return the whole blocks among its first tokens."""
-        blocks = sequence.blocks[: num_tokens // self._block_size]
+        """Return the whole blocks among its first tokens. With a connector there is one group."""
+        blocks = sequence.tables[0][: num_tokens // self._block_size]
         token_ids = sequence.token_ids[: len(blocks) * self._block_size]
         return Prefix(token_ids=token_ids, blocks=blocks, salt_digest=sequence.salt_digest)
 
@@ -429,9 +421,8 @@ class Scheduler:
 
     def _take_chunk(self, sequence: Sequence, allowance: Allowance | None) -> None:
         start = sequence.num_computed
-        end = min(
-            len(sequence.token_ids), start + self._tokens_left, sequence.next_row + self._rows_left
-        )
+        end = min(len(sequence.token_ids), self.cache.reach(sequence))
+        end = min(end, start + self._tokens_left, sequence.next_row + self._rows_left)
         if allowance and sequence.num_uncomputed > 1:  # One token costs only what a decode does.
             end = start + allowance.take(start, end - start)
         num_rows = max(0, end - sequence.next_row)
@@ -442,14 +433,15 @@ class Scheduler:
         self._chunks.append(chunk)
 
     def _grow_running(self) -> None:
-        """Give a block to each sequence that has filled its last, preempting others if need be."""
-        size = self._block_size
-        for sequence in [x for x in self.running if len(x.token_ids) > len(x.blocks) * size]:
-            while sequence.blocks and not self.pool.num_free:
+        """Give blocks to each sequence that needs more, preempting others if need be."""
+        cache = self.cache
+        for sequence in [x for x in self.running if len(x.token_ids) > x.capacity]:
+            length = len(sequence.token_ids)
+            while sequence.tables and cache.shortfall(sequence, length) > cache.pool.num_free:
                 self._preempt(self.callers.first_to_yield())
                 self._is_full = True
-            if sequence.blocks:
-                sequence.blocks.append(self.pool.allocate())
+            if sequence.tables:
+                cache.grow(sequence, length)
 
     def _preempt(self, sequence: Sequence) -> None:
         self.callers.requeue(sequence)
@@ -465,7 +457,7 @@ class Scheduler:
             return
         line = Line(self.callers, [x for x in self.running if x.num_uncomputed > 1], 1)
         sequence = line.pop()
-        if sequence is None or sequence.blocks or sequence.awaited:
+        if sequence is None or sequence.tables or sequence.awaited:
             return
         own = self.callers.of(sequence)
 
@@ -497,23 +489,25 @@ class Scheduler:
         while not (self._is_spent or (allowance and allowance.is_spent)):
             if (sequence := line.pop(with_waiting=is_open)) is None:
                 return
-            is_new = not sequence.blocks
+            is_new = not sequence.tables
             found = self._find(sequence, upcoming) if is_new else None
             has_seat = len(self.running) + num_reserved < self._max_running
             if is_new and has_seat and (found is None or sequence.awaited):
                 # It waits for a shared block or a grammar, and keeps its seat for a later step.
                 num_reserved += 1
                 continue
-            if is_new and not (has_seat and self._has_room(sequence, found or [])):
+            if is_new and not (has_seat and found and self._has_room(sequence, found)):
                 is_open = False
                 self._is_full = not (num_reserved or self._was_shortest_first)
                 continue
-            num_new = sequence.num_uncomputed - len(found or ()) * self._block_size
+            num_new = (
+                sequence.num_uncomputed - (found.num_blocks if found else 0) * self._block_size
+            )
             if not is_chunked and num_new > self._tokens_left:
                 return
             if found is not None:
                 self._admit(sequence, found)
-                upcoming.update(self._upcoming_hashes(sequence))
+                upcoming.update(self.cache.upcoming_hashes(sequence))
             self._take_chunk(sequence, allowance)
             if self._chunks[-1].end == len(sequence.token_ids):
                 self.callers.end_turn(self.callers.of(sequence))
@@ -521,34 +515,27 @@ class Scheduler:
     def _upcoming(self) -> set[bytes]:
         """Return the hashes of the blocks that running prompts have yet to publish."""
         prompts = (each for each in self.running if each.num_uncomputed > 1)
-        return {prefix_hash for each in prompts for prefix_hash in self._upcoming_hashes(each)}
+        return {x for each in prompts for x in self.cache.upcoming_hashes(each)}
 
-    def _find(self, sequence: Sequence, upcoming: set[bytes]) -> list[int] | None:
-        """Return its cached prefix's blocks, or None if a running prompt is about to add to it."""
-        hashes = self._reusable_hashes(sequence)
-        found = self.pool.find(hashes)
-        return None if len(found) < len(hashes) and hashes[len(found)] in upcoming else found
+    def _find(self, sequence: Sequence, upcoming: set[bytes]) -> Hit | None:
+        """Return its cached prefix, or None if a running prompt is about to add to it."""
+        hashes, found = self.cache.reusable_hashes(sequence), self.cache.find(sequence)
+        following = hashes[found.num_blocks : found.num_blocks + 1] + hashes[found.fork :][:1]
+        return found if upcoming.isdisjoint(following) else None
 
-    def _has_room(self, sequence: Sequence, found: list[int]) -> bool:
+    def _has_room(self, sequence: Sequence, found: Hit) -> bool:
         """Whether its whole prompt fits the cache and, if it may not be cut, a step."""
-        settings, length = self._settings, len(sequence.token_ids)
+        settings = self._settings
         if not settings.enable_chunked_prefill:
-            num_new = length - len(found) * self._block_size
+            num_new = len(sequence.token_ids) - found.num_blocks * self._block_size
             if num_new > settings.max_num_batched_tokens - len(self.running):
                 return False
-        num_fresh = self._blocks_for(length) - len(found)
-        return self._leaves_room(self.pool.num_free - num_fresh - self.pool.count_unheld(found))
+        return self._leaves_room(self.cache.pool.num_free - self.cache.cost(sequence, found))
 
-    def _admit(self, sequence: Sequence, found: list[int]) -> None:
-        """Start it with blocks for its whole prompt, so that it cannot get stuck halfway."""
-        num_fresh = self._blocks_for(len(sequence.token_ids)) - len(found)
-        self.pool.share(found)
-        sequence.blocks = found + [self.pool.allocate() for _ in range(num_fresh)]
-        sequence.num_computed = len(found) * self._block_size
+    def _admit(self, sequence: Sequence, found: Hit) -> None:
+        self.cache.admit(sequence, found)
         if self._kv_transfer:
-            self._load_blocks(sequence, len(found), self._kv_transfer)
-        if self._num_slots:
-            sequence.state_slot = self._free_slots.pop()
+            self._load_blocks(sequence, found.num_blocks, self._kv_transfer)
         if sequence.num_reused is None:
             sequence.num_reused = sequence.num_computed
         self.callers.start(sequence)
@@ -565,33 +552,17 @@ class Scheduler:
 
     def _leaves_room(self, num_spare: int) -> bool:
         """Whether every running sequence could grow by a block. If not, a new one won't last."""
-        return num_spare >= len(self.running) or num_spare >= sum(
-            len(sequence.blocks) * self._block_size < sequence.max_len for sequence in self.running
+        num_growing = num_spare // self.cache.num_groups
+        return num_growing >= len(self.running) or num_growing >= sum(
+            sequence.capacity < sequence.max_len for sequence in self.running
         )
 
-    def _reusable_hashes(self, sequence: Sequence) -> list[bytes]:
-        if not self._settings.enable_prefix_caching:
-            return []
-        # The cache holds no logits, so a position whose row is owed must be computed.
-        return sequence.prefix_hashes(self._block_size)[: sequence.next_row // self._block_size]
-
-    def _upcoming_hashes(self, sequence: Sequence) -> list[bytes]:
-        if not self._settings.enable_prefix_caching:
-            return []
-        return sequence.prefix_hashes(self._block_size)[sequence.num_computed // self._block_size :]
-
     def _release(self, sequence: Sequence) -> None:
-        self.pool.release(sequence.blocks)
-        sequence.blocks = []
+        self.cache.release(sequence)
         if sequence.id is not None:
             self._ended_ids.append(sequence.id)
             sequence.id = None
-        if self._num_slots:
-            self._free_slots.append(sequence.state_slot)
-        sequence.num_computed, sequence.in_flight, sequence.draft = 0, None, []
-
-    def _blocks_for(self, num_tokens: int) -> int:
-        return -(-num_tokens // self._block_size)
+        sequence.in_flight, sequence.draft = None, []
 
 
 def _sampling_of(chunks: Iterable[Chunk]) -> list[RowSampling | None]:

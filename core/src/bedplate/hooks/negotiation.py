@@ -15,7 +15,7 @@ def negotiate(config: Config, plugins: Sequence[Plugin]) -> frozenset[str]:
     needs = dict(_needs_of_settings(config)) | check_model(config.model, plugins)
     _require(needs, plugins)
     optional = [] if why_sampling_on_host(config, plugins) else ["sampling"]
-    optional += [] if _first_without("sequence-ids", plugins) else ["sequence-ids"]
+    optional += [x for x in _of_use(config) if not _first_without(x, plugins)]
     return frozenset([*needs, *optional])
 
 
@@ -37,6 +37,28 @@ def why_sampling_on_host(config: Config, plugins: Sequence[Plugin]) -> str | Non
     return None
 
 
+def why_no_snapshots(plugins: Sequence[Plugin]) -> str | None:
+    """Return why recurrent state cannot be kept for prefix caching, or None if it can."""
+    plugin = _first_without("state-snapshots", plugins)
+    return f"{plugin.name} does not declare the feature `state-snapshots`" if plugin else None
+
+
+def _of_use(config: Config) -> Iterator[str]:
+    """Yield the optional features that this run would gain from."""
+    yield "sequence-ids"
+    if config.model.state_size and config.settings.enable_prefix_caching:
+        yield "state-snapshots"
+    # A connector exchanges a prompt's blocks for all layers together.
+    if _shortest_window(config) and not config.settings.kv_connector:
+        yield "cache-groups"
+
+
+def _shortest_window(config: Config) -> int | None:
+    """Return the shortest of the windows that cut the context."""
+    windows = (x.sliding_window for x in config.model.layers if isinstance(x, AttentionSpec))
+    return min((each for each in windows if each and each < config.max_model_len), default=None)
+
+
 def _needs_of_model(model: ModelSpec) -> Iterator[str]:
     if not model.is_standard:
         yield "ops"
@@ -53,8 +75,7 @@ def _needs_of_model(model: ModelSpec) -> Iterator[str]:
 
 def _needs_of_settings(config: Config) -> Iterator[tuple[str, str]]:
     """Yield each feature that the settings need, and how to do without it."""
-    windows = [x.sliding_window for x in config.model.layers if isinstance(x, AttentionSpec)]
-    if (shortest := min(filter(None, windows), default=None)) and shortest < config.max_model_len:
+    if shortest := _shortest_window(config):
         yield "sliding-window", f"Set max_model_len to {shortest} or less"
     if config.settings.tensor_parallel_size > 1:
         yield "tensor-parallel", "Leave out tensor_parallel_size"

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from bedplate.modeling.layers import LayerContext, RmsNorm, rms_norm
-from bedplate.modeling.rope import rotary_table_spec
+from bedplate.modeling.rope import rotary_table_spec, rotary_tables
 from bedplate.modeling.weights import STORED_HEAD, WeightList
 from bedplate.plugin import Batch, Config, Layer, Model, ModelSpec, Ops, WeightSpec
 
@@ -71,7 +71,8 @@ class Decoder(Model):
     def weight_specs(cls, config: Config) -> Sequence[WeightSpec]:
         model, outer, inner = config.model, WeightList(), WeightList()
         outer.vocabulary(model, _STORED_EMBEDDING)
-        tables = [rotary_table_spec(model.rope, config.max_model_len)] if model.rope else []
+        ropes = rotary_tables(model).items()
+        tables = [rotary_table_spec(name, rope, config.max_model_len) for name, rope in ropes]
         for index in range(len(model.layers)):
             cls.list_layer_weights(inner.layer(index, f"model.layers.{index}."), model, index)
         inner.norm("final_norm", "model.norm", model.hidden_size)
@@ -99,6 +100,10 @@ class Decoder(Model):
         normed = rms_norm(self.ops, hidden, self.weights["final_norm"], model.norm_eps)
         # The head has no bias, so scaling its input scales the logits, and is far less work.
         return _scaled(self.ops, normed, model.logits_scale)
+
+    def logits(self, normed: Tensor) -> Tensor:
+        logits, bound = super().logits(normed), self.config.model.logits_soft_cap
+        return logits if bound is None else self.ops.soft_cap(logits, bound)
 
 
 def _scaled(ops: Ops, x: Tensor, factor: float) -> Tensor:

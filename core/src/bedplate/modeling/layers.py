@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from bedplate.modeling.canonical import attention_output_split, mlp_split, qkv_split
-from bedplate.modeling.sharding import layer_range
+from bedplate.modeling.rope import rotary_table_name
 from bedplate.modeling.weights import WeightList
 from bedplate.plugin import (
     AttentionSpec,
@@ -20,6 +20,8 @@ from bedplate.plugin import (
     ModelError,
     ModelSpec,
     Ops,
+    Section,
+    Split,
     Weight,
 )
 from bedplate.plugin.errors import suggest
@@ -40,10 +42,11 @@ class LayerContext:
         self.config = model.config
         """On one of several ranks, it describes only that rank's shard."""
         self.spec = model.config.model.layers[index]
-        self.index = layer_range(model.config)[index]
+        self.index = model.config.layer_range[index]
         """The layer's number in the whole model, also on a pipeline's later stages."""
-        self.rotary_table = model.weights.get("rotary_table")
-        """The table for `Ops.rotary`, which all layers share. None in a model without RoPE."""
+        table = rotary_table_name(model.config.model, self.spec)
+        self.rotary_table = model.weights.get(table) if table else None
+        """The table for `Ops.rotary`, which layers share. None in a layer without RoPE."""
         self._owner = type(model).__name__
         prefix = f"layers.{index}."
         self._weights = {
@@ -145,14 +148,14 @@ class LayerNorm:
 
 
 class Attention:
-    """Causal grouped-query attention, with RoPE if the model has it.
+    """Causal grouped-query attention, with RoPE if the layer has it.
 
     The model's spec says whether it has biases, and norms on its heads.
     """
 
     @staticmethod
     def list_weights(weights: WeightList, model: ModelSpec, index: int) -> None:
-        """List `qkv`, `attention_output`, and any `q_norm` and `k_norm`."""
+        """List `qkv`, `attention_output`, and any `q_norm`, `k_norm` and `sinks`."""
         spec, hidden = model.layers[index], model.hidden_size
         assert isinstance(spec, AttentionSpec)
         query, kv = spec.num_heads * spec.head_size, spec.num_kv_heads * spec.head_size
@@ -161,6 +164,10 @@ class Attention:
         if model.head_norms:
             weights.norm("q_norm", "self_attn.q_norm", spec.head_size)
             weights.norm("k_norm", "self_attn.k_norm", spec.head_size)
+        if spec.has_sinks:
+            by_heads = Split(0, (Section(spec.num_heads, noun="attention heads"),))
+            shape = (spec.num_heads,)
+            weights.tensor("sinks", "parameter", "self_attn.sinks", shape, sharding=by_heads)
         output, split = {"self_attn.o_proj": hidden}, attention_output_split(spec.num_heads, query)
         weights.linear("attention_output", output, query, bias=model.output_bias, sharding=split)
 
@@ -174,6 +181,7 @@ class Attention:
         self.qkv = Linear(layer, "qkv")
         self.q_norm = RmsNorm(layer, "q_norm") if head_norms else None
         self.k_norm = RmsNorm(layer, "k_norm") if head_norms else None
+        self.sinks = layer.weight("sinks") if spec.has_sinks else None
         self.output = Linear(layer, "attention_output")
 
     def __call__(self, x: Tensor, batch: Batch, layer_cache: Any) -> Tensor:
@@ -190,6 +198,8 @@ class Attention:
         if self.rotary_table is not None:
             query = ops.rotary(query, batch.positions, self.rotary_table, spec.head_size)
             key = ops.rotary(key, batch.positions, self.rotary_table, spec.head_size)
+        if self.sinks is not None:
+            return ops.sink_attention(query, key, value, self.sinks, batch, layer_cache, spec)
         return ops.attention(query, key, value, batch, layer_cache, spec)
 
 

@@ -8,14 +8,14 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from bedplate.modeling.fields import LARGEST_COUNT, Fields
-from bedplate.plugin import RopeSpec, WeightSpec
+from bedplate.plugin import AttentionSpec, LayerSpec, ModelSpec, RopeSpec, WeightSpec
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 _ORIGINAL_LEN = "original_max_position_embeddings"
 
-_SCALINGS = ("default", "linear", "dynamic", "yarn", "llama3", "longrope")
+_SCALINGS = ("default", "linear", "dynamic", "yarn", "llama3", "longrope", "proportional")
 _SHARE = "partial_rotary_factor"
 
 
@@ -44,18 +44,21 @@ def read_rope(
     share_holder = next((holder for holder in holders if _SHARE in holder), fields)
     share = share_holder.number(_SHARE, rotary_share or 1)
     # transformers' other families rotate the whole head, and fail if a scaling shortens the table.
-    if not rotary_share and share != 1 and scaling != "default":
+    if not rotary_share and share != 1 and scaling not in ("default", "proportional"):
         raise share_holder.unsupported(_SHARE)
-    size = int(head_size * share) if rotary_share else head_size
+    size = int(head_size * share) if rotary_share and scaling != "proportional" else head_size
     if size % 2 or not 0 < size <= head_size:
         raise share_holder.invalid(_SHARE, f"must leave an even share of head_dim ({head_size})")
     theta_holder = next((holder for holder in holders if "rope_theta" in holder), fields)
     original_len = fields.count(_ORIGINAL_LEN, rope.count(_ORIGINAL_LEN, stated_len))
+    parameters = _read_parameters(rope, scaling, original_len, stated_len, size)
+    switches = parameters.get("short_factor") != parameters.get("long_factor")
     spec = RopeSpec(
         size=size,
         theta=theta_holder.number("rope_theta", 10000, above=1),
         scaling=scaling,
-        parameters=_read_parameters(rope, scaling, original_len, stated_len, size),
+        parameters={**parameters, _SHARE: share} if scaling == "proportional" else parameters,
+        short_context=original_len if switches else None,
     )
     if scaling not in ("linear", "yarn"):
         return spec, stated_len
@@ -69,6 +72,8 @@ def _read_parameters(
 ) -> Mapping[str, Any]:
     if scaling == "default":
         return {}
+    if scaling == "proportional":
+        return {"factor": rope.number("factor", 1)}
     is_implied = scaling in ("yarn", "longrope")
     factor = rope.number("factor", stated_len / original_len if is_implied else None)
     parameters = {"factor": factor, _ORIGINAL_LEN: original_len}
@@ -80,7 +85,8 @@ def _read_parameters(
         growth = math.log(max(factor, 1)) / math.log(max(original_len, 2))
         return parameters | {
             "attention_factor": rope.number("attention_factor", math.sqrt(1 + growth)),
-            "factors": _read_pair_factors(rope, size // 2),
+            "short_factor": _read_pair_factors(rope, "short_factor", size // 2),
+            "long_factor": _read_pair_factors(rope, "long_factor", size // 2),
         }
     if scaling == "yarn":
         return parameters | {
@@ -92,15 +98,12 @@ def _read_parameters(
     return parameters
 
 
-def _read_pair_factors(rope: Fields, count: int) -> tuple[float, ...]:
-    """Return what each pair's frequency is divided by, which must not depend on the length."""
-    factors = rope.raw.get("long_factor")
-    if not factors or factors != rope.raw.get("short_factor"):
-        advice = "It has longrope only where short_factor and long_factor are the same."
-        raise rope.unsupported(rope.spelling("rope_type", "type"), advice)
+def _read_pair_factors(rope: Fields, key: str, count: int) -> tuple[float, ...]:
+    """Return what each pair's frequency is divided by."""
+    factors = rope.raw.get(key)
     if not isinstance(factors, list) or len(factors) != count:
-        raise rope.invalid("long_factor", f"must be a list of {count} numbers")
-    return tuple(rope.changed({"long_factor": each}).number("long_factor") for each in factors)
+        raise rope.invalid(key, f"must be a list of {count} numbers")
+    return tuple(rope.changed({key: each}).number(key) for each in factors)
 
 
 def _yarn_magnitude(rope: Fields, factor: float) -> float:
@@ -116,9 +119,26 @@ def _unless_zero(rope: Fields, key: str) -> float | None:
     return None if rope.raw.get(key) in (None, 0) else rope.number(key)
 
 
-def rotary_table_spec(rope: RopeSpec, num_positions: int) -> WeightSpec:
+def rotary_tables(model: ModelSpec) -> dict[str, RopeSpec]:
+    """Return each RoPE of the whole model, by the name of its table."""
+    tables = {"rotary_table": model.rope} if model.rope else {}
+    for layer in model.whole.layers:
+        if isinstance(layer, AttentionSpec) and layer.rope and layer.rope not in tables.values():
+            tables[f"rotary_table_{len(tables) + 1}"] = layer.rope
+    return tables
+
+
+def rotary_table_name(model: ModelSpec, layer: LayerSpec) -> str | None:
+    """Return the name of the table that a layer rotates by, if it rotates."""
+    if not isinstance(layer, AttentionSpec) or (layer.has_rope and not layer.rope):
+        return "rotary_table"
+    names = (name for name, rope in rotary_tables(model).items() if rope == layer.rope)
+    return next(names) if layer.has_rope else None
+
+
+def rotary_table_spec(name: str, rope: RopeSpec, num_positions: int) -> WeightSpec:
     return WeightSpec(
-        name="rotary_table",
+        name=name,
         role="rotary_table",
         shape=(num_positions, rope.size),
         sharding="replicated",
@@ -132,12 +152,12 @@ def _compute_table(rope: RopeSpec, num_positions: int) -> Tensor:
     # Models are trained on angles rounded to float32, so more precision here would be less right.
     pairs = torch.arange(rope.size // 2, dtype=torch.float32, device="cpu")
     positions = torch.arange(num_positions, dtype=torch.float32, device="cpu")
-    angles = torch.outer(positions, _frequencies(rope, pairs))
+    angles = torch.outer(positions, _frequencies(rope, pairs, num_positions))
     table = torch.cat([angles.cos(), angles.sin()], dim=1)
     return table.mul_(rope.parameters.get("attention_factor", 1))
 
 
-def _frequencies(rope: RopeSpec, pairs: Tensor) -> Tensor:
+def _frequencies(rope: RopeSpec, pairs: Tensor, num_positions: int) -> Tensor:
     """Return each pair's radians per position, a blend of its plain and its slowed frequency."""
     plain: Tensor = 1 / rope.theta ** (2 * pairs / rope.size)
     slowed_share: Tensor | float
@@ -147,7 +167,12 @@ def _frequencies(rope: RopeSpec, pairs: Tensor) -> Tensor:
         case "yarn":
             slowed_share = _yarn_share(rope, pairs)
         case "longrope":
-            return plain / plain.new_tensor(rope.parameters["factors"])
+            is_long = num_positions > rope.parameters[_ORIGINAL_LEN]
+            factors = rope.parameters["long_factor" if is_long else "short_factor"]
+            return plain / plain.new_tensor(factors)
+        case "proportional":  # The slowest pairs stand still.
+            plain[int(rope.parameters[_SHARE] * rope.size // 2) :] = 0
+            slowed_share = 1.0
         case "llama3":
             turns = plain * (rope.parameters[_ORIGINAL_LEN] / math.tau)
             low, high = rope.parameters["low_freq_factor"], rope.parameters["high_freq_factor"]

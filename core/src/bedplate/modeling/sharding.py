@@ -68,7 +68,7 @@ def config_of_rank(config: Config, placement: Placement) -> Config:
         whole,
         vocab_size=-(-whole.vocab_size // size),
         intermediate_size=whole.intermediate_size // size,
-        layers=tuple(whole.layers[index].sharded(size) for index in layer_range(config)),
+        layers=tuple(whole.layers[index].sharded(size) for index in config.layer_range),
         experts=experts and replace(experts, intermediate_size=experts.intermediate_size // size),
         share_of=whole,
         feeds_stage=placement.pipeline_rank < stages - 1,
@@ -85,16 +85,6 @@ def rank_in_replica(config: Config) -> int:
     return placement.pipeline_rank * config.settings.tensor_parallel_size + placement.tensor_rank
 
 
-def layer_range(config: Config) -> range:
-    """Return the whole model's layers that this rank's stage runs.
-
-    Where they do not divide evenly, the last stage gets fewer, since it also has the head.
-    """
-    count, stages = len(config.model.whole.layers), config.settings.pipeline_parallel_size
-    stage = config.placement.pipeline_rank
-    return range(-(-count * stage // stages), -(-count * (stage + 1) // stages))
-
-
 def weights_of_rank(model_class: type[Model], config: Config) -> Sequence[WeightSpec]:
     """Return this rank's weights, with its shard's shapes and its layers numbered from 0."""
     import torch
@@ -102,7 +92,7 @@ def weights_of_rank(model_class: type[Model], config: Config) -> Sequence[Weight
     specs = model_class.weight_specs(whole_config(config))
     if config.model.share_of is None:
         return specs
-    first = layer_range(config).start
+    first = config.layer_range.start
     is_tied = all(spec.name != "embedding" for spec in specs)
     ours = [
         replace(_spec_of_shard(spec, config), name=_renumbered(spec.name, -first))
@@ -118,7 +108,7 @@ def weights_of_rank(model_class: type[Model], config: Config) -> Sequence[Weight
 
 def saved_name(name: str, config: Config) -> str:
     """Return the name that one of this rank's weights has in the whole model."""
-    return _renumbered(name, layer_range(config).start)
+    return _renumbered(name, config.layer_range.start)
 
 
 def take_shard(whole: Tensor, sharding: Sharding | None, config: Config) -> Tensor:
@@ -197,7 +187,7 @@ def _renumbered(name: str, shift: int) -> str:
 
 def _is_in_stage(spec: WeightSpec, config: Config, is_tied: bool) -> bool:
     if found := _LAYER_WEIGHT.fullmatch(spec.name):
-        return int(found[1]) in layer_range(config)
+        return int(found[1]) in config.layer_range
     is_first, is_last = config.placement.pipeline_rank == 0, not config.model.feeds_stage
     if spec.name == "head":
         return is_last or (is_first and is_tied)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from bedplate.plugin import (
@@ -66,25 +68,25 @@ class WeightList:
         *,
         sharding: Sharding,
         transposed: bool = False,
+        interleaved: bool = False,
         row_order: tuple[int, ...] | None = None,
         arrange: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
         """Add a weight that is stacked from several tensors. `WeightSpec` explains the keywords."""
-        name = self._prefix + name
+        source = partial(WeightSource, transposed=transposed, interleaved=interleaved)
+        sources = tuple(
+            source(name=self._stored_prefix + stored, shape=dims)
+            for stored, dims in stored_shapes.items()
+        )
+        spec = WeightSpec(name=name, role=role, shape=shape, sources=sources, sharding=sharding)
+        self.add(replace(spec, row_order=row_order, arrange=arrange))
+
+    def add(self, spec: WeightSpec) -> None:
+        """Add any weight, such as one that is computed. Its sources keep their names."""
+        name = self._prefix + spec.name
         if name in self._specs:
             raise ModelError(f"The model lists the weight {name!r} twice. Rename one.")
-        self._specs[name] = WeightSpec(
-            name=name,
-            role=role,
-            shape=shape,
-            sources=tuple(
-                WeightSource(name=self._stored_prefix + stored, shape=dims, transposed=transposed)
-                for stored, dims in stored_shapes.items()
-            ),
-            row_order=row_order,
-            arrange=arrange,
-            sharding=sharding,
-        )
+        self._specs[name] = replace(spec, name=name)
 
     def linear(
         self,

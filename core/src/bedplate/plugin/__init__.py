@@ -19,6 +19,7 @@ from bedplate.plugin.errors import (
     UnsupportedError,
 )
 from bedplate.plugin.features import FEATURES, VERSION_1_FEATURES
+from bedplate.plugin.groups import CacheGroup
 from bedplate.plugin.hookspecs import hookimpl
 from bedplate.plugin.manifest import CONTRACT_VERSION, Logger, Manifest
 from bedplate.plugin.memory import BudgetItem, CacheCost, MemoryBudget, MemoryLimit, format_bytes
@@ -47,6 +48,7 @@ from bedplate.plugin.spec import (
     ModelSpec,
     RecurrentSpec,
     RopeSpec,
+    ShortConvSpec,
     Task,
 )
 from bedplate.plugin.step import (
@@ -87,6 +89,7 @@ __all__ = [
     "BudgetItem",
     "Cache",
     "CacheCost",
+    "CacheGroup",
     "CallSyntax",
     "Capabilities",
     "Config",
@@ -144,6 +147,7 @@ __all__ = [
     "Settings",
     "SettingsError",
     "Sharding",
+    "ShortConvSpec",
     "Split",
     "Step",
     "StepKind",

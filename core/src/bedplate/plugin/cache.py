@@ -16,6 +16,7 @@ PLAIN_LAYOUT = "plain"
 
 The tuple has a `[num_blocks + 1, block_size, heads, size]` tensor for each of the layer's
 `token_shapes`, then a `[num_slots + 1, *shape]` tensor for each of its `state_shapes`.
+A layer with a `kv_source` has that layer's tuple.
 """
 
 
@@ -45,6 +46,8 @@ class Cache(ABC):
         self.num_slots = config.num_state_slots
         self.paged_layers = [n for n, spec in enumerate(config.model.layers) if spec.token_shapes]
         """The layers that have blocks to read and write."""
+        self.state_layers = [n for n, spec in enumerate(config.model.layers) if spec.state_shapes]
+        """The layers that have recurrent state."""
         self.size_bytes = size_bytes
         """The bytes allocated, which must equal what `bedplate_cache_cost` predicted."""
         self.layers = layers
@@ -69,10 +72,23 @@ class Cache(ABC):
         """Store host tensors shaped as `read_block` returns them, touching no other block."""
 
     def copy_blocks(self, pairs: Iterable[tuple[int, int]]) -> None:
-        """Copy each `(source, target)` in every layer. No block may be both."""
+        """Copy each `(source, target)` in every layer. No block may be both.
+
+        A cache with several groups must override this, since their layers share a block's memory.
+        """
         for source, target in pairs:
             for layer in self.paged_layers:
                 self.write_block(layer, target, *self.read_block(layer, source))
+
+    def copy_states(self, pairs: Iterable[tuple[int, int]]) -> None:
+        """Copy each `(source, target)` slot in turn, for the feature "state-snapshots".
+
+        By default, the layers that have state are taken to be in the plain layout.
+        """
+        for source, target in pairs:
+            for layer in self.state_layers:
+                for slots in self.layers[layer]:
+                    slots[target].copy_(slots[source])
 
     def discard_blocks(self, first: int) -> None:
         """Optionally return the memory of the blocks from `first` on, which are unused.

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
+from bedplate.plugin.groups import CacheGroup, group_layers
 from bedplate.plugin.settings import DTYPE_BYTES, DType, Options, Settings
 from bedplate.plugin.spec import ModelSpec
 
@@ -15,6 +17,8 @@ OptionsT = TypeVar("OptionsT", bound=Options)
 # Scoring wants a row of logits for each prompt token. This many rows a step keep it quick
 # without reserving a vocabulary's worth of memory for every token.
 _SCORING_ROWS = 64
+# A window's blocks must also hold a step's new tokens. Fewer than these would slow a prompt down.
+_FEWEST_NEW_TOKENS = 512
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,9 +105,43 @@ class Config:
         return -(-self.max_model_len // self.settings.block_size)
 
     @property
+    def layer_range(self) -> range:
+        """The whole model's layers that this rank's stage runs.
+
+        Where they do not divide evenly, the last stage gets fewer, since it also has the head.
+        """
+        count, stages = len(self.model.whole.layers), self.settings.pipeline_parallel_size
+        stage = self.placement.pipeline_rank
+        return range(-(-count * stage // stages), -(-count * (stage + 1) // stages))
+
+    @property
+    def cache_groups(self) -> tuple[CacheGroup, ...]:
+        """The whole model's groups. Without the feature "cache-groups", one has every layer."""
+        frees_blocks = "cache-groups" in self.features
+        return group_layers(self.model.whole.layers, self.max_model_len if frees_blocks else None)
+
+    def max_window_blocks(self, window: int | None) -> int:
+        """Return the most blocks that a sequence holds in a group with this window."""
+        new_tokens = self.settings.max_num_batched_tokens
+        if window is None or not self.settings.enable_chunked_prefill:
+            return self.max_blocks_per_seq
+        new_tokens = min(new_tokens, max(window, _FEWEST_NEW_TOKENS))
+        return -(-(window - 1 + new_tokens) // self.settings.block_size) + 1
+
+    def blocks_held(self, num_tokens: int) -> int:
+        """Return the most blocks that a sequence of this length holds, over all groups."""
+        count = -(-num_tokens // self.settings.block_size)
+        return sum(min(count, self.max_window_blocks(each.window)) for each in self.cache_groups)
+
+    def tokens_held(self, num_blocks: int) -> int:
+        """Return the longest sequence, up to `max_model_len`, that this many blocks hold."""
+        return bisect_right(range(1, self.max_model_len + 1), num_blocks, key=self.blocks_held)
+
+    @property
     def num_state_slots(self) -> int:
-        """The number of recurrent-state slots: one per running sequence, if the model has state."""
-        return self.settings.max_num_seqs if self.model.state_size else 0
+        """The recurrent-state slots, if the model has state: for sequences, then for snapshots."""
+        snapshots = self.settings.max_state_snapshots if "state-snapshots" in self.features else 0
+        return self.settings.max_num_seqs + snapshots if self.model.state_size else 0
 
     @property
     def state_bytes(self) -> int:

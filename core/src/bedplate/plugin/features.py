@@ -22,6 +22,13 @@ FEATURES: Mapping[str, str] = {
     "pipeline-parallel": "a pipeline of several stages",
     "sequence-ids": "steps that name their sequences, and those that have ended",
     "sampling": "sampling on the device",
+    "soft-capping": "scores or logits that a tanh keeps within a bound",
+    "attention-sinks": "a learned score for each head that takes part in the softmax",
+    "shared-kv": "layers that attend to an earlier layer's keys and values",
+    "clamped-experts": "experts with biases and a clamped gate",
+    "learned-scales": "a learned factor for each feature",
+    "cache-groups": "a block table for each group of layers, so that windows free their blocks",
+    "state-snapshots": "copies of recurrent state, for prefix caching",
 }
 """What each feature is, by its name. Later releases add to it."""
 

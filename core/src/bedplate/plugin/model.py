@@ -77,7 +77,11 @@ class Model(ABC):
 
     @classmethod
     def source_name(cls, stored_name: str, spec: ModelSpec) -> str | None:
-        """Return what `weight_specs` calls a checkpoint's tensor, or None to skip the tensor."""
+        """Return what `weight_specs` calls a checkpoint's tensor, or None to skip the tensor.
+
+        That is the name of a source or, for a tensor that is a whole weight as it stands, the
+        name of the weight.
+        """
         return stored_name
 
     @classmethod

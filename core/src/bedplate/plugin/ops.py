@@ -18,6 +18,7 @@ if TYPE_CHECKING:
         LatentAttentionSpec,
         Mamba2Spec,
         RecurrentSpec,
+        ShortConvSpec,
     )
     from bedplate.plugin.step import Batch, RowSampling, Sampled, Step
     from bedplate.plugin.weights import PortableWeight, Weight, WeightSpec
@@ -106,7 +107,7 @@ class Ops:
         """Return `[tokens, experts]`: each chosen expert's score, and zero for the others.
 
         Scores are `spec.scoring` of `x @ router.T`, in float32. The parameter `bias` is added to
-        them only for ranking groups and experts.
+        them only for ranking groups and experts. With `spec.limit` it is added to the product.
         """
         return self.fallback.route(x, router, bias, spec)
 
@@ -121,6 +122,21 @@ class Ops:
     ) -> Tensor:
         """Return the sum of each expert's gated MLP, times its share in what `route` returned."""
         return self.fallback.experts(x, routing, gate_up, down, activation, spec)
+
+    def clamped_experts(
+        self,
+        x: Tensor,
+        routing: Tensor,
+        gate_up: tuple[Weight, Weight],
+        down: tuple[Weight, Weight],
+        spec: ExpertsSpec,
+    ) -> Tensor:
+        """As `experts`, but each stack is paired with a parameter of biases, and the gating is:
+
+        gate, up = min(gate, spec.limit), clamp(up, -spec.limit, spec.limit)
+        gate * sigmoid(spec.gate_slope * gate) * (up + 1)
+        """
+        return self.fallback.clamped_experts(x, routing, gate_up, down, spec)
 
     def logits(self, x: Tensor, head: Weight) -> Tensor:
         """Return `x @ head.T`, as `[rows, vocab]`."""
@@ -167,6 +183,28 @@ class Ops:
         """
         return self.fallback.attention(query, key, value, batch, layer_cache, spec)
 
+    def sink_attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        sinks: Weight,
+        batch: Batch,
+        layer_cache: Any,
+        spec: AttentionSpec,
+    ) -> Tensor:
+        """As `attention`, with one more score in each head's softmax, whose value is zero.
+
+        The parameter `sinks` has those scores. They are neither scaled nor capped.
+        """
+        return self.fallback.sink_attention(query, key, value, sinks, batch, layer_cache, spec)
+
+    def shared_attention(
+        self, query: Tensor, batch: Batch, layer_cache: Any, spec: AttentionSpec
+    ) -> Tensor:
+        """As `attention`, over what the layer `spec.kv_source` has cached, this step included."""
+        return self.fallback.shared_attention(query, batch, layer_cache, spec)
+
     def latent_attention(
         self,
         query: Tensor,
@@ -198,7 +236,7 @@ class Ops:
         activation: Activation,
         batch: Batch,
         layer_cache: Any,
-        spec: RecurrentSpec,
+        spec: RecurrentSpec | ShortConvSpec,
     ) -> Tensor:
         """Return the activation of each feature's weighted sum over its latest tokens.
 
@@ -268,6 +306,14 @@ class Ops:
     def scale(self, x: Tensor, factor: float) -> Tensor:
         """Return `x * factor`."""
         return self.fallback.scale(x, factor)
+
+    def scale_features(self, x: Tensor, factors: Weight) -> Tensor:
+        """Return `x * factors`, which is a parameter with an entry for each feature."""
+        return self.fallback.scale_features(x, factors)
+
+    def soft_cap(self, x: Tensor, bound: float) -> Tensor:
+        """Return `bound * tanh(x / bound)`."""
+        return self.fallback.soft_cap(x, bound)
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         """Return `x + y`, which have the same shape."""

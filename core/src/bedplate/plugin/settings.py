@@ -107,6 +107,9 @@ class Settings(UserInput):
         "float32", description="Type of the state that recurrent layers keep for each sequence."
     )
     enable_prefix_caching: bool = Field(True, description="Reuse the cache of shared prefixes.")
+    max_state_snapshots: Count = Field(
+        16, description="Most copies of recurrent state that prefix caching keeps."
+    )
     enable_chunked_prefill: bool = Field(True, description="Spread long prompts over steps.")
     speculative: str | None = Field(
         None, description="Drafter plugin, such as ngram, whose draft tokens speed up decoding."

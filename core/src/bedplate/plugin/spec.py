@@ -13,7 +13,8 @@ from typing import Any, Literal, Self
 
 from bedplate.plugin.settings import DType
 
-Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "sigmoid"]
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "sigmoid", "identity"]
+"""Only a `ShortConvSpec` layer uses "identity"."""
 Task = Literal["generate", "embed"]
 
 
@@ -50,10 +51,20 @@ class AttentionSpec(LayerSpec):
     """Multiplies the scores before the softmax."""
     sliding_window: int | None = None
     """How many positions a token sees, its own included. None means all before it."""
+    has_rope: bool = field(default=True, metadata={"feature": "ops"})
+    """False if this layer goes without the model's RoPE."""
+    rope: RopeSpec | None = field(default=None, hash=False, metadata={"feature": "ops"})
+    """This layer's RoPE, if it is not the model's."""
+    soft_cap: float | None = field(default=None, metadata={"feature": "soft-capping"})
+    """A scaled score `s` becomes `soft_cap * tanh(s / soft_cap)`."""
+    has_sinks: bool = field(default=False, metadata={"feature": "attention-sinks"})
+    """Whether the layer uses `Ops.sink_attention`."""
+    kv_source: int | None = field(default=None, metadata={"feature": "shared-kv"})
+    """The earlier layer whose cache this one reads, through `Ops.shared_attention`."""
 
     @property
     def token_shapes(self) -> tuple[tuple[int, int], ...]:
-        return ((self.num_kv_heads, self.head_size),) * 2
+        return ((self.num_kv_heads, self.head_size),) * 2 if self.kv_source is None else ()
 
     def sharded(self, ranks: int) -> Self:
         return replace(
@@ -138,6 +149,24 @@ class Mamba2Spec(RecurrentSpec):
     """Mamba2, whose C, B and x are the query, key and value. `Ops.selective_scan` has the rule."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class ShortConvSpec(LayerSpec):
+    """A layer that mixes tokens by `Ops.causal_conv` alone."""
+
+    conv_size: int
+    """The features that are convolved."""
+    conv_width: int
+    """How many tokens the convolution sees, the present one included. At least 2."""
+
+    @property
+    def state_shapes(self) -> tuple[tuple[int, ...], ...]:
+        """The convolution's latest inputs, oldest first."""
+        return ((self.conv_width - 1, self.conv_size),)
+
+    def sharded(self, ranks: int) -> Self:
+        return replace(self, conv_size=self.conv_size // ranks)
+
+
 ALL_LAYERS: tuple[type[LayerSpec], ...] = (
     AttentionSpec,
     LatentAttentionSpec,
@@ -168,6 +197,9 @@ class ExpertsSpec:
     """A group is ranked by the sum of this many of its best experts."""
     dense_layers: tuple[int, ...] = ()
     """The whole model's layers that have a gated MLP in place of the experts."""
+    limit: float | None = field(default=None, metadata={"feature": "clamped-experts"})
+    """If set, the layer uses `Ops.clamped_experts`, and the router's bias joins its logits."""
+    gate_slope: float = field(default=1, metadata={"feature": "clamped-experts"})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -180,6 +212,8 @@ class RopeSpec:
     scaling: str = "default"
     parameters: Mapping[str, Any] = field(default_factory=dict)
     """The scaling's own numbers, named as in `config.json`."""
+    short_context: int | None = field(default=None, metadata={"feature": "scaled-rope"})
+    """If set, the angles are different at every position once `max_model_len` exceeds this."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -213,6 +247,10 @@ class ModelSpec:
     residual_scale: float = field(default=1, metadata={"feature": "multipliers"})
     """Multiplies each block's output, before it is added to the residual stream."""
     logits_scale: float = field(default=1, metadata={"feature": "multipliers"})
+    logits_soft_cap: float | None = field(default=None, metadata={"feature": "soft-capping"})
+    """The bound for `Ops.soft_cap`, which the logits pass through last."""
+    learned_scales: bool = field(default=False, metadata={"feature": "learned-scales"})
+    """Whether the model uses `Ops.scale_features`."""
     rope: RopeSpec | None = None
     experts: ExpertsSpec | None = None
     """The mixture of experts, in the layers that have one."""
@@ -242,7 +280,7 @@ class ModelSpec:
     @property
     def needs_runs(self) -> bool:
         """Whether any layer's reference op reads `Batch.runs`."""
-        return not all(layer.token_shapes for layer in self.layers)
+        return not all(x.token_shapes or isinstance(x, AttentionSpec) for x in self.layers)
 
     @property
     def state_size(self) -> int:

@@ -100,6 +100,13 @@ class Step:
     """
     sampling: Sequence[RowSampling | None] = ()
     """Per row, in a step for `Runner.sample`. None marks a row whose logits the host needs."""
+    group_tables: Sequence[Sequence[Sequence[int]]] = ()
+    """The `block_tables` of each of `Config.cache_groups` after the first, in a real step.
+
+    In any other step, which writes only to scratch, all groups have the first one's.
+    """
+    state_copies: Sequence[tuple[int, int]] = ()
+    """For the worker, which passes them to `Cache.copy_states` before any runner has the step."""
 
     @classmethod
     def made_up(
@@ -124,13 +131,16 @@ class Step:
         The padded step asks for every row, so pick this step's own `rows` from its logits.
         """
         added, filler = num_seqs - len(self.query_lens), [cache.scratch_block] * table_width
+
+        def widened(tables: Sequence[Sequence[int]]) -> list[list[int]]:
+            return [[*table, *filler][:table_width] for table in [*tables, *[()] * added]]
+
         return Step(
             token_ids=[*self.token_ids, *[0] * added],
             query_lens=[*self.query_lens, *[1] * added],
             cached_lens=[*self.cached_lens, *[0] * added],
-            block_tables=[
-                [*table, *filler][:table_width] for table in [*self.block_tables, *[()] * added]
-            ],
+            block_tables=widened(self.block_tables),
+            group_tables=[widened(tables) for tables in self.group_tables],
             rows=range(len(self.token_ids) + added),
             state_slots=[*self.state_slots, *[cache.scratch_slot] * added],
             kind=self.kind,

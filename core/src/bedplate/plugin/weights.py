@@ -28,7 +28,7 @@ WeightRole = Literal[
 - `embedding`, `[entries, hidden]`: `embed`.
 - `head`, `[vocab, hidden]`: `logits`; and `embed` too, if the model ties its embeddings.
 - `linear`, `[outputs, inputs]`: `linear`.
-- `stack`, `[matrices, outputs, inputs]`: `stacked_linear` and `experts`.
+- `stack`, `[matrices, outputs, inputs]`: `stacked_linear` and the experts' ops.
 - `router`, `[experts, hidden]`: `route`.
 - `bias`, `[outputs]`: `linear` and `layer_norm`.
 - `norm`, `[size]`: `rms_norm` and `layer_norm`.
@@ -47,7 +47,9 @@ class WeightSource:
     shape: tuple[int, ...]
     """As stored. A checkpoint that differs is refused."""
     transposed: bool = False
-    """Whether the checkpoint stores the matrix as `[inputs, outputs]`."""
+    """Whether the checkpoint stores the matrix, or each of a stack, as `[inputs, outputs]`."""
+    interleaved: bool = False
+    """Whether each matrix's outputs alternate between the weight's two halves: gate, up, gate."""
 
 
 @dataclass(frozen=True)

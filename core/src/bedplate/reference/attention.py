@@ -38,6 +38,12 @@ class Metadata(NamedTuple):
     groups: tuple[Group, ...]
 
 
+class _Scoring(NamedTuple):
+    scale: float
+    soft_cap: float | None = None
+    sinks: Tensor | None = None
+
+
 def build_metadata(step: Step, cache: Cache, torch_device: str) -> Metadata:
     runs: list[tuple[int, list[list[int]]]] = []
     width = 0
@@ -66,19 +72,22 @@ def build_metadata(step: Step, cache: Cache, torch_device: str) -> Metadata:
 
 def paged_attention(
     query: Tensor,
-    key: Tensor,
-    value: Tensor,
+    new: tuple[Tensor, Tensor] | None,
     batch: Batch,
     layer_cache: tuple[Tensor, Tensor],
     spec: AttentionSpec,
+    sinks: Tensor | None = None,
 ) -> Tensor:
-    _store(layer_cache, (key, value), batch)
+    """Cache the `new` keys and values, if there are any, and attend."""
+    if new is not None:
+        _store(layer_cache, new, batch)
 
     def gather(tables: Tensor) -> list[Tensor]:
         return [stored[tables].flatten(1, 2).float() for stored in layer_cache]
 
     queries = query.reshape(len(query), spec.num_kv_heads, -1, spec.head_size)
-    return _attend_causally(queries, batch, gather, spec.scale, spec.sliding_window)
+    scoring = _Scoring(spec.scale, spec.soft_cap, sinks)
+    return _attend_causally(queries, batch, gather, scoring, spec.sliding_window)
 
 
 def latent_attention(
@@ -97,7 +106,7 @@ def latent_attention(
         return [torch.cat([rope_keys, latents], dim=-1), latents]
 
     parts = [x.reshape(len(x), 1, spec.num_heads, -1) for x in (rope_query, query)]
-    return _attend_causally(torch.cat(parts, dim=-1), batch, gather, spec.scale, None)
+    return _attend_causally(torch.cat(parts, dim=-1), batch, gather, _Scoring(spec.scale), None)
 
 
 def encoder_attention(
@@ -109,7 +118,7 @@ def encoder_attention(
         keys, values = keys.float().reshape(shape), values.float().reshape(shape)
         hidden = padding_of(run)[:, None]
         parts = [
-            _attend(part.float(), keys, values, hidden, spec.scale)
+            _attend(part.float(), keys, values, hidden, _Scoring(spec.scale))
             for part in torch.split(queries.reshape(shape)[:, :, :, None], _MOST_QUERIES, dim=1)
         ]
         outputs.append(torch.cat(parts, dim=1).flatten(0, 1).flatten(1))
@@ -126,7 +135,7 @@ def _attend_causally(
     queries: Tensor,
     batch: Batch,
     gather: Callable[[Tensor], Sequence[Tensor]],
-    scale: float,
+    scoring: _Scoring,
     window: int | None,
 ) -> Tensor:
     """Attend group by group. `gather` returns the keys and values for some block tables."""
@@ -144,15 +153,23 @@ def _attend_causally(
         for part, part_positions in zip(own, positions, strict=True):
             age = part_positions[:, :, None] - torch.arange(keys.shape[1], device=keys.device)
             hidden = age < 0 if window is None else (age < 0) | (age >= window)
-            parts.append(_attend(part.float(), keys, values, hidden, scale))
+            parts.append(_attend(part.float(), keys, values, hidden, scoring))
         outputs.append(torch.cat(parts, dim=1).flatten(0, 1).flatten(1))
     return torch.cat(outputs).to(queries.dtype)
 
 
-def _attend(queries: Tensor, keys: Tensor, values: Tensor, hidden: Tensor, scale: float) -> Tensor:
+def _attend(
+    queries: Tensor, keys: Tensor, values: Tensor, hidden: Tensor, scoring: _Scoring
+) -> Tensor:
     """Axes: s sequences, q queries, k keys, g KV heads, h query heads of each, d features."""
-    scores = torch.einsum("sqghd,skgd->sghqk", queries, keys) * scale
-    weights = scores.masked_fill(hidden[:, None, None], -torch.inf).softmax(dim=-1)
+    scores = torch.einsum("sqghd,skgd->sghqk", queries, keys) * scoring.scale
+    if scoring.soft_cap is not None:
+        scores = (scores / scoring.soft_cap).tanh() * scoring.soft_cap
+    scores = scores.masked_fill(hidden[:, None, None], -torch.inf)
+    weights = scores.softmax(dim=-1)
+    if scoring.sinks is not None:
+        sinks = scoring.sinks.view(*scores.shape[1:3], 1, 1)
+        weights = weights * (scores.logsumexp(dim=-1, keepdim=True) - sinks).sigmoid()
     # Unwritten rows may hold NaN, which a weight of zero would not remove.
     values = values.masked_fill(hidden.all(dim=1)[:, :, None, None], 0)
     return torch.einsum("sghqk,skgd->sqghd", weights, values)

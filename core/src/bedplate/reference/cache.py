@@ -9,7 +9,7 @@ from itertools import starmap
 import torch
 from torch import Tensor
 
-from bedplate.plugin import PLAIN_LAYOUT, Cache, CacheCost, Config
+from bedplate.plugin import PLAIN_LAYOUT, AttentionSpec, Cache, CacheCost, Config
 
 
 def _dtype(name: str) -> torch.dtype:
@@ -37,6 +37,9 @@ class ReferenceCache(Cache):
             for spec in config.model.layers
         ]
         size_bytes = sum(tensor.nbytes for layer in layers for tensor in layer)
+        for index, spec in enumerate(config.model.layers):
+            if isinstance(spec, AttentionSpec) and spec.kv_source is not None:
+                layers[index] = layers[spec.kv_source]
         super().__init__(
             config, layout=PLAIN_LAYOUT, num_blocks=num_blocks, size_bytes=size_bytes, layers=layers
         )

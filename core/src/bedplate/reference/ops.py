@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -26,6 +27,7 @@ from bedplate.plugin import (
     RecurrentSpec,
     RowSampling,
     Sampled,
+    ShortConvSpec,
     Step,
     Weight,
     WeightSpec,
@@ -44,6 +46,7 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
     "relu": functional.relu,
     "sigmoid": torch.sigmoid,
+    "identity": lambda x: x,
 }
 
 
@@ -132,7 +135,21 @@ class ReferenceOps(Ops):
         activation: Activation,
         spec: ExpertsSpec,
     ) -> Tensor:
-        return experts.mix(x, routing, gate_up.data, down.data, _ACTIVATIONS[activation], spec)
+        first, second = experts.Stack(gate_up.data), experts.Stack(down.data)
+        activate = _ACTIVATIONS[activation]
+        return experts.mix(x, routing, first, second, lambda gate, up: activate(gate) * up, spec)
+
+    def clamped_experts(
+        self,
+        x: Tensor,
+        routing: Tensor,
+        gate_up: tuple[Weight, Weight],
+        down: tuple[Weight, Weight],
+        spec: ExpertsSpec,
+    ) -> Tensor:
+        first, second = (experts.Stack(stack.data, bias.data) for stack, bias in (gate_up, down))
+        gating = partial(experts.clamped_gating, spec=spec)
+        return experts.mix(x, routing, first, second, gating, spec)
 
     def logits(self, x: Tensor, head: Weight) -> Tensor:
         return functional.linear(x, head.data)
@@ -170,7 +187,24 @@ class ReferenceOps(Ops):
         layer_cache: Any,
         spec: AttentionSpec,
     ) -> Tensor:
-        return paged_attention(query, key, value, batch, layer_cache, spec)
+        return paged_attention(query, (key, value), batch, layer_cache, spec)
+
+    def sink_attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        sinks: Weight,
+        batch: Batch,
+        layer_cache: Any,
+        spec: AttentionSpec,
+    ) -> Tensor:
+        return paged_attention(query, (key, value), batch, layer_cache, spec, sinks.data)
+
+    def shared_attention(
+        self, query: Tensor, batch: Batch, layer_cache: Any, spec: AttentionSpec
+    ) -> Tensor:
+        return paged_attention(query, None, batch, layer_cache, spec)
 
     def latent_attention(
         self,
@@ -196,7 +230,7 @@ class ReferenceOps(Ops):
         activation: Activation,
         batch: Batch,
         layer_cache: Any,
-        spec: RecurrentSpec,
+        spec: RecurrentSpec | ShortConvSpec,
     ) -> Tensor:
         sums = recurrence.convolve(x, taps.data, batch, layer_cache[0])
         return _ACTIVATIONS[activation](sums).to(x.dtype)
@@ -244,6 +278,13 @@ class ReferenceOps(Ops):
 
     def scale(self, x: Tensor, factor: float) -> Tensor:
         return x * factor
+
+    def scale_features(self, x: Tensor, factors: Weight) -> Tensor:
+        scaled: Tensor = x * factors.data
+        return scaled.to(x.dtype)
+
+    def soft_cap(self, x: Tensor, bound: float) -> Tensor:
+        return ((x.float() / bound).tanh() * bound).to(x.dtype)
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return x + y

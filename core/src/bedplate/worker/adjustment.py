@@ -10,6 +10,7 @@ from loguru import logger
 
 from bedplate.hooks.defaults import CORE
 from bedplate.hooks.manager import Hooks
+from bedplate.hooks.negotiation import why_no_snapshots
 from bedplate.plugin import (
     Adjustment,
     Config,
@@ -32,7 +33,7 @@ def settle(config: Config, hooks: Hooks) -> Config:
         changed = reduce(_apply, hooks.adjust_config(config), config)
         # The core waits for the plugins, whose changes may remove the need for its own.
         if changed is config:
-            changed = reduce(_apply, _core_adjustments(config), config)
+            changed = reduce(_apply, _core_adjustments(config, hooks), config)
         if changed is config:
             _log(config)
             return config
@@ -41,13 +42,13 @@ def settle(config: Config, hooks: Hooks) -> Config:
     raise _disagreement(config.adjustments[starts[_MOST_ROUNDS // 2] :])
 
 
-def _core_adjustments(config: Config) -> list[Adjustment]:
-    wanted = (replace(each, by=CORE) for each in _for_the_model(config))
+def _core_adjustments(config: Config, hooks: Hooks) -> list[Adjustment]:
+    wanted = (replace(each, by=CORE) for each in _for_the_model(config, hooks))
     changes = [each for each in wanted if getattr(config.settings, each.setting) != each.value]
     return changes or _for_the_step(config)
 
 
-def _for_the_model(config: Config) -> Iterator[Adjustment]:
+def _for_the_model(config: Config, hooks: Hooks) -> Iterator[Adjustment]:
     """Turn off what the model's architecture cannot do."""
     model = config.model
     if any(isinstance(layer, EncoderAttentionSpec) for layer in model.layers):
@@ -55,11 +56,17 @@ def _for_the_model(config: Config) -> Iterator[Adjustment]:
         for setting in ("enable_prefix_caching", "enable_chunked_prefill"):
             yield Adjustment(setting=setting, value=False, reason=reason)
         yield Adjustment(setting="kv_connector", value=None, reason=reason)
+    short = model.rope.short_context if model.rope else None
+    if short and short < config.max_model_len and "max_model_len" not in config.given:
+        reason = "a longer context has other RoPE factors, for short texts too. Set it for more"
+        yield Adjustment(setting="max_model_len", value=short, reason=reason)
     if model.task == "embed":
         yield Adjustment(setting="speculative", value=None, reason="the model generates nothing")
     if model.state_size:
-        reason = "recurrent state is kept only for a sequence's latest token"
-        yield Adjustment(setting="enable_prefix_caching", value=False, reason=reason)
+        if why := why_no_snapshots(hooks.plugins):
+            reason = f"it needs copies of the recurrent state, and {why}"
+            yield Adjustment(setting="enable_prefix_caching", value=False, reason=reason)
+        reason = "a connector carries blocks, and no recurrent state"
         yield Adjustment(setting="kv_connector", value=None, reason=reason)
         reason = "recurrent state cannot go back to before a wrong draft token"
         yield Adjustment(setting="speculative", value=None, reason=reason)

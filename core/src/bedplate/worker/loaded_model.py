@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import hashlib
 import os
 import secrets
 import socket
@@ -332,8 +333,12 @@ class GuardedConnector:
         fingerprint.learn_contents()
         if changed := fingerprint.first_changed():
             raise ModelError(f"{changed} changed while it was being loaded. Load it again.")
-        self.inner = worker_config.hooks.kv_connector(worker_config.config, fingerprint.checksum())
-        self._name = worker_config.config.settings.kv_connector
+        config, checksum = worker_config.config, fingerprint.checksum()
+        short = config.model.rope.short_context if config.model.rope else None
+        if short and short < config.max_model_len:  # Its keys differ from a short context's.
+            checksum = hashlib.sha256(f"{checksum} long".encode()).hexdigest()
+        self.inner = worker_config.hooks.kv_connector(config, checksum)
+        self._name = config.settings.kv_connector
         self._reported: set[tuple[str, type]] = set()
 
     def load(self, prefix: Prefix, num_present: int, cache: Cache) -> int:

@@ -85,20 +85,23 @@ def size_cache(
     if not cost.bytes_per_block:  # The scheduler still counts in blocks.
         num_blocks = min(num_blocks, config.settings.max_num_seqs * config.max_blocks_per_seq)
     if config.state_bytes:
+        has_snapshots = "state-snapshots" in config.features
         cause = (
-            f"{cause}, and the recurrent state of {config.num_state_slots} sequences takes "
+            f"{cause}, and the recurrent state of {config.settings.max_num_seqs} sequences"
+            f"{' and the snapshots' if has_snapshots else ''} takes "
             f"{format_bytes(config.state_bytes)}"
         )
-        remedy = f"lower max_num_seqs, or {remedy}"
-    capacity = num_blocks * config.settings.block_size
-    if num_blocks == 0:
+        remedy = f"lower max_num_seqs{' or max_state_snapshots' * has_snapshots}, or {remedy}"
+    capacity = config.tokens_held(num_blocks)
+    if capacity == 0:
+        smallest = cost.total_bytes(config.blocks_held(1))
         raise OutOfMemoryError(
-            f"The smallest KV cache needs {format_bytes(cost.total_bytes(1))}, but {cause}. "
+            f"The smallest KV cache needs {format_bytes(smallest)}, but {cause}. "
             f"Use a smaller model, or {remedy}."
         )
     if capacity < config.max_model_len:
         if "max_model_len" in config.given:
-            needed = format_bytes(cost.total_bytes(config.max_blocks_per_seq))
+            needed = format_bytes(cost.total_bytes(config.blocks_held(config.max_model_len)))
             raise OutOfMemoryError(
                 f"One sequence of {config.max_model_len} tokens needs a KV cache of {needed}, but "
                 f"{cause}. Set max_model_len to {capacity} or less, or {remedy}."
@@ -113,7 +116,7 @@ def size_cache(
 
 def fit_context(config: Config, num_blocks: int) -> tuple[int, tuple[Adjustment, ...]]:
     """Return the longest sequence that the cache holds, and the adjustments, including that cut."""
-    capacity, wanted = num_blocks * config.settings.block_size, config.max_model_len
+    capacity, wanted = config.tokens_held(num_blocks), config.max_model_len
     if capacity >= wanted:
         return wanted, config.adjustments
     reason = "the cache holds no more"

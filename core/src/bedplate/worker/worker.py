@@ -113,6 +113,8 @@ class Worker:
         assert self._model
         runner, config, groups = self._model.runner, self._model.config, self._peers.groups
         assert runner
+        if step.state_copies:
+            self._cache.copy_states(step.state_copies)
         if groups and config.settings.pipeline_parallel_size > 1:
             step = _step_of_stage(step, runner, config, groups)
         tokens: Sequence[int | None] | None = None

@@ -14,11 +14,12 @@ from bedplate.plugin import (
     MemoryReading,
     RunStep,
     SequenceShape,
+    ShortConvSpec,
 )
 
 
 class CudaDevice(Device):
-    capabilities = Capabilities(layers=ALL_LAYERS)
+    capabilities = Capabilities(layers=(*ALL_LAYERS, ShortConvSpec))
     collective_backend = "nccl"
     profiler_activities = ("CPU", "CUDA")
 

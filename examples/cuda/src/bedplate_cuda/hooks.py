@@ -27,8 +27,14 @@ if TYPE_CHECKING:
     from bedplate_cuda.device import CudaDevice
 
 # With "sampling", tokens are chosen on the GPU by the reference's op, and the logits stay there.
+# The reference's ops and cache, which this device uses, have all of these.
+_FEATURES = {
+    *("soft-capping", "attention-sinks", "shared-kv", "clamped-experts", "learned-scales"),
+    *("sampling", "state-snapshots"),
+}
+
 manifest = Manifest(
-    contract=1, features=VERSION_1_FEATURES | {"sampling"}, simulator="bedplate_cuda.simulator"
+    contract=1, features=VERSION_1_FEATURES | _FEATURES, simulator="bedplate_cuda.simulator"
 )
 
 

@@ -142,7 +142,7 @@ class HeadAttention {
         scale_each(head_of(call_.rope_query, row, size), scale, query + value_size_, size);
       }
       std::fill_n(outputs_ + row * width_, width_, 0.f);
-      masses_[row] = {-kInfinity, 0};
+      masses_[row] = call_.sinks ? Mass{call_.sinks[head * group_ + row % group_] * kLog2E, 1} : Mass{-kInfinity, 0};
       visible_[row] = visible_to(call_, piece_, row / group_);
     }
   }
@@ -169,6 +169,7 @@ class HeadAttention {
     if (needs_scaling) apply_scales(rows.size(), keys, 0, of_keys);
     for (Size r = 0; r < rows.size(); ++r) {
       const Range seen = within(visible_[rows.begin + r], chunk);
+      if (call_.soft_cap) cap(scores_ + r * kChunk, scored.size());
       masses[r] = weigh(scores_ + r * kChunk, scored.size(),
                         {seen.begin - scored.begin, seen.end - scored.begin});
     }
@@ -195,6 +196,11 @@ class HeadAttention {
         .continues = false,
     };
     multiply(product, rows.size(), keys.size() / kStrip);
+  }
+
+  void cap(float* scores, Size size) const {
+    const float bound = call_.soft_cap * kLog2E, gain = 1 / bound;
+    for (Size i = 0; i < size; i += kLanes) store(scores + i, tanh(load(scores + i) * gain) * bound);
   }
 
   // Turns scores into weights: zero outside `seen`, where they may be anything.

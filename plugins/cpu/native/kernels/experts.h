@@ -10,11 +10,11 @@ namespace bedplate::BEDPLATE_LEVEL {
 
 // Calls visit(product, first output) for each part. Its product fills those columns of `out`.
 template <class Visit>
-void for_parts(Parts parts, Rows out, Rows x, Visit visit) {
+void for_parts(Parts parts, const float* bias, Rows out, Rows x, Visit visit) {
   Size first = 0;
   for (const Matrix& part : parts) {
     const Rows own{out.data + first, out.count, part.outputs, out.stride};
-    visit(Linear{own, x, {}, part, nullptr, {}, Activation::none, false}, first);
+    visit(Linear{own, x, {}, part, bias ? bias + first : nullptr, {}, Activation::none, false}, first);
     first += part.outputs;
   }
 }
@@ -53,7 +53,7 @@ inline void run(const StackedLinear& call, Thread& thread) {
   thread.claim_each(stack.members.size(), [&](Size index) {
     const Rows out{call.out.data + index * stack.outputs, call.out.count, stack.outputs, call.out.stride};
     const Rows x{call.x.data + index * stack.inputs, call.x.count, stack.inputs, call.x.stride};
-    for_parts(stack.members[index], out, x, [&](const Linear& part, Size) {
+    for_parts(stack.members[index], nullptr, out, x, [&](const Linear& part, Size) {
       run_alone(part, {0, part.matrix.strips()}, thread.scratch);
     });
   });
@@ -172,29 +172,41 @@ class Mixer {
 
   Size inner_bytes() const { return call_.gate_up.outputs * Size{sizeof(float)}; }
 
+  void gate_clamped(const float* inner, float* out) const {
+    const Size size = call_.down.inputs;
+    const Floats limit = splat(call_.limit);
+    for_vectors(size, [&](Size i, Size n) {
+      const Floats raw = load(inner + i, n), up = load(inner + size + i, n), gate = raw > limit ? limit : raw;
+      const Floats clamped = up > limit ? limit : up < -limit ? -limit : up;
+      store(out + i, times_sigmoid(gate, gate * call_.gate_slope) * (clamped + 1.f), n);
+    });
+  }
+
   void apply(Size expert, Size count, Thread& thread) {
     inputs_.count = outputs_.count = activated_.count = count;
     for (Size i = 0; i < count; ++i) std::copy_n(call_.x[tokens_[i]], inputs_.width, inputs_[i]);
     const Size size = call_.down.inputs;
     auto* const shared = reinterpret_cast<float*>(thread.shared() + turns_++ % 2 * kHalfBytes);
     // Where a gate is whole strips of one matrix, the product applies it.
-    const bool is_fused = size % kStrip == 0 && call_.gate_up.members[expert].size() == 1;
+    const bool is_clamped = call_.down_biases.data != nullptr;
+    const bool is_fused = size % kStrip == 0 && call_.gate_up.members[expert].size() == 1 && !is_clamped;
+    const auto own = [&](const Rows& biases) { return is_clamped ? biases[expert] : nullptr; };
     const Size width = is_fused ? size : 2 * size;
     Rows inner{shared, count, width, width};
-    for_parts(call_.gate_up.members[expert], inner, inputs_, [&](Linear part, Size) {
+    for_parts(call_.gate_up.members[expert], own(call_.gate_up_biases), inner, inputs_, [&](Linear part, Size) {
       if (is_fused) part.out = inner, part.activation = call_.activation, part.gated = true;
       run_alone(part, thread.share(divide_up(part.out.width, kStrip)), memory_);
     });
     thread.wait_for_all();
     if (!is_fused) {
       const Activate gating{activated_, inner, {shared + size, count, size, width}, call_.activation};
-      for (Size i = 0; i < count; ++i) run_row(gating, i);
+      for (Size i = 0; i < count; ++i) is_clamped ? gate_clamped(inner[i], activated_[i]) : run_row(gating, i);
       inner = activated_;
     }
-    for_parts(call_.down.members[expert], outputs_, inner, [&](const Linear& part, Size first) {
+    for_parts(call_.down.members[expert], own(call_.down_biases), outputs_, inner, [&](const Linear& part, Size first) {
       const auto within = [&](Size column) { return std::clamp<Size>(column - first, 0, part.out.width); };
-      const Range own{within(columns_.begin), within(columns_.end)};
-      if (own.size()) run_alone(part, {own.begin / kStrip, divide_up(own.end, kStrip)}, memory_);
+      const Range share{within(columns_.begin), within(columns_.end)};
+      if (share.size()) run_alone(part, {share.begin / kStrip, divide_up(share.end, kStrip)}, memory_);
     });
     for (Size i = 0; i < count; ++i) {
       float* const out = call_.out[tokens_[i]] + columns_.begin;

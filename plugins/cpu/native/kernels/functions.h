@@ -44,6 +44,13 @@ ALWAYS_INLINE Floats gelu(Floats x) {
   return x * (x < 0.f ? tail : 1.f - tail);
 }
 
+// Near zero the exponential's form would lose digits, and a series takes over.
+ALWAYS_INLINE Floats tanh(Floats x) {
+  const Floats small = x * polynomial(x * x, 1.f, -1.f / 3, 2.f / 15, -17.f / 315, 62.f / 2835);
+  const Floats power = exp2(abs(x) * (-2 * kLog2E)), large = (1.f - power) / (1.f + power);
+  return abs(x) < 0.25f ? small : x < 0.f ? -large : large;
+}
+
 ALWAYS_INLINE Floats activate(Floats x, Activation activation) {
   constexpr float kTwiceRootOfTwoOverPi = 1.5957691216f;
   switch (activation) {
@@ -53,6 +60,7 @@ ALWAYS_INLINE Floats activate(Floats x, Activation activation) {
       return times_sigmoid(x, kTwiceRootOfTwoOverPi * x * polynomial(x * x, 1.f, 0.044715f));
     case Activation::relu: return max(x, Floats{});
     case Activation::sigmoid: return times_sigmoid(splat(1.f), x);
+    case Activation::tanh: return tanh(x);
     case Activation::none: break;
   }
   return x;

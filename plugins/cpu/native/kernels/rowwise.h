@@ -34,7 +34,7 @@ inline void run_row(const Rotary& call, Size row) {
 
 inline void run_row(const Activate& call, Size row) {
   for_vectors(call.out.width, [&](Size i, Size count) {
-    Floats y = activate(load(call.x[row] + i, count), call.activation) * call.scale;
+    Floats y = activate(load(call.x[row] + i, count) * call.gain, call.activation) * call.scale;
     if (call.factor.data) y *= load(call.factor[row] + i, count);
     store(call.out[row] + i, y, count);
   });

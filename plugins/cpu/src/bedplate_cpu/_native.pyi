@@ -37,7 +37,7 @@ class Form(Enum):
     float8 = ...
 
 class Activation(Enum):
-    none = ...
+    identity = ...
     silu = ...
     gelu = ...
     gelu_tanh = ...
@@ -122,7 +122,13 @@ class Routing:
 class KvCache:
     def __init__(self, blocks: int, block_size: int, slots: int, /) -> None: ...
     def add_paged(
-        self, kind: KvKind, element: Element, heads: int, head_size: int, storage: _Bytes
+        self,
+        kind: KvKind,
+        element: Element,
+        heads: int,
+        head_size: int,
+        storage: _Bytes,
+        group: int = 0,
     ) -> None: ...
     def add_recurrent(
         self,
@@ -145,7 +151,7 @@ class Sequences:
         cached_lens: Sequence[int],
         block_tables: Sequence[Sequence[int]],
         state_slots: Sequence[int],
-        /,
+        group_tables: Sequence[Sequence[Sequence[int]]] = (),
     ) -> None: ...
 
 class Program:
@@ -170,7 +176,8 @@ class Program:
         routing: _Operand,
         gate_up: Stack,
         down: Stack,
-        activation: Activation,
+        activation: Activation = ...,
+        clamping: tuple[_Floats, _Floats, float, float] | None = None,
     ) -> None: ...
     def normalize(self, out: _Operand, x: _Operand, norm: _Norm, groups: int = 1) -> None: ...
     def rotary(
@@ -180,11 +187,13 @@ class Program:
         self,
         out: _Operand,
         query: _Operand,
-        key: _Operand,
-        value: _Operand,
+        key: _Operand | None,
+        value: _Operand | None,
         layer: int,
         scale: float,
         window: int | None = None,
+        soft_cap: float | None = None,
+        sinks: _Floats | None = None,
     ) -> None: ...
     def latent_attention(
         self,
@@ -223,6 +232,8 @@ class Program:
     def gate(self, out: _Operand, x: _Operand, gate: _Operand, activation: Activation) -> None: ...
     def scale(self, out: _Operand, x: _Operand, factor: float) -> None: ...
     def activate(self, out: _Operand, x: _Operand, activation: Activation, gated: bool) -> None: ...
+    def scale_features(self, out: _Operand, x: _Operand, factors: _Floats) -> None: ...
+    def soft_cap(self, out: _Operand, x: _Operand, bound: float) -> None: ...
     def add(self, out: _Operand, x: _Operand, y: _Operand) -> None: ...
     def select_rows(self, out: _Operand, x: _Operand, rows: int) -> None: ...
     def run(

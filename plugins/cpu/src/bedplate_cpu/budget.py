@@ -38,11 +38,12 @@ def limit_cache(config: Config, budget: MemoryBudget, cost: CacheCost) -> Memory
     if settings.kv_cache_memory_bytes is not None or not cost.bytes_per_block:
         return None
     context, half_bytes = config.max_model_len, budget.cache_bytes // 2
-    size_bytes = cost.total_bytes(settings.max_num_seqs * config.max_blocks_per_seq)
+    num_blocks = config.blocks_held(context)
+    size_bytes = cost.total_bytes(settings.max_num_seqs * num_blocks)
     reason = f"{settings.max_num_seqs} sequences of {context} tokens need no more"
     if config.is_default("memory_utilization") and half_bytes < size_bytes:
         size_bytes, reason = half_bytes, "half of what is free is left to other programs"
-        if half_bytes < (context_bytes := cost.total_bytes(config.max_blocks_per_seq)):
+        if half_bytes < (context_bytes := cost.total_bytes(num_blocks)):
             size_bytes, reason = context_bytes, f"one sequence of {context} tokens needs that much"
     idle_bytes = int(budget.cache_bytes * _IDLE_SHARE)
     return MemoryLimit(cache_bytes=size_bytes, reason=reason, idle_bytes=idle_bytes)

@@ -17,6 +17,7 @@ from bedplate.plugin import (
     LatentAttentionSpec,
     LayerSpec,
     RecurrentSpec,
+    ShortConvSpec,
 )
 from bedplate_cpu import _native
 from bedplate_cpu._native import STRIP, Element, KvKind
@@ -36,7 +37,7 @@ class _Paging(NamedTuple):
 
 
 def cache_cost(config: Config) -> CacheCost:
-    block_bytes = sum(_block_bytes(config, spec) for spec in config.model.layers)
+    block_bytes = sum(_page_bytes(config))
     return CacheCost(fixed_bytes=block_bytes + config.state_bytes, bytes_per_block=block_bytes)
 
 
@@ -46,31 +47,30 @@ class CpuCache(Cache):
     def __init__(self, config: Config, num_blocks: int) -> None:
         self._config = config
         specs, slots = config.model.layers, config.num_state_slots + 1
-        sizes = [
-            (num_blocks + 1) * _block_bytes(config, spec) + slots * _slot_bytes(config, spec)
-            for spec in specs
-        ]
         super().__init__(
             config,
             layout=LAYOUT,
             num_blocks=num_blocks,
-            size_bytes=sum(sizes),
+            size_bytes=cache_cost(config).total_bytes(num_blocks),
             layers=range(len(specs)),
         )
         self.native = _native.KvCache(num_blocks + 1, self.block_size, slots)
+        sizes, places = _page_bytes(config), _places(config)
+        self._pages = [map_pages((num_blocks + 1) * size, "the KV cache") for size in sizes]
         self._blocks: dict[int, Tensor] = {}
-        self._pages: list[Bytes] = []
-        for layer, (spec, size) in enumerate(zip(specs, sizes, strict=True)):
-            if isinstance(spec, RecurrentSpec):
+        self._states: list[Bytes] = []
+        for layer, spec in enumerate(specs):
+            if isinstance(spec, RecurrentSpec | ShortConvSpec):
                 element = Element[config.settings.mamba_cache_dtype]
-                shape = spec.num_heads, spec.num_groups, spec.key_size, spec.value_size
-                pages = map_pages(size, "the recurrent state")
-                self.native.add_recurrent(element, *shape, spec.conv_width, pages)
+                pages = map_pages(slots * _slot_bytes(config, spec), "the recurrent state")
+                self.native.add_recurrent(element, *_recurrence(spec), pages)
+                self._states.append(pages.reshape(slots, -1))
             elif spec.token_shapes:
-                paging, pages = _paging(config, spec), map_pages(size, "the KV cache")
-                self.native.add_paged(*paging, pages)
-                self._pages.append(pages)
-                self._blocks[layer] = torch.from_numpy(pages).view(num_blocks + 1, paging.heads, -1)
+                paging, (group, page) = _paging(config, spec), places[layer]
+                self.native.add_paged(*paging, self._pages[page], group)
+                blocks = torch.from_numpy(self._pages[page]).view(num_blocks + 1, -1)
+                own = blocks[:, : _block_bytes(config, spec)]
+                self._blocks[layer] = own.view(num_blocks + 1, paging.heads, -1)
             else:
                 self.native.add_uncached()
 
@@ -98,8 +98,14 @@ class CpuCache(Cache):
 
     def copy_blocks(self, pairs: Iterable[tuple[int, int]]) -> None:
         for source, target in pairs:
-            for blocks in self._blocks.values():
+            for pages in self._pages:
+                blocks = pages.reshape(self.num_blocks + 1, -1)
                 blocks[target] = blocks[source]
+
+    def copy_states(self, pairs: Iterable[tuple[int, int]]) -> None:
+        for source, target in pairs:
+            for slots in self._states:
+                slots[target] = slots[source]
 
     def discard_blocks(self, first: int) -> None:
         for pages in self._pages:
@@ -109,6 +115,7 @@ class CpuCache(Cache):
         super().close()
         self._blocks.clear()
         self._pages.clear()
+        self._states.clear()
         vars(self).pop("native", None)
 
     def _views(self, layer: int, block: int) -> tuple[tuple[Tensor, Tensor], Tensor | None]:
@@ -140,6 +147,33 @@ def _choose_scales(heads: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.where((peaks >= 2**-10) & (peaks <= _LARGEST_FLOAT16), 1, powers * 2**-14)
 
 
+def _places(config: Config) -> dict[int, tuple[int, int]]:
+    """Return each paged layer's cache group, and its page: its place among the group's layers.
+
+    The layers of different groups take turns in the pages of a block.
+    """
+    ours = config.layer_range
+    return {
+        layer - ours.start: (number, page)
+        for number, group in enumerate(config.cache_groups)
+        for page, layer in enumerate(each for each in group.layers if each in ours)
+    }
+
+
+def _page_bytes(config: Config) -> list[int]:
+    """Return the size of each page of a block."""
+    sizes: dict[int, int] = {}
+    for layer, (_, page) in _places(config).items():
+        sizes[page] = max(sizes.get(page, 0), _block_bytes(config, config.model.layers[layer]))
+    return list(sizes.values())
+
+
+def _recurrence(spec: RecurrentSpec | ShortConvSpec) -> tuple[int, int, int, int, int]:
+    if isinstance(spec, ShortConvSpec):
+        return 1, 1, 0, spec.conv_size, spec.conv_width
+    return spec.num_heads, spec.num_groups, spec.key_size, spec.value_size, spec.conv_width
+
+
 def _paging(config: Config, spec: LayerSpec) -> _Paging:
     (heads, key_size), (_, value_size) = spec.token_shapes
     if config.kv_cache_dtype == "fp8":
@@ -151,8 +185,6 @@ def _paging(config: Config, spec: LayerSpec) -> _Paging:
 
 
 def _block_bytes(config: Config, spec: LayerSpec) -> int:
-    if not spec.token_shapes:
-        return 0
     kind, element, heads, size = _paging(config, spec)
     return _native.kv_layer_bytes(kind, element, 1, config.settings.block_size, heads, size)
 

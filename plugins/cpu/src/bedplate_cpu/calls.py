@@ -24,6 +24,7 @@ from bedplate.plugin import (
     Mamba2Spec,
     Ops,
     RecurrentSpec,
+    ShortConvSpec,
     Weight,
 )
 from bedplate_cpu import _native
@@ -89,8 +90,9 @@ class KernelOps(Ops, ABC):
         scoring = spec.scoring == "sigmoid", spec.normalises, spec.scale
         groups = spec.num_groups, spec.top_groups, spec.group_top_k
         rule = _native.Routing(spec.top_k, *scoring, *groups)
-        constants = {"bias": None if bias is None else bias.data, "rule": rule}
-        logits = self.linear(x, router)
+        of_logits, of_ranks = (None, bias) if spec.limit is None else (bias, None)
+        constants = {"bias": None if of_ranks is None else of_ranks.data, "rule": rule}
+        logits = self.linear(x, router, of_logits)
         return self.call(Call("route", spec.num_experts, {"x": logits}, constants=constants))
 
     def experts(
@@ -106,6 +108,19 @@ class KernelOps(Ops, ABC):
         constants = {**stacks, "activation": _native.Activation[activation]}
         inputs = {"x": x, "routing": routing}
         return self.call(Call("experts", down.spec.shape[1], inputs, constants=constants))
+
+    def clamped_experts(
+        self,
+        x: Any,
+        routing: Any,
+        gate_up: tuple[Weight, Weight],
+        down: tuple[Weight, Weight],
+        spec: ExpertsSpec,
+    ) -> Any:
+        stacks = {"gate_up": gate_up[0].data.native, "down": down[0].data.native}
+        clamping = gate_up[1].data, down[1].data, spec.limit, spec.gate_slope
+        inputs, constants = {"x": x, "routing": routing}, {**stacks, "clamping": clamping}
+        return self.call(Call("experts", down[0].spec.shape[1], inputs, constants=constants))
 
     def logits(self, x: Any, head: Weight) -> Any:
         return self.linear(x, head)
@@ -129,10 +144,26 @@ class KernelOps(Ops, ABC):
     def attention(
         self, query: Any, key: Any, value: Any, batch: Batch, layer_cache: int, spec: AttentionSpec
     ) -> Any:
+        return self._attend({"query": query, "key": key, "value": value}, batch, layer_cache, spec)
+
+    def sink_attention(
+        self,
+        query: Any,
+        key: Any,
+        value: Any,
+        sinks: Weight,
+        batch: Batch,
+        layer_cache: int,
+        spec: AttentionSpec,
+    ) -> Any:
         inputs = {"query": query, "key": key, "value": value}
-        constants = {"layer": layer_cache, "scale": spec.scale, "window": spec.sliding_window}
-        call = Call("attention", query.shape[1], inputs, constants=constants)
-        return self.call(call, batch.attention)
+        return self._attend(inputs, batch, layer_cache, spec, sinks=sinks.data)
+
+    def shared_attention(
+        self, query: Any, batch: Batch, layer_cache: int, spec: AttentionSpec
+    ) -> Any:
+        assert spec.kv_source is not None
+        return self._attend({"query": query}, batch, spec.kv_source, spec)
 
     def latent_attention(
         self,
@@ -164,7 +195,7 @@ class KernelOps(Ops, ABC):
         activation: Activation,
         batch: Batch,
         layer_cache: int,
-        spec: RecurrentSpec,
+        spec: RecurrentSpec | ShortConvSpec,
     ) -> Any:
         kind = _native.Activation[activation]
         constants = {"taps": taps.data, "activation": kind, "layer": layer_cache}
@@ -213,6 +244,13 @@ class KernelOps(Ops, ABC):
     def scale(self, x: Any, factor: float) -> Any:
         return self.call(Call("scale", x.shape[1], {"x": x}, constants={"factor": factor}))
 
+    def scale_features(self, x: Any, factors: Weight) -> Any:
+        constants = {"factors": factors.data}
+        return self.call(Call("scale_features", x.shape[1], {"x": x}, constants=constants))
+
+    def soft_cap(self, x: Any, bound: float) -> Any:
+        return self.call(Call("soft_cap", x.shape[1], {"x": x}, constants={"bound": bound}))
+
     def add(self, x: Any, y: Any) -> Any:
         return self.call(Call("add", x.shape[1], {"x": x, "y": y}))
 
@@ -239,6 +277,14 @@ class KernelOps(Ops, ABC):
         indices: Mapping[str, Any] | None = None,
     ) -> Any:
         return self.call(Call(TORCH, width, inputs or {}, indices or {}, {"function": function}))
+
+    def _attend(
+        self, inputs: Mapping[str, Any], batch: Batch, layer: int, spec: AttentionSpec, **more: Any
+    ) -> Any:
+        scoring = {"scale": spec.scale, "window": spec.sliding_window, "soft_cap": spec.soft_cap}
+        constants = {"layer": layer, **scoring, **more}
+        call = Call("attention", inputs["query"].shape[1], inputs, constants=constants)
+        return self.call(call, batch.attention)
 
     def _recur(self, inputs: Mapping[str, Any], rates: Weight, batch: Batch, layer: int) -> Any:
         constants = {"rates": rates.data, "layer": layer}

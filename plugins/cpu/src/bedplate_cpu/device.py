@@ -22,6 +22,7 @@ from bedplate.plugin import (
     Placement,
     Profiler,
     QuantizedWeight,
+    ShortConvSpec,
 )
 from bedplate_cpu import _native
 from bedplate_cpu.cache import LAYOUT
@@ -47,6 +48,7 @@ class CpuDevice(Device):
                 EncoderAttentionSpec,
                 GatedDeltaSpec,
                 Mamba2Spec,
+                ShortConvSpec,
             ),
             cache_layout=LAYOUT,
             batch_invariant=True,

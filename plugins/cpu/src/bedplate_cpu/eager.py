@@ -96,9 +96,8 @@ def index_lists(step: Step) -> list[NDArray[np.int64]]:
 def locate_sequences(step: Step, cache: Cache) -> _native.Sequences:
     if not isinstance(cache, CpuCache):
         raise TypeError(f"the cpu kernels cannot use a {type(cache).__qualname__} as their cache")
-    return _native.Sequences(
-        cache.native, step.query_lens, step.cached_lens, step.block_tables, step.state_slots
-    )
+    lengths, tables = (step.query_lens, step.cached_lens), step.block_tables
+    return _native.Sequences(cache.native, *lengths, tables, step.state_slots, step.group_tables)
 
 
 def _with_adjacent_features(x: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 from bedplate.plugin import (
+    VERSION_1_FEATURES,
     Adjustment,
     Cache,
     CacheCost,
@@ -36,7 +37,12 @@ if TYPE_CHECKING:
 
 _AUTOLOAD = "TORCH_DEVICE_BACKEND_AUTOLOAD"
 
-manifest = Manifest(contract=1, options=CpuOptions)
+_FEATURES = {
+    *("soft-capping", "attention-sinks", "shared-kv", "clamped-experts", "learned-scales"),
+    *("cache-groups", "state-snapshots"),
+}
+
+manifest = Manifest(contract=1, options=CpuOptions, features=VERSION_1_FEATURES | _FEATURES)
 
 
 @hookimpl

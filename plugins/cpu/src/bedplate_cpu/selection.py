@@ -17,6 +17,7 @@ _TREAT_EACH_ROW_ALONE = (
     "normalize",
     "route",
     "scale",
+    "scale_features",
     "stacked_linear",
 )
 

@@ -23,7 +23,7 @@ _SMALLEST_SHIFT = 3
 # The matrices that read each norm's output.
 _READERS_OF_NORMS = {
     "attention_norm": ("qkv", "kv_down", "q_down", "query", "recurrent_input"),
-    "mlp_norm": ("gate_up", "up", "router", "experts_gate_up"),
+    "mlp_norm": ("gate_up", "up", "router", "experts_gate_up", "shared_router", "shared_gate_up"),
     "final_norm": ("head",),
 }
 
@@ -75,8 +75,9 @@ def _balance_layer(weights: Mapping[str, Tensor], layer: LayerSpec | None) -> No
     if "gate_up" in weights:
         ups = [x.chunk(2)[1] for x in _with_bias(weights, "gate_up")]
         _balance(ups, [weights["down"].T])
-    if "experts_gate_up" in weights:
-        for gate_up, down in zip(weights["experts_gate_up"], weights["experts_down"], strict=True):
+    for kind in ("experts", "shared"):
+        stacks = weights.get(f"{kind}_gate_up", ()), weights.get(f"{kind}_down", ())
+        for gate_up, down in zip(*stacks, strict=True):
             _balance([gate_up.chunk(2)[1]], [down.T])
 
 

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from bedplate.builtin.models.balancing import Balanced
+from bedplate.builtin.models.stored import layer_number
 from bedplate.modeling import (
     MAX_LAYERS,
     Decoder,
@@ -41,7 +41,6 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 _SPARSE_ATTENTION = "It has sparse attention. Choose a model without that, such as DeepSeek-V3."
-_LAYER_NUMBER = re.compile(r"model\.layers\.(\d{1,9})\.")
 # The norms inside attention do not read `rms_norm_eps`.
 _LATENT_NORM_EPS = 1e-6
 
@@ -94,29 +93,16 @@ class DeepseekV2(Balanced, Decoder):
 
     @classmethod
     def list_layer_weights(cls, weights: WeightList, model: ModelSpec, index: int) -> None:
-        spec, experts = model.layers[index], model.experts
+        spec = model.layers[index]
         assert isinstance(spec, LatentAttentionSpec)
-        assert experts
         DecoderLayer.list_weights(weights, model)
         _list_attention(weights, spec, model)
-        if index in experts.dense_layers:
-            GatedMlp.list_weights(weights, model)
-            return
-        Experts.list_weights(weights, model)
-        if experts.scoring == "sigmoid":
-            stored, shape = "mlp.gate.e_score_correction_bias", (experts.num_experts,)
-            weights.tensor("router_bias", "parameter", stored, shape, sharding="replicated")
-        if size := model.details["shared_experts"] * experts.intermediate_size:
-            GatedMlp.list_weights(weights, model, module="mlp.shared_experts", size=size)
+        list_mlp(weights, model, index)
 
     def make_layer(self, layer: LayerContext) -> Layer:
-        details, experts = self.config.model.details, self.config.model.experts
-        assert experts
-        attention = LatentAttention(layer, compresses_query=details["query_rank"] > 0)
-        if layer.index in experts.dense_layers:
-            return DecoderLayer(layer, attention, GatedMlp(layer))
-        shared = GatedMlp(layer) if details["shared_experts"] else None
-        return DecoderLayer(layer, attention, Experts(layer, shared=shared))
+        compresses_query = self.config.model.details["query_rank"] > 0
+        attention = LatentAttention(layer, compresses_query=compresses_query)
+        return DecoderLayer(layer, attention, make_mlp(layer))
 
 
 class DeepseekV3(DeepseekV2):
@@ -135,8 +121,7 @@ class DeepseekV3(DeepseekV2):
     @classmethod
     def source_name(cls, stored_name: str, spec: ModelSpec) -> str | None:
         """Skip the layer after the last one, which is for multi-token prediction."""
-        found = _LAYER_NUMBER.match(stored_name)
-        is_extra = found and int(found[1]) == len(spec.layers)
+        is_extra = layer_number(stored_name) == len(spec.layers)
         return None if is_extra else super().source_name(stored_name, spec)
 
 
@@ -176,6 +161,29 @@ class LatentAttention:
             spec,
         )
         return self.output(ops.stacked_linear(mixed, self.value_up))
+
+
+def list_mlp(weights: WeightList, model: ModelSpec, index: int) -> None:
+    """List a dense layer's MLP, or else the routed and the shared experts."""
+    experts = model.experts
+    assert experts
+    if index in experts.dense_layers:
+        GatedMlp.list_weights(weights, model)
+        return
+    Experts.list_weights(weights, model)
+    if experts.scoring == "sigmoid":
+        stored, shape = "mlp.gate.e_score_correction_bias", (experts.num_experts,)
+        weights.tensor("router_bias", "parameter", stored, shape, sharding="replicated")
+    if size := model.details["shared_experts"] * experts.intermediate_size:
+        GatedMlp.list_weights(weights, model, module="mlp.shared_experts", size=size)
+
+
+def make_mlp(layer: LayerContext) -> GatedMlp | Experts:
+    model = layer.config.model
+    assert model.experts
+    if layer.index in model.experts.dense_layers:
+        return GatedMlp(layer)
+    return Experts(layer, shared=GatedMlp(layer) if model.details["shared_experts"] else None)
 
 
 def _list_attention(weights: WeightList, spec: LatentAttentionSpec, model: ModelSpec) -> None:
@@ -250,7 +258,7 @@ def _read_spec(fields: Fields, *, is_v3: bool) -> ModelSpec:
         activation=read_activation(fields, "hidden_act", "silu"),
         tied_embeddings=fields.flag("tie_word_embeddings", False),
         rope=rope,
-        experts=replace(_read_experts(fields, is_v3), dense_layers=dense_layers),
+        experts=replace(read_experts(fields, is_v3=is_v3), dense_layers=dense_layers),
         qkv_bias=bias,
         output_bias=bias,
         mlp_bias=not is_v3 and fields.flag("mlp_bias", False),
@@ -275,7 +283,7 @@ def _score_factor(fields: Fields, rope: RopeSpec) -> float:
     return (1 + growth * section.number("mscale_all_dim")) ** 2
 
 
-def _read_experts(fields: Fields, is_v3: bool) -> ExpertsSpec:
+def read_experts(fields: Fields, *, is_v3: bool) -> ExpertsSpec:
     methods = ("noaux_tc",) if is_v3 else ("greedy", "group_limited_greedy")
     if (method := fields.text("topk_method", methods[0])) not in methods:
         raise fields.unsupported("topk_method", f"This family has: {', '.join(methods)}.")

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 from bedplate.builtin.models.balancing import Balanced
 from bedplate.modeling import (
+    MAX_LAYERS,
     Attention,
     Decoder,
     DecoderLayer,
@@ -29,7 +30,7 @@ LLAMA_DEFAULTS = {
     "num_attention_heads": 32,
     "max_position_embeddings": 2048,
 }
-_MISTRAL_DEFAULTS = LLAMA_DEFAULTS | {
+MISTRAL_DEFAULTS = LLAMA_DEFAULTS | {
     "architectures": ["MistralForCausalLM"],
     "intermediate_size": 14336,
     "num_key_value_heads": 8,
@@ -50,7 +51,7 @@ _QWEN3_DEFAULTS = QWEN2_DEFAULTS | {"architectures": ["Qwen3ForCausalLM"], "head
 class Llama(Balanced, Decoder):
     """Grouped-query attention with RoPE, and a gated MLP."""
 
-    transformers_classes = ("LlamaForCausalLM",)
+    transformers_classes: ClassVar[tuple[str, ...]] = ("LlamaForCausalLM",)
 
     @classmethod
     def read_spec(cls, raw: Mapping[str, Any]) -> ModelSpec:
@@ -75,7 +76,7 @@ class Mistral(Llama):
 
     @classmethod
     def read_spec(cls, raw: Mapping[str, Any]) -> ModelSpec:
-        spec = read_decoder_spec(with_defaults(Fields(raw), _MISTRAL_DEFAULTS))
+        spec = read_decoder_spec(with_defaults(Fields(raw), MISTRAL_DEFAULTS))
         return replace(spec, is_standard=_is_ours(cls))
 
 
@@ -102,12 +103,26 @@ class Qwen3(Llama):
         return replace(spec, is_standard=_is_ours(cls), head_norms=True)
 
 
-def with_defaults(fields: Fields, defaults: Mapping[str, Any]) -> Fields:
-    """Fill in the keys that are missing or null, except where a null has a meaning."""
+def with_defaults(
+    fields: Fields, defaults: Mapping[str, Any], *, theta: float | None = None
+) -> Fields:
+    """Fill in the keys that are missing or null, except where a null has a meaning.
+
+    `theta` is RoPE's base, for a config that has it in none of its places.
+    """
+    if theta and "rope_theta" not in fields.section("rope_parameters"):
+        defaults = {**defaults, "rope_theta": theta}
     # A null means a KV head for each query head, or no window.
     stated = {"num_key_value_heads", "sliding_window"} & fields.raw.keys()
     missing = (key for key in defaults if key not in fields and key not in stated)
     return fields.changed({**fields.raw, **{key: defaults[key] for key in missing}})
+
+
+def with_window_pattern(fields: Fields, period: int) -> Fields:
+    """Unless `layer_types` is there, give the window to all layers but the last of each period."""
+    numbers = range(1, fields.count("num_hidden_layers", most=MAX_LAYERS) + 1)
+    kinds = ["sliding_attention" if number % period else "full_attention" for number in numbers]
+    return with_defaults(fields, {"layer_types": kinds})
 
 
 def with_attention_bias(spec: ModelSpec, fields: Fields) -> ModelSpec:

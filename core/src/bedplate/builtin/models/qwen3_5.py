@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from bedplate.builtin.models.balancing import Balanced
 from bedplate.builtin.models.llama import (
@@ -18,6 +18,7 @@ from bedplate.builtin.models.recurrent import (
     read_recurrent_layers,
     recurrent_sections,
 )
+from bedplate.builtin.models.stored import as_part_of, text_fields, text_name, with_one_added
 from bedplate.modeling import (
     Attention,
     Decoder,
@@ -28,8 +29,6 @@ from bedplate.modeling import (
     Linear,
     RmsNorm,
     WeightList,
-    read_architecture,
-    read_dtype,
 )
 from bedplate.plugin import (
     AttentionSpec,
@@ -58,43 +57,36 @@ _DEFAULTS = {
     "head_dim": 256,
     "max_position_embeddings": 32768,
 }
-# The vision tower, and the layers that predict several tokens ahead.
-_SKIPPED = ("model.visual.", "mtp.")
 
 
 class Qwen35(Balanced, Decoder):
     """The text model, alone or from within the multimodal checkpoint."""
 
-    transformers_classes = ("Qwen3_5ForCausalLM", "Qwen3_5ForConditionalGeneration")
+    transformers_classes: ClassVar[tuple[str, ...]] = (
+        "Qwen3_5ForCausalLM",
+        "Qwen3_5ForConditionalGeneration",
+    )
+    defaults: ClassVar[Mapping[str, Any]] = _DEFAULTS
 
     @classmethod
     def read_spec(cls, raw: Mapping[str, Any]) -> ModelSpec:
         whole = Fields(raw)
-        text = whole.section("text_config") if "text_config" in whole else whole
-        all_attention = with_defaults(text.changed({**text.raw, "layer_types": None}), _DEFAULTS)
+        text = text_fields(whole)
+        all_attention = with_defaults(text.changed({**text.raw, "layer_types": None}), cls.defaults)
         spec = read_spec_without_window(all_attention, rotary_share=0.25)
         interval, count = text.count("full_attention_interval", 4), len(spec.layers)
         by_interval = [(index + 1) % interval > 0 for index in range(count)]
         delta_net = _read_delta_net(text)
         kinds = zip(spec.layers, read_recurrent_layers(text, by_interval), strict=True)
         return replace(
-            with_attention_bias(spec, text),
-            architecture=read_architecture(whole, "Qwen3_5ForCausalLM"),
-            dtype=read_dtype(whole) or spec.dtype,
+            as_part_of(with_attention_bias(spec, text), whole),
             layers=tuple(delta_net if is_recurrent else layer for layer, is_recurrent in kinds),
-            tied_embeddings=whole.flag("tie_word_embeddings", spec.tied_embeddings),
             head_norms=True,
         )
 
     @classmethod
     def weight_specs(cls, config: Config) -> Sequence[WeightSpec]:
-        """Add 1 to the norms, which are stored less 1, except for those inside a delta net."""
-        return [
-            replace(spec, role="parameter", arrange=lambda stored: stored.float() + 1)
-            if spec.role == "norm" and not spec.name.endswith(".recurrent_norm")
-            else spec
-            for spec in super().weight_specs(config)
-        ]
+        return with_one_added(super().weight_specs(config), ".recurrent_norm")
 
     @classmethod
     def list_layer_weights(cls, weights: WeightList, model: ModelSpec, index: int) -> None:
@@ -104,18 +96,23 @@ class Qwen35(Balanced, Decoder):
         else:
             assert isinstance(spec, AttentionSpec)
             _list_attention(weights, spec, model.hidden_size, model.qkv_bias)
+        cls.list_mlp(weights, model)
+
+    @classmethod
+    def list_mlp(cls, weights: WeightList, model: ModelSpec) -> None:
         GatedMlp.list_weights(weights, model)
 
     @classmethod
     def source_name(cls, stored_name: str, spec: ModelSpec) -> str | None:
-        if stored_name.startswith(_SKIPPED):
-            return None
-        return super().source_name(stored_name.replace("model.language_model.", "model."), spec)
+        return super().source_name(text_name(stored_name), spec)
 
     def make_layer(self, layer: LayerContext) -> Layer:
         if isinstance(layer.spec, GatedDeltaSpec):
-            return DecoderLayer(layer, GatedDeltaNet(layer, layer.spec), GatedMlp(layer))
-        return DecoderLayer(layer, GatedAttention(layer), GatedMlp(layer))
+            return DecoderLayer(layer, GatedDeltaNet(layer, layer.spec), self.make_mlp(layer))
+        return DecoderLayer(layer, GatedAttention(layer), self.make_mlp(layer))
+
+    def make_mlp(self, layer: LayerContext) -> Callable[[Tensor], Tensor]:
+        return GatedMlp(layer)
 
 
 class GatedAttention(Attention):

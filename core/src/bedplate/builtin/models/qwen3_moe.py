@@ -13,6 +13,7 @@ from bedplate.builtin.models.llama import (
     with_attention_bias,
     with_defaults,
 )
+from bedplate.builtin.models.stored import experts_name
 from bedplate.modeling import (
     Attention,
     Decoder,
@@ -64,6 +65,10 @@ class Qwen3Moe(Balanced, Decoder):
             GatedMlp.list_weights(weights, model)
         else:
             Experts.list_weights(weights, model)
+
+    @classmethod
+    def source_name(cls, stored_name: str, spec: ModelSpec) -> str | None:
+        return experts_name(super().source_name(stored_name, spec))
 
     def make_layer(self, layer: LayerContext) -> Layer:
         experts = self.config.model.experts

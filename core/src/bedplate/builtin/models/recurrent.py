@@ -1,4 +1,4 @@
-"""What the two hybrid families, Qwen3.5 and Granite 4 H, have in common."""
+"""What the families with recurrent layers have in common."""
 
 from __future__ import annotations
 
@@ -6,30 +6,27 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from bedplate.modeling import Fields, WeightList
-from bedplate.plugin import RecurrentSpec, Section, Split
+from bedplate.plugin import RecurrentSpec, Section, ShortConvSpec, Split
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-_IS_RECURRENT = {
-    "linear_attention": True,
-    "mamba": True,
-    "full_attention": False,
-    "attention": False,
-}
+_ATTENTION = ("full_attention", "attention")
 
 
-def read_recurrent_layers(fields: Fields, default: Sequence[bool]) -> Sequence[bool]:
-    """Return, for each layer, whether it is recurrent."""
+def read_recurrent_layers(
+    fields: Fields, default: Sequence[bool], names: Sequence[str] = ("linear_attention", "mamba")
+) -> Sequence[bool]:
+    """Return, for each layer, whether it is recurrent. `names` are the config's for that kind."""
     key = fields.spelling("layers_block_type", "layer_types")
     if key not in fields:
         return default
     kinds = fields.texts(key)
-    if unknown := sorted(set(kinds) - _IS_RECURRENT.keys()):
+    if unknown := sorted(set(kinds) - {*names, *_ATTENTION}):
         raise fields.unsupported(key, f"Choose a model without {unknown[0]} layers.")
     if len(kinds) != len(default):
         raise fields.invalid(key, f"must have num_hidden_layers ({len(default)}) entries")
-    return [_IS_RECURRENT[kind] for kind in kinds]
+    return [kind in names for kind in kinds]
 
 
 def recurrent_sections(spec: RecurrentSpec) -> tuple[Section, Section, Section]:
@@ -42,7 +39,11 @@ def recurrent_sections(spec: RecurrentSpec) -> tuple[Section, Section, Section]:
 
 
 def list_taps(
-    weights: WeightList, spec: RecurrentSpec, module: str, *sections: Section, bias: bool
+    weights: WeightList,
+    spec: RecurrentSpec | ShortConvSpec,
+    module: str,
+    *sections: Section,
+    bias: bool,
 ) -> None:
     """List the convolution as `Ops.causal_conv` takes it: a row for each token, then the bias."""
     size, width = spec.conv_size, spec.conv_width

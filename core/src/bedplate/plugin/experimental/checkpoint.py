@@ -49,6 +49,8 @@ class StoredTensor:
     """`read` gives the values even though `dtype` is not one of `F32`, `F16` and `BF16`."""
     is_weight: bool = False
     """`name` is that of a `WeightSpec`, and this is that whole weight, fused and in its order."""
+    is_transposed: bool = False
+    """`read` gives `shape` with its last two axes exchanged, as the format has them."""
 
     def __str__(self) -> str:
         return f"{self.name!r} in {self.path}"

@@ -2,21 +2,14 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable
-from typing import Any, TypeAlias
 
 import gguf
-from gguf import GGMLQuantizationType as Kind
 
-from bedplate.modeling import MAX_LAYERS
 from bedplate.plugin import UnsupportedError
-from bedplate_formats.gguf.blocks import FLOATS, map_bytes
+from bedplate_formats.gguf import gemma
+from bedplate_formats.gguf.decoder_config import Config, has_tensor, read_base, read_decoder
 from bedplate_formats.gguf.model_file import ModelFile
-
-Config: TypeAlias = dict[str, Any]
-
-EMBEDDING, HEAD, ROPE_FACTORS = "token_embd.weight", "output.weight", "rope_freqs.weight"
 
 # The tensors say the same, or llama.cpp does not use them either.
 _IDLE_KEYS = (
@@ -25,7 +18,6 @@ _IDLE_KEYS = (
     *("rope.scaling.original_context_length", "expert_used_count", "use_parallel_residual"),
     *("expert_shared_feed_forward_length", "full_attention_interval", "attention.recurrent_layers"),
 )
-_MOST_ROPE_FACTORS = 4096
 
 
 def read_config(file: ModelFile) -> Config:
@@ -48,134 +40,85 @@ def read_config(file: ModelFile) -> Config:
     return config
 
 
-def _base(file: ModelFile, architecture: str, model_type: str) -> Config:
-    fields = file.fields
-    # The layers that predict several tokens ahead come last, and are not used.
-    extra = fields.count("nextn_predict_layers", 0, least=0, most=MAX_LAYERS)
-    return {
-        "architectures": [architecture],
-        "model_type": model_type,
-        "dtype": _dtype(file),
-        "vocab_size": file.need(EMBEDDING, 2).shape[0],
-        "hidden_size": fields.count("embedding_length"),
-        "intermediate_size": fields.count("feed_forward_length"),
-        "num_hidden_layers": fields.count("block_count", least=extra + 1, most=MAX_LAYERS) - extra,
-        "num_attention_heads": fields.count("attention.head_count"),
-        "max_position_embeddings": fields.count("context_length"),
-        "tie_word_embeddings": HEAD not in file.tensors,
-    }
-
-
-def _dtype(file: ModelFile) -> str:
-    """Return the type of most of the bytes. Quantised values get one with float32's range."""
-    sizes: Counter[Kind] = Counter()
-    for info in file.tensors.values():
-        sizes[info.kind] += info.size_bytes
-    return FLOATS.get(max(sizes, key=sizes.__getitem__, default=Kind.F32), "bfloat16")
-
-
-def _has(file: ModelFile, *endings: str) -> bool:
-    return any(name.endswith(endings) for name in file.tensors)
-
-
-def _decoder(file: ModelFile, architecture: str, model_type: str, rotated: str = "all") -> Config:
-    """Read what families with Llama's keys share. `rotated` is "all" of a head, or a "part"."""
-    fields, config = file.fields, _base(file, architecture, model_type)
-    if not fields.flag("attention.causal", True):
-        raise fields.unsupported("attention.causal", "Choose a model with causal attention.")
-    heads = config["num_attention_heads"]
-    head_size = fields.count("attention.key_length", config["hidden_size"] // heads)
-    rope = _rope(file)
-    size = fields.count("rope.dimension_count", head_size, most=head_size)
-    if rotated == "part":
-        rope["partial_rotary_factor"] = min(1, (size + 0.5) / head_size)  # It is rounded down.
-    elif size != head_size:
-        raise fields.unsupported("rope.dimension_count")
-    return config | {
-        "num_key_value_heads": _kv_heads(file, heads),
-        "head_dim": head_size,
-        "rms_norm_eps": fields.number("attention.layer_norm_rms_epsilon"),
-        "hidden_act": fields.text("hidden_activation", "silu"),
-        "attention_bias": _has(file, "attn_output.bias"),
-        "mlp_bias": _has(file, "ffn_down.bias"),
-        "rope_parameters": rope,
-    }
-
-
-def _kv_heads(file: ModelFile, default: int) -> int:
-    key = "attention.head_count_kv"
-    if not isinstance(file.fields.raw.get(key), list):
-        return file.fields.count(key, default)
-    # A hybrid has a count for each layer, which is zero in the recurrent ones.
-    counts = set(file.fields.indices(key)) - {0}
-    if len(counts) > 1:
-        raise file.fields.unsupported(key)
-    return min(counts, default=default)
-
-
-def _rope(file: ModelFile) -> Config:
-    fields = file.fields
-    rope: Config = {"rope_theta": fields.number("rope.freq_base", 10000)}
-    if fields.number("rope.scaling.attn_factor", 1) != 1:
-        raise fields.unsupported("rope.scaling.attn_factor")
-    factor_key = fields.spelling("rope.scale_linear", "rope.scaling.factor")
-    factor = fields.number(factor_key, 1) if fields.raw.get(factor_key) else 1
-    kind = fields.text("rope.scaling.type", "linear")
-    if kind not in ("none", "linear", "yarn"):
-        raise fields.unsupported("rope.scaling.type")
-    is_scaled = kind != "none" and factor != 1
-    if ROPE_FACTORS in file.tensors:
-        if is_scaled:
-            raise fields.unsupported(
-                factor_key, f"It has {ROPE_FACTORS} too. Choose another model."
-            )
-        return rope | _factors_of_pairs(file)
-    if kind == "linear" and is_scaled:
-        return rope | {"rope_type": kind, "factor": factor}
-    if kind != "yarn":
-        return rope | {"rope_type": "default"}
-    if fields.number("rope.scaling.yarn_ext_factor", 1) != 1:
-        raise fields.unsupported("rope.scaling.yarn_ext_factor")
-    context = fields.count("context_length")
-    return rope | {
-        "rope_type": kind,
-        "factor": factor,
-        "original_max_position_embeddings": fields.count(
-            "rope.scaling.original_context_length", context
-        ),
-        "beta_fast": fields.number("rope.scaling.yarn_beta_fast", 32),
-        "beta_slow": fields.number("rope.scaling.yarn_beta_slow", 1),
-        "truncate": fields.flag("rope.scaling.yarn_truncate", True),
-    }
-
-
-def _factors_of_pairs(file: ModelFile) -> Config:
-    """Llama 3's scaling is stored as its result: what each pair's frequency is divided by."""
-    info = file.need(ROPE_FACTORS, 1)
-    if info.shape[0] > _MOST_ROPE_FACTORS:
-        raise file.misfit(f"the tensor {ROPE_FACTORS!r} has the shape {list(info.shape)}")
-    factors = gguf.dequantize(map_bytes(info), info.kind).tolist()
-    return {
-        "rope_type": "longrope",
-        "short_factor": factors,
-        "long_factor": factors,
-        "factor": 1.0,
-        "attention_factor": 1.0,
-    }
-
-
 def _llama(file: ModelFile) -> Config:
+    if file.fields.count("expert_count", 0, least=0):
+        config = read_decoder(file, "MixtralForCausalLM", "mixtral")
+        return config | _experts(file, "num_local_experts") | _window(file)
     if "attention.sliding_window" not in file.fields:
-        return _decoder(file, "LlamaForCausalLM", "llama")
-    window = file.fields.count("attention.sliding_window", least=0) or None
-    return _decoder(file, "MistralForCausalLM", "mistral") | {"sliding_window": window}
+        return read_decoder(file, "LlamaForCausalLM", "llama")
+    return read_decoder(file, "MistralForCausalLM", "mistral") | _window(file)
+
+
+def _window(file: ModelFile) -> Config:
+    return {"sliding_window": file.fields.count("attention.sliding_window", 0, least=0) or None}
+
+
+def _experts(file: ModelFile, count_key: str) -> Config:
+    count = file.fields.count
+    return {count_key: count("expert_count"), "num_experts_per_tok": count("expert_used_count")}
+
+
+def _ministral(file: ModelFile) -> Config:
+    fields, config = file.fields, read_decoder(file, "Ministral3ForCausalLM", "ministral3")
+    rope = config["rope_parameters"]
+    if fields.raw.get("rope.scaling.yarn_log_multiplier"):
+        rope |= {"mscale": 1, "mscale_all_dim": fields.number("rope.scaling.yarn_log_multiplier")}
+    if fields.raw.get("attention.temperature_scale"):
+        rope["llama_4_scaling_beta"] = fields.number("attention.temperature_scale")
+    return config | _window(file)
+
+
+def _smollm3(file: ModelFile) -> Config:
+    config = read_decoder(file, "SmolLM3ForCausalLM", "smollm3")
+    pattern = file.fields.raw.get("attention.rope_pattern")
+    flags = [int(bool(flag)) for flag in pattern] if isinstance(pattern, list) else None
+    return config | {"no_rope_layers": flags}
+
+
+def _phi3(file: ModelFile) -> Config:
+    config = read_decoder(file, "Phi3ForCausalLM", "phi3", "part") | _window(file)
+    original = file.fields.count(
+        "rope.scaling.original_context_length", config["max_position_embeddings"]
+    )
+    return config | {"original_max_position_embeddings": original}
+
+
+def _gpt_oss(file: ModelFile) -> Config:
+    config = read_decoder(file, "GptOssForCausalLM", "gpt_oss")
+    # The first files lack the key, and the model was trained without truncating.
+    config["rope_parameters"]["truncate"] = file.fields.flag("rope.scaling.yarn_truncate", False)
+    size = {"intermediate_size": file.fields.count("expert_feed_forward_length")}
+    return config | size | _experts(file, "num_local_experts") | _window(file)
+
+
+def _glm4_moe(file: ModelFile) -> Config:
+    config = read_decoder(file, "Glm4MoeForCausalLM", "glm4_moe", "part")
+    sigmoid = int(gguf.ExpertGatingFuncType.SIGMOID)
+    file.fields.count("expert_gating_func", sigmoid, least=sigmoid, most=sigmoid)
+    return config | {
+        **_grouped_experts(file),
+        "attention_bias": has_tensor(file, "attn_q.bias", "attn_qkv.bias"),
+        "use_qk_norm": has_tensor(file, "attn_q_norm.weight"),
+    }
+
+
+def _lfm2(file: ModelFile) -> Config:
+    config = read_decoder(file, "Lfm2ForCausalLM", "lfm2")
+    layers = range(config["num_hidden_layers"])
+    convolves = (f"blk.{n}.shortconv.conv.weight" in file.tensors for n in layers)
+    return config | {
+        "layer_types": ["conv" if each else "full_attention" for each in convolves],
+        "norm_eps": config["rms_norm_eps"],
+        "block_auto_adjust_ff_dim": False,
+        "conv_L_cache": file.fields.count("shortconv.l_cache"),
+        "conv_bias": has_tensor(file, "shortconv.conv.bias"),
+    }
 
 
 def _qwen3_moe(file: ModelFile) -> Config:
-    fields, config = file.fields, _decoder(file, "Qwen3MoeForCausalLM", "qwen3_moe")
+    fields, config = file.fields, read_decoder(file, "Qwen3MoeForCausalLM", "qwen3_moe")
     return config | {
-        "num_local_experts": fields.count("expert_count"),
-        "num_experts_per_tok": fields.count("expert_used_count"),
+        **_experts(file, "num_local_experts"),
         "moe_intermediate_size": fields.count("expert_feed_forward_length"),
         "norm_topk_prob": True,  # The file does not say, and llama.cpp always normalises.
     }
@@ -187,7 +130,7 @@ def _layer_types(file: ModelFile, config: Config) -> list[str]:
 
 
 def _qwen3_5(file: ModelFile) -> Config:
-    fields, config = file.fields, _decoder(file, "Qwen3_5ForCausalLM", "qwen3_5_text", "part")
+    fields, config = file.fields, read_decoder(file, "Qwen3_5ForCausalLM", "qwen3_5_text", "part")
     fields.indices("rope.dimension_sections")  # A text has one position on all their axes.
     heads = fields.count("ssm.time_step_rank")
     return config | {
@@ -200,8 +143,21 @@ def _qwen3_5(file: ModelFile) -> Config:
     }
 
 
+def _qwen3_5_moe(file: ModelFile) -> Config:
+    return _qwen3_5(file) | {
+        **_experts(file, "num_experts"),
+        "architectures": ["Qwen3_5MoeForCausalLM"],
+        "model_type": "qwen3_5_moe_text",
+        "moe_intermediate_size": file.fields.count("expert_feed_forward_length"),
+        "shared_expert_intermediate_size": file.need("blk.0.ffn_down_shexp.weight", 2).shape[1],
+    }
+
+
 def _granite(file: ModelFile) -> Config:
-    fields, config = file.fields, _decoder(file, "GraniteMoeHybridForCausalLM", "granitemoehybrid")
+    fields, config = (
+        file.fields,
+        read_decoder(file, "GraniteMoeHybridForCausalLM", "granitemoehybrid"),
+    )
     experts = fields.count("expert_count", 0, least=0)
     if experts and "blk.0.ffn_down_shexp.weight" not in file.tensors:
         raise fields.unsupported(
@@ -225,17 +181,17 @@ def _granite(file: ModelFile) -> Config:
         "mamba_n_groups": fields.count("ssm.group_count", 1),
         "mamba_d_state": fields.count("ssm.state_size", 1),
         "mamba_d_conv": fields.count("ssm.conv_kernel", 4),
-        "mamba_conv_bias": _has(file, "ssm_conv1d.bias"),
-        "mamba_proj_bias": _has(file, "ssm_in.bias"),
+        "mamba_conv_bias": has_tensor(file, "ssm_conv1d.bias"),
+        "mamba_proj_bias": has_tensor(file, "ssm_in.bias"),
     }
 
 
 def _deepseek(file: ModelFile) -> Config:
     fields = file.fields
     gating = fields.count("expert_gating_func", 0, least=0, most=gguf.ExpertGatingFuncType.SIGMOID)
-    is_v3 = gating == gguf.ExpertGatingFuncType.SIGMOID or _has(file, "exp_probs_b.bias")
+    is_v3 = gating == gguf.ExpertGatingFuncType.SIGMOID or has_tensor(file, "exp_probs_b.bias")
     version = 3 if is_v3 else 2
-    config = _decoder(file, f"DeepseekV{version}ForCausalLM", f"deepseek_v{version}", "part")
+    config = read_decoder(file, f"DeepseekV{version}ForCausalLM", f"deepseek_v{version}", "part")
     # Newer files give the latent's sizes under the plain keys, and a head's under their own.
     key_size = fields.count(fields.spelling("attention.key_length_mla", "attention.key_length"))
     value_key = fields.spelling("attention.value_length_mla", "attention.value_length")
@@ -246,29 +202,35 @@ def _deepseek(file: ModelFile) -> Config:
         rope["mscale"] = rope["mscale_all_dim"] = 10 * fields.number(
             "rope.scaling.yarn_log_multiplier"
         )
-    groups = fields.count("expert_group_count", 1, least=0) or 1
     return config | {
+        **_grouped_experts(file),
+        "topk_method": "noaux_tc" if is_v3 else "group_limited_greedy",
         "num_key_value_heads": config["num_attention_heads"],
         "q_lora_rank": fields.count("attention.q_lora_rank", 0, least=0) or None,
         "kv_lora_rank": fields.count("attention.kv_lora_rank"),
         "qk_nope_head_dim": key_size - rope_size,
         "qk_rope_head_dim": rope_size,
         "v_head_dim": fields.count(value_key),
+    }
+
+
+def _grouped_experts(file: ModelFile) -> Config:
+    fields = file.fields
+    groups = fields.count("expert_group_count", 1, least=0) or 1
+    return {
         "first_k_dense_replace": fields.count("leading_dense_block_count", 0, least=0),
-        "n_routed_experts": fields.count("expert_count"),
-        "num_experts_per_tok": fields.count("expert_used_count"),
+        **_experts(file, "n_routed_experts"),
         "n_shared_experts": fields.count("expert_shared_count", 0, least=0),
         "moe_intermediate_size": fields.count("expert_feed_forward_length"),
         "routed_scaling_factor": fields.number("expert_weights_scale", 1),
         "norm_topk_prob": fields.flag("expert_weights_norm", False),
-        "topk_method": "noaux_tc" if is_v3 else "group_limited_greedy",
         "n_group": groups,
         "topk_group": fields.count("expert_group_used_count", groups, least=0) or groups,
     }
 
 
 def _gpt2(file: ModelFile) -> Config:
-    return _base(file, "GPT2LMHeadModel", "gpt2") | {
+    return read_base(file, "GPT2LMHeadModel", "gpt2") | {
         "n_inner": file.need("blk.0.ffn_up.weight", 2).shape[0],
         "max_position_embeddings": file.need("position_embd.weight", 2).shape[0],
         "layer_norm_epsilon": file.fields.number("attention.layer_norm_epsilon"),
@@ -280,7 +242,7 @@ def _bert(file: ModelFile) -> Config:
     fields = file.fields
     if fields.flag("attention.causal", False):
         raise fields.unsupported("attention.causal", "Choose an encoder.")
-    return _base(file, "BertModel", "bert") | {
+    return read_base(file, "BertModel", "bert") | {
         "tie_word_embeddings": False,
         "max_position_embeddings": file.need("position_embd.weight", 2).shape[0],
         "layer_norm_eps": fields.number("attention.layer_norm_epsilon"),
@@ -300,13 +262,23 @@ def _pooling_mode(file: ModelFile) -> str:
 _READERS: dict[str, Callable[[ModelFile], Config]] = {
     "bert": _bert,
     "deepseek2": _deepseek,
+    "gemma2": gemma.read_gemma2,
+    "gemma3": gemma.read_gemma3,
+    "gemma4": gemma.read_gemma4,
+    "glm4moe": _glm4_moe,
+    "gpt-oss": _gpt_oss,
     "gpt2": _gpt2,
     "granite": _granite,
     "granitehybrid": _granite,
     "granitemoe": _granite,
+    "lfm2": _lfm2,
     "llama": _llama,
-    "qwen2": lambda file: _decoder(file, "Qwen2ForCausalLM", "qwen2"),
-    "qwen3": lambda file: _decoder(file, "Qwen3ForCausalLM", "qwen3"),
+    "mistral3": _ministral,
+    "phi3": _phi3,
+    "qwen2": lambda file: read_decoder(file, "Qwen2ForCausalLM", "qwen2"),
+    "qwen3": lambda file: read_decoder(file, "Qwen3ForCausalLM", "qwen3"),
     "qwen35": _qwen3_5,
+    "qwen35moe": _qwen3_5_moe,
     "qwen3moe": _qwen3_moe,
+    "smollm3": _smollm3,
 }

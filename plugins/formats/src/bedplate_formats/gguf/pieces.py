@@ -106,19 +106,19 @@ def stack(name: str, *infos: TensorInfo) -> StoredTensor:
     return _weight(name, (count, len(infos) * outputs, inputs), infos, read)
 
 
-def with_columns(tensor: StoredTensor, swap: Swap) -> StoredTensor:
-    """Return the matrix with its columns in another order."""
-    if tensor.shape[1:] != (math.prod(swap),):
-        return tensor  # The loader refuses its shape.
+def with_columns(
+    tensor: StoredTensor, columns: Callable[[], NDArray[np.int64]], count: int
+) -> StoredTensor:
+    """Return the matrix of these columns, of which there are `count`."""
 
     def read() -> QuantizedWeight:
         import torch
 
         weight = tensor.read()
         assert isinstance(weight, QuantizedWeight)
-        return weight.select_columns(torch.from_numpy(swap.order()))
+        return weight.select_columns(torch.from_numpy(columns()))
 
-    return replace(tensor, read=read)
+    return replace(tensor, shape=(tensor.shape[0], count), read=read)
 
 
 def computed(

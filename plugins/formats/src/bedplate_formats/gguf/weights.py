@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING
 
 from bedplate.plugin import QuantizedWeight
 from bedplate.plugin.experimental import StoredTensor
-from bedplate_formats.gguf.configs import HEAD, ROPE_FACTORS, Config
-from bedplate_formats.gguf.header import TensorInfo
+from bedplate_formats.gguf import gemma
+from bedplate_formats.gguf.decoder_config import HEAD, ROPE_TENSORS, Config
 from bedplate_formats.gguf.model_file import ModelFile
 from bedplate_formats.gguf.pieces import (
     Piece,
@@ -25,6 +25,7 @@ from bedplate_formats.gguf.pieces import (
     stacked,
     with_columns,
 )
+from bedplate_formats.gguf.tensors import SUFFIXES, Tensors
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -53,7 +54,20 @@ _IN_LAYER = [
     ("router", ["ffn_gate_inp"]),
     ("router", ["exp_probs_b"]),
 ]
+# Where an architecture means something else by a name, or has one of its own. These come first.
+_OWN = {
+    "gemma2": gemma.WEIGHTS,
+    "gemma3": gemma.WEIGHTS,
+    "gemma4": gemma.WEIGHTS,
+    "gpt-oss": [("sinks", ["attn_sinks"])],
+    "phi3": [("gate_up", ["ffn_up"])],
+    "lfm2": [
+        ("recurrent_input", ["shortconv.in_proj"]),
+        ("recurrent_output", ["shortconv.out_proj"]),
+    ],
+}
 _STACKS = [
+    ("experts_gate_up", ["ffn_gate_up_exps"]),
     ("experts_gate_up", ["ffn_gate_exps", "ffn_up_exps"]),
     ("experts_down", ["ffn_down_exps"]),
     ("key_up", ["attn_k_b"]),
@@ -66,20 +80,19 @@ _LATENT_SOURCES = {
     "attn_kv_a_mqa": "kv_a_proj_with_mqa",
     "attn_kv_b": "kv_b_proj",
 }
-_SUFFIXES = {".weight": "", ".bias": "_bias"}
 # llama.cpp rotates neighbouring features in these, so the converter interleaves each head's halves.
-_INTERLEAVED = ("llama", "granite", "granitemoe", "granitehybrid")
+_INTERLEAVED = ("llama", "granite", "granitemoe", "granitehybrid", "mistral3", "smollm3")
 _LAYER = re.compile(r"blk\.(\d{1,9})\.")
 
 
 def list_weights(file: ModelFile, config: Config) -> list[StoredTensor]:
     """Return the weights. Any other tensor keeps its name, for the loader to refuse."""
-    tensors = _Tensors(file, dict(file.tensors), "")
-    tensors.left.pop(ROPE_FACTORS, None)
+    tensors = Tensors(file, dict(file.tensors), "")
+    tensors.drop(*ROPE_TENSORS)
     found = list(_outer(tensors, config))
     num_layers = config["num_hidden_layers"]
     for index in range(num_layers):
-        in_layer = _layer(_Tensors(file, tensors.left, f"blk.{index}."), config)
+        in_layer = _layer(Tensors(file, tensors.left, f"blk.{index}."), config, index)
         found += (
             replace(each, name=f"{'' if each.is_weight else 'model.'}layers.{index}.{each.name}")
             for each in in_layer
@@ -92,46 +105,13 @@ def list_weights(file: ModelFile, config: Config) -> list[StoredTensor]:
     return found
 
 
-class _Tensors:
-    """The tensors that no weight has taken yet, by their names after a prefix."""
-
-    def __init__(self, file: ModelFile, left: dict[str, TensorInfo], prefix: str) -> None:
-        self.file, self.left, self._prefix = file, left, prefix
-
-    def __contains__(self, name: str) -> bool:
-        return self._prefix + name in self.left
-
-    def info(self, name: str) -> TensorInfo:
-        self.left.pop(self._prefix + name, None)
-        return self.file.need(self._prefix + name)
-
-    def take(self, name: str) -> Piece:
-        return Piece.whole(self.info(name))
-
-    def vector(self, name: str, size: int) -> Piece:
-        """Take a tensor of this many values, whatever axes the converter gave it."""
-        info = self.info(name)
-        if Piece.whole(info).rows.stop * (info.shape[-1] if info.shape[1:] else 1) != size:
-            raise misshapen(info, f"{size} values")
-        return Piece.whole(replace(info, shape=(size,)))
-
-    def split(self, joined: str, sizes: dict[str, int], suffix: str = ".weight") -> list[Piece]:
-        """Take these modules' tensors, which the converter may have joined in one."""
-        if joined + suffix in self:
-            return self.take(joined + suffix).cut(*sizes.values())
-        return [self.take(name + suffix).cut(size)[0] for name, size in sizes.items()]
-
-    def renamed(self, name: str, modules: list[str]) -> Iterator[StoredTensor]:
-        for suffix, ours in _SUFFIXES.items():
-            if modules[0] + suffix in self:
-                yield stacked(name + ours, *(self.take(module + suffix) for module in modules))
-
-
-def _outer(tensors: _Tensors, config: Config) -> Iterator[StoredTensor]:
+def _outer(tensors: Tensors, config: Config) -> Iterator[StoredTensor]:
     is_tied = config["tie_word_embeddings"]
     yield from tensors.renamed("head" if is_tied else "embedding", ["token_embd"])
     if HEAD in tensors:
         yield stacked("head", tensors.take(HEAD))
+    if tensors.file.architecture == "lfm2":  # Its final norm is named after the embedding.
+        yield from tensors.renamed("final_norm", ["token_embd_norm"])
     for name, modules in _OUTER.items():
         yield from tensors.renamed(name, modules)
     for positions in tensors.renamed("position_embedding", ["position_embd"]):
@@ -157,30 +137,58 @@ def _kept_exact(table: StoredTensor) -> StoredTensor:
     return replace(table, read=read)
 
 
-def _layer(tensors: _Tensors, config: Config) -> Iterator[StoredTensor]:
+def _layer(tensors: Tensors, config: Config, index: int) -> Iterator[StoredTensor]:
     architecture = tensors.file.architecture
     if architecture == "deepseek2":
         yield from _latent_attention(tensors)
+    elif architecture == "gemma4":
+        yield from gemma.layer_weights(tensors, config, index)
+    elif "shortconv.conv.weight" in tensors:
+        yield _taps(tensors, "shortconv.conv", tensors.take("shortconv.conv.weight"))
     elif "ssm_a" not in tensors:
         yield from _attention(tensors, config)
-    elif architecture == "qwen35":
+    elif "linear_num_value_heads" in config:
         yield from _delta_net(tensors, config)
     elif "mamba_n_heads" in config:
         yield from _mamba(tensors, config)
-    for name, modules in _IN_LAYER:
+    if architecture == "qwen35moe":
+        yield from _shared_expert(tensors, config)
+    for name, modules in [*_OWN.get(architecture, ()), *_IN_LAYER]:
         yield from tensors.renamed(name, modules)
     for name, modules in _STACKS:
         if f"{modules[0]}.weight" in tensors:
             yield stack(name, *(tensors.info(f"{module}.weight") for module in modules))
+        if f"{modules[0]}.bias" in tensors:
+            yield _side_by_side(f"{name}_bias", *(tensors.take(f"{x}.bias") for x in modules))
 
 
-def _attention(tensors: _Tensors, config: Config) -> Iterator[StoredTensor]:
+def _side_by_side(name: str, *pieces: Piece) -> StoredTensor:
+    """Return a matrix that has the columns of each of these, which are of one shape."""
+    rows = stacked(name, *pieces)
+    if len(rows.shape) != 2 or any(each.info.shape != pieces[0].info.shape for each in pieces):
+        raise misshapen(pieces[-1].info, "a row of biases for each expert")
+    count, size = pieces[0].info.shape
+    shape = count, len(pieces) * size
+    return computed(name, shape, lambda x: x.view(-1, count, size).transpose(0, 1), rows)
+
+
+def _shared_expert(tensors: Tensors, config: Config) -> Iterator[StoredTensor]:
+    """Qwen3.5's is a stack of one, with a router of its own."""
+    size = config["hidden_size"]
+    router = stacked("", tensors.vector("ffn_gate_inp_shexp.weight", size))
+    yield computed("shared_router", (1, size), lambda x: x, router)
+    for name, parts in ("shared_gate_up", ["gate", "up"]), ("shared_down", ["down"]):
+        matrix = stacked(name, *(tensors.take(f"ffn_{part}_shexp.weight") for part in parts))
+        yield replace(matrix, shape=(1, *matrix.shape))
+
+
+def _attention(tensors: Tensors, config: Config) -> Iterator[StoredTensor]:
     architecture, heads = tensors.file.architecture, config["num_attention_heads"]
     kv_heads = config.get("num_key_value_heads") or heads
     size = config.get("head_dim", config["hidden_size"] // heads)
-    has_gate = architecture == "qwen35"
+    has_gate = architecture in ("qwen35", "qwen35moe")
     sizes = {"attn_q": (1 + has_gate) * heads * size, "attn_k": kv_heads * size}
-    for suffix, ours in _SUFFIXES.items():
+    for suffix, ours in SUFFIXES.items():
         if ours and "attn_q.bias" not in tensors and "attn_qkv.bias" not in tensors:
             continue
         query, key, value = tensors.split("attn_qkv", sizes | {"attn_v": kv_heads * size}, suffix)
@@ -194,17 +202,17 @@ def _attention(tensors: _Tensors, config: Config) -> Iterator[StoredTensor]:
         yield stacked(f"qkv{ours}", *pieces)
 
 
-def _latent_attention(tensors: _Tensors) -> Iterator[StoredTensor]:
+def _latent_attention(tensors: Tensors) -> Iterator[StoredTensor]:
     if "attn_k_b.weight" in tensors and "attn_kv_b.weight" in tensors:
         tensors.info("attn_kv_b.weight")  # Some files have both forms.
     for module, source in _LATENT_SOURCES.items():
-        for suffix in _SUFFIXES:
+        for suffix in SUFFIXES:
             if module + suffix in tensors:
                 tensor = stacked(f"self_attn.{source}{suffix}", tensors.take(module + suffix))
                 yield replace(tensor, is_weight=False)
 
 
-def _delta_net(tensors: _Tensors, config: Config) -> Iterator[StoredTensor]:
+def _delta_net(tensors: Tensors, config: Config) -> Iterator[StoredTensor]:
     heads, groups = config["linear_num_value_heads"], config["linear_num_key_heads"]
     size, keys = config["linear_value_head_dim"], 2 * groups * config["linear_key_head_dim"]
     values = heads * size
@@ -219,27 +227,30 @@ def _delta_net(tensors: _Tensors, config: Config) -> Iterator[StoredTensor]:
     strength, interval = tensors.split("ssm_beta_alpha", {"ssm_beta": heads, "ssm_alpha": heads})
     per_head = interval.swapped(by_head), strength.swapped(by_head)
     yield stacked("recurrent_input", gate.swapped(by_value), *regrouped(raw), *per_head)
-    yield _taps(tensors, *regrouped(tensors.take("ssm_conv1d.weight")))
+    yield _taps(tensors, "ssm_conv1d", *regrouped(tensors.take("ssm_conv1d.weight")))
     yield _rates(*(tensors.vector(x, heads).swapped(by_head) for x in ("ssm_a", "ssm_dt.bias")))
     yield stacked("recurrent_norm", tensors.vector("ssm_norm.weight", size))
-    yield with_columns(stacked("recurrent_output", tensors.take("ssm_out.weight")), by_value)
+    output = tensors.take("ssm_out.weight")
+    if output.info.shape[1:] != (values,):
+        raise misshapen(output.info, f"rows of {values}")
+    yield with_columns(stacked("recurrent_output", output), by_value.order, values)
 
 
-def _mamba(tensors: _Tensors, config: Config) -> Iterator[StoredTensor]:
+def _mamba(tensors: Tensors, config: Config) -> Iterator[StoredTensor]:
     heads, inner = config["mamba_n_heads"], config["mamba_expand"] * config["hidden_size"]
-    yield _taps(tensors, tensors.take("ssm_conv1d.weight"))
+    yield _taps(tensors, "ssm_conv1d", tensors.take("ssm_conv1d.weight"))
     yield _rates(*(tensors.vector(name, heads) for name in ("ssm_a", "ssm_dt.bias", "ssm_d")))
     yield stacked("recurrent_norm", tensors.vector("ssm_norm.weight", inner))
 
 
-def _taps(tensors: _Tensors, *pieces: Piece) -> StoredTensor:
+def _taps(tensors: Tensors, module: str, *pieces: Piece) -> StoredTensor:
     """Return the convolution as a row for each token, and then its bias."""
     parts = [stacked("", *pieces)]
     size, width = parts[0].shape[0], parts[0].shape[-1]
     if len(parts[0].shape) != 2:
         raise misshapen(pieces[0].info, "a matrix")
-    if "ssm_conv1d.bias" in tensors:
-        parts.append(stacked("", tensors.vector("ssm_conv1d.bias", size)))
+    if f"{module}.bias" in tensors:
+        parts.append(stacked("", tensors.vector(f"{module}.bias", size)))
 
     def as_taps(weights: Tensor, bias: Tensor | float = 0) -> Tensor:
         taps = weights.new_empty(width + 1, size)

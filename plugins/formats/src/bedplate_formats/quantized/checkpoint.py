@@ -6,16 +6,13 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from bedplate.plugin import QuantizedWeight
 from bedplate.plugin.experimental import Checkpoint, StoredTensor
 from bedplate_formats.quantized.config import without_scheme
 from bedplate_formats.quantized.parts import FLOATS, Listing, Parts
 from bedplate_formats.quantized.scheme import Scheme
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 # These say how to round activations and the cache, which we leave to the device.
 _NOT_OF_WEIGHTS = re.compile(
@@ -60,14 +57,18 @@ class QuantizedCheckpoint(Checkpoint):
     def _merge(self, parts: Parts, config: Mapping[str, Any]) -> StoredTensor:
         scheme, shape = self._scheme, self._scheme.shape(parts)
         is_conv1d = config.get("model_type") == "gpt2" and parts.name != "lm_head.weight"
-        is_transposed = scheme.packs_by_input and is_conv1d
-
-        def read() -> Tensor | QuantizedWeight:
-            matrix = scheme.read(parts)
-            return matrix.values().T if is_transposed else QuantizedWeight([matrix])
-
-        shape = shape[::-1] if is_transposed else shape
-        return replace(parts.codes, name=parts.name, shape=shape, read=read, is_decoded=True)
+        # Unquantised, these are stored as [inputs, outputs].
+        is_transposed = (scheme.packs_by_input and is_conv1d) or (
+            config.get("model_type") == "gpt_oss" and len(shape) == 3
+        )
+        return replace(
+            parts.codes,
+            name=parts.name,
+            shape=(*shape[:-2], *shape[-2:][::-1]) if is_transposed else shape,
+            read=lambda: QuantizedWeight([scheme.read(parts)]),
+            is_decoded=True,
+            is_transposed=is_transposed and len(shape) > 1,
+        )
 
 
 def _has_idle_bias(parts: Parts, config: Mapping[str, Any]) -> bool:

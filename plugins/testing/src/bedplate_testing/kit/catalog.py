@@ -83,7 +83,7 @@ _IN_ORDER = (
         "generation",
         "generation:check_generation",
         "Generations match the reference through chunking, prefix hits and preemption",
-        "state that the runner or the cache keeps between steps",
+        "state that the runner or the cache keeps between steps, and Cache.copy_states",
     ),
     Check(
         "warm-up",
@@ -100,8 +100,8 @@ _IN_ORDER = (
     Check(
         "features",
         "features:check_features",
-        "A whole-model runtime computes each feature that it declares",
-        "Manifest.features, and the fields of ModelSpec that the runner reads",
+        "Each feature of a model that the plugins declare is computed",
+        "Manifest.features, and the fields of the specs that the runner and the ops read",
     ),
     Check(
         "sampling",

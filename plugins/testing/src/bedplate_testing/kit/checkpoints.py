@@ -26,6 +26,11 @@ DELTA = "Qwen3.5"
 MAMBA = "Granite 4 H"
 LATENT = "DeepSeek-V2"
 ENCODER = "BERT"
+CONVOLVED = "LFM2"
+TWO_ROPES = "Gemma 3"
+CAPPED = "Gemma 2"
+SINKS = "gpt-oss"
+SHARING = "Gemma 4"
 
 _LLAMA = {
     "architectures": ["LlamaForCausalLM"],
@@ -96,6 +101,8 @@ MODELS: Mapping[str, Mapping[str, Any]] = {
 # Every expert is chosen, since rounding could turn a near tie. `ops` checks the choosing.
 _EXPERTS = {"num_experts_per_tok": 4, "moe_intermediate_size": 48}
 _ONE_OF_EACH = ["linear_attention", "full_attention"]
+_SLIDING = {**_LLAMA, "sliding_window": 13, "layer_types": ["sliding_attention", "full_attention"]}
+_GEMMA = {**_SLIDING, "tie_word_embeddings": True, "query_pre_attn_scalar": 50}
 _OTHERS: Mapping[str, Mapping[str, Any]] = {
     DELTA: {
         **MODELS[WIDE],
@@ -134,6 +141,38 @@ _OTHERS: Mapping[str, Mapping[str, Any]] = {
         "v_head_dim": 32,
     },
     ENCODER: {**_LLAMA, "architectures": ["BertModel"]},
+    CONVOLVED: {
+        **_LLAMA,
+        "architectures": ["Lfm2ForCausalLM"],
+        "layer_types": ["conv", "full_attention"],
+        "block_auto_adjust_ff_dim": False,
+        "tie_word_embeddings": True,
+    },
+    TWO_ROPES: {**_GEMMA, "architectures": ["Gemma3ForCausalLM"], "rope_local_base_freq": 90},
+    CAPPED: {
+        **_GEMMA,
+        "architectures": ["Gemma2ForCausalLM"],
+        "attn_logit_softcapping": 1.5,
+        "final_logit_softcapping": 3,
+    },
+    SINKS: {
+        **_SLIDING,
+        **_EXPERTS,
+        "architectures": ["GptOssForCausalLM"],
+        "attention_bias": True,
+        "intermediate_size": 48,
+        "num_local_experts": 4,
+        "swiglu_limit": 1.5,
+    },
+    SHARING: {
+        **_GEMMA,
+        "architectures": ["Gemma4ForCausalLM"],
+        "num_hidden_layers": 3,
+        "layer_types": ["full_attention", "sliding_attention", "full_attention"],
+        "global_head_dim": 64,
+        "num_kv_shared_layers": 1,
+        "hidden_size_per_layer_input": 0,
+    },
 }
 _FOR_FEATURES: Mapping[str, Mapping[str, Any]] = {
     "tied-embeddings": {"tie_word_embeddings": True},

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from bedplate import Engine
 from bedplate.plugin import (
     ALL_LAYERS,
+    FEATURES,
     AttentionSpec,
     Capabilities,
     Device,
@@ -19,6 +20,7 @@ from bedplate.plugin import (
     MemoryReading,
     Ops,
     Probe,
+    ShortConvSpec,
     Step,
     WeightSpec,
     hookimpl,
@@ -35,8 +37,8 @@ _NOMINAL_BYTES = 1 << 40
 class _Host(Device):
     """A device plugin that replaces nothing, but for the values of the given weights."""
 
-    manifest = Manifest(contract=1, name="conformance-oracle")
-    capabilities = Capabilities(layers=ALL_LAYERS)
+    manifest = Manifest(contract=1, name="conformance-oracle", features=frozenset(FEATURES))
+    capabilities = Capabilities(layers=(*ALL_LAYERS, ShortConvSpec))
 
     def __init__(self, weights: Mapping[str, Tensor]) -> None:
         self._weights = weights

@@ -9,9 +9,12 @@ _Config = Mapping[str, Any]
 # A tensor's name and shape, and the mean and the spread of its values.
 _Recipe = tuple[str, tuple[int, ...], float, float]
 
+# Gemma 4 leaves the scale of its scores to these.
+_MEAN_OF_HEAD_NORMS = {"Qwen3": 1, "Qwen3_5": 0, "Gemma3": 0, "Gemma4": 0.3}
+
 
 def list_tensors(config: _Config) -> Iterator[_Recipe]:
-    others = {"GPT2LMHeadModel": _gpt2, "BertModel": _bert}
+    others = {"GPT2LMHeadModel": _gpt2, "BertModel": _bert, "Lfm2ForCausalLM": _lfm2}
     return others.get(config["architectures"][0], _decoder)(config)
 
 
@@ -23,7 +26,7 @@ def _linear(name: str, *shape: int, bias: bool = False) -> Iterator[_Recipe]:
 
 def _decoder(config: _Config) -> Iterator[_Recipe]:
     hidden, family = config["hidden_size"], config["architectures"][0].removesuffix("ForCausalLM")
-    centre = 0 if family == "Qwen3_5" else 1
+    centre = 0 if family in ("Qwen3_5", "Gemma2", "Gemma3") else 1
     yield from _linear("model.embed_tokens", config["vocab_size"], hidden)
     if not config.get("tie_word_embeddings"):
         yield from _linear("lm_head", config["vocab_size"], hidden)
@@ -35,9 +38,11 @@ def _decoder(config: _Config) -> Iterator[_Recipe]:
             mixer = _latent_attention(config)
         else:
             mixer = _attention(config, family)
-            if family.startswith("Qwen3"):
-                norms |= {f"self_attn.{x}_norm": config["head_dim"] for x in "qk"}
+        if family.startswith("Gemma"):
+            norms |= {f"{side}_feedforward_layernorm": hidden for side in ("pre", "post")}
         own: list[_Recipe] = [(f"{n}.weight", (size,), centre, 0.2) for n, size in norms.items()]
+        if family == "Gemma4":
+            own.append(("layer_scalar", (1,), 0.7, 0.1))
         for name, shape, mean, spread in (*own, *mixer, *_feed_forward(config, family, index)):
             yield f"model.layers.{index}.{name}", shape, mean, spread
     yield "model.norm.weight", (hidden,), centre, 0.2
@@ -52,6 +57,11 @@ def _attention(config: _Config, family: str) -> Iterator[_Recipe]:
             f"self_attn.{name}_proj", size, hidden, bias=has_bias or family == "Qwen2"
         )
     yield from _linear("self_attn.o_proj", hidden, query, bias=has_bias)
+    if family in _MEAN_OF_HEAD_NORMS:
+        for name in "qk":
+            yield f"self_attn.{name}_norm.weight", (head,), _MEAN_OF_HEAD_NORMS[family], 0.2
+    if family == "GptOss":
+        yield "self_attn.sinks", (config["num_attention_heads"],), 2, 1
 
 
 def _latent_attention(config: _Config) -> Iterator[_Recipe]:
@@ -105,6 +115,13 @@ def _feed_forward(config: _Config, family: str, index: int) -> Iterator[_Recipe]
             yield from _linear("block_sparse_moe.input_linear", count, 2 * inner, hidden)
             yield from _linear("block_sparse_moe.output_linear", count, hidden, inner)
         return
+    if family == "GptOss":
+        count = config["num_local_experts"]
+        yield from _linear("mlp.router", count, hidden, bias=True)
+        for name, inputs, outputs in ("gate_up", hidden, 2 * inner), ("down", inner, hidden):
+            yield f"mlp.experts.{name}_proj", (count, inputs, outputs), 0, inputs**-0.5
+            yield f"mlp.experts.{name}_proj_bias", (count, outputs), 0, 0.2
+        return
     if family == "DeepseekV2" and index >= config["first_k_dense_replace"]:
         count, inner = config["n_routed_experts"], config["moe_intermediate_size"]
         modules = ["mlp.shared_experts", *(f"mlp.experts.{n}" for n in range(count))]
@@ -114,6 +131,28 @@ def _feed_forward(config: _Config, family: str, index: int) -> Iterator[_Recipe]
         yield from _linear(f"{module}.gate_proj", inner, hidden, bias=bias)
         yield from _linear(f"{module}.up_proj", inner, hidden, bias=bias)
         yield from _linear(f"{module}.down_proj", hidden, inner, bias=bias)
+
+
+def _lfm2(config: _Config) -> Iterator[_Recipe]:
+    hidden, inner = config["hidden_size"], config["intermediate_size"]
+    yield from _linear("model.embed_tokens", config["vocab_size"], hidden)
+    norms = {"model.embedding_norm": hidden}
+    for index, kind in enumerate(config["layer_types"]):
+        layer = f"model.layers.{index}"
+        norms |= {f"{layer}.{name}_norm": hidden for name in ("operator", "ffn")}
+        shapes: dict[str, tuple[int, ...]] = {"feed_forward.w2": (hidden, inner)}
+        shapes |= {f"feed_forward.{name}": (inner, hidden) for name in ("w1", "w3")}
+        if kind == "conv":
+            shapes |= {"conv.in_proj": (3 * hidden, hidden), "conv.conv": (hidden, 1, 3)}
+            shapes["conv.out_proj"] = hidden, hidden
+        else:
+            norms |= {f"{layer}.self_attn.{x}_layernorm": config["head_dim"] for x in "qk"}
+            for name, shape, _, _ in _attention(config, "Lfm2"):
+                shapes[name.removesuffix(".weight").replace("o_proj", "out_proj")] = shape
+        for name, shape in shapes.items():
+            yield from _linear(f"{layer}.{name}", *shape)
+    for name, size in norms.items():
+        yield f"{name}.weight", (size,), 1, 0.2
 
 
 def _bert(config: _Config) -> Iterator[_Recipe]:

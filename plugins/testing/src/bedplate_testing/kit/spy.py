@@ -29,6 +29,9 @@ from bedplate.plugin import (
 if TYPE_CHECKING:
     from torch import Tensor
 
+OF_THE_SCHEDULER = ("cache-groups", "state-snapshots")
+"""The features that steps get right only if the scheduler makes them."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Parts:
@@ -79,8 +82,6 @@ class Observer(Runner):
 
 
 class Spy:
-    manifest = Manifest(contract=1, name="conformance-kit", features=frozenset(FEATURES))
-
     parts: Parts
     observer: Observer
     weights_bytes: int
@@ -94,8 +95,15 @@ class Spy:
         self,
         size_cache: Callable[[Config, CacheCost], int] | None,
         around_warm_up: Callable[[Parts], AbstractContextManager[object]] = nullcontext,
+        *,
+        only_schedules: bool = False,
     ) -> None:
-        """`size_cache` returns the most bytes for the cache. None leaves that to the device."""
+        """`size_cache` returns the most bytes for the cache. None leaves that to the device.
+
+        With `only_schedules`, no check will write steps of its own.
+        """
+        features = FEATURES.keys() - (() if only_schedules else OF_THE_SCHEDULER)
+        self.manifest = Manifest(contract=1, name="conformance-kit", features=features)
         self._size_cache = size_cache
         self._around_warm_up = around_warm_up
 

@@ -7,12 +7,18 @@ from random import Random
 from typing import Any
 
 from bedplate import SamplingParams
-from bedplate_testing.kit.checkpoints import BY_FEATURE
+from bedplate_testing.kit.checkpoints import BY_FEATURE, CAPPED, SHARING, SINKS, TWO_ROPES
 from bedplate_testing.kit.lab import Lab
 from bedplate_testing.kit.playback import require_reference_logits
 from bedplate_testing.kit.script import random_tokens
 from bedplate_testing.kit.verdict import CheckError, expecting
 
+_NEEDS = {
+    TWO_ROPES: set(),
+    CAPPED: {"soft-capping"},
+    SINKS: {"attention-sinks", "clamped-experts"},
+    SHARING: {"shared-kv", "learned-scales"},
+}
 _WAYS: tuple[dict[str, Any], ...] = (
     {"temperature": 0},
     {"temperature": 1},
@@ -26,7 +32,7 @@ _WAYS: tuple[dict[str, Any], ...] = (
 
 def check_features(lab: Lab) -> None:
     if "ops" in lab.features:
-        lab.notes.append("Not tried: models compute through the ops, which other checks cover")
+        _check_later_ops(lab)
         return
     declared = [feature for feature in BY_FEATURE if feature in lab.features]
     for feature in declared:
@@ -34,6 +40,18 @@ def check_features(lab: Lab) -> None:
             rig = lab.start(BY_FEATURE[feature], dtype=lab.finest_dtype, warm_up=False)
         require_reference_logits(lab, rig, BY_FEATURE[feature])
     lab.notes.append(", ".join(declared) or "Not tried: no feature of a model is declared")
+
+
+def _check_later_ops(lab: Lab) -> None:
+    """A device may refuse these models, as it does if it lacks one of their features."""
+    tried = []
+    for model, needs in _NEEDS.items():
+        if needs <= lab.features and (
+            rig := lab.start_if_supported(model, dtype=lab.finest_dtype, warm_up=False)
+        ):
+            require_reference_logits(lab, rig, model)
+            tried.append(model)
+    lab.notes.append(", ".join(tried) or "Not tried: each of its models is refused")
 
 
 def check_sampling(lab: Lab) -> None:

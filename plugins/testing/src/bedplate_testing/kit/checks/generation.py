@@ -7,16 +7,33 @@ from random import Random
 import torch
 
 from bedplate import Output, SamplingParams
+from bedplate.plugin import CacheCost, Config
+from bedplate_testing.kit.checkpoints import DELTA, WINDOWED
 from bedplate_testing.kit.lab import Lab
 from bedplate_testing.kit.oracle import Oracle
+from bedplate_testing.kit.rig import Rig
 from bedplate_testing.kit.script import random_tokens
+from bedplate_testing.kit.spy import OF_THE_SCHEDULER, Spy
 from bedplate_testing.kit.tolerance import require_close, tolerance_for
 
 _PARAMS = SamplingParams(max_tokens=12, ignore_eos=True, seed=0, logprobs=128)
 
 
 def check_generation(lab: Lab) -> None:
-    rig = lab.warm_rig()
+    _compete(lab, lab.warm_rig())
+    for feature, model in zip(OF_THE_SCHEDULER, (WINDOWED, DELTA), strict=True):
+        if feature in lab.features:
+            spy = Spy(_barely_enough, only_schedules=True)
+            lab.notes.append(f"With {feature!r}, on {model}:")
+            if rig := lab.start_if_supported(model, spy=spy, warm_up=False):
+                _compete(lab, rig)
+
+
+def _barely_enough(config: Config, cost: CacheCost) -> int:
+    return cost.total_bytes(2 * config.blocks_held(config.max_model_len))
+
+
+def _compete(lab: Lab, rig: Rig) -> None:
     config, engine, random = rig.config, rig.engine, Random(1 << 30)
     span, bound = config.max_model_len // 3, tolerance_for(config).logits
     oracle = lab.oracle_of(rig)
@@ -28,6 +45,8 @@ def check_generation(lab: Lab) -> None:
     related = [stem + random_tokens(random, config, count) for count in (1, 9, span)]
     short = [random_tokens(random, config, count) for count in (1, 2, 17)]
     waves = {"competing for blocks": long, "sharing a prefix": related + short}
+    if "state-snapshots" in config.features:
+        waves["that come again"] = related
     for kind, prompts in waves.items():
         for output in engine.generate(prompts, _PARAMS):
             expected = (

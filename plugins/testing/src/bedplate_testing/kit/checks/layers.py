@@ -7,7 +7,7 @@ from random import Random
 from torch import Tensor
 
 from bedplate.plugin import SequenceShape, Step, format_bytes
-from bedplate_testing.kit.checkpoints import DELTA, ENCODER, LATENT, MAMBA
+from bedplate_testing.kit.checkpoints import CONVOLVED, DELTA, ENCODER, LATENT, MAMBA
 from bedplate_testing.kit.lab import Lab
 from bedplate_testing.kit.playback import require_reference_logits
 from bedplate_testing.kit.rig import Rig
@@ -29,7 +29,7 @@ _ROUNDING_BYTES = 8 << 10
 
 
 def check_state(lab: Lab) -> None:
-    for model in (DELTA, MAMBA):
+    for model in (DELTA, MAMBA, CONVOLVED):
         if rig := _start(lab, model):
             require_reference_logits(lab, rig, model, _ROUNDS)
             require_reference_logits(lab, rig, f"{model}, in slots that were used before,", _ROUNDS)
