@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from bedplate import BedplateError, Engine
 from bedplate_formats.gguf.header import read_header
+from families.test_embeddings import write_recipe
 from formats.gguf_files import convert
 from support.checkpoints import GEMMA4_MOE, LONGROPE, make_checkpoint
 from support.marks import slow
@@ -187,6 +188,16 @@ def test_an_encoder_gives_the_mean_of_transformers_states(root, name, kind, tole
     with Engine(root / f"{name}-{kind}.gguf") as engine:
         [vector] = engine.embed([TOKEN_IDS])
     assert (vector - mean / mean.norm()).norm() < tolerance
+
+
+def test_a_decoder_with_a_pooling_type_embeds(tmp_path):
+    folder = make_checkpoint(tmp_path / "model", "qwen3")
+    write_recipe(folder, {"pooling_mode_lasttoken": True}, "Normalize")
+    convert([folder, "--outtype", "f32", "--outfile", tmp_path / "model.gguf"], are_tiny=True)
+    with Engine(folder) as engine:
+        expected = engine.embed(TOKEN_IDS)
+        engine.load(tmp_path / "model.gguf")
+        torch.testing.assert_close(engine.embed(TOKEN_IDS), expected)
 
 
 @pytest.mark.slow

@@ -38,6 +38,12 @@ def test_floats_and_base64_are_the_engines_vectors(encoder, library, encoding):
     )
 
 
+def test_fewer_dimensions_are_normalised_again(encoder, library):
+    (found,) = encoder.client.embeddings.create(model=NAME, input="Hi", dimensions=64).data
+    start = library.embed("Hi")[0, :64]
+    assert found.embedding == pytest.approx((start / start.norm()).tolist(), abs=1e-6)
+
+
 def test_truncation_must_be_asked_for(encoder):
     error = refusal(encoder.post(ROUTE, input="a " * 300))
     assert (error["code"], error["param"]) == ("context_length_exceeded", "input")
@@ -59,7 +65,8 @@ def test_truncation_keeps_the_start_and_the_special_tokens(encoder, library, len
     "mistake",
     [
         *({"input": bad} for bad in ([], [[]], [-1], {}, ["a"] * 2049, None)),
-        {"dimensions": 64},
+        *({"dimensions": bad} for bad in (0, 385)),
+        {"prompt_name": "nobody's"},
         {"encoding_format": "hex"},
         *({"truncate_prompt_tokens": bad} for bad in (0, -2, 2, True)),
         {"truncation_side": "left"},

@@ -161,6 +161,10 @@ _CONFIGS = {
     "deepseek_v3": _DEEPSEEK,
     "bert": _ENCODER,
     "roberta": _ENCODER,
+    "mpnet": _ENCODER | {"pad_token_id": 1, "max_position_embeddings": 302},
+    "modernbert": _ENCODER
+    | {"num_hidden_layers": 3, "local_attention": 20, "max_position_embeddings": 600}
+    | {"cls_token_id": 1, "sep_token_id": 2},
     "xlm-roberta": _ENCODER,
     "arcee": _DECODER,
     "olmo2": _DECODER,
@@ -199,6 +203,7 @@ def make_checkpoint(
     seed=0,
     tokenizer=True,
     max_shard_size=None,
+    kind=None,
     **config_overrides,
 ):
     """Save a model of a few layers, 300 tokens and 256 positions in `folder`, and return that."""
@@ -207,8 +212,9 @@ def make_checkpoint(
     settings = _CONFIGS[family] | copy.deepcopy(config_overrides)
     config = transformers.AutoConfig.for_model(family, **settings)
     with torch.random.fork_rng(devices=[]):
-        kind = transformers.AutoModel if "bert" in family else transformers.AutoModelForCausalLM
-        model = kind.from_config(config)
+        is_encoder = "bert" in family or family == "mpnet"
+        kind = kind or ("AutoModel" if is_encoder else "AutoModelForCausalLM")
+        model = getattr(transformers, kind).from_config(config)
     _randomise(model, torch.Generator().manual_seed(seed))
     sharding = {} if max_shard_size is None else {"max_shard_size": max_shard_size}
     with no_progress_bars():

@@ -47,6 +47,7 @@ PLAIN_NAMES = {
 BY_FEATURE = {
     (Step, "group_tables"): "cache-groups",
     (Step, "state_copies"): "state-snapshots",
+    (Ops, "biased_attention"): "relative-bias",
     (Ops, "soft_cap"): "soft-capping",
     (Ops, "sink_attention"): "attention-sinks",
     (Ops, "shared_attention"): "shared-kv",

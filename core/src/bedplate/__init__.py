@@ -9,7 +9,15 @@ if TYPE_CHECKING:
     from bedplate.checkpoint.fingerprint import ModelChecksum
     from bedplate.engine.async_engine import AsyncEngine, AsyncStream
     from bedplate.engine.engine import Engine, Stream
-    from bedplate.engine.outputs import Completion, Delta, Logprob, Memory, Output, Stats
+    from bedplate.engine.outputs import (
+        Classification,
+        Completion,
+        Delta,
+        Logprob,
+        Memory,
+        Output,
+        Stats,
+    )
     from bedplate.engine.saving import check_save_path
     from bedplate.engine.tracing import prepare_profile_dir
     from bedplate.hooks.selection import PluginStatus, list_plugins
@@ -36,6 +44,7 @@ __all__ = [
     "AsyncStream",
     "BedplateError",
     "ChatPrompt",
+    "Classification",
     "Completion",
     "ContextLengthError",
     "Delta",
@@ -71,7 +80,8 @@ _HOMES = {
     **dict.fromkeys(["AsyncEngine", "AsyncStream"], "engine.async_engine"),
     **dict.fromkeys(["Engine", "Stream"], "engine.engine"),
     **dict.fromkeys(
-        ["Completion", "Delta", "Logprob", "Memory", "Output", "Stats"], "engine.outputs"
+        ["Classification", "Completion", "Delta", "Logprob", "Memory", "Output", "Stats"],
+        "engine.outputs",
     ),
     **dict.fromkeys(["ChatPrompt", "ToolCall", "ToolCallDelta"], "plugin.reply"),
     "ModelChecksum": "checkpoint.fingerprint",

@@ -134,9 +134,10 @@ struct Attend {
   std::span<const Piece> pieces;
   KvLayer cache;
   float scale;
-  Size window;
+  Size window;  // without a cache, it reaches as far ahead
   float soft_cap = 0;            // or 0 for none
   const float* sinks = nullptr;  // one for each query head
+  Rows bias = {};                // for each head, by a key's distance, with the query's own in the middle
 };
 
 struct Convolve {

@@ -125,7 +125,7 @@ NB_MODULE(_native, module) {
       .def("latent_attention", &Program::latent_attention, "out"_a, "query"_a, "rope_query"_a, "latent"_a,
            "rope_key"_a, "layer"_a, "scale"_a)
       .def("encoder_attention", &Program::encoder_attention, "out"_a, "query"_a, "key"_a, "value"_a,
-           "heads"_a, "scale"_a)
+           "heads"_a, "scale"_a, "radius"_a = nb::none(), "bias"_a = nb::none())
       .def("convolve", &Program::convolve, "out"_a, "x"_a, "taps"_a, "activation"_a, "layer"_a)
       .def("recur", &Program::recur, "out"_a, "query"_a, "key"_a, "value"_a, "interval"_a, nb::kw_only(),
            "strength"_a = nb::none(), "rates"_a, "layer"_a)

@@ -246,14 +246,21 @@ void Program::latent_attention(Operand out, Operand query, Operand rope_query, O
   });
 }
 
-void Program::encoder_attention(Operand out, Operand query, Operand key, Operand value, Size heads, float scale) {
+void Program::encoder_attention(Operand out, Operand query, Operand key, Operand value, Size heads, float scale,
+                                std::optional<Size> radius, std::optional<Table> bias) {
   ops_.push_back([=](const Frame& frame) {
     const Size count = frame.sequences().tokens, width = frame.rows(query).width;
+    require(radius.value_or(0) >= 0 && radius.value_or(0) < kNoWindow, "a radius cannot be that");
+    const Rows biases = bias ? rows_of(*bias, heads, bias->shape(1)) : Rows{};
+    for (const Piece& piece : frame.sequences().pieces[0]) {
+      require(!bias || 2 * piece.sequence_len - 1 <= biases.width, "the bias does not reach across a sequence");
+    }
     require(heads >= 1 && width % heads == 0, "the features must be whole heads");
     require(frame.sequences().are_all_fresh, "an encoder needs each sequence whole");
     return Attend{frame.rows(out, count, width), frame.rows(query, count, width), {},
                   frame.rows(key, count, width), frame.rows(value, count, width), frame.sequences().pieces[0],
-                  KvLayer{.heads = heads, .head_size = width / heads}, scale, kNoWindow};
+                  KvLayer{.heads = heads, .head_size = width / heads}, scale, radius ? *radius + 1 : kNoWindow,
+                  0, nullptr, biases};
   });
 }
 

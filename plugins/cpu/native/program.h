@@ -46,7 +46,8 @@ class Program {
                  float scale, std::optional<Size> window, std::optional<float> soft_cap, std::optional<Vector> sinks);
   void latent_attention(Operand out, Operand query, Operand rope_query, Operand latent, Operand rope_key,
                         Size layer, float scale);
-  void encoder_attention(Operand out, Operand query, Operand key, Operand value, Size heads, float scale);
+  void encoder_attention(Operand out, Operand query, Operand key, Operand value, Size heads, float scale,
+                         std::optional<Size> radius, std::optional<Table> bias);
   void convolve(Operand out, Operand x, Table taps, Activation activation, Size layer);
   void recur(Operand out, Operand query, Operand key, Operand value, Operand interval,
              std::optional<Operand> strength, Table rates, Size layer);

@@ -9,10 +9,10 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from bedplate.checkpoint.files import NEEDS_PLUGIN
+from bedplate.checkpoint.files import NEEDS_PLUGIN, POOLING
 from bedplate.checkpoint.headers import FLOAT_DTYPES, have_equal_bytes
 from bedplate.checkpoint.manifest import read_manifest
-from bedplate.modeling.config import read_dtype
+from bedplate.modeling.config import CLASSIFIER_SUFFIX, read_dtype, read_labels
 from bedplate.modeling.fields import Fields
 from bedplate.modeling.weights import STORED_HEAD
 from bedplate.plugin import BedplateError, DType, Model, ModelError, ModelSpec, UnsupportedError
@@ -35,6 +35,8 @@ def _describe(
     checkpoint: Checkpoint, models: Mapping[str, type[Model]]
 ) -> tuple[type[Model], ModelSpec]:
     fields, manifest = Fields(checkpoint.config()), read_manifest(checkpoint.folder)
+    is_pooled, stated = (checkpoint.folder / POOLING).exists(), fields
+    fields = _as_language_model(fields, models, ("Model",) if is_pooled else ())
     architecture = _choose_architecture(fields, models)
     model_class = models[architecture]
     if not manifest:  # A saved config describes the checkpoint that it was copied from.
@@ -46,6 +48,8 @@ def _describe(
         "dtype": manifest.dtype if manifest else read_dtype(fields) or _stored_dtype(checkpoint),
     }
     spec = _read_spec(model_class, {**fields.raw, **settled})
+    if spec.task == "generate" and (is_pooled or fields is not stated):
+        spec = _without_head(model_class, spec, stated)
     if spec.tied_embeddings:
         is_untied = (
             {"embedding", "head"} <= manifest.schemes.keys()
@@ -54,6 +58,27 @@ def _describe(
         )
         spec = replace(spec, tied_embeddings=not is_untied)
     return model_class, spec
+
+
+def _as_language_model(fields: Fields, known: Collection[str], endings: Iterable[str]) -> Fields:
+    """Name the language model that an unknown classifier, or a class of these endings, is from."""
+    named = fields.texts("architectures")
+    if not named or any(name in known for name in named):
+        return fields
+    for ending in (CLASSIFIER_SUFFIX, *endings):
+        if (base := named[0].removesuffix(ending)) != named[0] and f"{base}ForCausalLM" in known:
+            return fields.changed({**fields.raw, "architectures": [f"{base}ForCausalLM"]})
+    return fields
+
+
+def _without_head(model_class: type[Model], spec: ModelSpec, stated: Fields) -> ModelSpec:
+    labels = read_labels(stated)
+    if (headless := model_class.without_head(spec, labels)) is None:
+        raise UnsupportedError(
+            f"This checkpoint is {'a classifier' if labels else 'an embedding model'}, and "
+            f"Bedplate runs {spec.architecture} only to generate. Choose another model."
+        )
+    return replace(headless, architecture=(stated.texts("architectures") or [spec.architecture])[0])
 
 
 def _read_spec(model_class: type[Model], raw: Mapping[str, Any]) -> ModelSpec:

@@ -15,6 +15,7 @@ CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 MODULES = "modules.json"
+POOLING = "1_Pooling/config.json"
 # The files of sentence-transformers' modules, such as 2_Dense. Module 0 is the model itself.
 MODULE_FILE = re.compile(r"[1-9]\d*_\w+/(config\.json|model\.safetensors)", re.ASCII)
 

@@ -26,6 +26,10 @@ def embed(
     truncate: Annotated[
         bool, typer.Option("--truncate", help="Cut a text that is longer than the context.")
     ] = False,
+    prompt_name: Annotated[
+        str | None, typer.Option(help="One of the model's prompts to put first, such as query.")
+    ] = None,
+    dimensions: Annotated[int | None, typer.Option(help="Cut the vectors to this size.")] = None,
     flags: EngineFlags,
 ) -> None:
     """Print a line of JSON for each text, with its embedding."""
@@ -38,9 +42,9 @@ def embed(
         raise RequestError("There is no text on stdin. Put one on each line.")
     with flags.start(model) as engine:
         while some:
-            prompts = [_encode(engine, name, text, truncate) for name, text in some]
-            vectors = engine.embed(prompts).tolist()
-            for (_, text), prompt, vector in zip(some, prompts, vectors, strict=True):
+            prompts = [_encode(engine, name, text, truncate, prompt_name) for name, text in some]
+            vectors = engine.embed(prompts, prompt_name=prompt_name, dimensions=dimensions)
+            for (_, text), prompt, vector in zip(some, prompts, vectors.tolist(), strict=True):
                 write_json({"text": text, "tokens": len(prompt), "embedding": vector})
             some = list(islice(named, _TEXTS_AT_ONCE))
 
@@ -50,9 +54,11 @@ def _from_stdin() -> Iterator[tuple[str, str]]:
     return ((f"Line {number}", line.strip()) for number, line in lines if line.strip())
 
 
-def _encode(engine: Engine, name: str, text: str, truncate: bool) -> list[int]:
+def _encode(
+    engine: Engine, name: str, text: str, truncate: bool, prompt_name: str | None
+) -> list[int]:
     try:
-        return engine.embedding_prompts(text, truncate=truncate)[0]
+        return engine.embedding_prompts(text, truncate=truncate, prompt_name=prompt_name)[0]
     except RequestError as error:
         if error.param == "inputs":
             error.args = (f"{name}: {error}",)

@@ -15,7 +15,7 @@ from bedplate.engine.base import BaseEngine, BaseStream
 from bedplate.engine.embedding import as_matrix
 from bedplate.engine.generation import Generation
 from bedplate.engine.inputs import Params, Prompt
-from bedplate.engine.outputs import Delta, Memory, Output
+from bedplate.engine.outputs import Classification, Delta, Memory, Output
 from bedplate.engine.request import Request, RequestOutput
 from bedplate.plugin import Progress, SamplingParams
 from bedplate.plugin.experimental.chat import ChatKeywords, ChatOptions, Conversation, Tools
@@ -111,17 +111,46 @@ class AsyncEngine(BaseEngine):
         return torch.from_numpy(logits)
 
     async def embed(
-        self, inputs: Prompt | Sequence[Prompt], *, truncate: bool | int = False
+        self,
+        inputs: Prompt | Sequence[Prompt],
+        *,
+        truncate: bool | int = False,
+        prompt_name: str | None = None,
+        dimensions: int | None = None,
     ) -> Tensor:
         """Return a vector for one input or each of a list: float32, `[inputs, size]`."""
-        requests = await asyncio.to_thread(self._ready_inputs.embeddings, inputs, truncate)
+        prepare = self._ready_inputs.embeddings
+        requests = await asyncio.to_thread(prepare, inputs, truncate, prompt_name, dimensions)
         return as_matrix(await self._run(requests))
 
     async def embedding_prompts(
-        self, inputs: Prompt | Sequence[Prompt], *, truncate: bool | int = False
+        self,
+        inputs: Prompt | Sequence[Prompt],
+        *,
+        truncate: bool | int = False,
+        prompt_name: str | None = None,
     ) -> list[list[int]]:
         """Return the token ids that `embed` would run."""
-        return await asyncio.to_thread(self._inputs.embedding_prompts, inputs, truncate)
+        prepare = self._inputs.embedding_prompts
+        return await asyncio.to_thread(prepare, inputs, truncate, prompt_name)
+
+    async def classify(
+        self,
+        inputs: Prompt | Sequence[Prompt],
+        *,
+        query: str | None = None,
+        truncate: bool | int = False,
+    ) -> list[Classification]:
+        """Classify one input or each of a list. With `query`, each text follows it in a pair."""
+        prepare = self._ready_inputs.classifications
+        return await self._run(await asyncio.to_thread(prepare, inputs, query, truncate))
+
+    async def score(
+        self, query: str, texts: str | Sequence[str], *, truncate: bool | int = False
+    ) -> list[float]:
+        """Return a reranker's score of each text for the query. Higher is more relevant."""
+        requests = await asyncio.to_thread(self._ready_inputs.scorings, query, texts, truncate)
+        return [result.score for result in await self._run(requests)]
 
     async def tokenize(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """Return the ids that `generate` would make of `text`."""

@@ -53,7 +53,7 @@ class BaseEngine:
 
     @property
     def tasks(self) -> frozenset[Task]:
-        """What the model can do: "generate", or "embed". Other requests are refused."""
+        """What the model can do: "generate", "embed", "classify" or "score"."""
         return self._inputs.tasks
 
     @property

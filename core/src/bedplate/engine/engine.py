@@ -13,7 +13,7 @@ from bedplate.engine.base import BaseEngine, BaseStream
 from bedplate.engine.embedding import as_matrix
 from bedplate.engine.generation import Generation
 from bedplate.engine.inputs import Params, Prompt
-from bedplate.engine.outputs import Delta, Memory, Output
+from bedplate.engine.outputs import Classification, Delta, Memory, Output
 from bedplate.engine.request import Request, RequestOutput
 from bedplate.plugin import Progress, SamplingParams
 from bedplate.plugin.experimental.chat import ChatKeywords, ChatOptions, Conversation, Tools
@@ -81,19 +81,49 @@ class Engine(BaseEngine):
 
         return torch.from_numpy(self._run([self._ready_inputs.logits(prompt, cache_salt)])[0])
 
-    def embed(self, inputs: Prompt | Sequence[Prompt], *, truncate: bool | int = False) -> Tensor:
+    def embed(
+        self,
+        inputs: Prompt | Sequence[Prompt],
+        *,
+        truncate: bool | int = False,
+        prompt_name: str | None = None,
+        dimensions: int | None = None,
+    ) -> Tensor:
         """Return a vector for one input or each of a list: float32, `[inputs, size]`, on the host.
 
         An input that is longer than the context is refused, unless `truncate` is set: True cuts
         it to the context, and a number cuts every input to that many tokens at most.
+        `prompt_name` chooses one of the model's prompts, and `dimensions` cuts the vectors.
         """
-        return as_matrix(self._run(self._ready_inputs.embeddings(inputs, truncate)))
+        requests = self._ready_inputs.embeddings(inputs, truncate, prompt_name, dimensions)
+        return as_matrix(self._run(requests))
 
     def embedding_prompts(
-        self, inputs: Prompt | Sequence[Prompt], *, truncate: bool | int = False
+        self,
+        inputs: Prompt | Sequence[Prompt],
+        *,
+        truncate: bool | int = False,
+        prompt_name: str | None = None,
     ) -> list[list[int]]:
         """Return the token ids that `embed` would run."""
-        return self._inputs.embedding_prompts(inputs, truncate)
+        return self._inputs.embedding_prompts(inputs, truncate, prompt_name)
+
+    def classify(
+        self,
+        inputs: Prompt | Sequence[Prompt],
+        *,
+        query: str | None = None,
+        truncate: bool | int = False,
+    ) -> list[Classification]:
+        """Classify one input or each of a list. With `query`, each text follows it in a pair."""
+        return self._run(self._ready_inputs.classifications(inputs, query, truncate))
+
+    def score(
+        self, query: str, texts: str | Sequence[str], *, truncate: bool | int = False
+    ) -> list[float]:
+        """Return a reranker's score of each text for the query. Higher is more relevant."""
+        results = self._run(self._ready_inputs.scorings(query, texts, truncate))
+        return [result.score for result in results]
 
     def tokenize(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """Return the ids that `generate` would make of `text`."""

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from random import Random
@@ -12,20 +11,20 @@ from typing import Any, TypeAlias, TypeVar
 from bedplate.checkpoint.files import list_text_files
 from bedplate.checkpoint.fingerprint import Fingerprint
 from bedplate.engine import validation
-from bedplate.engine.embedding import EmbeddingRequest
+from bedplate.engine.embedding import ClassificationRequest, EmbeddingRequest
 from bedplate.engine.generation import CompletionSequence, Generation
 from bedplate.engine.generation_config import (
     read_end_token_ids,
     read_sampling_defaults,
     with_defaults,
 )
+from bedplate.engine.pooled_inputs import PooledInputs
 from bedplate.engine.request import LogitsRequest, Request
 from bedplate.engine.sampler import Sampler, penalised_in_prompt
 from bedplate.engine.stops import TokenRules, TokenRulesCache
 from bedplate.engine.tokenizer import Detokenizer, Tokenizer, Vocabulary
 from bedplate.hooks.manager import Hooks
 from bedplate.plugin import (
-    ContextLengthError,
     LogitsProcessor,
     ModelError,
     RequestError,
@@ -46,10 +45,11 @@ Params: TypeAlias = SamplingParams | Sequence[SamplingParams | None] | None
 
 _Request = TypeVar("_Request", bound=Request)
 
-_KINDS_OF_PROMPT = "a string or a list of token ids; several go in a list"
 _EXAMPLES = {
     "generate": "a language model such as HuggingFaceTB/SmolLM2-135M-Instruct",
     "embed": "an encoder such as sentence-transformers/all-MiniLM-L6-v2",
+    "classify": "a model whose class ends in ForSequenceClassification",
+    "score": "a reranker such as cross-encoder/ms-marco-MiniLM-L6-v2",
 }
 
 
@@ -75,7 +75,9 @@ class InputProcessor:
             self._chat = hooks.chat(config, folder, loaded, hooks.reply_formats())
             if config.settings.chat_template and not self._chat:
                 raise SettingsError(hooks.explain_absence("builtin-chat", "A chat template"))
-        self._num_unpooled = self._count_unpooled()
+        pooling = worker_config.pooling
+        if pooling and pooling.prefix and not pooling.pools_prefix and not loaded:
+            raise ModelError(self._explain_no_tokenizer())
         ends = read_end_token_ids(folder, self._tokenizer, self._vocab_size)
         self._rules = TokenRulesCache(ends, self._vocab_size)
         self._sampling_defaults = read_sampling_defaults(folder) if "generate" in self.tasks else {}
@@ -92,7 +94,10 @@ class InputProcessor:
 
     @property
     def tasks(self) -> frozenset[Task]:
-        return frozenset({self.worker_config.config.model.task})
+        model = self.worker_config.config.model
+        if not model.labels:
+            return frozenset({model.task})
+        return frozenset({"classify", "score"} if len(model.labels) == 1 else {"classify"})
 
     @property
     def has_chat_template(self) -> bool:
@@ -149,35 +154,38 @@ class InputProcessor:
         return self._as_one_call([request])[0]
 
     def embedding_prompts(
-        self, inputs: Prompt | Sequence[Prompt], truncate: bool | int
+        self, inputs: Prompt | Sequence[Prompt], truncate: bool | int, prompt_name: str | None
     ) -> list[list[int]]:
-        self._need_task("embed")
-        truncate = validation.check_truncate(truncate)
-        if isinstance(inputs, list | tuple) and not inputs:
-            raise RequestError("There are no inputs. Give at least one.", "inputs")
-        given, prompts = validation.split_prompts(inputs), []
-        for index, each in enumerate(given):
-            with _naming("Input", index, len(given)):
-                prompts.append(self._encode_input(each, truncate))
-        return prompts
+        return self._pooled("embed").prompts(inputs, truncate, prompt_name)
 
     def embeddings(
-        self, inputs: Prompt | Sequence[Prompt], truncate: bool | int
+        self,
+        inputs: Prompt | Sequence[Prompt],
+        truncate: bool | int,
+        prompt_name: str | None,
+        dimensions: int | None,
     ) -> list[EmbeddingRequest]:
-        prompts = self.embedding_prompts(inputs, truncate)
-        size, pooling = self.worker_config.config.model.hidden_size, self.worker_config.pooling
-        assert pooling
-        requests = [EmbeddingRequest(each, size, pooling, self._num_unpooled) for each in prompts]
+        requests = self._pooled("embed").embeddings(inputs, truncate, prompt_name, dimensions)
         return self._as_one_call(requests)
 
-    def _count_unpooled(self) -> int:
-        """Return how many tokens at the start of each input pooling leaves out."""
-        pooling = self.worker_config.pooling
-        if pooling is None or pooling.pools_prefix:
-            return 0
-        if self._tokenizer is None:
-            raise ModelError(self._explain_no_tokenizer())
-        return self._tokenizer.count_prefix(pooling.prefix, lowercases=pooling.lowercases)
+    def classifications(
+        self, inputs: Prompt | Sequence[Prompt], query: str | None, truncate: bool | int
+    ) -> list[ClassificationRequest]:
+        return self._as_one_call(self._pooled("classify").classifications(inputs, query, truncate))
+
+    def scorings(
+        self, query: str, texts: str | Sequence[str], truncate: bool | int
+    ) -> list[ClassificationRequest]:
+        self._need_task("score")
+        if query is None:
+            raise RequestError("query is None. Pass a string.", "query")
+        return self.classifications(texts, query, truncate)
+
+    def _pooled(self, task: Task) -> PooledInputs:
+        self._need_task(task)
+        model, pooling = self.worker_config.config.model, self.worker_config.pooling
+        assert pooling
+        return PooledInputs(model, pooling, self._max_model_len, self._need_tokenizer)
 
     def _as_one_call(self, requests: list[_Request], group: object = None) -> list[_Request]:
         """Mark requests as this model's, and as one caller's for the scheduler's fair shares."""
@@ -188,36 +196,6 @@ class InputProcessor:
                 sequence.group = group
         return requests
 
-    def _encode_input(self, given: Prompt, truncate: bool | int) -> list[int]:
-        pooling = self.worker_config.pooling
-        assert pooling
-        context = self._max_model_len
-        limit = context if isinstance(truncate, bool) else min(truncate, context)
-        token_ids: Sequence[Any]
-        if isinstance(given, str):
-            tokenizer = self._need_tokenizer("inputs")
-            num_special = tokenizer.backend.num_special_tokens_to_add(False)
-            if truncate and limit <= num_special:
-                remedy = "Raise max_model_len" if context <= num_special else "Truncate"
-                raise RequestError(
-                    f"A text cut to {limit} tokens would hold only special tokens. {remedy} to "
-                    f"{num_special + 1} or more.",
-                    "truncate",
-                )
-            token_ids, is_cut = tokenizer.encode_truncated(
-                pooling.prefix + given, limit, lowercases=pooling.lowercases
-            )
-        else:
-            token_ids = validation.as_list(given, "inputs", _KINDS_OF_PROMPT)
-            is_cut = len(token_ids) > limit
-        if is_cut and not truncate:
-            raise ContextLengthError(
-                f"The input is too long for the context of {limit} tokens. Shorten it, or have it "
-                'truncated: truncate=True, --truncate, or over HTTP "truncate_prompt_tokens": -1.',
-                "inputs",
-            )
-        return self._check_prompt(token_ids[:limit], "inputs")
-
     def _each(
         self, inputs: list[Any], params: Params, encode: Callable[[Any], list[int]], noun: str
     ) -> list[Generation]:
@@ -226,7 +204,7 @@ class InputProcessor:
         resolved: dict[int, tuple[SamplingParams, TokenRules]] = {}
         given = validation.split_params(params, len(inputs))  # kept, so that no id is reused
         for index, each in enumerate(given):
-            with _naming(noun, index, len(inputs)):
+            with validation.naming(noun, index, len(inputs)):
                 prompt = encode(inputs[index])
                 if id(each) not in resolved:
                     resolved[id(each)] = self._resolve(each)
@@ -235,7 +213,7 @@ class InputProcessor:
 
     def _encode(self, prompt: Prompt) -> list[int]:
         if not isinstance(prompt, str):
-            values = validation.as_list(prompt, "prompt", _KINDS_OF_PROMPT)
+            values = validation.as_list(prompt, "prompt", validation.KINDS_OF_PROMPT)
             token_ids = self._check_prompt(values, "prompt")
             if isinstance(prompt, ChatPrompt):
                 return ChatPrompt(token_ids, prompt.reply, may_reason=prompt.may_reason)
@@ -303,8 +281,8 @@ class InputProcessor:
         if task not in self.tasks:
             model = self.worker_config.config.model
             raise RequestError(
-                f"This model, a {model.architecture}, cannot {task}: it can only {model.task}. "
-                f"Use it for that, or load {_EXAMPLES[task]}.",
+                f"This model, a {model.architecture}, cannot {task}: it can only "
+                f"{' or '.join(sorted(self.tasks))}. Use it for that, or load {_EXAMPLES[task]}.",
                 "model",
             )
 
@@ -360,14 +338,3 @@ def _split_conversations(messages: Any) -> list[Any]:
     """Return one conversation, or a list of them, as a list."""
     is_list = isinstance(messages, list | tuple) and messages
     return list(messages) if is_list and isinstance(messages[0], list | tuple) else [messages]
-
-
-@contextmanager
-def _naming(noun: str, index: int, count: int) -> Iterator[None]:
-    """Put an input's index before the message of its error, if there are several inputs."""
-    try:
-        yield
-    except RequestError as error:
-        if count > 1:
-            error.args = (f"{noun} at index {index}: {error}",)
-        raise

@@ -13,6 +13,20 @@ FinishReason = Literal["stop", "length"]
 
 
 @dataclass(frozen=True, kw_only=True)
+class Classification:
+    """What a classifier or a reranker makes of one input."""
+
+    label: str
+    """The likeliest."""
+    probabilities: dict[str, float]
+    """Each label's, in the model's order."""
+    logits: list[float]
+    score: float
+    """The likeliest label's probability or, if the model is published so, its logit."""
+    num_tokens: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class Logprob:
     """The log probabilities at one position, before any penalty, temperature or truncation."""
 

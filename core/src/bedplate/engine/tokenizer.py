@@ -47,19 +47,44 @@ class Tokenizer:
         The text's own tokens are cut, on the checkpoint's side, so that the special ones stay.
         """
         backend = self._lowercasing if lowercases else self.backend
+        encoding, is_cut = self._read(backend, text, most_tokens)
         room = most_tokens - backend.num_special_tokens_to_add(False)
+        is_cut |= self._cut(encoding, room)
+        return backend.post_process(encoding).ids[:most_tokens], is_cut
+
+    def encode_pair(
+        self, first: str, second: str, most_tokens: int
+    ) -> tuple[tokenizers.Encoding, bool]:
+        """As `encode_truncated`, for two texts. The longer is cut first, then both evenly."""
+        read = (self._read(self.backend, text, most_tokens) for text in (first, second))
+        pair, were_cut = zip(*read, strict=True)
+        room = most_tokens - self.backend.num_special_tokens_to_add(True)
+        shorter, longer = sorted(pair, key=len)
+        is_cut = any(were_cut) or len(shorter) + len(longer) > room
+        if is_cut:
+            self._cut(shorter, room // 2)
+            self._cut(longer, room - len(shorter))
+        return self.backend.post_process(*pair), is_cut
+
+    def _read(
+        self, backend: tokenizers.Tokenizer, text: str, most_tokens: int
+    ) -> tuple[tokenizers.Encoding, bool]:
+        """Encode enough of the side that truncation keeps. Say whether that was less than all."""
         for size in sizes_to_read(len(text), most_tokens):
             part = text[len(text) - size :] if self.loaded.truncates_left else text[:size]
             check_unicode(part, "inputs")
             (encoding,) = backend.encode_batch_fast([part], add_special_tokens=False)
             if len(encoding) > most_tokens + CUT_MARGIN:
                 break
-        is_cut = len(part) < len(text) or len(encoding) > room
-        side = "left" if self.loaded.truncates_left else "right"
+        return encoding, len(part) < len(text)
+
+    def _cut(self, encoding: tokenizers.Encoding, length: int) -> bool:
+        """Truncate in place, and return whether that removed anything."""
+        is_long, side = len(encoding) > length, "left" if self.loaded.truncates_left else "right"
         # Truncation keeps the rest as pieces of the same length, so first make those few.
-        encoding.truncate(max(room, CUT_MARGIN), direction=side)
-        encoding.truncate(max(room, 0), direction=side)
-        return backend.post_process(encoding).ids[:most_tokens], is_cut
+        encoding.truncate(max(length, CUT_MARGIN), direction=side)
+        encoding.truncate(max(length, 0), direction=side)
+        return is_long
 
     def count_prefix(self, prefix: str, *, lowercases: bool) -> int:
         """Return how many tokens `prefix` takes at a text's start, with special ones before it."""

@@ -4,11 +4,25 @@ from __future__ import annotations
 
 import os
 import reprlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from bedplate.plugin import ContextLengthError, RequestError, SamplingParams
+
+KINDS_OF_PROMPT = "a string or a list of token ids; several go in a list"
+
+
+@contextmanager
+def naming(noun: str, index: int, count: int) -> Iterator[None]:
+    """Put an input's index before the message of its error, if there are several inputs."""
+    try:
+        yield
+    except RequestError as error:
+        if count > 1:
+            error.args = (f"{noun} at index {index}: {error}",)
+        raise
 
 
 def split_prompts(prompts: Any) -> list[Any]:

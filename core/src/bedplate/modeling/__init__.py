@@ -9,6 +9,7 @@ from bedplate.modeling.config import (
     read_architecture,
     read_decoder_spec,
     read_dtype,
+    read_labels,
     refuse_unimplemented,
 )
 from bedplate.modeling.decoder import Decoder, DecoderLayer
@@ -23,7 +24,7 @@ from bedplate.modeling.layers import (
     Linear,
     RmsNorm,
 )
-from bedplate.modeling.rope import read_rope
+from bedplate.modeling.rope import read_rope, rotary_table_specs
 from bedplate.modeling.weights import WeightList
 
 __all__ = [
@@ -46,6 +47,8 @@ __all__ = [
     "read_dtype",
     "read_json",
     "read_json_value",
+    "read_labels",
     "read_rope",
     "refuse_unimplemented",
+    "rotary_table_specs",
 ]

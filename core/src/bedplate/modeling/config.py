@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+from collections import Counter
+
 from bedplate.modeling.fields import Fields
 from bedplate.modeling.rope import read_rope
 from bedplate.plugin import Activation, AttentionSpec, DType, ModelSpec
 
 MAX_LAYERS = 4096
 """A bound on the number of layers, so that a wrong config cannot exhaust memory."""
+
+CLASSIFIER_SUFFIX = "ForSequenceClassification"
+_MOST_LABELS = 1 << 20
 
 _FULL, _SLIDING = "full_attention", "sliding_attention"
 
@@ -64,6 +69,17 @@ def read_dtype(fields: Fields) -> DType | None:
     if name != "auto" and name not in _DTYPES:
         raise fields.unsupported(key, "Choose a checkpoint in bfloat16, float16 or float32.")
     return _DTYPES.get(name)
+
+
+def read_labels(fields: Fields) -> tuple[str, ...]:
+    """Return a classifier's labels, if its architecture is one."""
+    if not read_architecture(fields, "").endswith(CLASSIFIER_SUFFIX):
+        return ()
+    names = fields.section("id2label")
+    count = len(names.raw) or fields.count("num_labels", 2, most=_MOST_LABELS)
+    labels = [names.text(str(number), f"LABEL_{number}") for number in range(count)]
+    repeats = Counter(labels)  # Each must name its own probability.
+    return tuple(f"{name} ({n})" if repeats[name] > 1 else name for n, name in enumerate(labels))
 
 
 def read_activation(fields: Fields, key: str, default: str) -> Activation:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from bedplate.modeling.layers import LayerContext, RmsNorm, rms_norm
-from bedplate.modeling.rope import rotary_table_spec, rotary_tables
+from bedplate.modeling.rope import rotary_table_specs
 from bedplate.modeling.weights import STORED_HEAD, WeightList
 from bedplate.plugin import Batch, Config, Layer, Model, ModelSpec, Ops, WeightSpec
 
@@ -71,17 +72,29 @@ class Decoder(Model):
     def weight_specs(cls, config: Config) -> Sequence[WeightSpec]:
         model, outer, inner = config.model, WeightList(), WeightList()
         outer.vocabulary(model, _STORED_EMBEDDING)
-        ropes = rotary_tables(model).items()
-        tables = [rotary_table_spec(name, rope, config.max_model_len) for name, rope in ropes]
         for index in range(len(model.layers)):
             cls.list_layer_weights(inner.layer(index, f"model.layers.{index}."), model, index)
         inner.norm("final_norm", "model.norm", model.hidden_size)
-        return [*outer.specs, *tables, *inner.specs]
+        if model.labels:
+            outputs = {"score": len(model.labels)}
+            inner.linear("classifier", outputs, model.hidden_size, sharding="replicated")
+        return [*outer.specs, *rotary_table_specs(config), *inner.specs]
+
+    @classmethod
+    def without_head(cls, spec: ModelSpec, labels: tuple[str, ...]) -> ModelSpec:
+        of_head: dict[str, Any] = {"tied_embeddings": False, "logits_soft_cap": None}
+        return replace(
+            spec, task="embed", labels=labels, logits_scale=1, is_standard=False, **of_head
+        )
 
     @classmethod
     def source_name(cls, stored_name: str, spec: ModelSpec) -> str | None:
         if stored_name.endswith(".rotary_emb.inv_freq"):
             return None
+        if stored_name == STORED_HEAD and spec.task == "embed":
+            return None
+        if stored_name == "score.weight" and spec.labels:
+            return stored_name
         if stored_name == STORED_HEAD and spec.tied_embeddings:
             return _STORED_EMBEDDING
         if stored_name.startswith(("embed_tokens.", "layers.", "norm.")):  # saved without its head
@@ -102,7 +115,10 @@ class Decoder(Model):
         return _scaled(self.ops, normed, model.logits_scale)
 
     def logits(self, normed: Tensor) -> Tensor:
-        logits, bound = super().logits(normed), self.config.model.logits_soft_cap
+        model = self.config.model
+        if model.task == "embed":
+            return self.ops.linear(normed, self.weights["classifier"]) if model.labels else normed
+        logits, bound = super().logits(normed), model.logits_soft_cap
         return logits if bound is None else self.ops.soft_cap(logits, bound)
 
 

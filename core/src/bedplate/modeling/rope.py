@@ -8,7 +8,15 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from bedplate.modeling.fields import LARGEST_COUNT, Fields
-from bedplate.plugin import AttentionSpec, LayerSpec, ModelSpec, RopeSpec, WeightSpec
+from bedplate.plugin import (
+    AttentionSpec,
+    Config,
+    EncoderAttentionSpec,
+    LayerSpec,
+    ModelSpec,
+    RopeSpec,
+    WeightSpec,
+)
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -119,31 +127,40 @@ def _unless_zero(rope: Fields, key: str) -> float | None:
     return None if rope.raw.get(key) in (None, 0) else rope.number(key)
 
 
-def rotary_tables(model: ModelSpec) -> dict[str, RopeSpec]:
+def _rotary_tables(model: ModelSpec) -> dict[str, RopeSpec]:
     """Return each RoPE of the whole model, by the name of its table."""
     tables = {"rotary_table": model.rope} if model.rope else {}
     for layer in model.whole.layers:
-        if isinstance(layer, AttentionSpec) and layer.rope and layer.rope not in tables.values():
-            tables[f"rotary_table_{len(tables) + 1}"] = layer.rope
+        if (rope := _own_rope(layer)) and rope not in tables.values():
+            tables[f"rotary_table_{len(tables) + 1}"] = rope
     return tables
 
 
 def rotary_table_name(model: ModelSpec, layer: LayerSpec) -> str | None:
     """Return the name of the table that a layer rotates by, if it rotates."""
-    if not isinstance(layer, AttentionSpec) or (layer.has_rope and not layer.rope):
-        return "rotary_table"
-    names = (name for name, rope in rotary_tables(model).items() if rope == layer.rope)
-    return next(names) if layer.has_rope else None
+    if isinstance(layer, AttentionSpec) and not layer.has_rope:
+        return None
+    rope = _own_rope(layer) or model.rope
+    names = (name for name, each in _rotary_tables(model).items() if each == rope)
+    return next(names, "rotary_table")
 
 
-def rotary_table_spec(name: str, rope: RopeSpec, num_positions: int) -> WeightSpec:
-    return WeightSpec(
-        name=name,
-        role="rotary_table",
-        shape=(num_positions, rope.size),
-        sharding="replicated",
-        compute=partial(_compute_table, rope, num_positions),
-    )
+def rotary_table_specs(config: Config) -> list[WeightSpec]:
+    """Return the table of the model's RoPE, and one for each other RoPE that its layers have."""
+    return [
+        WeightSpec(
+            name=name,
+            role="rotary_table",
+            shape=(config.max_model_len, rope.size),
+            sharding="replicated",
+            compute=partial(_compute_table, rope, config.max_model_len),
+        )
+        for name, rope in _rotary_tables(config.model).items()
+    ]
+
+
+def _own_rope(layer: LayerSpec) -> RopeSpec | None:
+    return layer.rope if isinstance(layer, AttentionSpec | EncoderAttentionSpec) else None
 
 
 def _compute_table(rope: RopeSpec, num_positions: int) -> Tensor:

@@ -191,6 +191,6 @@ def _is_in_stage(spec: WeightSpec, config: Config, is_tied: bool) -> bool:
     is_first, is_last = config.placement.pipeline_rank == 0, not config.model.feeds_stage
     if spec.name == "head":
         return is_last or (is_first and is_tied)
-    if spec.name.startswith("final_norm"):
+    if spec.name.startswith(("final_norm", "classifier")):
         return is_last
     return is_first or spec.role == "rotary_table"

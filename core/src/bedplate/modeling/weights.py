@@ -128,10 +128,12 @@ class WeightList:
             self.tensor(f"{name}_bias", "bias", f"{module}.bias", (size,), sharding="replicated")
 
     def vocabulary(self, model: ModelSpec, stored_embedding: str) -> None:
-        """Add the embedding and the head. In a tied model, the head serves as both."""
+        """Add the embedding and the head. A tied head serves as both, and an embedder has none."""
         shape = (model.vocab_size, model.hidden_size)
         if not model.tied_embeddings:
             self.tensor("embedding", "embedding", stored_embedding, shape, sharding="vocabulary")
+        if model.task == "embed":
+            return
         stored_head = stored_embedding if model.tied_embeddings else STORED_HEAD
         self.tensor("head", "head", stored_head, shape, sharding="vocabulary")
 

@@ -153,6 +153,7 @@ class Config:
     def max_rows(self) -> int:
         """The most rows of logits that any step can ask for."""
         tokens = self.settings.max_num_batched_tokens
-        if self.model.feeds_stage or not self.settings.enable_chunked_prefill:
+        wants_all = self.model.feeds_stage or self.model.task == "embed"
+        if wants_all or not self.settings.enable_chunked_prefill:
             return tokens
         return min(tokens, max(self.settings.max_num_seqs, _SCORING_ROWS))

@@ -27,6 +27,8 @@ FEATURES: Mapping[str, str] = {
     "shared-kv": "layers that attend to an earlier layer's keys and values",
     "clamped-experts": "experts with biases and a clamped gate",
     "learned-scales": "a learned factor for each feature",
+    "encoder-window": "an encoder whose tokens see only those near them",
+    "relative-bias": "a bias on an encoder's scores, by the distance between two tokens",
     "cache-groups": "a block table for each group of layers, so that windows free their blocks",
     "state-snapshots": "copies of recurrent state, for prefix caching",
 }

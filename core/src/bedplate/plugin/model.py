@@ -85,6 +85,14 @@ class Model(ABC):
         return stored_name
 
     @classmethod
+    def without_head(cls, spec: ModelSpec, labels: tuple[str, ...]) -> ModelSpec | None:
+        """Return a language model's spec as an embedder, or with `labels` as a classifier.
+
+        Return None if this class cannot run as one.
+        """
+        return None
+
+    @classmethod
     def balance_weights(
         cls, read: Callable[[WeightSpec], Tensor], specs: Sequence[WeightSpec], model: ModelSpec
     ) -> Callable[[WeightSpec], Tensor] | None:

@@ -229,6 +229,21 @@ class Ops:
         """Attend over all of each token's own sequence, later tokens included."""
         return self.fallback.encoder_attention(query, key, value, batch, spec)
 
+    def biased_attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        bias: Weight,
+        batch: Batch,
+        spec: EncoderAttentionSpec,
+    ) -> Tensor:
+        """As `encoder_attention`, with `bias[head, reach + key's - query's position]` in a score.
+
+        The parameter `bias` is `[heads, 2 * reach + 1]`, and reaches across any sequence.
+        """
+        return self.fallback.biased_attention(query, key, value, bias, batch, spec)
+
     def causal_conv(
         self,
         x: Tensor,

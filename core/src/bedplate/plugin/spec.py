@@ -15,7 +15,8 @@ from bedplate.plugin.settings import DType
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "sigmoid", "identity"]
 """Only a `ShortConvSpec` layer uses "identity"."""
-Task = Literal["generate", "embed"]
+Task = Literal["generate", "embed", "classify", "score"]
+"""What a caller can ask of a model. A `ModelSpec` has one of the first two."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,6 +102,11 @@ class EncoderAttentionSpec(LayerSpec):
     num_heads: int
     head_size: int
     scale: float
+    radius: int | None = field(default=None, metadata={"feature": "encoder-window"})
+    """How many positions a token sees on either side. None means all."""
+    has_bias: bool = field(default=False, metadata={"feature": "relative-bias"})
+    """Whether the layer uses `Ops.biased_attention`."""
+    rope: RopeSpec | None = field(default=None, hash=False, metadata={"feature": "ops"})
 
     def sharded(self, ranks: int) -> Self:
         return replace(self, num_heads=max(1, self.num_heads // ranks))
@@ -255,6 +261,11 @@ class ModelSpec:
     experts: ExpertsSpec | None = None
     """The mixture of experts, in the layers that have one."""
     task: Task = "generate"
+    """With "embed", the core pools the rows of a whole input into one."""
+    labels: tuple[str, ...] = field(default=(), metadata={"feature": "ops"})
+    """A classifier's. Its task is "embed", and each of its rows has a logit for each label."""
+    num_token_types: int = field(default=1, metadata={"feature": "ops"})
+    """A token of type `n`, as in a pair's second text, has `n * vocab_size` added to its id."""
     details: Mapping[str, Any] = field(default_factory=dict)
     """What the model's own code needs to find its weights in the checkpoint. Not for others."""
     share_of: ModelSpec | None = None
@@ -270,7 +281,9 @@ class ModelSpec:
     @property
     def output_size(self) -> int:
         """The width of a row of logits. Without a head, those are the hidden states."""
-        return self.hidden_size if self.task == "embed" or self.feeds_stage else self.vocab_size
+        if self.task == "generate" and not self.feeds_stage:
+            return self.vocab_size
+        return self.hidden_size if self.feeds_stage else len(self.labels) or self.hidden_size
 
     @property
     def has_blocks(self) -> bool:

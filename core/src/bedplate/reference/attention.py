@@ -42,6 +42,8 @@ class _Scoring(NamedTuple):
     scale: float
     soft_cap: float | None = None
     sinks: Tensor | None = None
+    bias: Tensor | None = None
+    """`[heads, queries, keys]`."""
 
 
 def build_metadata(step: Step, cache: Cache, torch_device: str) -> Metadata:
@@ -110,17 +112,34 @@ def latent_attention(
 
 
 def encoder_attention(
-    query: Tensor, key: Tensor, value: Tensor, batch: Batch, spec: EncoderAttentionSpec
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    batch: Batch,
+    spec: EncoderAttentionSpec,
+    bias: Tensor | None = None,
 ) -> Tensor:
     outputs = []
     for run, (queries, keys, values) in each_run(batch, query, key, value):
         shape = (-1, run.length, spec.num_heads, spec.head_size)
         keys, values = keys.float().reshape(shape), values.float().reshape(shape)
-        hidden = padding_of(run)[:, None]
-        parts = [
-            _attend(part.float(), keys, values, hidden, _Scoring(spec.scale))
-            for part in torch.split(queries.reshape(shape)[:, :, :, None], _MOST_QUERIES, dim=1)
-        ]
+        padding, positions = padding_of(run)[:, None], torch.arange(run.length, device=keys.device)
+        parts = []
+        for start in range(0, run.length, _MOST_QUERIES):
+            own, hidden, scoring = (
+                slice(start, start + _MOST_QUERIES),
+                padding,
+                _Scoring(spec.scale),
+            )
+            if spec.radius is not None:
+                # A row of padding must still see something, or it would be NaN.
+                is_far = (positions - positions[own, None]).abs() > spec.radius
+                hidden = padding | (is_far & ~padding.mT[:, own])
+            if bias is not None:
+                reach, distances = bias.shape[1] // 2, positions - positions[own, None]
+                scoring = _Scoring(spec.scale, bias=bias[:, reach + distances.clamp(-reach, reach)])
+            part = queries.reshape(shape)[:, own, :, None].float()
+            parts.append(_attend(part, keys, values, hidden, scoring))
         outputs.append(torch.cat(parts, dim=1).flatten(0, 1).flatten(1))
     return torch.cat(outputs).to(query.dtype)
 
@@ -163,6 +182,8 @@ def _attend(
 ) -> Tensor:
     """Axes: s sequences, q queries, k keys, g KV heads, h query heads of each, d features."""
     scores = torch.einsum("sqghd,skgd->sghqk", queries, keys) * scoring.scale
+    if scoring.bias is not None:
+        scores = scores + scoring.bias[:, None]
     if scoring.soft_cap is not None:
         scores = (scores / scoring.soft_cap).tanh() * scoring.soft_cap
     scores = scores.masked_fill(hidden[:, None, None], -torch.inf)

@@ -223,6 +223,17 @@ class ReferenceOps(Ops):
     ) -> Tensor:
         return encoder_attention(query, key, value, batch, spec)
 
+    def biased_attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        bias: Weight,
+        batch: Batch,
+        spec: EncoderAttentionSpec,
+    ) -> Tensor:
+        return encoder_attention(query, key, value, batch, spec, bias.data)
+
     def causal_conv(
         self,
         x: Tensor,

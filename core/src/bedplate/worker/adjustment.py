@@ -62,6 +62,10 @@ def _for_the_model(config: Config, hooks: Hooks) -> Iterator[Adjustment]:
         yield Adjustment(setting="max_model_len", value=short, reason=reason)
     if model.task == "embed":
         yield Adjustment(setting="speculative", value=None, reason="the model generates nothing")
+    if model.task == "embed" and model.has_blocks:
+        reason = "pooling needs every token's state, which the cache does not hold"
+        yield Adjustment(setting="enable_prefix_caching", value=False, reason=reason)
+        yield Adjustment(setting="kv_connector", value=None, reason=reason)
     if model.state_size:
         if why := why_no_snapshots(hooks.plugins):
             reason = f"it needs copies of the recurrent state, and {why}"

@@ -16,9 +16,9 @@ namespace bedplate::BEDPLATE_LEVEL {
 constexpr Size kChunk = 256;
 
 inline Range visible_to(const Attend& call, const Piece& piece, Size token) {
-  if (call.cache.kind == KvKind::none) return {0, piece.sequence_len};
   const Size end = piece.first_position + token + 1;
-  return {std::max<Size>(0, end - call.window), end};
+  const Size ahead = call.cache.kind == KvKind::none ? std::min(call.window - 1, piece.sequence_len - end) : 0;
+  return {std::max<Size>(0, end - call.window), end + ahead};
 }
 
 // The chunks that some token of the piece can see.
@@ -170,6 +170,7 @@ class HeadAttention {
     for (Size r = 0; r < rows.size(); ++r) {
       const Range seen = within(visible_[rows.begin + r], chunk);
       if (call_.soft_cap) cap(scores_ + r * kChunk, scored.size());
+      if (call_.bias.data) add_bias(rows.begin + r, seen, scores_ + r * kChunk + (seen.begin - scored.begin));
       masses[r] = weigh(scores_ + r * kChunk, scored.size(),
                         {seen.begin - scored.begin, seen.end - scored.begin});
     }
@@ -196,6 +197,14 @@ class HeadAttention {
         .continues = false,
     };
     multiply(product, rows.size(), keys.size() / kStrip);
+  }
+
+  // An encoder has a row for each token.
+  void add_bias(Size row, Range keys, float* scores) const {
+    const float* const bias = call_.bias[head_] + call_.bias.width / 2 + keys.begin - (piece_.first_position + row);
+    for_vectors(std::max<Size>(0, keys.size()), [&](Size i, Size n) {
+      store(scores + i, multiply_add(load(bias + i, n), splat(kLog2E), load(scores + i, n)), n);
+    });
   }
 
   void cap(float* scores, Size size) const {

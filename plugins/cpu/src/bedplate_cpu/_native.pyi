@@ -213,6 +213,8 @@ class Program:
         value: _Operand,
         heads: int,
         scale: float,
+        radius: int | None = None,
+        bias: _Floats | None = None,
     ) -> None: ...
     def convolve(
         self, out: _Operand, x: _Operand, taps: _Floats, activation: Activation, layer: int

@@ -183,8 +183,20 @@ class KernelOps(Ops, ABC):
     def encoder_attention(
         self, query: Any, key: Any, value: Any, batch: Batch, spec: EncoderAttentionSpec
     ) -> Any:
+        return self.biased_attention(query, key, value, None, batch, spec)
+
+    def biased_attention(
+        self,
+        query: Any,
+        key: Any,
+        value: Any,
+        bias: Weight | None,
+        batch: Batch,
+        spec: EncoderAttentionSpec,
+    ) -> Any:
         inputs = {"query": query, "key": key, "value": value}
-        constants = {"heads": spec.num_heads, "scale": spec.scale}
+        scoring = {"scale": spec.scale, "radius": spec.radius, "bias": bias and bias.data}
+        constants = {"heads": spec.num_heads, **scoring}
         call = Call("encoder_attention", query.shape[1], inputs, constants=constants)
         return self.call(call, batch.attention)
 

@@ -39,7 +39,7 @@ _AUTOLOAD = "TORCH_DEVICE_BACKEND_AUTOLOAD"
 
 _FEATURES = {
     *("soft-capping", "attention-sinks", "shared-kv", "clamped-experts", "learned-scales"),
-    *("cache-groups", "state-snapshots"),
+    *("encoder-window", "relative-bias", "cache-groups", "state-snapshots"),
 }
 
 manifest = Manifest(contract=1, options=CpuOptions, features=VERSION_1_FEATURES | _FEATURES)

@@ -14,6 +14,8 @@ from bedplate.builtin.models.lfm2 import Lfm2
 from bedplate.builtin.models.llama import Llama, Mistral, Qwen2, Qwen3
 from bedplate.builtin.models.ministral3 import Ministral3
 from bedplate.builtin.models.mixtral import Mixtral
+from bedplate.builtin.models.modernbert import ModernBert
+from bedplate.builtin.models.mpnet import MPNet
 from bedplate.builtin.models.phi3 import Phi3
 from bedplate.builtin.models.qwen3_5 import Qwen35
 from bedplate.builtin.models.qwen3_5_moe import Qwen35Moe
@@ -47,6 +49,8 @@ _FAMILIES: tuple[type[Model], ...] = (
     Lfm2,
     Bert,
     Roberta,
+    MPNet,
+    ModernBert,
 )
 BUILTIN_MODELS = {name: family for family in _FAMILIES for name in family.transformers_classes}
 

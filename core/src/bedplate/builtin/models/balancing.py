@@ -44,7 +44,7 @@ def _balanced(read: Reader, specs: Sequence[WeightSpec], model: ModelSpec) -> Re
         is_last = spec.name.startswith("final_norm") or spec.name == "head"
         if spec.name.startswith("layers."):
             groups.setdefault(int(spec.name.split(".")[1]), []).append(spec)
-        elif is_last and not model.tied_embeddings:
+        elif is_last and not model.tied_embeddings and model.task == "generate":
             groups.setdefault(None, []).append(spec)
     group_of = {spec.name: key for key, group in groups.items() for spec in group}
     ready: dict[str, Tensor] = {}

@@ -1,9 +1,10 @@
-"""BERT and RoBERTa as encoders. Their rows of "logits" are the hidden states, for pooling."""
+"""BERT and RoBERTa as encoders. Their rows are hidden states, or a classifier's logits."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from bedplate.modeling import (
@@ -16,6 +17,7 @@ from bedplate.modeling import (
     read_activation,
     read_architecture,
     read_dtype,
+    read_labels,
     refuse_unimplemented,
 )
 from bedplate.plugin import (
@@ -33,9 +35,10 @@ from bedplate.plugin import (
 if TYPE_CHECKING:
     from torch import Tensor
 
-_PREFIX = re.compile(r"^(bert|roberta)\.")
+_PREFIX = re.compile(r"^(bert|roberta|mpnet)\.")
 # The encoder's weights. The rest are buffers, and heads for other tasks.
 _USED = re.compile(r"encoder\..*|embeddings\.(?!(position|token_type)_ids$).*")
+_WORDS, _TYPES = "embeddings.word_embeddings.weight", "embeddings.token_type_embeddings.weight"
 
 
 class Bert(Model):
@@ -45,8 +48,11 @@ class Bert(Model):
         "BertModel",
         "BertForMaskedLM",
         "BertForPreTraining",
+        "BertForSequenceClassification",
     )
     is_divisible = True
+    head_modules: ClassVar[tuple[str, str]] = ("pooler.dense", "classifier")
+    """What the checkpoint of a classifier calls its two linear layers."""
 
     @classmethod
     def first_position(cls, fields: Fields) -> int:
@@ -65,6 +71,7 @@ class Bert(Model):
         heads = fields.divisor("num_attention_heads", 12, "hidden_size", hidden_size)
         size = hidden_size // heads
         attention = EncoderAttentionSpec(num_heads=heads, head_size=size, scale=size**-0.5)
+        labels, token_types = read_labels(fields), fields.count("type_vocab_size", 2)
         return ModelSpec(
             architecture=read_architecture(fields, "BertModel"),
             dtype=read_dtype(fields) or "float32",
@@ -76,24 +83,30 @@ class Bert(Model):
             norm_eps=fields.number("layer_norm_eps", 1e-12),
             activation=read_activation(fields, "hidden_act", "gelu"),
             task="embed",
-            details={"first_position": first, "token_types": fields.count("type_vocab_size", 2)},
+            labels=labels,
+            num_token_types=min(token_types, 2) if labels else 1,
+            details={"first_position": first, "token_types": token_types},
         )
 
     @classmethod
     def weight_specs(cls, config: Config) -> Sequence[WeightSpec]:
         model, weights = config.model, WeightList()
-        stored, shape = "embeddings.word_embeddings.weight", (model.vocab_size, model.hidden_size)
-        weights.tensor("embedding", "embedding", stored, shape, sharding="vocabulary")
+        _list_embedding(weights, model)
         _list_positions(weights, model)
         weights.norm("embedding_norm", "embeddings.LayerNorm", model.hidden_size, bias=True)
         for index in range(len(model.layers)):
             _list_layer(weights.layer(index, f"encoder.layer.{index}."), model, index)
+        if model.labels:
+            hidden, (dense, output) = model.hidden_size, cls.head_modules
+            linear = partial(weights.linear, inputs=hidden, bias=True, sharding="replicated")
+            linear("classifier_dense", {dense: hidden})
+            linear("classifier", {output: len(model.labels)})
         return weights.specs
 
     @classmethod
     def source_name(cls, stored_name: str, spec: ModelSpec) -> str | None:
         name = _PREFIX.sub("", stored_name)
-        if not _USED.fullmatch(name):
+        if not (_USED.fullmatch(name) or (spec.labels and name.startswith(cls.head_modules))):
             return None
         # The first checkpoints have TensorFlow's names.
         return name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
@@ -103,7 +116,10 @@ class Bert(Model):
 
     def embed(self, batch: Batch) -> Tensor:
         ops, weights = self.ops, self.weights
-        tokens = self.embed_tokens(batch)
+        if self.config.model.num_token_types > 1:
+            tokens = ops.embed(batch.token_ids, weights["embedding"])
+        else:
+            tokens = self.embed_tokens(batch)
         summed = ops.add(tokens, ops.embed(batch.positions, weights["position_embedding"]))
         norm = weights["embedding_norm"], weights["embedding_norm_bias"]
         return ops.layer_norm(summed, *norm, self.config.model.norm_eps)
@@ -112,18 +128,26 @@ class Bert(Model):
         return hidden
 
     def logits(self, normed: Tensor) -> Tensor:
-        return normed
+        if not self.config.model.labels:
+            return normed
+        ops, weights = self.ops, self.weights
+        dense = ops.linear(normed, weights["classifier_dense"], weights["classifier_dense_bias"])
+        pooled = ops.apply("tanh", lambda x: x.tanh(), dense)
+        return ops.linear(pooled, weights["classifier"], weights["classifier_bias"])
 
 
 class Roberta(Bert):
     """BERT with positions that start after the padding token's id."""
 
-    transformers_classes = (
+    transformers_classes: ClassVar[tuple[str, ...]] = (
         "RobertaModel",
         "RobertaForMaskedLM",
         "XLMRobertaModel",
         "XLMRobertaForMaskedLM",
+        "RobertaForSequenceClassification",
+        "XLMRobertaForSequenceClassification",
     )
+    head_modules = ("classifier.dense", "classifier.out_proj")
 
     @classmethod
     def first_position(cls, fields: Fields) -> int:
@@ -137,6 +161,7 @@ class BertLayer:
         assert isinstance(layer.spec, EncoderAttentionSpec)
         self.ops, self.spec, self.activation = layer.ops, layer.spec, layer.config.model.activation
         self.qkv, self.output = Linear(layer, "qkv"), Linear(layer, "attention_output")
+        self.bias = layer.weight("relative_bias") if layer.spec.has_bias else None
         self.attention_norm = LayerNorm(layer, "attention_norm")
         self.up, self.down = Linear(layer, "up"), Linear(layer, "down")
         self.mlp_norm = LayerNorm(layer, "mlp_norm")
@@ -144,25 +169,47 @@ class BertLayer:
     def __call__(self, hidden: Tensor, batch: Batch, layer_cache: Any) -> Tensor:
         ops, size = self.ops, self.spec.num_heads * self.spec.head_size
         query, key, value = ops.split(self.qkv(hidden), [size] * 3)
-        attended = self.output(ops.encoder_attention(query, key, value, batch, self.spec))
-        hidden = self.attention_norm(ops.add(hidden, ops.all_reduce(attended)))
+        if self.bias is None:
+            attended = ops.encoder_attention(query, key, value, batch, self.spec)
+        else:
+            attended = ops.biased_attention(query, key, value, self.bias, batch, self.spec)
+        hidden = self.attention_norm(ops.add(hidden, ops.all_reduce(self.output(attended))))
         inner = ops.activation(self.up(hidden), self.activation)
         return self.mlp_norm(ops.add(hidden, ops.all_reduce(self.down(inner))))
+
+
+def _list_embedding(weights: WeightList, model: ModelSpec) -> None:
+    """List the tokens' table. For pairs it follows again, with what the second type changes."""
+    count, size = model.vocab_size, model.hidden_size
+    if model.num_token_types == 1:
+        weights.tensor("embedding", "embedding", _WORDS, (count, size), sharding="vocabulary")
+        return
+
+    def for_both_types(stored: Tensor) -> Tensor:
+        table = stored[:count].float().repeat(2, 1)
+        table[count:] += stored[count + 1].float() - stored[count].float()
+        return table
+
+    stored = {_WORDS: (count, size), _TYPES: (model.details["token_types"], size)}
+    shape = 2 * count, size
+    weights.fused(
+        "embedding", "embedding", stored, shape, arrange=for_both_types, sharding="replicated"
+    )
 
 
 def _list_positions(weights: WeightList, model: ModelSpec) -> None:
     """List the position table. Every token has the first type, so that type's row is added in."""
     first, size = model.details["first_position"], model.hidden_size
     end = first + model.max_positions
+    tables = {"embeddings.position_embeddings.weight": (end, size)}
+    if num_types := model.details["token_types"]:
+        tables[_TYPES] = num_types, size
     weights.fused(
         "position_embedding",
         "embedding",
-        {
-            "embeddings.position_embeddings.weight": (end, size),
-            "embeddings.token_type_embeddings.weight": (model.details["token_types"], size),
-        },
+        tables,
         (model.max_positions, size),
-        arrange=lambda stored: stored[first:end].float() + stored[end],
+        arrange=lambda stored: stored[first:end].float() + (stored[end] if num_types else 0),
         sharding="replicated",
     )
 

@@ -12,6 +12,8 @@ manifest = Manifest(contract=1)
 
 @hookimpl(trylast=True)
 def bedplate_pooling(model: ModelSpec, folder: Path) -> PoolingConfig:
-    from bedplate.builtin.pooling.config import read_pooling  # Only embedding models need it.
+    from bedplate.builtin.pooling import config  # Only embedding models and classifiers need it.
 
-    return read_pooling(folder, model.hidden_size)
+    if model.labels:
+        return config.read_classifier(folder, model)
+    return config.read_pooling(folder, model.hidden_size)

@@ -11,10 +11,11 @@ import numpy as np
 
 from bedplate.builtin.pooling.modules import READERS, pool
 from bedplate.modeling import Fields, read_json, read_json_value
-from bedplate.plugin import ModelError, UnsupportedError
+from bedplate.plugin import EncoderAttentionSpec, ModelError, ModelSpec, UnsupportedError
 from bedplate.plugin.experimental import PoolingConfig
 
 MODULES = "modules.json"
+_GENERAL = "config_sentence_transformers.json"
 # Only folders with such names are downloaded and saved. Module 0 is the model itself.
 _MODULE_FOLDER = re.compile(r"[1-9]\d*_\w+", re.ASCII)
 _REASON = "sentence-transformers gives this model no more"
@@ -31,15 +32,15 @@ _MODES = {
 
 def read_pooling(folder: Path, hidden_size: int) -> PoolingConfig:
     """Return the folder's pooling. Without `modules.json`, that is the mean of the states."""
-    stated = _optional(folder, "tokenizer_config.json").raw.get("model_max_length")
-    max_tokens = stated if type(stated) is int and stated > 0 else None
+    max_tokens = _read_max_tokens(folder)
     if not (folder / MODULES).exists():
         return PoolingConfig(pool=pool, max_tokens=max_tokens, max_tokens_reason=_REASON)
 
     text = _optional(folder, "sentence_bert_config.json")
-    general = _optional(folder, "config_sentence_transformers.json")
+    general = _optional(folder, _GENERAL)
     prompt_name = general.text("default_prompt_name", "")
-    prefix = general.section("prompts").text(prompt_name) if prompt_name else ""
+    prompts = general.section("prompts")
+    prefix = prompts.text(prompt_name) if prompt_name else ""
     (_, pooling_path), *later = _list_modules(folder)
     name = f"{pooling_path}/config.json"
     pooling = Fields(read_json(folder / name), file=name)
@@ -54,11 +55,38 @@ def read_pooling(folder: Path, hidden_size: int) -> PoolingConfig:
     return PoolingConfig(
         pool=pool_all,
         prefix=prefix,
-        pools_prefix=not prefix or pooling.flag("include_prompt", True),
+        named_prefixes={name: prompts.text(name, "") for name in prompts.raw},
+        pools_prefix=pooling.flag("include_prompt", True),
+        normalises=bool(later) and later[-1][0] == "Normalize",
         lowercases=text.flag("do_lower_case", False),
         max_tokens=text.count("max_seq_length") if "max_seq_length" in text else max_tokens,
         max_tokens_reason=_REASON,
     )
+
+
+def read_classifier(folder: Path, model: ModelSpec) -> PoolingConfig:
+    """Return where a classifier's logits are: at an encoder's first token, or a decoder's last."""
+    config, general = _optional(folder, "config.json"), _optional(folder, _GENERAL)
+    is_encoder = isinstance(model.layers[0], EncoderAttentionSpec)
+    activation = (
+        general.text("activation_fn", "")
+        or config.section("sentence_transformers").text("activation_fn", "")
+        or config.text("sbert_ce_default_activation_function", "")
+    )
+    padding = config.raw.get("pad_token_id")
+    return PoolingConfig(
+        pool=partial(pool, modes=("cls" if is_encoder else "lasttoken",)),
+        max_tokens=_read_max_tokens(folder),
+        max_tokens_reason="its tokenizer allows no more",
+        is_multi_label=config.text("problem_type", "") == "multi_label_classification",
+        scores_are_logits=activation.endswith(".Identity"),
+        padding_token=padding if type(padding) is int and not is_encoder else None,
+    )
+
+
+def _read_max_tokens(folder: Path) -> int | None:
+    stated = _optional(folder, "tokenizer_config.json").raw.get("model_max_length")
+    return stated if type(stated) is int and stated > 0 else None
 
 
 def _list_modules(folder: Path) -> list[tuple[str, str]]:

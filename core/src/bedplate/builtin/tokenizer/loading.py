@@ -70,13 +70,16 @@ def _load(path: Path) -> LoadedTokenizer:
         ) from error
     if config.kind in _FRAMES and set(_FRAMES[config.kind]) <= named.keys():
         first, last = _FRAMES[config.kind]
-        _frame(backend, [named[first]], [named[last]])
+        # BERT parts a pair's texts with one token, and gives the second text a type of its own.
+        is_bert = config.kind == "Bert"
+        between = [] if is_bert else [named[last]]
+        _frame(backend, [named[first]], [named[last]], between, second_type=int(is_bert))
     elif not has_own_rules:
         before, after = (
             [named[name]] if name in named and config.fields.flag(f"add_{name}", False) else []
             for name in ("bos_token", "eos_token")
         )
-        _frame(backend, before, after)
+        _frame(backend, before, after, before, second_type=1)
     backend.encode_special_tokens = config.fields.flag("split_special_tokens", False)
     saved_side = (backend.truncation or {}).get("direction", "right")
     backend.no_truncation()
@@ -161,15 +164,22 @@ def _add_tokens(
             present.add(token.content)
 
 
-def _frame(backend: Tokenizer, before: list[str], after: list[str]) -> None:
-    """Have the tokenizer put these special tokens around each text."""
+def _frame(
+    backend: Tokenizer, before: list[str], after: list[str], between: list[str], *, second_type: int
+) -> None:
+    """Have the tokenizer put these special tokens around each text.
+
+    The second text of a pair has `between` in place of `before`.
+    """
     # They get made-up names, since a template's syntax cannot hold every spelling.
-    ends = {f"end{at}": text for at, text in enumerate(before + after)}
-    names = list(ends)
+    names = {text: f"end{at}" for at, text in enumerate(before + after)}
+    opening, closing, parting = ([names[text] for text in x] for x in (before, after, between))
+    single = [*opening, "$A", *closing]
     backend.post_processor = processors.TemplateProcessing(
-        single=[*names[: len(before)], "$A", *names[len(before) :]],
+        single=single,
+        pair=[*single, *(f"{piece}:{second_type}" for piece in (*parting, "$B", *closing))],
         special_tokens=[
             {"id": name, "ids": [backend.token_to_id(text)], "tokens": [text]}
-            for name, text in ends.items()
+            for text, name in names.items()
         ],
     )

@@ -33,6 +33,8 @@ def read_config(file: ModelFile) -> Config:
             "their tensors differ from llama.cpp's. Use a file that llama.cpp converted."
         )
     config = _READERS[file.architecture](file)
+    if file.fields.raw.get("pooling_type"):  # A decoder with one is an embedding model.
+        config["pooling_mode"] = _pooling_mode(file)
     if unread := [key for key in file.unread_keys() if key not in _IDLE_KEYS]:
         raise file.fields.unsupported(unread[0])
     if rotated := [key for key in file.metadata if key.startswith("prism.hadamard.")]:

@@ -106,7 +106,9 @@ def list_weights(file: ModelFile, config: Config) -> list[StoredTensor]:
 
 
 def _outer(tensors: Tensors, config: Config) -> Iterator[StoredTensor]:
-    is_tied = config["tie_word_embeddings"]
+    if "pooling_mode" in config:
+        tensors.drop(HEAD)
+    is_tied = config["tie_word_embeddings"] and "pooling_mode" not in config
     yield from tensors.renamed("head" if is_tied else "embedding", ["token_embd"])
     if HEAD in tensors:
         yield stacked("head", tensors.take(HEAD))

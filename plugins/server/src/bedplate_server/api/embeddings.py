@@ -11,7 +11,7 @@ from pydantic import Field, SkipValidation
 from bedplate_server.api.backend import Backend
 from bedplate_server.api.bodies import Body
 from bedplate_server.api.completions import split_prompts
-from bedplate_server.api.errors import ApiError, renaming_params, wording_overflow
+from bedplate_server.api.errors import renaming_params, wording_overflow
 from bedplate_server.api.truncation import TruncationLength
 
 if TYPE_CHECKING:
@@ -34,6 +34,7 @@ class EmbeddingBody(Body):
     input: SkipValidation[str | list[str] | list[int] | list[list[int]]]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
+    prompt_name: str | None = None
     truncate_prompt_tokens: TruncationLength | None = None
     cache_salt: Annotated[str, Field(min_length=1, max_length=1024)] | None = None
     """Accepted but unused: embedding inputs never use the prefix cache."""
@@ -53,13 +54,12 @@ class EmbeddingHandler:
         truncate = body.truncate_prompt_tokens == -1 or body.truncate_prompt_tokens or False
         names = {"inputs": "input", "truncate": "truncate_prompt_tokens"}
         with renaming_params(names), wording_overflow(self._model.max_model_len):
-            prompts = await engine.embedding_prompts(self._inputs, truncate=truncate)
-            self._backend.check_unchanged(self._model)
-            vectors = await engine.embed(prompts)
-        if body.dimensions not in (None, size := vectors.shape[1]):
-            raise ApiError(
-                f"This model's vectors have {size} dimensions. Leave it out.", "dimensions"
+            name = body.prompt_name
+            prompts = await engine.embedding_prompts(
+                self._inputs, truncate=truncate, prompt_name=name
             )
+            self._backend.check_unchanged(self._model)
+            vectors = await engine.embed(prompts, prompt_name=name, dimensions=body.dimensions)
         tokens = sum(map(len, prompts))
         return {
             "object": "list",

@@ -24,6 +24,14 @@ from bedplate_server.api.responses.handlers import (
     get_response,
 )
 from bedplate_server.api.responses.request import ResponseBody
+from bedplate_server.api.scoring import (
+    ClassifyBody,
+    ClassifyHandler,
+    RerankBody,
+    RerankHandler,
+    ScoreBody,
+    ScoreHandler,
+)
 
 COMPLETIONS = "/v1/completions"
 CHAT = "/v1/chat/completions"
@@ -89,6 +97,23 @@ ENDPOINTS = {
         "Turn texts into vectors",
         EmbeddingBody,
         lambda backend, body, _: EmbeddingHandler(backend, body),
+    ),
+    # Cohere's newer clients use the second, and vLLM's and llama.cpp's also the third.
+    **dict.fromkeys(
+        ("/v1/rerank", "/v2/rerank", "/rerank"),
+        Endpoint(
+            "Order documents by their relevance to a query",
+            RerankBody,
+            lambda backend, body, _: RerankHandler(backend, body),
+        ),
+    ),
+    "/score": Endpoint(
+        "Score pairs of texts", ScoreBody, lambda backend, body, _: ScoreHandler(backend, body)
+    ),
+    "/classify": Endpoint(
+        "Give each text a label",
+        ClassifyBody,
+        lambda backend, body, _: ClassifyHandler(backend, body),
     ),
 }
 

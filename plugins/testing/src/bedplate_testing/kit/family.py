@@ -30,7 +30,9 @@ def check_model(model: str, settings: Mapping[str, Any], options: Mapping[str, A
     with start(**settings) as engine:
         plan, config = engine.plan, engine.plan.config
         if config.model.task != "generate":
-            raise UnsupportedError("--model checks language models, and this one only embeds.")
+            raise UnsupportedError(
+                "--model checks language models, and this one generates nothing."
+            )
         if config.folder is None:
             raise UnsupportedError("--model takes unquantised safetensors. Give the original.")
         token_ids = random_tokens(Random(0), config, min(_NUM_TOKENS, plan.max_model_len - 1))
