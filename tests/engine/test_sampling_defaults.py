@@ -95,3 +95,11 @@ def test_odd_files(tmp_path, content, expected, warned_of):
         logger.disable("bedplate")
     assert len(warnings) == bool(warned_of)
     assert all(warned_of in each and "generation_config.json" in each for each in warnings)
+
+
+def test_suppressed_tokens_are_never_sampled(start, shipping, engine):
+    greedy = seeded(temperature=0)
+    folder = shipping(suppress_tokens=[*tokens(engine, greedy)[:3], 10**6])
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    expected = model.generate(torch.tensor([PROMPT]), max_new_tokens=24)[0, len(PROMPT) :].tolist()
+    assert tokens(start(folder), greedy) == expected != tokens(engine, greedy)

@@ -9,6 +9,8 @@ from random import Random
 import pytest
 from huggingface_hub import hf_hub_download
 from transformers import AutoTokenizer
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.models.auto.tokenization_auto import TOKENIZER_MAPPING_NAMES
 
 from bedplate import ModelError, UnsupportedError
 from support.text import load_tokenizer
@@ -165,3 +167,17 @@ def test_a_setting_that_does_not_apply_is_not_checked(tiny, tmp_path):
     folder = shutil.copytree(tiny, tmp_path / "copy")
     edit_json(folder / "tokenizer_config.json", {"clean_up_tokenization_spaces": "true"})
     assert_agrees(folder)
+
+
+def test_the_family_decides_whether_the_class_rewrites_the_rules(llama2_folder, tmp_path):
+    folder = shutil.copytree(llama2_folder, tmp_path / "copy")
+    edit_json(folder / "tokenizer_config.json", {"legacy": False})
+    as_it_is = ("TokenizersBackend", "MistralCommonBackend")
+    kinds = [
+        x for x in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES if TOKENIZER_MAPPING_NAMES.get(x) in as_it_is
+    ]
+    for model_type in [*kinds, "mistral3", "modernbert", "llama", "smollm3", "lfm2", "gpt_oss"]:
+        edit_json(folder / "config.json", {"model_type": model_type})
+        expected = AutoTokenizer.from_pretrained(folder).encode("</s>hi")
+        found = load_tokenizer(folder).encode("</s>hi", add_special_tokens=True)
+        assert found == expected, model_type

@@ -104,7 +104,7 @@ def test_recurrent_state_turns_speculation_off_with_a_reason(checkpoint, warning
 def test_state_is_budgeted_in_full(checkpoint):
     folder = checkpoint("qwen3_5_text")
     # Two layers, each with 3 × 192 inputs and 4 matrices of 12 × 36.
-    values = 2 * (3 * 192 + 4 * 12 * 36) * (8 + 16 + 1)  # sequences, snapshots and scratch
+    values = 2 * (3 * 192 + 4 * 12 * 36) * (8 + 32 + 1)  # sequences, snapshots and scratch
     for dtype, size in [(None, 4), ("float16", 2)]:
         with start(folder, mamba_cache_dtype=dtype) as engine:
             cost = engine.plan.cache_cost

@@ -16,6 +16,7 @@ from support.oracle import mean_kl, oracle_logits
 
 VARIANTS = [
     *((family, {}) for family in RECENT_FAMILIES),
+    ("gemma4_unified_text", {}),
     ("gemma2", {"attn_logit_softcapping": None, "attention_bias": True}),
     ("gemma4_text", GEMMA4_MOE),
     ("gemma4_text", {"attention_k_eq_v": True, "attention_bias": True, "num_kv_shared_layers": 1}),
@@ -73,7 +74,7 @@ def test_neighbours_chunks_threads_preemption_and_saving_change_no_bit(
         assert engine.stats().preemptions
 
 
-@pytest.mark.parametrize("family", RECENT_FAMILIES)
+@pytest.mark.parametrize("family", [*RECENT_FAMILIES, "gemma4_unified_text"])
 def test_a_key_that_is_left_out_has_transformers_default(family):
     stated = {"head_dim": 128} if family == "glm4_moe" else {}  # Its default is no model's.
     config = transformers.AutoConfig.for_model(family, **stated)

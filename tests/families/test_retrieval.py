@@ -91,6 +91,7 @@ def test_a_family_that_only_generates_says_so(tmp_path):
         ("bert", {"problem_type": "multi_label_classification"}, {}),
         ("qwen3", {"pad_token_id": INPUTS[2][-1]}, {}),
         ("gemma2", {}, {}),
+        ("gemma3_text", {}, {}),
         *(
             slow(family, {"classifier_pooling": "mean"}, {kind: 2})
             for family in ("bert", "mpnet", "modernbert")

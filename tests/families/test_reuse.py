@@ -69,3 +69,11 @@ def test_without_snapshots_prefix_caching_is_off_and_the_plugin_is_named(checkpo
         assert [engine.generate(TOKENS[:99], SCORED)[0].num_cached_tokens for _ in "ab"] == [0, 0]
         reasons = {change.setting: change.reason for change in engine.plan.adjustments}
         assert "unaware does not declare" in reasons["enable_prefix_caching"]
+
+
+def test_by_default_many_conversations_keep_their_snapshots(checkpoint):
+    prompts = [TOKENS[start : start + 70] for start in range(0, 2400, 100)]
+    with Engine(checkpoint("lfm2"), block_size=16) as engine:
+        turns = [engine.generate(prompt, SCORED)[0] for prompt in prompts]
+        seconds = engine.generate([x.prompt_token_ids + x.token_ids for x in turns], SCORED)
+    assert {output.num_cached_tokens for output in seconds} == {96}

@@ -96,6 +96,8 @@ _CONFIGS = {
         "hidden_size_per_layer_input": 32,
         "final_logit_softcapping": 5.0,
     },
+    "gemma4_unified_text": _WINDOWED
+    | {"layer_types": _TWO_KINDS, "head_dim": 8, "global_head_dim": 16, "attention_k_eq_v": True},
     "phi3": _PADDED | {"partial_rotary_factor": 0.75},
     "gpt_oss": _WINDOWED
     | {

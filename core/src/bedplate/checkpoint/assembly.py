@@ -38,7 +38,7 @@ def _stack_values(spec: WeightSpec, sources: Sequence[Tensor | QuantizedWeight])
     parts = []
     for source, stored in zip(spec.sources, sources, strict=True):
         part = values_of(stored, source.shape)
-        part = part.mT if source.transposed else part
+        part = part.mT if source.transposed and part.ndim > 1 else part
         parts.append(part[..., _halves(part.shape[-2]), :] if source.interleaved else part)
     if len({part.shape[1:] for part in parts}) > 1:
         parts = [part.flatten() for part in parts]

@@ -66,8 +66,9 @@ def _as_language_model(fields: Fields, known: Collection[str], endings: Iterable
     if not named or any(name in known for name in named):
         return fields
     for ending in (CLASSIFIER_SUFFIX, *endings):
-        if (base := named[0].removesuffix(ending)) != named[0] and f"{base}ForCausalLM" in known:
-            return fields.changed({**fields.raw, "architectures": [f"{base}ForCausalLM"]})
+        base = named[0].removesuffix(ending).removesuffix("Text") + "ForCausalLM"
+        if named[0].endswith(ending) and base in known:
+            return fields.changed({**fields.raw, "architectures": [base]})
     return fields
 
 

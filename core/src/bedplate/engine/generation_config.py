@@ -11,7 +11,7 @@ from typing import Any
 from loguru import logger
 
 from bedplate.engine.tokenizer import Tokenizer
-from bedplate.modeling import read_json
+from bedplate.modeling import Fields, read_json
 from bedplate.plugin import ModelError, RequestError, SamplingParams
 
 _NAMES = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
@@ -66,6 +66,13 @@ def read_end_token_ids(folder: Path, tokenizer: Tokenizer | None, vocab_size: in
     if tokenizer and (spelling := tokenizer.loaded.named_tokens.get("eos_token")):
         found.append(tokenizer.backend.token_to_id(spelling))
     return {token_id for token_id in found if token_id is not None and 0 <= token_id < vocab_size}
+
+
+def read_suppressed_tokens(folder: Path, vocab_size: int) -> list[int]:
+    """Return the tokens that the publisher bans, such as the placeholders of images."""
+    name = "generation_config.json"
+    token_ids = Fields(_read_optional(folder / name), file=name).indices("suppress_tokens")
+    return [token_id for token_id in token_ids if 0 <= token_id < vocab_size]
 
 
 def _read_optional(path: Path) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from bedplate.engine.generation import CompletionSequence, Generation
 from bedplate.engine.generation_config import (
     read_end_token_ids,
     read_sampling_defaults,
+    read_suppressed_tokens,
     with_defaults,
 )
 from bedplate.engine.pooled_inputs import PooledInputs
@@ -79,7 +80,8 @@ class InputProcessor:
         if pooling and pooling.prefix and not pooling.pools_prefix and not loaded:
             raise ModelError(self._explain_no_tokenizer())
         ends = read_end_token_ids(folder, self._tokenizer, self._vocab_size)
-        self._rules = TokenRulesCache(ends, self._vocab_size)
+        suppressed = read_suppressed_tokens(folder, self._vocab_size)
+        self._rules = TokenRulesCache(ends, self._vocab_size, suppressed)
         self._sampling_defaults = read_sampling_defaults(folder) if "generate" in self.tasks else {}
 
     def open(self, plan: Plan) -> None:

@@ -103,11 +103,17 @@ class TokenRules:
     """`logit_bias`, `stop_token_ids` and `stop`, checked and indexed. It is immutable."""
 
     def __init__(
-        self, params: SamplingParams, model_ends: Collection[int], vocab_size: int
+        self,
+        params: SamplingParams,
+        model_ends: Collection[int],
+        vocab_size: int,
+        suppressed: Collection[int] = (),
     ) -> None:
         biased = check_token_ids(params.logit_bias, vocab_size, "logit_bias")
-        self.bias_ids = np.array(biased, np.intp)
-        self.biases = np.fromiter(params.logit_bias.values(), np.float32)
+        biases = dict(zip(biased, params.logit_bias.values(), strict=True))
+        biases |= dict.fromkeys(suppressed, -np.inf)
+        self.bias_ids = np.fromiter(biases, np.intp)
+        self.biases = np.fromiter(biases.values(), np.float32)
         self.stop_ids = frozenset(
             check_token_ids(params.stop_token_ids, vocab_size, "stop_token_ids")
         )
@@ -123,9 +129,10 @@ class TokenRulesCache:
     It goes by value because a server submits each prompt of a request in a call of its own.
     """
 
-    def __init__(self, model_ends: Collection[int], vocab_size: int) -> None:
-        self._model_ends = model_ends
-        self._vocab_size = vocab_size
+    def __init__(
+        self, model_ends: Collection[int], vocab_size: int, suppressed: Collection[int] = ()
+    ) -> None:
+        self._of_model = model_ends, vocab_size, suppressed
         self._in_use: WeakValueDictionary[object, TokenRules] = WeakValueDictionary()
 
     def get(self, params: SamplingParams) -> TokenRules:
@@ -139,5 +146,5 @@ class TokenRulesCache:
         )
         rules = self._in_use.get(key)
         if rules is None:
-            rules = self._in_use[key] = TokenRules(params, self._model_ends, self._vocab_size)
+            rules = self._in_use[key] = TokenRules(params, *self._of_model)
         return rules

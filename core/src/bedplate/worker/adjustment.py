@@ -23,6 +23,8 @@ from bedplate.plugin import (
 _MOST_ROUNDS = 16
 _DEFAULT_STATE_BYTES = 2 << 30
 _FEWEST_DEFAULT_SLOTS = 8
+_DEFAULT_SNAPSHOT_BYTES = 1 << 30
+_SNAPSHOTS_FOR_A_SEQUENCE = 4
 
 
 def settle(config: Config, hooks: Hooks) -> Config:
@@ -79,6 +81,17 @@ def _for_the_model(config: Config, hooks: Hooks) -> Iterator[Adjustment]:
         if config.is_default("max_num_seqs") and fitting < config.num_state_slots:
             reason = f"each sequence's recurrent state takes {format_bytes(slot_bytes)}"
             yield Adjustment(setting="max_num_seqs", value=fitting, reason=reason)
+        elif not why and config.settings.enable_prefix_caching:
+            yield from _for_snapshots(config, slot_bytes)
+
+
+def _for_snapshots(config: Config, slot_bytes: int) -> Iterator[Adjustment]:
+    """Keep a turn's snapshots for each sequence that may run, if they are small enough."""
+    wanted = _SNAPSHOTS_FOR_A_SEQUENCE * config.settings.max_num_seqs
+    count = max(_FEWEST_DEFAULT_SLOTS, min(wanted, _DEFAULT_SNAPSHOT_BYTES // slot_bytes))
+    if config.is_default("max_state_snapshots"):
+        reason = f"each snapshot of the recurrent state takes {format_bytes(slot_bytes)}"
+        yield Adjustment(setting="max_state_snapshots", value=count, reason=reason)
 
 
 def _for_the_step(config: Config) -> list[Adjustment]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from bedplate.builtin.models.bert import Bert, Roberta
 from bedplate.builtin.models.deepseek import DeepseekV2, DeepseekV3
 from bedplate.builtin.models.gemma import Gemma2, Gemma3
-from bedplate.builtin.models.gemma4 import Gemma4
+from bedplate.builtin.models.gemma4 import Gemma4, Gemma4Unified
 from bedplate.builtin.models.glm4_moe import Glm4Moe
 from bedplate.builtin.models.gpt2 import GPT2
 from bedplate.builtin.models.gpt_oss import GptOss
@@ -39,6 +39,7 @@ _FAMILIES: tuple[type[Model], ...] = (
     Gemma2,
     Gemma3,
     Gemma4,
+    Gemma4Unified,
     Phi3,
     GptOss,
     Ministral3,

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from bedplate.builtin.models.gemma import (
     GEMMA_DEFAULTS,
@@ -74,12 +74,16 @@ _EXPERT_NORMS = {
 class Gemma4(Decoder):
     """Layers without the window have larger heads. The last layers may reuse earlier caches."""
 
-    transformers_classes = ("Gemma4ForCausalLM", "Gemma4ForConditionalGeneration")
+    transformers_classes: ClassVar[tuple[str, ...]] = (
+        "Gemma4ForCausalLM",
+        "Gemma4ForConditionalGeneration",
+    )
+    defaults: ClassVar[Mapping[str, Any]] = _DEFAULTS
 
     @classmethod
     def read_spec(cls, raw: Mapping[str, Any]) -> ModelSpec:
         whole = Fields(raw)
-        text = with_window_pattern(with_defaults(text_fields(whole), _DEFAULTS), 6)
+        text = with_window_pattern(with_defaults(text_fields(whole), cls.defaults), 6)
         kinds = [*text.texts("layer_types")[:-1], _FULL]  # as transformers insists
         plain = text.changed({**text.raw, "layer_types": kinds, "per_layer_config": None})
         spec = read_gemma_spec(with_rope(plain, {}))
@@ -155,6 +159,18 @@ class Gemma4(Decoder):
             return ops.scale_features(hidden, scale)
 
         return run
+
+
+class Gemma4Unified(Gemma4):
+    """The text model of the checkpoints that have no towers for images and audio."""
+
+    transformers_classes = ("Gemma4UnifiedForCausalLM", "Gemma4UnifiedForConditionalGeneration")
+    defaults: ClassVar[Mapping[str, Any]] = _DEFAULTS | {
+        "architectures": ["Gemma4UnifiedForCausalLM"],
+        "max_position_embeddings": 262144,
+        "sliding_window": 1024,
+        "hidden_size_per_layer_input": 0,
+    }
 
 
 class Gemma4Attention:

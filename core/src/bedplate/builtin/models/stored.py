@@ -10,7 +10,7 @@ from bedplate.modeling import Fields, read_architecture, read_dtype
 from bedplate.plugin import ModelSpec, WeightSpec
 
 _OTHER_MODALITY = re.compile(
-    r"(model\.)?(visual|vision_tower|audio_tower|multi_modal_projector|embed_vision|embed_audio)\."
+    r"(model\.)?(visual|(vision|audio)_(tower|embedder)|multi_modal_projector|embed_(vision|audio))\."
 )
 _TEXT_PREFIX = re.compile(r"^(model\.)?language_model\.(model\.)?")
 _LAYER_NUMBER = re.compile(r"model\.layers\.(\d{1,9})\.")

@@ -24,7 +24,22 @@ _USUAL_CLASSES = {
     "xlm-roberta": "XLMRoberta",
 }
 # The class that transformers takes whatever the checkpoint names. "" reads tokenizer.json as it is.
-_FORCED_CLASSES = {"granitemoehybrid": "", "mistral": "", "qwen2": "Qwen2", "qwen3_5": "Qwen3_5"}
+_FORCED_CLASSES = {
+    **dict.fromkeys(
+        (
+            *("beam", "bigbird_pegasus", "ernie4_5", "ernie4_5_moe", "flex_olmo", "fuyu", "glm"),
+            *("glm4", "glm4_moe", "glm4_moe_lite", "got_ocr2", "gpt_bigcode", "granite"),
+            *("granitemoe", "granitemoehybrid", "granitemoeshared", "hyperclovax", "internlm3"),
+            *("iquestcoder", "jamba", "kimi_linear", "mimo_v2_flash", "minicpm3", "minimax_m2"),
+            *("ministral", "ministral3", "mistral", "mistral3", "mixtral", "modernbert"),
+            *("modernbert-decoder", "nemotron", "olmo2", "olmo3", "olmo_hybrid", "persimmon"),
+            *("phi3", "phimoe", "stablelm", "xlm-roberta-xl"),
+        ),
+        "",
+    ),
+    **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text", "qwen4_exp"), "Qwen3_5"),
+    "qwen2": "Qwen2",
+}
 
 _END_OF_TEXT = "<|endoftext|>"
 _SENTENCE = {"bos": "<s>", "eos": "</s>", "unk": "<unk>"}

@@ -87,6 +87,8 @@ def _json_files(file: ModelFile, config: Mapping[str, Any]) -> dict[str, Any]:
                 generation[ours] = (
                     value if isinstance(value, int) else float(str(np.float32(value)))
                 )
+    if isinstance(banned := file.metadata.get("tokenizer.ggml.suppress_tokens"), list):
+        generation["suppress_tokens"] = banned
     files: dict[str, Any] = {"config.json": config, "generation_config.json": generation}
     if mode := config.get("pooling_mode"):
         # The file does not say whether to normalise, and llama.cpp does so by default.

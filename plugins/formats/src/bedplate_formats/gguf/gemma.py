@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import partial
-
-import numpy as np
 
 from bedplate.plugin.experimental import StoredTensor
 from bedplate_formats.gguf.decoder_config import Config, read_decoder
 from bedplate_formats.gguf.model_file import ModelFile
-from bedplate_formats.gguf.pieces import Piece, computed, misshapen, stacked, with_columns
+from bedplate_formats.gguf.pieces import columns_of, computed, misshapen, stacked
 from bedplate_formats.gguf.tensors import Tensors
 
 WEIGHTS = [
@@ -90,8 +87,7 @@ def layer_weights(tensors: Tensors, config: Config, index: int) -> Iterator[Stor
         table = outer.info(_TABLE)
         if table.shape[1] != num_layers * size:
             raise misshapen(table, f"rows of {num_layers * size}")
-        own = partial(np.arange, index * size, (index + 1) * size)
-        yield with_columns(stacked("token_embedding", Piece.whole(table)), own, size)
+        yield columns_of("token_embedding", table, index * size, size)
         projections = outer.take("per_layer_model_proj.weight").cut(*[size] * num_layers)
         yield stacked("token_projection", projections[index])
         yield stacked("token_norm", outer.take("per_layer_proj_norm.weight"))

@@ -5,9 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
+from gguf import GGML_QUANT_SIZES
 from numpy.typing import NDArray
 
 from bedplate.plugin import ModelError, QuantizedMatrix, QuantizedWeight
@@ -119,6 +121,21 @@ def with_columns(
         return weight.select_columns(torch.from_numpy(columns()))
 
     return replace(tensor, shape=(tensor.shape[0], count), read=read)
+
+
+def columns_of(name: str, info: TensorInfo, start: int, count: int) -> StoredTensor:
+    """Return some neighbouring columns of a matrix. Only the blocks that hold them are read."""
+    block_size, block_bytes = GGML_QUANT_SIZES[info.kind]
+    first, end = start // block_size, -(-(start + count) // block_size)
+
+    def read() -> QuantizedWeight:
+        rows = map_bytes(info).reshape(info.shape[0], -1)
+        blocks = rows[:, first * block_bytes : end * block_bytes].copy()
+        return QuantizedWeight([describe(info.kind, blocks)])
+
+    skipped = start - first * block_size
+    own = partial(np.arange, skipped, skipped + count)
+    return with_columns(_weight(name, info.shape, [info], read), own, count)
 
 
 def computed(
