@@ -23,7 +23,7 @@ def assemble(
     only_moves = (
         whole.arrange is None
         and sharding != "first_rank"
-        and all(not x.transposed and x.shape[-1] == whole.shape[-1] for x in whole.sources)
+        and all(not x.transposed and x.shape[-1:] == whole.shape[-1:] for x in whole.sources)
     )
     if only_moves and any(isinstance(source, QuantizedWeight) for source in sources):
         return _shard_of_quantized(_stack_quantized(whole, sources), whole.shape, sharding, config)

@@ -5,26 +5,34 @@ from __future__ import annotations
 import math
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias
 
 from bedplate.checkpoint.files import NEEDS_PLUGIN, POOLING
 from bedplate.checkpoint.headers import FLOAT_DTYPES, have_equal_bytes
-from bedplate.checkpoint.manifest import read_manifest
+from bedplate.checkpoint.manifest import ShardManifest, read_manifest
 from bedplate.modeling.config import CLASSIFIER_SUFFIX, read_dtype, read_labels
 from bedplate.modeling.fields import Fields
 from bedplate.modeling.weights import STORED_HEAD
 from bedplate.plugin import BedplateError, DType, Model, ModelError, ModelSpec, UnsupportedError
-from bedplate.plugin.experimental import Checkpoint
+from bedplate.plugin.experimental import Checkpoint, DescribedModel, StoredTensor
+
+Describer: TypeAlias = Callable[
+    [Mapping[str, Any], Sequence[StoredTensor] | None, bool], DescribedModel | None
+]
+"""Calls `bedplate_describe_model` with its first three arguments."""
 
 
 def describe_model(
-    checkpoint: Checkpoint, models: Mapping[str, type[Model]]
+    checkpoint: Checkpoint, models: Mapping[str, type[Model]], describer: Describer | None = None
 ) -> tuple[type[Model], ModelSpec]:
-    """Return the checkpoint's class among `models`, and its spec. The weights may be absent."""
+    """Return the checkpoint's class and its spec. The weights may be absent.
+
+    The class is one of `models`, unless `describer` supplies another.
+    """
     try:
-        return _describe(checkpoint, models)
+        return _describe(checkpoint, models, describer)
     except (ModelError, UnsupportedError) as error:
         if checkpoint.path == checkpoint.folder:
             raise
@@ -32,12 +40,21 @@ def describe_model(
 
 
 def _describe(
-    checkpoint: Checkpoint, models: Mapping[str, type[Model]]
+    checkpoint: Checkpoint, models: Mapping[str, type[Model]], describer: Describer | None
 ) -> tuple[type[Model], ModelSpec]:
     fields, manifest = Fields(checkpoint.config()), read_manifest(checkpoint.folder)
     is_pooled, stated = (checkpoint.folder / POOLING).exists(), fields
     fields = _as_language_model(fields, models, ("Model",) if is_pooled else ())
-    architecture = _choose_architecture(fields, models)
+    architecture = _find_architecture(fields, models)
+    if describer and (
+        described := _ask(describer, checkpoint, stated, manifest, architecture is not None)
+    ):
+        model_class, spec = described.model_class, described.spec
+        if spec.task == "generate" and is_pooled:
+            spec = _without_head(model_class, spec, stated)
+        return model_class, spec
+    if architecture is None:
+        raise _unimplemented(fields, models)
     model_class = models[architecture]
     if not manifest:  # A saved config describes the checkpoint that it was copied from.
         _refuse_quantization(fields)
@@ -58,6 +75,28 @@ def _describe(
         )
         spec = replace(spec, tied_embeddings=not is_untied)
     return model_class, spec
+
+
+def _ask(
+    describer: Describer,
+    checkpoint: Checkpoint,
+    fields: Fields,
+    manifest: ShardManifest | None,
+    is_implemented: bool,
+) -> DescribedModel | None:
+    tensors = None if manifest else _tensors_if_there(checkpoint)
+    dtype = manifest.dtype if manifest else read_dtype(fields) or _commonest_dtype(tensors or ())
+    described = describer({**fields.raw, "dtype": dtype}, tensors, is_implemented)
+    if described and not manifest:
+        _refuse_quantization(fields)
+    return described
+
+
+def _tensors_if_there(checkpoint: Checkpoint) -> Sequence[StoredTensor] | None:
+    try:
+        return checkpoint.tensors()
+    except ModelError:
+        return None  # Loading explains that, unless the model has been refused by then.
 
 
 def _as_language_model(fields: Fields, known: Collection[str], endings: Iterable[str]) -> Fields:
@@ -97,27 +136,23 @@ def _read_spec(model_class: type[Model], raw: Mapping[str, Any]) -> ModelSpec:
     return spec
 
 
-def _choose_architecture(fields: Fields, models: Mapping[str, type[Model]]) -> str:
+def _find_architecture(fields: Fields, known: Collection[str]) -> str | None:
     if named := fields.texts("architectures"):
-        asked = f"architecture {named[0]!r}"
-    elif "model_type" in fields:
-        asked = f"model_type {fields.text('model_type')!r}"
-    else:
+        return next((name for name in named if name in known), None)
+    if "model_type" not in fields:
         raise fields.invalid("architectures", "or model_type is required")
+    return _architecture_of(fields.text("model_type"), known)
 
-    def find(known: Collection[str]) -> str | None:
-        if named:
-            return next((name for name in named if name in known), None)
-        return _architecture_of(fields.text("model_type"), known)
 
-    if found := find(models):
-        return found
+def _unimplemented(fields: Fields, models: Mapping[str, type[Model]]) -> UnsupportedError:
+    named = fields.texts("architectures")
+    asked = f"architecture {named[0]!r}" if named else f"model_type {fields.text('model_type')!r}"
     for model_class in models.values():
-        if variant := find(model_class.unsupported_variants):
+        if variant := _find_architecture(fields, model_class.unsupported_variants):
             reason = model_class.unsupported_variants[variant]
-            raise UnsupportedError(f"Bedplate does not implement the {asked}. {reason}")
+            return UnsupportedError(f"Bedplate does not implement the {asked}. {reason}")
     remote = ", and never runs a model's remote code" if _needs_remote_code(fields) else ""
-    raise UnsupportedError(
+    return UnsupportedError(
         f"Bedplate does not implement the {asked}{remote}. Install a plugin that adds it, "
         f"or choose a model of these: {', '.join(sorted(models))}."
     )
@@ -163,11 +198,14 @@ def _refuse_lookalike(fields: Fields, architecture: str, models: Mapping[str, ty
 
 
 def _stored_dtype(checkpoint: Checkpoint) -> DType:
+    is_there = all(path.exists() for path in checkpoint.files())
+    return _commonest_dtype(checkpoint.tensors() if is_there else ())
+
+
+def _commonest_dtype(tensors: Iterable[StoredTensor]) -> DType:
     """Return the dtype of most of the values: norms and buffers are often kept in float32."""
-    if not all(path.exists() for path in checkpoint.files()):
-        return "float32"
     values: Counter[DType] = Counter()
-    for tensor in checkpoint.tensors():
+    for tensor in tensors:
         if tensor.dtype in FLOAT_DTYPES:
             values[FLOAT_DTYPES[tensor.dtype]] += math.prod(tensor.shape)
     return values.most_common(1)[0][0] if values else "float32"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from difflib import get_close_matches
 from typing import Any, TypeAlias
@@ -42,6 +42,7 @@ Packer: TypeAlias = Callable[[WeightSpec], Any]
 
 _Reader: TypeAlias = Callable[[WeightSpec], Tensor | QuantizedWeight | PortableWeight]
 _TASK = "Loading weights"
+_INTEGER_DTYPES = ("I32", "I64", "BOOL")
 
 
 class Loader:
@@ -189,7 +190,7 @@ def _check_duplicate(first: StoredTensor, second: StoredTensor) -> None:
 
 
 def _check_sources(
-    checkpoint: Checkpoint, specs: Iterable[WeightSpec], stored: Mapping[str, StoredTensor]
+    checkpoint: Checkpoint, specs: Collection[WeightSpec], stored: Mapping[str, StoredTensor]
 ) -> None:
     """Refuse a tensor that is missing, unused, or of the wrong shape or type."""
     shapes = {source.name: source.shape for spec in specs for source in spec.sources}
@@ -205,8 +206,10 @@ def _check_sources(
             + (f"It has {near[0]!r}, which the model's class does not list. " if near else "")
             + advice
         )
+    of_any_type = {x.name for spec in specs if spec.role == "tensor" for x in spec.sources}
     for name, shape in shapes.items():
-        _check_dtype(stored[name])
+        if name not in of_any_type or stored[name].dtype not in _INTEGER_DTYPES:
+            _check_dtype(stored[name])
         if stored[name].shape != shape:
             raise ModelError(
                 f"The tensor {stored[name]} has the shape {list(stored[name].shape)}, "

@@ -76,8 +76,9 @@ def _print_plan(model: str, plan: Plan) -> None:
 def _model(model: str, plan: Plan) -> Section:
     config, settings = plan.config, plan.config.settings
     quantised = f", quantised to {settings.quantization}" if settings.quantization else ""
+    layers = f", {len(config.model.layers)} layers" if config.model.layers else ""
     rows = [
-        ("architecture", f"{config.model.architecture}, {len(config.model.layers)} layers"),
+        ("architecture", config.model.architecture + layers),
         ("task", config.model.task),
         ("weights", config.dtype + quantised),
         ("context", f"{plan.max_model_len:,} tokens"),
@@ -153,7 +154,8 @@ def _cache(plan: Plan) -> Section:
     config, cost = (plan.ranks[0] if plan.ranks else plan).config, plan.cache_cost
     block_size = config.settings.block_size
     if not plan.cache_bytes:
-        return Section("KV cache", [("none: this model keeps nothing between steps",)], "<")
+        keeps = "its own state" if config.model.task == "generate" else "nothing"
+        return Section("KV cache", [(f"none: this model keeps {keeps} between steps",)], "<")
     rows = [("size", f"{format_bytes(plan.cache_bytes)} of {config.kv_cache_dtype}")]
     if config.state_bytes:
         sequences = config.settings.max_num_seqs

@@ -21,6 +21,7 @@ from bedplate.plugin import (
     MemoryBudget,
     MemoryLimit,
     Model,
+    ModelSpec,
     Ops,
     Probe,
     ReplyFormat,
@@ -31,6 +32,7 @@ from bedplate.plugin import (
 from bedplate.plugin.experimental import (
     Chat,
     Checkpoint,
+    DescribedModel,
     Executor,
     KvConnector,
     LoadedTokenizer,
@@ -67,6 +69,14 @@ def _is_mapping(value: object, fits: Callable[[Any, Any], object]) -> bool:
 
 def _is_model(name: object, model: object) -> bool:
     return isinstance(name, str) and inspect.isclass(model) and issubclass(model, Model)
+
+
+def _is_described(answer: object) -> bool:
+    return (
+        isinstance(answer, DescribedModel)
+        and isinstance(answer.spec, ModelSpec)
+        and _is_model(answer.spec.architecture, answer.model_class)
+    )
 
 
 def _is_budget(answer: object) -> bool:
@@ -111,6 +121,7 @@ _EXPECTED: dict[str, tuple[str, type | Callable[[Any], bool]]] = {
         lambda it: _is_mapping(it, lambda k, v: is_plain_name(k) and isinstance(v, bytes)),
     ),
     "checkpoint": ("a Checkpoint", Checkpoint),
+    "describe_model": ("a DescribedModel of a subclass of Model and a ModelSpec", _is_described),
     "pooling": ("a PoolingConfig", PoolingConfig),
     "tokenizer": ("a LoadedTokenizer", LoadedTokenizer),
     "chat": ("a Chat", Chat),

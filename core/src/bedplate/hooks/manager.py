@@ -64,6 +64,7 @@ class Hooks:
 
         # These hooks need no more than their specs' signatures.
         self.checkpoint = self._one(experimental.bedplate_checkpoint)
+        self.describe_model = self._optional(experimental.bedplate_describe_model)
         self.tokenizer = self._optional(experimental.bedplate_tokenizer)
         self.chat = self._optional(experimental.bedplate_chat)
         self.init_device = self._one(hookspecs.bedplate_init_device)

@@ -39,7 +39,7 @@ def check_division(model_class: type[Model], config: Config) -> None:
             f"The plugin's class for {model.architecture} cannot be divided among ranks. "
             "Leave out tensor_parallel_size and pipeline_parallel_size."
         )
-    if stages > len(model.layers):
+    if stages > max(1, len(model.layers)):
         raise SettingsError(
             f"pipeline_parallel_size is {stages}, but this model has only {len(model.layers)} "
             "layers. Set it to that or less."

@@ -31,6 +31,7 @@ FEATURES: Mapping[str, str] = {
     "relative-bias": "a bias on an encoder's scores, by the distance between two tokens",
     "cache-groups": "a block table for each group of layers, so that windows free their blocks",
     "state-snapshots": "copies of recurrent state, for prefix caching",
+    "torch-models": "a model that is written in torch, and cannot be run layer by layer",
 }
 """What each feature is, by its name. Later releases add to it."""
 

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from bedplate.plugin.cache import Cache
     from bedplate.plugin.config import Config
     from bedplate.plugin.ops import Ops
+    from bedplate.plugin.runner import Runner
     from bedplate.plugin.spec import ModelSpec
     from bedplate.plugin.step import Batch
     from bedplate.plugin.weights import Weight, WeightSpec
@@ -137,6 +138,13 @@ class Model(ABC):
         for layer, layer_cache in zip(self.layers, cache.layers, strict=True):
             hidden = layer(hidden, batch, layer_cache)
         return self.logits(self.final_norm(self.ops.select_rows(hidden, batch.rows)))
+
+    def wrap_runner(self, runner: Runner) -> Runner:
+        """Return the runner that plugins wrap, given the one that calls `forward` op by op.
+
+        A model whose `capture` is "none" can run its steps there, and keep state for sequences.
+        """
+        return runner
 
     def with_ops(self, ops: Ops) -> Model:
         """Return a copy of the model that shares these weights and computes through other ops."""

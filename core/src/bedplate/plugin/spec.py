@@ -15,6 +15,7 @@ from bedplate.plugin.settings import DType
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "sigmoid", "identity"]
 """Only a `ShortConvSpec` layer uses "identity"."""
+Capture = Literal["layers", "whole", "none"]
 Task = Literal["generate", "embed", "classify", "score"]
 """What a caller can ask of a model. A `ModelSpec` has one of the first two."""
 
@@ -257,6 +258,12 @@ class ModelSpec:
     """The bound for `Ops.soft_cap`, which the logits pass through last."""
     learned_scales: bool = field(default=False, metadata={"feature": "learned-scales"})
     """Whether the model uses `Ops.scale_features`."""
+    capture: Capture = field(default="layers", metadata={"feature": "torch-models"})
+    """What a runner may compile or record: any `layers`, only the `whole` forward, or `none`.
+
+    With `none`, every step must reach the innermost runner. With either of the last two, the model
+    may have weights of the role `tensor`, and may call ops between torch code of its own.
+    """
     rope: RopeSpec | None = None
     experts: ExpertsSpec | None = None
     """The mixture of experts, in the layers that have one."""

@@ -22,6 +22,7 @@ WeightRole = Literal[
     "parameter",
     "rotary_table",
     "inflow",
+    "tensor",
 ]
 """Which ops read a weight, and its shape. Leave a role that you don't know to the fallback.
 
@@ -36,6 +37,8 @@ WeightRole = Literal[
 - `rotary_table`, `[max_model_len, size]`: `rotary`. A row holds cosines, then sines.
 - `inflow`, `[max_num_batched_tokens, hidden]`: `fill` and `embed`. A pipeline's later stages have
   it in place of an embedding: it holds the previous stage's output, and token ids index it.
+- `tensor`, of any shape: no op. With the feature "torch-models", the model's own code reads its
+  `data`, so that must be a torch tensor on the device. Integers stay as they are stored.
 """
 
 
@@ -113,7 +116,7 @@ class WeightSpec:
     @property
     def is_float32(self) -> bool:
         """Whether the weight stays in float32 whatever the settings, for the sake of accuracy."""
-        return self.role in ("router", "parameter", "rotary_table")
+        return self.role in ("router", "parameter", "rotary_table", "tensor")
 
 
 @dataclass(kw_only=True, eq=False)

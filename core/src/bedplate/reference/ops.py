@@ -82,6 +82,8 @@ class ReferenceOps(Ops):
 
     def pack(self, spec: WeightSpec, tensor: Tensor) -> Any:
         dtype = torch.float32 if spec.is_float32 else self._dtype
+        if spec.role == "tensor" and not tensor.is_floating_point():
+            dtype = tensor.dtype
         return tensor.to(dtype).contiguous().to(self._device, copy=True)
 
     def unpack(self, weight: Weight) -> Tensor:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -111,8 +112,10 @@ def _configure(
     if not (models := hooks.models()):
         raise SettingsError(hooks.explain_absence("builtin-models", "Loading a model"))
 
+    describer = partial(hooks.describe_model, options=plugin_options)
+
     def describe(checkpoint: Checkpoint) -> tuple[type[Model], ModelSpec, PoolingConfig | None]:
-        model_class, spec = describe_model(checkpoint, models)
+        model_class, spec = describe_model(checkpoint, models, describer)
         check_model(spec, hooks.plugins)
         pooling = hooks.pooling(spec, checkpoint.folder) if spec.task == "embed" else None
         return model_class, spec, pooling

@@ -232,7 +232,8 @@ class LoadedModel:
             self._model = self._model or self.worker_config.model_class(
                 self.config, store.weights, store.ops
             )
-            runner = self._hooks.wrap_graph(self.config, self._device, EagerRunner(self._model))
+            innermost = self._model.wrap_runner(EagerRunner(self._model))
+            runner = self._hooks.wrap_graph(self.config, self._device, innermost)
             self.runner = runner
             if self.cache:
                 runner.bind(self.cache)

@@ -41,12 +41,18 @@ class CpuOps(KernelOps):
         return facts
 
     def pack(self, spec: WeightSpec, tensor: Tensor) -> Any:
+        if spec.role == "tensor":
+            return self.fallback.pack(spec, tensor)
         return self._packer.pack(spec, tensor)
 
     def unpack(self, weight: Weight) -> Tensor:
+        if weight.spec.role == "tensor":
+            return self.fallback.unpack(weight)
         return self._packer.unpack(weight, partial(self._read, weight.spec))
 
-    def export(self, weight: Weight) -> PortableWeight:
+    def export(self, weight: Weight) -> PortableWeight | None:
+        if weight.spec.role == "tensor":
+            return self.fallback.export(weight)
         return self._packer.export(weight, partial(self._read, weight.spec))
 
     def _read(self, spec: WeightSpec, matrix: _native.Matrix) -> Tensor:

@@ -39,7 +39,14 @@ _AUTOLOAD = "TORCH_DEVICE_BACKEND_AUTOLOAD"
 
 _FEATURES = {
     *("soft-capping", "attention-sinks", "shared-kv", "clamped-experts", "learned-scales"),
-    *("encoder-window", "relative-bias", "cache-groups", "state-snapshots"),
+    *(
+        "encoder-window",
+        "relative-bias",
+        "cache-groups",
+        "state-snapshots",
+        "sequence-ids",
+        "torch-models",
+    ),
 }
 
 manifest = Manifest(contract=1, options=CpuOptions, features=VERSION_1_FEATURES | _FEATURES)
@@ -85,9 +92,9 @@ def bedplate_ops(config: Config, device: CpuDevice, fallback: Ops) -> Ops:
 
 @hookimpl
 def bedplate_wrap_graph(config: Config, runner: Runner) -> Runner | None:
-    from bedplate_cpu.replay import ReplayRunner
+    from bedplate_cpu.replay import ReplayRunner, may_record
 
-    return None if config.settings.enforce_eager else ReplayRunner(runner)
+    return ReplayRunner(runner) if may_record(config) else None
 
 
 @hookimpl

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 
 from torch import Tensor
 
-from bedplate.plugin import BedplateError, Cache, Logger, MemoryTag, Runner, Step
+from bedplate.plugin import BedplateError, Cache, Config, Logger, MemoryTag, Runner, Step
 from bedplate_cpu.eager import CpuOps
 from bedplate_cpu.fusion import fuse
 from bedplate_cpu.graph import Graph
@@ -74,10 +74,14 @@ class ReplayRunner(Runner):
         self._summary = f"{graph.num_kernels} recorded ops, replayed in {calls}"
 
 
+def may_record(config: Config) -> bool:
+    return not config.settings.enforce_eager and config.model.capture != "none"
+
+
 def activation_bytes(runner: Runner) -> int:
     """Return the memory of the largest step. Running one would add seconds to the start."""
     config = runner.model.config
-    if not config.settings.enforce_eager and (graph := runner.find(ReplayRunner).graph):
+    if may_record(config) and (graph := runner.find(ReplayRunner).graph):
         return graph.size_bytes
     # Op by op, a layer holds the gate, the up projection and their product, and a few states.
     spec = config.model

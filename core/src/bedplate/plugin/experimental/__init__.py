@@ -4,7 +4,12 @@ A plugin that imports it should pin its version of bedplate-core.
 """
 
 from bedplate.plugin.experimental.chat import Chat, ChatOptions, Reply, ReplyDelta, ReplyReader
-from bedplate.plugin.experimental.checkpoint import Checkpoint, Repository, StoredTensor
+from bedplate.plugin.experimental.checkpoint import (
+    Checkpoint,
+    DescribedModel,
+    Repository,
+    StoredTensor,
+)
 from bedplate.plugin.experimental.connector import KvConnector, Prefix
 from bedplate.plugin.experimental.drafter import Drafter
 from bedplate.plugin.experimental.executor import Executor, Spawn, WorkerProcess
@@ -15,6 +20,7 @@ __all__ = [
     "Chat",
     "ChatOptions",
     "Checkpoint",
+    "DescribedModel",
     "Drafter",
     "Executor",
     "KvConnector",

@@ -11,7 +11,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from bedplate.plugin.model import Model
     from bedplate.plugin.quantized import QuantizedWeight
+    from bedplate.plugin.spec import ModelSpec
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +56,14 @@ class StoredTensor:
 
     def __str__(self) -> str:
         return f"{self.name!r} in {self.path}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class DescribedModel:
+    """The class that runs a checkpoint, and its spec. Both are pickled for other processes."""
+
+    model_class: type[Model]
+    spec: ModelSpec
 
 
 class Checkpoint(ABC):

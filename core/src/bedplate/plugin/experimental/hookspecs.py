@@ -4,12 +4,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from bedplate.plugin.config import Config
 from bedplate.plugin.experimental.chat import Chat
-from bedplate.plugin.experimental.checkpoint import Checkpoint, Repository
+from bedplate.plugin.experimental.checkpoint import (
+    Checkpoint,
+    DescribedModel,
+    Repository,
+    StoredTensor,
+)
 from bedplate.plugin.experimental.connector import KvConnector
 from bedplate.plugin.experimental.drafter import Drafter
 from bedplate.plugin.experimental.executor import Executor
@@ -17,6 +23,7 @@ from bedplate.plugin.experimental.pooling import PoolingConfig
 from bedplate.plugin.experimental.tokenizer import LoadedTokenizer
 from bedplate.plugin.hookspecs import hookspec
 from bedplate.plugin.reply import ReplyFormat
+from bedplate.plugin.settings import Options
 from bedplate.plugin.spec import ModelSpec
 
 
@@ -28,6 +35,23 @@ def bedplate_checkpoint(repository: Repository) -> Checkpoint | None:
     need, so that a refusal costs little. The last answer is the core's own reader of safetensors:
     wrap the hook to decode the tensors that it lists. Saved checkpoints do not pass through here.
     Raise `ModelError` or `UnsupportedError` to refuse the files.
+    """
+
+
+@hookspec(firstresult=True)
+def bedplate_describe_model(
+    raw: Mapping[str, Any],
+    tensors: Sequence[StoredTensor] | None,
+    is_implemented: bool,
+    options: Mapping[str, Options],
+) -> DescribedModel | None:
+    """Return the class and spec for a checkpoint, or None to leave it to `bedplate_models`.
+
+    For a plugin that cannot list its architectures. Called in the driver, before torch is imported,
+    and more than once for a model. `raw` is `config.json`, with `dtype` filled in. `tensors` is
+    None before they are downloaded, and for a saved checkpoint. `is_implemented` says that a class
+    from `bedplate_models` has this architecture: then answer only if the user's `options`, which
+    are by plugin name, ask for it. Raise `ModelError` or `UnsupportedError` to refuse the model.
     """
 
 
