@@ -10,7 +10,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 PARTS := core $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/pyproject.toml))
-ENGINE := core plugins/cpu plugins/formats
+ENGINE := core plugins/cpu plugins/formats plugins/transformers
 OTHERS := $(filter-out $(ENGINE),$(PARTS)) examples/cuda
 # The tests that compare numbers or tokens from cpu's default kernels. Others take each level in turn.
 NUMERICS := tests/test_cases.py tests/test_outliers.py tests/families/test_cpu.py \

@@ -20,6 +20,7 @@ class Bedplate:
         self, model: str, threads: int | None, kernels: str | None, **settings: Any
     ) -> None:
         options = {"cpu.threads": threads, "cpu.kernels": kernels or "auto"}
+        options |= settings.pop("options", {})
         self._engine = bedplate.Engine(
             model, device="cpu", enable_prefix_caching=False, options=options, **settings
         )
