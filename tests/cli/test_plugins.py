@@ -1,5 +1,7 @@
 import pytest
 
+from bedplate.plugin import VERSION_1_FEATURES
+
 
 @pytest.fixture
 def _troubled(install, monkeypatch):
@@ -14,7 +16,9 @@ def test_each_plugin_is_listed_with_its_state_and_reason(bedplate):
     text = {section.split()[0]: section for section in sections}
     assert text["host"] == (
         "host (device) state active found the host, on plain torch version 1.5 (samples) "
-        "hooks probe, init_device, determine_memory features those of version 1"
+        "hooks probe, init_device, determine_memory features those of version 1, "
+        "attention-sinks, clamped-experts, encoder-window, learned-scales, relative-bias, "
+        "sequence-ids, shared-kv, soft-capping, state-snapshots, torch-models"
     )
     assert "state absent reason no card: [bold]x[/red] :smile: \\x1b[2J" in text["card"]
     assert "state broken reason failed to import" in text["wreck"]
@@ -53,4 +57,6 @@ def test_devices_and_runners_show_their_features(bedplate):
     assert {"ops", "sampling"} < set(features["cuda"])
     assert "ops" not in features["xlite"]
     assert features["structured"] is None
-    assert "those of version 1, sampling" in bedplate("plugins").stdout
+    (cuda,) = [part for part in bedplate("plugins").stdout.split("\n\n") if part.startswith("cuda")]
+    later = sorted(set(features["cuda"]) - VERSION_1_FEATURES)
+    assert " ".join(cuda.split()).endswith(", ".join(["those of version 1", *later]))

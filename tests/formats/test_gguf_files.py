@@ -219,7 +219,7 @@ NORM = np.ones(HIDDEN, np.float32), "F32"
         ({"architecture": "rwkv7"}, UnsupportedError, "architecture 'rwkv7'"),
         ({"metadata": {"general.type": "adapter"}}, UnsupportedError, "general.type"),
         ({"metadata": {"llama.logit_scale": 8}}, UnsupportedError, "llama.logit_scale=8"),
-        ({"metadata": {"llama.pooling_type": 3}}, UnsupportedError, "llama.pooling_type"),
+        ({"metadata": {"llama.pooling_type": 4}}, UnsupportedError, "llama.pooling_type"),
         ({"metadata": {"llama.attention.causal": False}}, UnsupportedError, "causal"),
         ({"metadata": {"llama.rope.dimension_count": 32}}, UnsupportedError, "dimension_count"),
         ({"metadata": {"llama.rope.scaling.type": "longrope"}}, UnsupportedError, "longrope"),
