@@ -12,7 +12,7 @@ from bedplate.builtin.models import BUILTIN_MODELS
 from bedplate.builtin.models.llama import Llama
 from bedplate.checkpoint.describe import describe_model
 from bedplate.checkpoint.plain import PlainCheckpoint
-from bedplate.modeling.sharding import config_of_rank, layer_range, weights_of_rank
+from bedplate.modeling.sharding import config_of_rank, weights_of_rank
 from bedplate.plugin import Config, Settings, hookimpl
 from bedplate.worker.ranks import place_ranks, world_size
 
@@ -82,7 +82,7 @@ def test_a_rank_of_a_published_shape_holds_little_more_than_its_part(architectur
 def test_stages_take_every_layer_once_and_evenly(llama, stages, more):
     _, model = describe_model(PlainCheckpoint(llama), BUILTIN_MODELS)
     model = replace(model, layers=model.layers[:1] * (stages + more - 1))
-    ranges = [layer_range(each) for each in ranks_of(model, pipeline_parallel_size=stages)]
+    ranges = [each.layer_range for each in ranks_of(model, pipeline_parallel_size=stages)]
     assert [index for each in ranges for index in each] == list(range(len(model.layers)))
     assert 0 < len(ranges[-1]) == min(map(len, ranges)) >= max(map(len, ranges)) - 1
 
