@@ -1,6 +1,6 @@
-"""A hybrid and an expert model beside transformers, and embeddings beside sentence-transformers.
+"""Each family beside llama.cpp and transformers, and embeddings beside sentence-transformers.
 
-The peers are those that the tests use, in this environment.
+The last two are those that the tests use, in this environment.
 """
 
 from __future__ import annotations
@@ -9,54 +9,27 @@ import random
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from statistics import median
-from typing import Any
 
 import numpy as np
 
-from bedplate.cli.workloads import DECODE, PREFILL, format_spread
+from bedplate.cli.workloads import DECODE, format_spread
 from bedplate_cpu.host import processor_name
 from benchmarks.contenders.process import SETTLE_S, ContenderError, Launch, Process
 from benchmarks.engines import launch_bedplate
 from benchmarks.limits.check import ratios
 from benchmarks.models import TEXT
 from benchmarks.options import common_parser
-from benchmarks.peers.store import STORE, cached, checkpoint
+from benchmarks.peers import llama_cpp
+from benchmarks.peers.store import checkpoint
+from benchmarks.random_models import SHAPES, VOCAB_SIZE, random_gguf, random_model
 from benchmarks.table import markdown_row, markdown_table
 
 _ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
-_VOCAB_SIZE = 49152
-_COMMON = {"vocab_size": _VOCAB_SIZE, "hidden_size": 1024, "tie_word_embeddings": True}
-# About 300M parameters each, in the proportions of the published models.
-_SHAPES: Mapping[str, Mapping[str, Any]] = {
-    "qwen3_5_text": {
-        "num_hidden_layers": 12,
-        "intermediate_size": 3584,
-        "num_attention_heads": 8,
-        "num_key_value_heads": 2,
-        "linear_num_value_heads": 16,
-    },
-    "qwen3_moe": {
-        "num_hidden_layers": 9,
-        "num_attention_heads": 16,
-        "num_key_value_heads": 4,
-        "num_experts": 32,
-        "num_experts_per_tok": 4,
-        "moe_intermediate_size": 256,
-    },
-}
-
-
-def _write_random_model(family: str, folder: Path) -> None:
-    import torch
-    import transformers
-
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **_COMMON, **_SHAPES[family])
-    model = transformers.AutoModelForCausalLM.from_config(config)
-    model.bfloat16().save_pretrained(folder)
+_LLAMA_CPP = "llama.cpp"
+_DECODE = replace(DECODE, new_tokens=33)
 
 
 def _row(subject: str, ours: Sequence[float], peers: Mapping[str, Sequence[float]]) -> list[str]:
@@ -68,21 +41,28 @@ def _row(subject: str, ours: Sequence[float], peers: Mapping[str, Sequence[float
 def _race_decoders(
     family: str, threads: int, kernels: str | None, rounds: int
 ) -> Iterator[list[str]]:
-    folder = str(cached(STORE / "random" / family, partial(_write_random_model, family)))
+    folder = str(random_model(family))
     launches = {"ours": launch_bedplate(folder, 16, threads, kernels)}
+    keywords = {"model": str(random_gguf(family)), "threads": threads}
+    keywords |= {"flash_attention": True, "ubatch": 512, "unified_cache": False}
+    module = "benchmarks.contenders.with_llama_cpp"
+    launches[_LLAMA_CPP] = Launch(module, keywords, llama_cpp.python(), llama_cpp.library())
     for dtype in ("float32", "bfloat16"):
         keywords = {"model": folder, "threads": threads, "dtype": dtype}
-        launches[dtype] = Launch("benchmarks.contenders.with_transformers", keywords)
+        launches[f"transformers, {dtype}"] = Launch(
+            "benchmarks.contenders.with_transformers", keywords
+        )
     with ExitStack() as stack:
         engines = {name: stack.enter_context(Process(each)) for name, each in launches.items()}
         for engine in engines.values():
             engine.time([[1, 2, 3]], 2)
-        for workload in (DECODE, PREFILL):
-            rates: dict[str, list[float]] = {name: [] for name in engines}
-            for number in range(rounds):
-                for name, engine in engines.items():
-                    rates[name].append(workload.rate(engine.run(workload, _VOCAB_SIZE, number)))
-            yield _row(f"{family}, {workload.name}, tokens/s", rates.pop("ours"), rates)
+        rates: dict[str, list[float]] = {name: [] for name in engines}
+        for number in range(rounds):
+            for name, engine in engines.items():
+                rates[name].append(_DECODE.rate(engine.run(_DECODE, VOCAB_SIZE, number)))
+    subject, ours = f"{family}, decode, tokens/s", rates.pop("ours")
+    yield _row(subject, ours, {_LLAMA_CPP: rates.pop(_LLAMA_CPP)})
+    yield _row(subject, ours, rates)
 
 
 def _race_encoders(threads: int, kernels: str | None, rounds: int) -> Iterator[list[str]]:
@@ -113,14 +93,12 @@ def _race_encoders(threads: int, kernels: str | None, rounds: int) -> Iterator[l
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = common_parser(__doc__)
-    parser.set_defaults(models=[*_SHAPES, _ENCODER])
+    parser.set_defaults(models=[*SHAPES, _ENCODER])
     options = parser.parse_args(arguments)
-    for model in set(options.models) - {*_SHAPES, _ENCODER}:
-        parser.error(f"{model} is not one of {', '.join(_SHAPES)} and {_ENCODER}")
+    for model in set(options.models) - {*SHAPES, _ENCODER}:
+        parser.error(f"{model} is not one of {', '.join(SHAPES)} and {_ENCODER}")
     print(f"{processor_name()}, {options.threads} threads. Median (range).\n")
-    print(
-        markdown_table(["Measure", "Bedplate", "Peer", "Ratio", "Peer's setting"], []), flush=True
-    )
+    print(markdown_table(["Measure", "Bedplate", "Peer", "Ratio", "Which peer"], []), flush=True)
     for model in options.models:
         race = _race_encoders if model == _ENCODER else partial(_race_decoders, model)
         for row in race(options.threads, options.kernels, options.rounds):
