@@ -145,3 +145,9 @@ def test_a_mask_is_judged_beyond_the_length_of_the_checks():
     for rule in (MaskRule(in_chunk, 4096), MaskRule(in_window, None)):
         with pytest.raises(NotPlainError):
             rule.plain_window(32768)
+
+
+def test_a_config_far_larger_than_its_weights_is_refused_before_it_runs(copy_of):
+    edit_config(folder := copy_of("gpt_neox"), hidden_size=2048)
+    with pytest.raises(ModelError, match=r"describes [\d,]+ values, but the weights hold"):
+        Engine(folder)

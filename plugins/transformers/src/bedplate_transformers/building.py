@@ -50,7 +50,11 @@ def build_outline(config_json: str) -> Any:
 
 def build_module(config_json: str, computed: Collection[str] = ()) -> Any:
     """Return the module with its buffers, and the parameters in `computed`, initialised."""
-    module = build_outline(config_json)
+    return initialise(build_outline(config_json), computed)
+
+
+def initialise(module: Any, computed: Collection[str] = ()) -> Any:
+    """Give an outline its buffers and the parameters in `computed`, and return it."""
     for parameter in module.parameters():
         parameter._is_hf_initialized = True  # So that transformers passes over it.
     buffers = [name for name, _ in module.named_buffers(remove_duplicate=False)]

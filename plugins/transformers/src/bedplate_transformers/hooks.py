@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -55,7 +56,8 @@ def bedplate_describe_model(
             f"{fused.path} names its tensors for Bedplate's own families, so transformers cannot "
             "run it. Leave out transformers.force, or use the model's safetensors."
         )
-    spec = describe(raw, "traced" if chosen.way == "auto" else chosen.way)
+    num_stored = sum(math.prod(each.shape) for each in tensors) if tensors else None
+    spec = describe(raw, "traced" if chosen.way == "auto" else chosen.way, num_stored)
     if spec is None and is_implemented:
         raise UnsupportedError(
             "transformers.force is set, but config.json does not name one of transformers' "

@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import product
 from types import SimpleNamespace
-from typing import Any, cast
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -19,7 +19,7 @@ from torch import Tensor
 from bedplate.plugin import BedplateError, Cache, Step, UnsupportedError
 from bedplate_transformers.attention import NotPlainError
 from bedplate_transformers.blueprint import WAYS, Blueprint, FallbackSpec, Role, Way
-from bedplate_transformers.building import build_module, member_name, quietly
+from bedplate_transformers.building import build_outline, initialise, member_name, quietly
 from bedplate_transformers.check import LENGTHS, Room, make_texts, run_both
 from bedplate_transformers.lowering import NoOpError, lower
 from bedplate_transformers.network import Network
@@ -27,6 +27,7 @@ from bedplate_transformers.packed import Backend
 from bedplate_transformers.paged import run_paged
 from bedplate_transformers.reading import choose_roles, find_architecture, read_max_positions
 from bedplate_transformers.sequential import Sequences
+from bedplate_transformers.sizes import check_outline
 from bedplate_transformers.stand_ins import StandInOps
 from bedplate_transformers.tracing import Trace
 
@@ -39,15 +40,18 @@ class _MismatchError(Exception):
     """A way gives other logits than the plain forward pass."""
 
 
-def survey(config_json: str, fastest: Way) -> FallbackSpec | None:
-    """Return the model's spec, or None if the config is not that of a causal model."""
+def survey(config_json: str, fastest: Way, num_stored: int | None) -> FallbackSpec | None:
+    """Return the model's spec in float32, or None if the config is not that of a causal model.
+
+    `num_stored` is the number of values in the checkpoint's files, if they are there.
+    """
     raw = json.loads(config_json)
     name = (raw.get("architectures") or [raw["model_type"]])[0]
     try:
         with quietly():
             if (architecture := find_architecture(config_json)) is None:
                 return None
-            return _Survey(config_json, architecture).describe(raw["dtype"], fastest)
+            return _Survey(config_json, architecture, num_stored).describe(fastest)
     except BedplateError:
         raise
     except Exception as error:
@@ -58,29 +62,31 @@ def survey(config_json: str, fastest: Way) -> FallbackSpec | None:
 
 
 class _Survey:
-    def __init__(self, config_json: str, architecture: str) -> None:
+    def __init__(self, config_json: str, architecture: str, num_stored: int | None) -> None:
         self._config_json, self._architecture = config_json, architecture
-        module = build_module(config_json)
+        module = build_outline(config_json)
         self._config = module.config.get_text_config()
+        self._max_positions = read_max_positions(self._config)
+        check_outline(module, self._max_positions, num_stored)
+        initialise(module)
         self._ops, self._roles = StandInOps(), choose_roles(module)
         self._weights = self._ops.make_weights(module, self._roles)
         backend = Backend(self._ops, torch.float32, torch.device("cpu"))
         self._network = Network(module, self._roles, self._weights, backend)
 
-        self._max_positions = read_max_positions(self._config)
         self._room = Room(max_model_len=self._max_positions)
         self._texts = make_texts(self._network, self._config.vocab_size, self._room)
         self._plain: list[Tensor] = []
         self._num_unpacked = -1
 
     @torch.inference_mode()
-    def describe(self, dtype: Any, fastest: Way) -> FallbackSpec:
+    def describe(self, fastest: Way) -> FallbackSpec:
         vocab_size, hidden_size = self._measure()
         blueprint = self._choose_way(list(WAYS)[list(WAYS).index(fastest) :])
         widths = (x.spec.shape[-2] for x in self._weights.values() if x.spec.role == "linear")
         return FallbackSpec(
             architecture=self._architecture,
-            dtype=dtype,
+            dtype="float32",
             vocab_size=vocab_size,
             hidden_size=hidden_size,
             intermediate_size=max(widths, default=hidden_size),
