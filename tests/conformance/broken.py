@@ -10,6 +10,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from bedplate.plugin import (
+    FEATURES,
     VERSION_1_FEATURES,
     Adjustment,
     DeviceError,
@@ -703,6 +704,180 @@ class CopiesNoState(Newer):
     class blocks(Blocks):  # noqa: N801
         def copy_states(self, pairs):
             pass
+
+
+def declaring(*features):
+    return replace(Acme.manifest, features=VERSION_1_FEATURES.union(features))
+
+
+def spoils_feature(name, *features):
+    """As `spoils`, for a part of a plugin that also declares these features."""
+
+    def register(part):
+        spoils(name)(part)
+        PLUGINS[name].manifest = declaring(*features)
+        return part
+
+    return register
+
+
+@spoils_feature("fair-sinks", "attention-sinks")
+class FairSinks(Kernels):
+    """No flaw: it lacks the other feature that gpt-oss needs."""
+
+
+@spoils_feature("has-no-sinks", "attention-sinks", "clamped-experts")
+class HasNoSinks(Kernels):
+    def sink_attention(self, query, key, value, sinks, batch, layer_cache, spec):
+        return self.attention(query, key, value, batch, layer_cache, spec)
+
+
+@spoils_feature("clamps-nothing", "attention-sinks", "clamped-experts")
+class ClampsNothing(Kernels):
+    def clamped_experts(self, x, routing, gate_up, down, spec):
+        return super().clamped_experts(x, routing, gate_up, down, replace(spec, limit=1e9))
+
+
+@spoils_feature("shares-the-wrong-layer", "shared-kv", "learned-scales")
+class SharesTheWrongLayer(Blocks):
+    """A layer without blocks reads those of the one before it, whatever its `kv_source`."""
+
+    def __init__(self, config, device, num_blocks):
+        super().__init__(config, device, num_blocks)
+        self.layers = [layer or self.layers[n - 1] for n, layer in enumerate(self.layers)]
+
+
+@spoils_feature("scales-no-features", "learned-scales")
+class ScalesNoFeatures(Kernels):
+    def scale_features(self, x, factors):
+        return x
+
+
+@spoils_feature("reads-one-table", "cache-groups")
+class ReadsOneTable(Graphs):
+    """It gives every layer the block table of the group with a window."""
+
+    def run(self, step):
+        tables = [step.block_tables, *step.group_tables]
+        scratch = self.cache.scratch_block
+        shortest = max(tables, key=lambda each: sum(table.count(scratch) for table in each))
+        return super().run(replace(step, block_tables=shortest, group_tables=()))
+
+
+@spoils_feature("sees-one-too-few", "encoder-window")
+class SeesOneTooFew(Kernels):
+    def encoder_attention(self, query, key, value, batch, spec):
+        spec = replace(spec, radius=spec.radius and spec.radius - 1)
+        return super().encoder_attention(query, key, value, batch, spec)
+
+
+@spoils_feature("mirrors-the-bias", "relative-bias")
+class MirrorsTheBias(Kernels):
+    def biased_attention(self, query, key, value, bias, batch, spec):
+        mirrored = Weight(spec=bias.spec, data=bias.data.flip(1))
+        return super().biased_attention(query, key, value, mirrored, batch, spec)
+
+
+class PassingOn(Graphs):
+    """Pads the decode steps of a model that cannot be captured, and passes them on."""
+
+    def run(self, step):
+        if self.model.config.model.capture != "none" or not step.is_decode:
+            return super().run(step)
+        size = next(size for size in self.sizes if size >= len(step.query_lens))
+        return self.inner.run(self.pad_for_inner(step, size))[list(step.rows)]
+
+    def pad_for_inner(self, step, size):
+        return step.padded(self.cache, size, self.width)
+
+
+@spoils_feature("fair-runner", *FEATURES.keys() - {"cache-groups"})
+class KeepsSequences(PassingOn):
+    """No flaw: it has a place for each of a few sequences, as a foreign runtime may."""
+
+    def __init__(self, inner, config):
+        super().__init__(inner, config)
+        self.held = set()
+
+    def run(self, step):
+        self.end(step.ended_ids)
+        self.held.update(step.sequence_ids)
+        if len(self.held) > 32:
+            raise DeviceError("There is no place for another sequence.")
+        return super().run(step)
+
+    def end(self, ids):
+        self.held.difference_update(ids)
+
+
+@spoils_feature("ends-no-sequence", "sequence-ids")
+class EndsNoSequence(KeepsSequences):
+    def end(self, ids):
+        pass
+
+
+@spoils_feature("trips-over-an-ending", "sequence-ids")
+class TripsOverAnEnding(KeepsSequences):
+    def end(self, ids):
+        for each in ids:
+            self.held.remove(each)
+
+
+@spoils_feature("sorts-the-ids", "sequence-ids", "torch-models")
+class SortsTheIds(PassingOn):
+    def run(self, step):
+        return super().run(replace(step, sequence_ids=sorted(step.sequence_ids)))
+
+
+@spoils_feature("drops-the-ids", "sequence-ids")
+class DropsTheIds(Graphs):
+    def run(self, step):
+        return super().run(replace(step, sequence_ids=()))
+
+
+@spoils_feature("calls-all-padding", "sequence-ids")
+class CallsAllPadding(Graphs):
+    def run(self, step):
+        return super().run(replace(step, sequence_ids=[-1] * len(step.query_lens)))
+
+
+@spoils_feature("pads-without-endings", "sequence-ids", "torch-models")
+class PadsWithoutEndings(PassingOn):
+    def pad_for_inner(self, step, size):
+        return replace(super().pad_for_inner(step, size), ended_ids=())
+
+
+@spoils_feature("captures-any-model", "torch-models")
+class CapturesAnyModel(Graphs):
+    pass
+
+
+@spoils_feature("takes-any-model-apart", "torch-models")
+class TakesAnyModelApart(Graphs):
+    def run(self, step):
+        model = self.model
+        batch = model.ops.prepare(step, self.cache)
+        hidden = model.embed(batch)
+        for layer, layer_cache in zip(model.layers, self.cache.layers, strict=True):
+            hidden = layer(hidden, batch, layer_cache)
+        return model.logits(model.final_norm(model.ops.select_rows(hidden, batch.rows)))
+
+
+@spoils_feature("skips-the-innermost", "torch-models")
+class SkipsTheInnermost(PassingOn):
+    """Its logits are right, as those of a graph that was captured around `inner` may be."""
+
+    def run(self, step):
+        return self.inner.inner.run(step)
+
+
+@spoils("narrows-every-tensor")
+class NarrowsEveryTensor(Acme):
+    manifest, graphs = declaring("torch-models"), PassingOn
+
+    class kernels(Kernels):  # noqa: N801
+        def pack(self, spec, tensor):
+            return tensor.bfloat16() if spec.role == "tensor" else super().pack(spec, tensor)
 
 
 class TakesSchemes(Acme):

@@ -8,6 +8,7 @@ from bedplate import DeviceError
 from bedplate_testing.kit.catalog import CHECKS
 from bedplate_testing.kit.driver import run_checks
 from bedplate_testing.kit.target import Target
+from support.marks import slow
 
 # The plugin, the check that must fail, and what it must say: expected, happened, where.
 FLAWS = [
@@ -48,6 +49,14 @@ FLAWS = [
     ("ignores-a-declared-feature", "features", r"logits of a model that needs 'qkv-bias'"),
     ("caps-no-scores", "features", r"The logits of Gemma 2 match"),
     ("copies-no-state", "generation", r"Among requests .* [1-9]\d* of them cached, match"),
+    ("sees-one-too-few", "encoder", r"In ModernBERT, the embeddings .* match"),
+    ("mirrors-the-bias", "encoder", r"In MPNet, the embeddings .* match"),
+    ("trips-over-an-ending", "sequence-ids", r"KeyError.*broken\.py:\d+"),
+    ("sorts-the-ids", "sequence-ids", r"keeps its ids.*The innermost runner got"),
+    ("drops-the-ids", "sequence-ids", r"keeps its ids.*sequence_ids=\[\]"),
+    ("calls-all-padding", "sequence-ids", r"keeps its ids.*sequence_ids=\[-1, "),
+    ("captures-any-model", "torch-models", r"Model\.forward, although the capture is 'none'"),
+    ("takes-any-model-apart", "torch-models", r"Model\.embed, although the capture is 'whole'"),
     ("ignores-min-p", "sampling", r"'min_p': 0\.2}, the device chooses the host's tokens"),
     ("never-samples", "sampling", r"It left every row to the host"),
     ("ignores-zeros", "schemes", r"4 bits with zeros keeps its values.*Ops\.adopt"),
@@ -82,6 +91,17 @@ FLAWS = [
     ("fails-to-close", "close", r"closes without an error.*double free"),
     ("blind-to-memory", "close", r"a leak would not show.*Device\.memory"),
 ]
+SLOW_FLAWS = [
+    ("has-no-sinks", "features", r"The logits of gpt-oss match"),
+    ("clamps-nothing", "features", r"The logits of gpt-oss match"),
+    ("shares-the-wrong-layer", "features", r"The logits of Gemma 4 match"),
+    ("scales-no-features", "features", r"The logits of Gemma 4 without shared layers match"),
+    ("reads-one-table", "generation", r"Among requests .* match the reference"),
+    ("ends-no-sequence", "sequence-ids", r"no place for another sequence"),
+    ("skips-the-innermost", "torch-models", r"reaches the innermost runner.*It got 0 tokens"),
+    ("narrows-every-tensor", "torch-models", r"float32.*packed as torch\.bfloat16.*Ops\.pack"),
+    ("pads-without-endings", "sequence-ids", r"\[1, 1, 1\].* keeps its ended_ids.*got \[\]"),
+]
 # These need a process of their own: one without torch, or with a simulated device.
 FLAWS_IN_A_CHILD = [
     ("probes-with-torch", "probe", False, r"It imports torch.*broken\.py:\d+"),
@@ -99,7 +119,11 @@ def assert_fails(result, reason):
     assert re.search(reason, f"{failure.expected} {failure.happened} {failure.where}"), failure
 
 
-@pytest.mark.parametrize(("device", "name", "reason"), FLAWS, ids=[d for d, *_ in FLAWS])
+@pytest.mark.parametrize(
+    ("device", "name", "reason"),
+    [*FLAWS, *(slow(*each) for each in SLOW_FLAWS)],
+    ids=[d for d, *_ in FLAWS + SLOW_FLAWS],
+)
 def test_a_flaw_is_found(check_here, device, name, reason, monkeypatch):
     monkeypatch.setattr("conformance.broken._hoard", [])
     assert_fails(check_here(device, name), reason)

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from bedplate.plugin import FEATURES
 from bedplate_testing.kit.catalog import CHECKS
 from bedplate_testing.kit.tolerance import COARSE, FP8_ACTIVATIONS, TOLERANCES
 from support.marks import slow
@@ -89,8 +90,16 @@ def test_the_kit_catches_the_tutorials_mutants(sample):
 
 
 def test_the_table_of_checks_is_the_catalog():
-    table = KIT.partition("## The checks")[2].partition("## Tolerances")[0]
+    table = KIT.partition("## The checks")[2].partition("## Features")[0]
     assert re.findall(r"(?m)^\| `([\w-]+)` \|", table) == list(CHECKS)
+
+
+def test_every_feature_has_a_check():
+    table = KIT.partition("## Features")[2].partition("## Tolerances")[0]
+    rows = [line.split("|")[1:3] for line in table.splitlines() if line.startswith("| `")]
+    features, checks = (re.findall(r"`([\w-]+)`", "".join(x)) for x in zip(*rows, strict=True))
+    assert sorted(features) == sorted(FEATURES)
+    assert set(checks) <= CHECKS.keys()
 
 
 def test_the_table_of_tolerances_is_what_the_kit_uses():

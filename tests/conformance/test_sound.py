@@ -5,6 +5,7 @@ import pytest
 from bedplate_testing.kit.catalog import CHECKS
 from bedplate_testing.kit.driver import run_checks
 from bedplate_testing.kit.target import Target
+from support.marks import slow
 
 
 @pytest.mark.slow
@@ -14,7 +15,7 @@ def test_the_plugin_that_the_broken_ones_come_from_passes_every_check():
         (name, None) for name in CHECKS
     ]
     untried = [r.name for r in report.results if any("Not tried" in note for note in r.notes)]
-    assert untried == ["invariance", "sampling", "schemes"]
+    assert untried == ["invariance", "sampling", "torch-models", "sequence-ids", "schemes"]
 
 
 def test_a_simulated_run_is_called_so_and_uses_the_simulators_counts():
@@ -62,6 +63,29 @@ def test_a_device_may_take_only_some_quantised_weights(check_here):
 def test_the_cpu_computes_every_later_feature(check_here):
     result = check_here("cpu", "features")
     assert (result.failure, list(result.notes)) == (None, ["Gemma 3, Gemma 2, gpt-oss, Gemma 4"])
+
+
+@pytest.mark.parametrize("device", ["cpu", slow("fair-runner")])
+@pytest.mark.parametrize("name", ["torch-models", "sequence-ids"])
+def test_runners_that_heed_capture_and_ids_pass(check_here, device, name):
+    result = check_here(device, name)
+    assert (result.failure, list(result.notes)) == (None, [])
+
+
+def test_the_cpu_computes_the_features_of_encoders(check_here):
+    result = check_here("cpu", "encoder")
+    notes = ["With 'encoder-window', on ModernBERT", "With 'relative-bias', on MPNet"]
+    assert (result.failure, list(result.notes)) == (None, notes)
+
+
+def test_quantised_encoders_are_checked(check_here):
+    assert check_here("acme", "encoder", quantization="int8").failure is None
+
+
+def test_a_declared_feature_that_no_model_can_try_is_noted(check_here):
+    result = check_here("fair-sinks", "features")
+    assert result.failure is None
+    assert result.notes[-1].startswith("Not tried: 'attention-sinks'")
 
 
 def test_the_cpu_takes_every_quantised_weight(check_here):

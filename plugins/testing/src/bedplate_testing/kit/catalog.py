@@ -110,6 +110,18 @@ _IN_ORDER = (
         "Runner.sample and Ops.sample",
     ),
     Check(
+        "torch-models",
+        "runners:check_torch_models",
+        "A model in torch runs as its capture allows, if the plugins declare torch-models",
+        "what the runner does with ModelSpec.capture, Ops.apply, and Ops.pack",
+    ),
+    Check(
+        "sequence-ids",
+        "runners:check_sequence_ids",
+        "Sequences' ids and endings are heeded and passed on, if the plugins declare sequence-ids",
+        "how the runner splits and pads a step, and what it keeps for each sequence",
+    ),
+    Check(
         "schemes",
         "schemes:check_schemes",
         "Quantised weights keep their published values, if the device takes them",
@@ -131,7 +143,7 @@ _IN_ORDER = (
         "encoder",
         "layers:check_encoder",
         "An encoder matches the reference, and has no cache",
-        "Ops.encoder_attention, Batch.runs, and a runner that cuts or pads a sequence",
+        "Ops.encoder_attention and biased_attention, Batch.runs, and how the runner cuts or pads",
     ),
     Check(
         "capabilities",

@@ -31,6 +31,12 @@ TWO_ROPES = "Gemma 3"
 CAPPED = "Gemma 2"
 SINKS = "gpt-oss"
 SHARING = "Gemma 4"
+UNSHARED = "Gemma 4 without shared layers"
+NEAR_ENCODER = "ModernBERT"
+BIASED_ENCODER = "MPNet"
+WITNESSED = "Llama above a runner of its own"
+TORCH_WHOLE = "A torch model whose capture is 'whole'"
+TORCH_NONE = "A torch model whose capture is 'none'"
 
 _LLAMA = {
     "architectures": ["LlamaForCausalLM"],
@@ -103,6 +109,12 @@ _EXPERTS = {"num_experts_per_tok": 4, "moe_intermediate_size": 48}
 _ONE_OF_EACH = ["linear_attention", "full_attention"]
 _SLIDING = {**_LLAMA, "sliding_window": 13, "layer_types": ["sliding_attention", "full_attention"]}
 _GEMMA = {**_SLIDING, "tie_word_embeddings": True, "query_pre_attn_scalar": 50}
+_GEMMA4 = {
+    **_GEMMA,
+    "architectures": ["Gemma4ForCausalLM"],
+    "global_head_dim": 64,
+    "hidden_size_per_layer_input": 0,
+}
 _OTHERS: Mapping[str, Mapping[str, Any]] = {
     DELTA: {
         **MODELS[WIDE],
@@ -165,14 +177,18 @@ _OTHERS: Mapping[str, Mapping[str, Any]] = {
         "swiglu_limit": 1.5,
     },
     SHARING: {
-        **_GEMMA,
-        "architectures": ["Gemma4ForCausalLM"],
+        **_GEMMA4,
         "num_hidden_layers": 3,
         "layer_types": ["full_attention", "sliding_attention", "full_attention"],
-        "global_head_dim": 64,
         "num_kv_shared_layers": 1,
-        "hidden_size_per_layer_input": 0,
     },
+    UNSHARED: {**_GEMMA4, "num_kv_shared_layers": 0},
+    # The window is so narrow that an error of one position shows in the mean of a text's states.
+    NEAR_ENCODER: {**_LLAMA, "architectures": ["ModernBertModel"], "local_attention": 6},
+    BIASED_ENCODER: {**_LLAMA, "architectures": ["MPNetModel"]},
+    WITNESSED: {**_LLAMA, "architectures": ["WitnessedLlama"]},
+    TORCH_WHOLE: {**_LLAMA, "architectures": ["TorchLlama"], "capture": "whole"},
+    TORCH_NONE: {**_LLAMA, "architectures": ["TorchLlama"], "capture": "none"},
 }
 _FOR_FEATURES: Mapping[str, Mapping[str, Any]] = {
     "tied-embeddings": {"tie_word_embeddings": True},

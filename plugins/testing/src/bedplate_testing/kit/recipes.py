@@ -14,7 +14,13 @@ _MEAN_OF_HEAD_NORMS = {"Qwen3": 1, "Qwen3_5": 0, "Gemma3": 0, "Gemma4": 0.3}
 
 
 def list_tensors(config: _Config) -> Iterator[_Recipe]:
-    others = {"GPT2LMHeadModel": _gpt2, "BertModel": _bert, "Lfm2ForCausalLM": _lfm2}
+    others = {
+        "GPT2LMHeadModel": _gpt2,
+        "BertModel": _bert,
+        "MPNetModel": _bert,
+        "ModernBertModel": _modernbert,
+        "Lfm2ForCausalLM": _lfm2,
+    }
     return others.get(config["architectures"][0], _decoder)(config)
 
 
@@ -158,19 +164,41 @@ def _lfm2(config: _Config) -> Iterator[_Recipe]:
 def _bert(config: _Config) -> Iterator[_Recipe]:
     hidden, inner = config["hidden_size"], config["intermediate_size"]
     tables = {"word": config["vocab_size"], "position": config["max_position_embeddings"]}
-    for name, entries in {**tables, "token_type": 2}.items():
+    linears = ["self.query", "self.key", "self.value", "output.dense"]
+    attention_norm = "attention.output"
+    if config["architectures"] == ["MPNetModel"]:
+        linears, attention_norm = [f"attn.{name}" for name in "qkvo"], "attention"
+        yield "encoder.relative_attention_bias.weight", (32, config["num_attention_heads"]), 0, 2
+    else:
+        tables["token_type"] = 2
+    for name, entries in tables.items():
         yield from _linear(f"embeddings.{name}_embeddings", entries, hidden)
     norms = ["embeddings"]
     for index in range(config["num_hidden_layers"]):
         layer = f"encoder.layer.{index}"
-        norms += [f"{layer}.attention.output", f"{layer}.output"]
-        for name in ("self.query", "self.key", "self.value", "output.dense"):
+        norms += [f"{layer}.{attention_norm}", f"{layer}.output"]
+        for name in linears:
             yield from _linear(f"{layer}.attention.{name}", hidden, hidden, bias=True)
         yield from _linear(f"{layer}.intermediate.dense", inner, hidden, bias=True)
         yield from _linear(f"{layer}.output.dense", hidden, inner, bias=True)
     for name in norms:
         yield f"{name}.LayerNorm.weight", (hidden,), 1, 0.2
         yield f"{name}.LayerNorm.bias", (hidden,), 0, 0.2
+
+
+def _modernbert(config: _Config) -> Iterator[_Recipe]:
+    hidden, inner = config["hidden_size"], config["intermediate_size"]
+    yield from _linear("embeddings.tok_embeddings", config["vocab_size"], hidden)
+    norms = ["embeddings.norm", "final_norm"]
+    for index in range(config["num_hidden_layers"]):
+        layer = f"layers.{index}"
+        norms += [f"{layer}.mlp_norm", f"{layer}.attn_norm"] if index else [f"{layer}.mlp_norm"]
+        yield from _linear(f"{layer}.attn.Wqkv", 3 * hidden, hidden)
+        yield from _linear(f"{layer}.attn.Wo", hidden, hidden)
+        yield from _linear(f"{layer}.mlp.Wi", 2 * inner, hidden)
+        yield from _linear(f"{layer}.mlp.Wo", hidden, inner)
+    for name in norms:
+        yield f"{name}.weight", (hidden,), 1, 0.2
 
 
 def _gpt2(config: _Config) -> Iterator[_Recipe]:

@@ -39,5 +39,8 @@ class Rig:
                 outcome.set_exception(error)
 
         self.spy.observer.job = run_job
-        self.engine.generate([[0]], SamplingParams(max_tokens=1, temperature=0))
+        if self.config.model.task == "generate":
+            self.engine.generate([[0]], SamplingParams(max_tokens=1, temperature=0))
+        else:
+            self.engine.embed([[0]])
         return outcome.result(timeout=0)

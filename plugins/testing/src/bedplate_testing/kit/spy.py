@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -17,6 +17,7 @@ from bedplate.plugin import (
     MemoryBudget,
     MemoryLimit,
     MemoryReading,
+    Model,
     Ops,
     Runner,
     RunStep,
@@ -25,6 +26,7 @@ from bedplate.plugin import (
     WarmUp,
     hookimpl,
 )
+from bedplate_testing.kit.own_models import OWN_MODELS
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -78,7 +80,7 @@ class Observer(Runner):
         import torch
 
         job()
-        return torch.zeros(len(step.rows), self.model.config.model.vocab_size)
+        return torch.zeros(len(step.rows), self.model.config.model.output_size)
 
 
 class Spy:
@@ -106,6 +108,10 @@ class Spy:
         self.manifest = Manifest(contract=1, name="conformance-kit", features=features)
         self._size_cache = size_cache
         self._around_warm_up = around_warm_up
+
+    @hookimpl
+    def bedplate_models(self) -> Mapping[str, type[Model]]:
+        return OWN_MODELS
 
     @hookimpl(wrapper=True)
     def bedplate_init_device(self) -> Generator[None, Device, Device]:

@@ -7,7 +7,7 @@ from random import Random
 from typing import Any
 
 from bedplate import SamplingParams
-from bedplate_testing.kit.checkpoints import BY_FEATURE, CAPPED, SHARING, SINKS, TWO_ROPES
+from bedplate_testing.kit.checkpoints import BY_FEATURE, CAPPED, SHARING, SINKS, TWO_ROPES, UNSHARED
 from bedplate_testing.kit.lab import Lab
 from bedplate_testing.kit.playback import require_reference_logits
 from bedplate_testing.kit.script import random_tokens
@@ -18,6 +18,7 @@ _NEEDS = {
     CAPPED: {"soft-capping"},
     SINKS: {"attention-sinks", "clamped-experts"},
     SHARING: {"shared-kv", "learned-scales"},
+    UNSHARED: {"learned-scales"},
 }
 _WAYS: tuple[dict[str, Any], ...] = (
     {"temperature": 0},
@@ -44,14 +45,19 @@ def check_features(lab: Lab) -> None:
 
 def _check_later_ops(lab: Lab) -> None:
     """A device may refuse these models, as it does if it lacks one of their features."""
-    tried = []
+    tried, covered = [], set[str]()
     for model, needs in _NEEDS.items():
+        if needs and needs <= covered:
+            continue
         if needs <= lab.features and (
             rig := lab.start_if_supported(model, dtype=lab.finest_dtype, warm_up=False)
         ):
             require_reference_logits(lab, rig, model)
             tried.append(model)
+            covered |= needs
     lab.notes.append(", ".join(tried) or "Not tried: each of its models is refused")
+    for feature in sorted(lab.features & set[str]().union(*_NEEDS.values()) - covered):
+        lab.notes.append(f"Not tried: {feature!r}, since no model that needs it can run")
 
 
 def check_sampling(lab: Lab) -> None:

@@ -7,7 +7,15 @@ from random import Random
 from torch import Tensor
 
 from bedplate.plugin import SequenceShape, Step, format_bytes
-from bedplate_testing.kit.checkpoints import CONVOLVED, DELTA, ENCODER, LATENT, MAMBA
+from bedplate_testing.kit.checkpoints import (
+    BIASED_ENCODER,
+    CONVOLVED,
+    DELTA,
+    ENCODER,
+    LATENT,
+    MAMBA,
+    NEAR_ENCODER,
+)
 from bedplate_testing.kit.lab import Lab
 from bedplate_testing.kit.playback import require_reference_logits
 from bedplate_testing.kit.rig import Rig
@@ -26,6 +34,7 @@ _ROUNDS = [
 ]
 # An allocator may round each tensor up.
 _ROUNDING_BYTES = 8 << 10
+_ENCODERS = {"encoder-window": NEAR_ENCODER, "relative-bias": BIASED_ENCODER}
 
 
 def check_state(lab: Lab) -> None:
@@ -46,18 +55,26 @@ def check_latent(lab: Lab) -> None:
 
 
 def check_encoder(lab: Lab) -> None:
+    _check_encoder(lab, ENCODER)
+    for feature, model in _ENCODERS.items():
+        if feature in lab.features:
+            lab.notes.append(f"With {feature!r}, on {model}")
+            _check_encoder(lab, model, dtype=lab.finest_dtype)
+
+
+def _check_encoder(lab: Lab, model: str, **settings: object) -> None:
     context = lab.configure().max_model_len
-    if rig := _start(lab, ENCODER, max_num_batched_tokens=context):
+    if rig := _start(lab, model, max_num_batched_tokens=context, **settings):
         if size_bytes := rig.engine.plan.cache_bytes:
             raise CheckError("An encoder has no cache.", f"It has {format_bytes(size_bytes)}.")
         random = Random(0)
         inputs = [random_tokens(random, rig.config, n) for n in (1, 7, 7, 30, 2, context)]
         wanted, bound = lab.oracle_of(rig).embed(inputs), tolerance_for(rig.config).logits
-        expected = "The embeddings of inputs of mixed lengths match the reference"
+        expected = f"In {model}, the embeddings of inputs of mixed lengths match the reference"
         require_close(rig.engine.embed(inputs), wanted, bound, expected)
 
 
-def _start(lab: Lab, model: str, **settings: int) -> Rig | None:
+def _start(lab: Lab, model: str, **settings: object) -> Rig | None:
     rig = lab.start_if_supported(model, warm_up=False, **settings)
     # Only a simulator's reading is exact.
     if rig and active_device():
