@@ -282,6 +282,22 @@ def test_a_long_reply_does_not_evict_the_snapshots_of_others():
     assert again.num_reused == 40
 
 
+def test_a_history_that_was_computed_again_is_the_last_to_be_evicted():
+    simulation = Simulation(60, layers=[RECURRENT, attention()], max_state_snapshots=6)
+
+    def ask(prompt):
+        job = simulation.add(prompt, 1)
+        simulation.drain()
+        return job.num_reused
+
+    ask([0] * 41)
+    for start in range(3):  # These evict its snapshots, and none of its blocks.
+        ask([1, start] + [1] * 19)
+    assert ask([0] * 41) == 0
+    ask([2] * 141)
+    assert ask([0] * 45) == 40
+
+
 @pytest.mark.parametrize("is_chunked", [True, False])
 def test_a_long_prompt_is_not_starved_by_endless_short_ones(is_chunked):
     simulation = Simulation(25, max_num_batched_tokens=100, enable_chunked_prefill=is_chunked)

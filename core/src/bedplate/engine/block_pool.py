@@ -55,10 +55,15 @@ class BlockPool:
         return block
 
     def publish(self, block: int, prefix_hash: bytes) -> None:
-        """Offer a full, computed block for reuse, unless an equal one is on offer."""
-        if prefix_hash not in self._block_by_hash:
-            self._block_by_hash[prefix_hash] = block
-            self._hash_by_block[block] = prefix_hash
+        """Offer a full, computed block for reuse, unless an equal one on offer is held."""
+        if (equal := self._block_by_hash.get(prefix_hash)) is not None:
+            if equal in self._holders:
+                return
+            # The idle one would be evicted by its own age, although its prefix is in use again.
+            del self._evictable[equal], self._hash_by_block[equal]
+            self._blank.append(equal)
+        self._block_by_hash[prefix_hash] = block
+        self._hash_by_block[block] = prefix_hash
 
     def find(self, prefix_hashes: Iterable[bytes]) -> list[int]:
         """Return the published blocks of these hashes, up to the first that has none."""
