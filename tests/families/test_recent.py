@@ -144,6 +144,14 @@ def test_the_text_model_of_a_multimodal_checkpoint(tmp_path, checkpoint, family,
     with torch.no_grad():
         expected = model(torch.tensor([TOKEN_IDS])).logits[0]
     assert mean_kl(expected, run(load(tmp_path, max_num_seqs=1))) < 1e-8
+    edit_config(tmp_path, is_causal=False)  # transformers passes it on to the text model.
+    with pytest.raises(UnsupportedError, match="is_causal"):
+        load(tmp_path)
+
+
+def test_ministrals_queries_grow_by_the_original_context_that_its_rope_has(tmp_path):
+    edit_config(make_checkpoint(tmp_path, "ministral3"), original_max_position_embeddings=16)
+    assert mean_kl(oracle_logits(tmp_path, TOKEN_IDS), run(load(tmp_path))) < 1e-8
 
 
 @pytest.mark.parametrize("family", ["qwen3_5_moe_text", "qwen3_moe", "glm4_moe", "mixtral"])

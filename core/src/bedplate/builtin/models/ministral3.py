@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 _QUERY_TABLE = "query_rotary_table"
+_ORIGINAL_LEN = "original_max_position_embeddings"
 _DEFAULTS = MISTRAL_DEFAULTS | {
     "architectures": ["Ministral3ForCausalLM"],
     "vocab_size": 131072,
@@ -63,7 +64,10 @@ class Ministral3(Llama):
         rope = text.section("rope_scaling" if text.raw.get("rope_scaling") else "rope_parameters")
         if not rope.raw.get("llama_4_scaling_beta"):
             return spec
-        growth = rope.number("llama_4_scaling_beta"), rope.count("original_max_position_embeddings")
+        assert spec.rope
+        # YaRN's own figure may come from outside the section, and the queries follow it.
+        period = spec.rope.parameters[_ORIGINAL_LEN] if spec.rope.scaling == "yarn" else None
+        growth = rope.number("llama_4_scaling_beta"), period or rope.count(_ORIGINAL_LEN)
         return replace(spec, details={"query_growth": growth})
 
     @classmethod

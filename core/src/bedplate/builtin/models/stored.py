@@ -19,6 +19,8 @@ _STACKED_EXPERTS = re.compile(r"model\.(layers\.\d+)\.(?:mlp\.)?experts\.(gate_u
 
 def text_fields(whole: Fields) -> Fields:
     """Return the text model's config, which a multimodal checkpoint has as a section."""
+    if not whole.flag("is_causal", True):  # transformers passes it on to the text model.
+        raise whole.unsupported("is_causal", "Choose a model with causal attention.")
     return whole.section("text_config") if "text_config" in whole else whole
 
 
