@@ -7,9 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from bedplate.plugin import BedplateError, Progress, Step
-from bedplate.worker.config import WorkerConfig
+from bedplate.worker.config import WorkerConfig, runs_in_process
 from bedplate.worker.plan import Plan
-from bedplate.worker.ranks import world_size
 from bedplate.worker.worker import StepResult, Worker
 
 StepOutput: TypeAlias = tuple[int, StepResult]
@@ -97,13 +96,7 @@ class InProcessExecutor(ModelExecutor):
 
 def create_executor(config: WorkerConfig, is_closing: Callable[[], bool]) -> ModelExecutor:
     """Return the executor that the settings ask for. It stops waiting once `is_closing()`."""
-    settings = config.config.settings
-    needs_process = (
-        settings.simulate
-        or world_size(settings) > 1
-        or any(plugin.manifest.own_process for plugin in config.hooks.plugins if not plugin.error)
-    )
-    if settings.executor == "in-process" or (settings.executor is None and not needs_process):
+    if runs_in_process(config.config.settings, config.hooks):
         return InProcessExecutor(config)
     from bedplate.executor.multiproc import MultiprocExecutor
 

@@ -101,6 +101,16 @@ def configure_swap(
     return _configure(model, chosen.model_copy(update=kept), first.hooks, plugin_options, progress)
 
 
+def runs_in_process(settings: Settings, hooks: Hooks) -> bool:
+    """Whether the one worker is in the driver's process."""
+    needs_process = (
+        settings.simulate
+        or world_size(settings) > 1
+        or any(plugin.manifest.own_process for plugin in hooks.plugins if not plugin.error)
+    )
+    return settings.executor == "in-process" or (settings.executor is None and not needs_process)
+
+
 def _configure(
     model: str | os.PathLike[str],
     chosen: Settings,
@@ -112,7 +122,14 @@ def _configure(
     if not (models := hooks.models()):
         raise SettingsError(hooks.explain_absence("builtin-models", "Loading a model"))
 
-    describer = partial(hooks.describe_model, options=plugin_options)
+    may_import_torch = (
+        runs_in_process(chosen, hooks)
+        and "torch-models" in hooks.plugins[0].manifest.features
+        and not hooks.implementers("bedplate_environment")
+    )
+    describer = partial(
+        hooks.describe_model, options=plugin_options, may_import_torch=may_import_torch
+    )
 
     def describe(checkpoint: Checkpoint) -> tuple[type[Model], ModelSpec, PoolingConfig | None]:
         model_class, spec = describe_model(checkpoint, models, describer)

@@ -1,4 +1,4 @@
-"""Gets a model's spec from the survey, without importing torch into a process that lacks it."""
+"""Gets a model's spec from the survey, which runs in a child where torch must not be imported."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ import pickle
 import subprocess
 import sys
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -20,7 +22,8 @@ _BOOTSTRAP = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
     "from bedplate_transformers.describing import answer_parent; answer_parent()"
 )
-_CHILD_VARIABLES = {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0", "HF_HUB_OFFLINE": "1"}
+_AUTOLOAD = "TORCH_DEVICE_BACKEND_AUTOLOAD"
+_CHILD_VARIABLES = {_AUTOLOAD: "0", "HF_HUB_OFFLINE": "1"}
 _NUM_REMEMBERED = 8
 # The implementations can name kernels on the hub. The others change what a forward pass returns,
 # or describe files that the core has already decoded.
@@ -35,7 +38,11 @@ _surveyed: dict[tuple[str, Way], FallbackSpec | None] = {}
 
 
 def describe(
-    raw: Mapping[str, Any], fastest: Way, num_stored: int | None = None
+    raw: Mapping[str, Any],
+    fastest: Way,
+    num_stored: int | None = None,
+    *,
+    may_import_torch: bool = False,
 ) -> FallbackSpec | None:
     """Return the spec for a `config.json`, or None if transformers has no such causal model.
 
@@ -49,7 +56,8 @@ def describe(
     try:
         spec = _surveyed[config_json, fastest]
     except KeyError:
-        spec = _survey(config_json, fastest, num_stored)
+        is_here = may_import_torch or "torch" in sys.modules
+        spec = (_survey_here if is_here else _survey_in_child)(config_json, fastest, num_stored)
         for key in list(_surveyed)[:-_NUM_REMEMBERED]:
             _surveyed.pop(key, None)
         _surveyed[config_json, fastest] = spec
@@ -63,13 +71,27 @@ def _without_ignored(value: Any) -> Any:
     return {key: _without_ignored(value[key]) for key in kept}
 
 
-def _survey(config_json: str, fastest: Way, num_stored: int | None) -> FallbackSpec | None:
-    if "torch" in sys.modules:
-        from bedplate_transformers.survey import survey
+def _survey_here(config_json: str, fastest: Way, num_stored: int | None) -> FallbackSpec | None:
+    _import_torch_alone()
+    from bedplate_transformers.survey import survey
 
-        return survey(config_json, fastest, num_stored)
+    # OpenMP's team ends with its thread. One that stayed would compete with the device's.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(survey, config_json, fastest, num_stored).result()
 
-    # Plugins have yet to set the variables that torch reads as it is imported.
+
+def _import_torch_alone() -> None:
+    """torch imports every vendor's extension that is installed, and fails if any of them does."""
+    with ExitStack() as undo:
+        if _AUTOLOAD not in os.environ:
+            os.environ[_AUTOLOAD] = "0"
+            undo.callback(os.environ.pop, _AUTOLOAD, None)
+        import torch
+    # MKL picks its kernels at the first such call, and threads that race to it can pick badly.
+    torch.ones(1, dtype=torch.float32, device="cpu").cos()
+
+
+def _survey_in_child(config_json: str, fastest: Way, num_stored: int | None) -> FallbackSpec | None:
     child = subprocess.run(
         [sys.executable, "-P", "-c", _BOOTSTRAP, json.dumps(list(map(str, sys.path)))],
         input=json.dumps([config_json, fastest, num_stored]).encode(),
@@ -94,9 +116,7 @@ def answer_parent() -> None:
     """Run the survey on the arguments on stdin, and write the spec or the refusal to stdout."""
     with os.fdopen(os.dup(1), "wb") as pipe:
         os.dup2(2, 1)  # A model's code may print.
-        from bedplate_transformers.survey import survey
-
         try:
-            pickle.dump(survey(*json.load(sys.stdin)), pipe)
+            pickle.dump(_survey_here(*json.load(sys.stdin)), pipe)
         except BedplateError as error:
             pickle.dump(error, pipe)

@@ -46,6 +46,7 @@ def bedplate_describe_model(
     tensors: Sequence[StoredTensor] | None,
     is_implemented: bool,
     options: Mapping[str, Options],
+    may_import_torch: bool,
 ) -> DescribedModel | None:
     ours = (each for each in options.values() if isinstance(each, TransformersOptions))
     chosen = next(ours, TransformersOptions())
@@ -57,7 +58,8 @@ def bedplate_describe_model(
             "run it. Leave out transformers.force, or use the model's safetensors."
         )
     num_stored = sum(math.prod(each.shape) for each in tensors) if tensors else None
-    spec = describe(raw, "traced" if chosen.way == "auto" else chosen.way, num_stored)
+    fastest = "traced" if chosen.way == "auto" else chosen.way
+    spec = describe(raw, fastest, num_stored, may_import_torch=may_import_torch)
     if spec is None and is_implemented:
         raise UnsupportedError(
             "transformers.force is set, but config.json does not name one of transformers' "

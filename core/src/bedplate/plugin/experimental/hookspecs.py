@@ -44,6 +44,7 @@ def bedplate_describe_model(
     tensors: Sequence[StoredTensor] | None,
     is_implemented: bool,
     options: Mapping[str, Options],
+    may_import_torch: bool,
 ) -> DescribedModel | None:
     """Return the class and spec for a checkpoint, or None to leave it to `bedplate_models`.
 
@@ -52,6 +53,8 @@ def bedplate_describe_model(
     None before they are downloaded, and for a saved checkpoint. `is_implemented` says that a class
     from `bedplate_models` has this architecture: then answer only if the user's `options`, which
     are by plugin name, ask for it. Raise `ModelError` or `UnsupportedError` to refuse the model.
+    `may_import_torch` says that the worker will be in this process, and that no plugin has to
+    prepare for that import.
     """
 
 
