@@ -11,13 +11,23 @@ import sys
 source = sys.argv[1]
 sys.path[:0] = [source, f"{source}/gguf-py"]
 
-from conversion import base, bert, gemma, glm, phi  # noqa: E402
+from conversion import base, bert, ernie, gemma, glm, gptneox, hunyuan, nemotron, phi  # noqa: E402
 
+
+def with_rotary_pct(self, write=gptneox.GPTNeoXModel.set_gguf_parameters):
+    """The converter reads this key through transformers, which has since renamed it."""
+    self.hparams["rotary_pct"] = self.rope_parameters["partial_rotary_factor"]
+    write(self)
+
+
+gptneox.GPTNeoXModel.set_gguf_parameters = with_rotary_pct
 if sys.argv[3:] == ["tiny"]:
     base.TextModel.get_vocab_base_pre = lambda self, tokenizer: "gpt-2"
     for family in (
         *(bert.BertModel, bert.RobertaModel, bert.XLMRobertaModel),
         *(gemma.Gemma2Model, gemma.Gemma4Model, glm.Glm4MoeModel, phi.Phi3MiniModel),
+        *(ernie.Ernie4_5Model, gemma.GemmaModel, glm.Glm4Model, hunyuan.HunYuanModel),
+        nemotron.NemotronModel,
     ):
         family.set_vocab = base.TextModel._set_vocab_gpt2
 

@@ -1,17 +1,14 @@
 """Tiny checkpoints of every family, through llama.cpp's converter, against transformers."""
 
 import json
-import random
 
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
 
-from bedplate import BedplateError, Engine
-from bedplate_formats.gguf.header import read_header
+from bedplate import Engine
 from families.test_embeddings import write_recipe
-from formats.gguf_files import convert
+from formats.gguf_files import check_mutants, convert, make_exact_in_q8_0
 from support.checkpoints import GEMMA4_MOE, LONGROPE, make_checkpoint
 from support.marks import slow
 from support.oracle import mean_kl, oracle_logits
@@ -95,16 +92,6 @@ EVERY_EXPERT = {
 }
 ENCODERS = ["bert", "xlm-roberta"]
 DECODERS = [name for name in CASES if name not in ENCODERS]
-
-
-def make_exact_in_q8_0(folder):
-    """Leave each matrix three values, which any run of it holds exactly, along either axis."""
-    tensors = load_file(folder / "model.safetensors")
-    for name, x in tensors.items():
-        if x.ndim > 1 and "conv1d" not in name and "conv.conv" not in name:
-            size = 127 * (x.std() / 100).half().float()  # which keeps the deviation
-            tensors[name] = x.sign() * (x.abs() > x.std() / 2) * size
-    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
 def respell_layers(folder):
@@ -225,20 +212,4 @@ def test_a_family_runs_on_tensor_ranks_and_saves(root, name, tmp_path):
 
 @pytest.mark.parametrize("count", [60, slow(1500)])
 def test_a_mutated_header_runs_or_is_refused_by_the_files_name(root, tmp_path, count):
-    generator, path, outcomes = random.Random(count), tmp_path / "mutant.gguf", set()
-    for _ in range(count):
-        source = root / f"{generator.choice(list(CASES))}-q8_0.gguf"
-        content, header = bytearray(source.read_bytes()), read_header(source)
-        # Most of a header is names and tokens, so aim at what follows a name.
-        name = generator.choice([*header.metadata, *header.metadata, *header.tensors]).encode()
-        end = content.index(len(name).to_bytes(8, "little") + name) + 8 + len(name)
-        at = end + generator.choice([-2, 0, 4, 4, 4, 4, 5, 7, 8, 12, 12, 16, 20, 24])
-        content[at] = generator.choice([0, 1, 2, 255, content[at] ^ 1, generator.randrange(256)])
-        path.write_bytes(content)
-        try:
-            with Engine(path, max_model_len=16, max_num_seqs=1, warm_up=False):
-                outcomes.add("runs")
-        except BedplateError as error:
-            assert "mutant.gguf" in str(error) or "max_model_len" in str(error)  # noqa: PT017
-            outcomes.add("refused")
-    assert outcomes == {"runs", "refused"}
+    check_mutants([root / f"{name}-q8_0.gguf" for name in CASES], tmp_path, count)

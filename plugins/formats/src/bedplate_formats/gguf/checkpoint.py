@@ -13,13 +13,12 @@ import numpy as np
 
 from bedplate.plugin import DTYPE_BYTES, ModelError, format_bytes
 from bedplate.plugin.experimental import Checkpoint, StoredTensor
+from bedplate_formats.gguf.architectures import list_tensors, read_config
 from bedplate_formats.gguf.blocks import WIDENED, is_packed
-from bedplate_formats.gguf.configs import read_config
 from bedplate_formats.gguf.header import TensorInfo
 from bedplate_formats.gguf.model_file import ModelFile
 from bedplate_formats.gguf.text_folder import make_text_folder
 from bedplate_formats.gguf.vocabulary import end_token_ids, tokenizer_files
-from bedplate_formats.gguf.weights import list_weights
 
 _SAMPLING_KEYS = {
     "temperature": "temp",
@@ -39,7 +38,7 @@ class GgufCheckpoint(Checkpoint):
         self._stamps = _stamps(paths)
         file = self._file = ModelFile(paths)
         self._config = read_config(file)
-        list_weights(file, self._config)  # to refuse a misfit before a worker starts
+        list_tensors(file, self._config)  # to refuse a misfit before a worker starts
         self._facts = _describe(list(file.tensors.values()))
         texts = tokenizer_files(file.metadata, self.path)
         texts |= {
@@ -64,7 +63,7 @@ class GgufCheckpoint(Checkpoint):
         file = self._file if _stamps(self._paths) == self._stamps else ModelFile(self._paths)
         if file is not self._file and read_config(file) != self._config:
             raise ModelError(f"{self.path} has become another model. Load it again.")
-        return list_weights(file, self._config)
+        return list_tensors(file, self._config)
 
     def describe(self) -> Mapping[str, str]:
         return self._facts

@@ -1,4 +1,4 @@
-"""Makes the `config.json` that transformers would have, from a file's metadata and tensors."""
+"""The `config.json` of each family that Bedplate implements, from a file's metadata and tensors."""
 
 from __future__ import annotations
 
@@ -6,58 +6,25 @@ from collections.abc import Callable
 
 import gguf
 
-from bedplate.plugin import UnsupportedError
 from bedplate_formats.gguf import gemma
-from bedplate_formats.gguf.decoder_config import Config, has_tensor, read_base, read_decoder
-from bedplate_formats.gguf.model_file import ModelFile
-
-# The tensors say the same, or llama.cpp does not use them either.
-_IDLE_KEYS = (
-    *("vocab_size", "vocab_size_unpadded", "tensor_data_layout", "attention.value_length"),
-    *("rope.scaling.finetuned", "rope.scaling.yarn_attn_factor", "rope.scaling.factor"),
-    *("rope.scaling.original_context_length", "expert_used_count", "use_parallel_residual"),
-    *("expert_shared_feed_forward_length", "full_attention_interval", "attention.recurrent_layers"),
+from bedplate_formats.gguf.decoder_config import (
+    Config,
+    has_tensor,
+    read_base,
+    read_decoder,
+    read_experts,
+    read_window,
 )
-
-
-def read_config(file: ModelFile) -> Config:
-    """Return the config. Refuse a key that is not read, since it may change what is computed."""
-    if file.architecture not in _READERS:
-        raise UnsupportedError(
-            f"Bedplate does not read the GGUF architecture {file.architecture[:100]!r} of "
-            f"{file.path}. Choose a model of these: {', '.join(_READERS)}."
-        )
-    if any(name.startswith("v.") for name in file.tensors):
-        raise UnsupportedError(
-            f"{file.path} has an image encoder inside it, as Ollama's own conversions do, and "
-            "their tensors differ from llama.cpp's. Use a file that llama.cpp converted."
-        )
-    config = _READERS[file.architecture](file)
-    if file.fields.raw.get("pooling_type"):  # A decoder with one is an embedding model.
-        config["pooling_mode"] = _pooling_mode(file)
-    if unread := [key for key in file.unread_keys() if key not in _IDLE_KEYS]:
-        raise file.fields.unsupported(unread[0])
-    if rotated := [key for key in file.metadata if key.startswith("prism.hadamard.")]:
-        raise file.general.unsupported(rotated[0])
-    return config
+from bedplate_formats.gguf.model_file import ModelFile
 
 
 def _llama(file: ModelFile) -> Config:
     if file.fields.count("expert_count", 0, least=0):
         config = read_decoder(file, "MixtralForCausalLM", "mixtral")
-        return config | _experts(file, "num_local_experts") | _window(file)
+        return config | read_experts(file, "num_local_experts") | read_window(file)
     if "attention.sliding_window" not in file.fields:
         return read_decoder(file, "LlamaForCausalLM", "llama")
-    return read_decoder(file, "MistralForCausalLM", "mistral") | _window(file)
-
-
-def _window(file: ModelFile) -> Config:
-    return {"sliding_window": file.fields.count("attention.sliding_window", 0, least=0) or None}
-
-
-def _experts(file: ModelFile, count_key: str) -> Config:
-    count = file.fields.count
-    return {count_key: count("expert_count"), "num_experts_per_tok": count("expert_used_count")}
+    return read_decoder(file, "MistralForCausalLM", "mistral") | read_window(file)
 
 
 def _ministral(file: ModelFile) -> Config:
@@ -67,7 +34,7 @@ def _ministral(file: ModelFile) -> Config:
         rope |= {"mscale": 1, "mscale_all_dim": fields.number("rope.scaling.yarn_log_multiplier")}
     if fields.raw.get("attention.temperature_scale"):
         rope["llama_4_scaling_beta"] = fields.number("attention.temperature_scale")
-    return config | _window(file)
+    return config | read_window(file)
 
 
 def _smollm3(file: ModelFile) -> Config:
@@ -78,7 +45,7 @@ def _smollm3(file: ModelFile) -> Config:
 
 
 def _phi3(file: ModelFile) -> Config:
-    config = read_decoder(file, "Phi3ForCausalLM", "phi3", "part") | _window(file)
+    config = read_decoder(file, "Phi3ForCausalLM", "phi3", "part") | read_window(file)
     original = file.fields.count(
         "rope.scaling.original_context_length", config["max_position_embeddings"]
     )
@@ -90,7 +57,7 @@ def _gpt_oss(file: ModelFile) -> Config:
     # The first files lack the key, and the model was trained without truncating.
     config["rope_parameters"]["truncate"] = file.fields.flag("rope.scaling.yarn_truncate", False)
     size = {"intermediate_size": file.fields.count("expert_feed_forward_length")}
-    return config | size | _experts(file, "num_local_experts") | _window(file)
+    return config | size | read_experts(file, "num_local_experts") | read_window(file)
 
 
 def _glm4_moe(file: ModelFile) -> Config:
@@ -104,7 +71,7 @@ def _glm4_moe(file: ModelFile) -> Config:
     }
 
 
-def _lfm2(file: ModelFile) -> Config:
+def read_lfm2(file: ModelFile) -> Config:
     config = read_decoder(file, "Lfm2ForCausalLM", "lfm2")
     layers = range(config["num_hidden_layers"])
     convolves = (f"blk.{n}.shortconv.conv.weight" in file.tensors for n in layers)
@@ -120,7 +87,7 @@ def _lfm2(file: ModelFile) -> Config:
 def _qwen3_moe(file: ModelFile) -> Config:
     fields, config = file.fields, read_decoder(file, "Qwen3MoeForCausalLM", "qwen3_moe")
     return config | {
-        **_experts(file, "num_local_experts"),
+        **read_experts(file, "num_local_experts"),
         "moe_intermediate_size": fields.count("expert_feed_forward_length"),
         "norm_topk_prob": True,  # The file does not say, and llama.cpp always normalises.
     }
@@ -131,7 +98,7 @@ def _layer_types(file: ModelFile, config: Config) -> list[str]:
     return ["linear_attention" if each else "full_attention" for each in is_recurrent]
 
 
-def _qwen3_5(file: ModelFile) -> Config:
+def read_qwen3_5(file: ModelFile) -> Config:
     fields, config = file.fields, read_decoder(file, "Qwen3_5ForCausalLM", "qwen3_5_text", "part")
     fields.indices("rope.dimension_sections")  # A text has one position on all their axes.
     heads = fields.count("ssm.time_step_rank")
@@ -146,8 +113,8 @@ def _qwen3_5(file: ModelFile) -> Config:
 
 
 def _qwen3_5_moe(file: ModelFile) -> Config:
-    return _qwen3_5(file) | {
-        **_experts(file, "num_experts"),
+    return read_qwen3_5(file) | {
+        **read_experts(file, "num_experts"),
         "architectures": ["Qwen3_5MoeForCausalLM"],
         "model_type": "qwen3_5_moe_text",
         "moe_intermediate_size": file.fields.count("expert_feed_forward_length"),
@@ -155,7 +122,7 @@ def _qwen3_5_moe(file: ModelFile) -> Config:
     }
 
 
-def _granite(file: ModelFile) -> Config:
+def read_granite(file: ModelFile) -> Config:
     fields, config = (
         file.fields,
         read_decoder(file, "GraniteMoeHybridForCausalLM", "granitemoehybrid"),
@@ -221,7 +188,7 @@ def _grouped_experts(file: ModelFile) -> Config:
     groups = fields.count("expert_group_count", 1, least=0) or 1
     return {
         "first_k_dense_replace": fields.count("leading_dense_block_count", 0, least=0),
-        **_experts(file, "n_routed_experts"),
+        **read_experts(file, "n_routed_experts"),
         "n_shared_experts": fields.count("expert_shared_count", 0, least=0),
         "moe_intermediate_size": fields.count("expert_feed_forward_length"),
         "routed_scaling_factor": fields.number("expert_weights_scale", 1),
@@ -249,11 +216,11 @@ def _bert(file: ModelFile) -> Config:
         "max_position_embeddings": file.need("position_embd.weight", 2).shape[0],
         "layer_norm_eps": fields.number("attention.layer_norm_epsilon"),
         "hidden_act": fields.text("hidden_activation", "gelu"),
-        "pooling_mode": _pooling_mode(file),
+        "pooling_mode": read_pooling_mode(file),
     }
 
 
-def _pooling_mode(file: ModelFile) -> str:
+def read_pooling_mode(file: ModelFile) -> str:
     modes = ("mean", "mean", "cls", "lasttoken")
     number = file.fields.count("pooling_type", 0, least=0)
     if number >= len(modes):
@@ -261,7 +228,7 @@ def _pooling_mode(file: ModelFile) -> str:
     return modes[number]
 
 
-_READERS: dict[str, Callable[[ModelFile], Config]] = {
+READERS: dict[str, Callable[[ModelFile], Config]] = {
     "bert": _bert,
     "deepseek2": _deepseek,
     "gemma2": gemma.read_gemma2,
@@ -270,16 +237,15 @@ _READERS: dict[str, Callable[[ModelFile], Config]] = {
     "glm4moe": _glm4_moe,
     "gpt-oss": _gpt_oss,
     "gpt2": _gpt2,
-    "granite": _granite,
-    "granitehybrid": _granite,
-    "granitemoe": _granite,
-    "lfm2": _lfm2,
+    "granite": read_granite,
+    "granitehybrid": read_granite,
+    "lfm2": read_lfm2,
     "llama": _llama,
     "mistral3": _ministral,
     "phi3": _phi3,
     "qwen2": lambda file: read_decoder(file, "Qwen2ForCausalLM", "qwen2"),
     "qwen3": lambda file: read_decoder(file, "Qwen3ForCausalLM", "qwen3"),
-    "qwen35": _qwen3_5,
+    "qwen35": read_qwen3_5,
     "qwen35moe": _qwen3_5_moe,
     "qwen3moe": _qwen3_moe,
     "smollm3": _smollm3,

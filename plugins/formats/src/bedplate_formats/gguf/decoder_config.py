@@ -15,6 +15,8 @@ from bedplate_formats.gguf.model_file import ModelFile
 Config: TypeAlias = dict[str, Any]
 
 EMBEDDING, HEAD = "token_embd.weight", "output.weight"
+FULL, SLIDING = "full_attention", "sliding_attention"
+RMS_NORM, LAYER_NORM = "attention.layer_norm_rms_epsilon", "attention.layer_norm_epsilon"
 _FACTORS = "rope_freqs.weight"
 _SHORT_FACTORS, _LONG_FACTORS = "rope_factors_short.weight", "rope_factors_long.weight"
 ROPE_TENSORS = (_FACTORS, _SHORT_FACTORS, _LONG_FACTORS)
@@ -39,6 +41,7 @@ def read_base(file: ModelFile, architecture: str, model_type: str) -> Config:
         "num_attention_heads": fields.count("attention.head_count"),
         "max_position_embeddings": fields.count("context_length"),
         "tie_word_embeddings": HEAD not in file.tensors,
+        "pad_token_id": None,  # transformers' default for a family may lie outside the vocabulary.
     }
 
 
@@ -63,9 +66,12 @@ def has_tensor(file: ModelFile, *endings: str) -> bool:
 
 
 def read_decoder(
-    file: ModelFile, architecture: str, model_type: str, rotated: str = "all"
+    file: ModelFile, architecture: str, model_type: str, rotated: str = "all", norm: str = RMS_NORM
 ) -> Config:
-    """Read what families with Llama's keys share. `rotated` is "all" of a head, or a "part"."""
+    """Read what families with Llama's keys share.
+
+    `rotated` is "all" of a head, or a "part". `norm` is the key of the norms' epsilon.
+    """
     fields, config = file.fields, read_base(file, architecture, model_type)
     if not fields.flag("attention.causal", True):
         raise fields.unsupported("attention.causal", "Choose a model with causal attention.")
@@ -80,12 +86,32 @@ def read_decoder(
     return config | {
         "num_key_value_heads": count_of_first_layer(file, "attention.head_count_kv", heads),
         "head_dim": head_size,
-        "rms_norm_eps": fields.number("attention.layer_norm_rms_epsilon"),
+        "rms_norm_eps" if norm == RMS_NORM else "layer_norm_eps": fields.number(norm),
         "hidden_act": fields.text("hidden_activation", "silu"),
         "attention_bias": has_tensor(file, "attn_output.bias"),
         "mlp_bias": has_tensor(file, "ffn_down.bias"),
         "rope_parameters": rope,
     }
+
+
+def read_window(file: ModelFile) -> Config:
+    return {"sliding_window": file.fields.count("attention.sliding_window", 0, least=0) or None}
+
+
+def read_experts(file: ModelFile, count_key: str) -> Config:
+    count = file.fields.count
+    return {count_key: count("expert_count"), "num_experts_per_tok": count("expert_used_count")}
+
+
+def read_layer_types(file: ModelFile, count: int, period: int) -> Config:
+    """Return which layers slide. Unless the file says, every `period`th one does not."""
+    fields, key, window = file.fields, "attention.sliding_window_pattern", read_window(file)
+    if not isinstance(slides := fields.raw.get(key), list):
+        slides = [(index + 1) % fields.count(key, period) for index in range(count)]
+    elif len(slides) != count:
+        raise fields.invalid(key, f"must have an entry for each of the {count} layers")
+    has_window = window["sliding_window"] is not None
+    return window | {"layer_types": [SLIDING if has_window and x else FULL for x in slides]}
 
 
 def _rope(file: ModelFile) -> Config:

@@ -5,7 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from bedplate.plugin.experimental import StoredTensor
-from bedplate_formats.gguf.decoder_config import Config, read_decoder
+from bedplate_formats.gguf.decoder_config import (
+    FULL,
+    SLIDING,
+    Config,
+    read_decoder,
+    read_layer_types,
+)
 from bedplate_formats.gguf.model_file import ModelFile
 from bedplate_formats.gguf.pieces import columns_of, computed, misshapen, stacked
 from bedplate_formats.gguf.tensors import Tensors
@@ -22,7 +28,6 @@ WEIGHTS = [
 ]
 """Each weight of a layer, and the tensor that it is. The converter has added any 1 to the norms."""
 
-_FULL, _SLIDING = "full_attention", "sliding_attention"
 _TABLE = "per_layer_token_embd.weight"
 
 
@@ -45,14 +50,14 @@ def read_gemma4(file: ModelFile) -> Config:
             raise fields.unsupported(key)
     kv_heads = _for_each_layer(file, "attention.head_count_kv", len(kinds))
     mlp_sizes = _for_each_layer(file, "feed_forward_length", len(kinds))
-    first_full = f"blk.{kinds.index(_FULL) if _FULL in kinds else 0}"
+    first_full = f"blk.{kinds.index(FULL) if FULL in kinds else 0}"
     layer_size = fields.count("embedding_length_per_layer_input", 0, least=0)
     num_experts = fields.count("expert_count", 0, least=0)
     return config | {
         **_ropes(file, config),
         "per_layer_config": {
             str(index): {
-                "head_dim": config["head_dim"] if kind == _FULL else size,
+                "head_dim": config["head_dim"] if kind == FULL else size,
                 "num_key_value_heads": kv_heads[index],
             }
             for index, kind in enumerate(kinds)
@@ -95,17 +100,10 @@ def layer_weights(tensors: Tensors, config: Config, index: int) -> Iterator[Stor
 
 def _read_gemma(file: ModelFile, architecture: str, model_type: str, *, period: int) -> Config:
     fields, config = file.fields, read_decoder(file, architecture, model_type)
-    window = fields.count("attention.sliding_window", 0, least=0)
-    key, count = "attention.sliding_window_pattern", config["num_hidden_layers"]
-    if not isinstance(slides := fields.raw.get(key), list):
-        slides = [(index + 1) % fields.count(key, period) for index in range(count)]
-    elif len(slides) != count:
-        raise fields.invalid(key, f"must have an entry for each of the {count} layers")
     return config | {
         "hidden_activation": fields.text("hidden_activation", "gelu_pytorch_tanh"),
         "final_logit_softcapping": _read_cap(file, "final_logit_softcapping"),
-        "sliding_window": window or None,
-        "layer_types": [_SLIDING if window and each else _FULL for each in slides],
+        **read_layer_types(file, config["num_hidden_layers"], period),
     }
 
 
@@ -115,7 +113,7 @@ def _read_cap(file: ModelFile, key: str) -> float | None:
 
 def _ropes(file: ModelFile, config: Config) -> Config:
     near = {"rope_type": "default", "rope_theta": file.fields.number("rope.freq_base_swa", 10000)}
-    return {"rope_parameters": {_FULL: config["rope_parameters"], _SLIDING: near}}
+    return {"rope_parameters": {FULL: config["rope_parameters"], SLIDING: near}}
 
 
 def _score_scale(config: Config, *, layers_of_27b: int) -> Config:
