@@ -8,10 +8,13 @@ import pytest
 import torch
 
 from bedplate import Engine, SamplingParams
+from bedplate.engine.scheduler import Scheduler
 from bedplate_transformers.runner import FallbackRunner
+from bedplate_transformers.sequential import Sequences
 from fallback.architectures import plain_logits
 from fallback.sweep import TEXTS, Dictation, start_engine, way_of, worst_divergence
 from formats.packers import quantize_checkpoint
+from models.harness import edit_config
 from support.checkpoints import LONGROPE, make_checkpoint
 from support.marks import slow
 from support.oracle import mean_kl
@@ -103,6 +106,68 @@ def test_sleep_save_and_swap_keep_the_logits(tiny, tmp_path, model_type):
         assert torch.equal(engine.logits(text), before)
 
 
+def test_a_saved_model_opens_although_bedplate_has_a_family_for_it(tiny, tmp_path):
+    """So it is with any saved model whose family a later release adds."""
+    folder, expected = tiny("llama")
+    with start_engine(folder) as engine:
+        engine.save_sharded_state(tmp_path / "saved")
+    with Engine(tmp_path / "saved") as engine:
+        assert mean_kl(expected[0], engine.logits(TEXTS[0])) < EXACT
+
+
+@pytest.mark.parametrize("way", ["paged", "stateful", slow("traced"), slow("recomputed")])
+def test_preemption_changes_no_token_and_leaves_no_state(tiny, monkeypatch, way):
+    prompts = [text[:length] for text in TEXTS for length in (9, 20)]
+    params = SamplingParams(max_tokens=12, temperature=0, ignore_eos=True)
+    with start_engine(tiny("llama")[0], way=way) as engine:
+        expected = [output.token_ids for output in engine.generate(prompts, params)]
+        pick = Scheduler._pick_chunks
+
+        # A model that keeps its own state never runs out of blocks, but yields to other callers.
+        def preempting(self, allowance):
+            if self.num_scheduled % 5 == 0 and len(self.running) > 1:
+                self._preempt(self.running[-1])
+            return pick(self, allowance)
+
+        monkeypatch.setattr(Scheduler, "_pick_chunks", preempting)
+        assert [output.token_ids for output in engine.generate(prompts, params)] == expected
+        assert engine.stats().preemptions
+        states = []
+        monkeypatch.setattr(Sequences, "_advance", counting_states(states))
+        engine.generate(prompts[:1], params)
+        assert set(states) <= {1}
+
+
+def counting_states(counts):
+    advance = Sequences._advance
+
+    def counting(self, *arguments):
+        counts.append(len(self._running))
+        return advance(self, *arguments)
+
+    return counting
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", ["gpt_neox", "mamba"])
+def test_replicas_give_transformers_tokens(tiny, model_type):
+    folder, expected = tiny(model_type)
+    lengths = range(30, 36)
+    with Engine(folder, data_parallel_size=2) as engine:
+        engine.sleep(2)
+        engine.wake()
+        outputs = engine.generate([TEXTS[0][:length] for length in lengths], GREEDY)
+    assert [x.token_ids[0] for x in outputs] == [expected[0][n - 1].argmax() for n in lengths]
+
+
+def test_a_model_that_takes_a_prompt_in_one_pass_has_a_short_context_by_default(copy_of):
+    edit_config(folder := copy_of("jamba"), max_position_embeddings=262144)
+    with Engine(folder) as engine:
+        assert engine.plan.max_model_len == 4096
+        engine.load(folder, max_model_len=5000)
+        assert engine.plan.max_model_len == 5000
+
+
 def test_the_context_ends_where_results_would_depend_on_the_texts_length(tmp_path):
     folder = make_checkpoint(tmp_path, "phi3", **LONGROPE)
     with start_engine(folder) as engine:
@@ -142,3 +207,44 @@ def test_the_driver_of_a_spawned_worker_does_not_import_torch(tiny):
         "print(json.dumps([output.token_ids[0], 'torch' in sys.modules]))"
     )
     assert run_program(source, folder, TEXTS[0]) == [expected[0][-1].argmax(), False]
+
+
+WATCHED_START = """
+import json, os, subprocess, sys, bedplate
+from bedplate.plugin import Manifest, hookimpl
+
+class Setter:
+    manifest = Manifest(contract=1, name="setter")
+
+    @hookimpl
+    def bedplate_environment(self):
+        return {"FOR_TORCH": "set"}
+
+class Watcher:
+    def find_spec(self, name, *_):
+        if name == "torch":
+            seen["at import"] = os.environ.get("FOR_TORCH")
+
+def audit(event, arguments):
+    if event == "subprocess.Popen" and "answer_parent" in str(arguments[1]):
+        seen["children"] += 1
+
+seen = {"children": 0}
+sys.meta_path.insert(0, Watcher())
+sys.addaudithook(audit)
+bedplate.Engine(sys.argv[1], plugins=[Setter()] if sys.argv[2] == "True" else []).close()
+print(json.dumps(seen))
+"""
+
+
+@pytest.mark.parametrize(
+    ("sets_variables", "expected"),
+    [
+        (False, {"children": 0, "at import": None}),
+        slow(True, {"children": 1, "at import": "set"}),
+    ],
+)
+def test_torch_is_imported_twice_only_if_a_plugin_sets_its_environment(
+    tiny, sets_variables, expected
+):
+    assert run_program(WATCHED_START, tiny("gpt_neox")[0], sets_variables) == expected

@@ -46,9 +46,9 @@ def _describe(
     is_pooled, stated = (checkpoint.folder / POOLING).exists(), fields
     fields = _as_language_model(fields, models, ("Model",) if is_pooled else ())
     architecture = _find_architecture(fields, models)
-    if describer and (
-        described := _ask(describer, checkpoint, stated, manifest, architecture is not None)
-    ):
+    # A family of ours, perhaps added since, would not know the names of such saved weights.
+    is_implemented = architecture is not None and not (manifest and manifest.described)
+    if describer and (described := _ask(describer, checkpoint, stated, manifest, is_implemented)):
         model_class, spec = described.model_class, described.spec
         if spec.task == "generate" and is_pooled:
             spec = _without_head(model_class, spec, stated)

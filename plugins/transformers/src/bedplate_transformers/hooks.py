@@ -28,6 +28,7 @@ from bedplate_transformers.model import FallbackModel
 
 _DEFAULT_SEQUENCES = 8
 _DEFAULT_STEP_TOKENS = 512
+_DEFAULT_UNCHUNKED_LEN = 4096
 
 
 class TransformersOptions(Options):
@@ -90,6 +91,10 @@ def bedplate_adjust_config(config: Config) -> list[Adjustment]:
     if config.is_default("max_num_batched_tokens") and config.model.blueprint.resumes_chunks:
         setting, reason = "max_num_batched_tokens", "transformers holds a chunk's scores in memory"
         changes.append(Adjustment(setting=setting, value=_DEFAULT_STEP_TOKENS, reason=reason))
+    is_long = config.is_default("max_model_len") and config.max_model_len > _DEFAULT_UNCHUNKED_LEN
+    if is_long and not config.model.blueprint.resumes_chunks:
+        setting, reason = "max_model_len", "a prompt takes one pass, outside the memory budget"
+        changes.append(Adjustment(setting=setting, value=_DEFAULT_UNCHUNKED_LEN, reason=reason))
     return changes
 
 
