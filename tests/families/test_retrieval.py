@@ -1,13 +1,22 @@
 """Decoder embedders, newer encoders, rerankers and classifiers, against their own libraries."""
 
 import asyncio
+import json
 from random import Random
 
+import numpy as np
 import pytest
 import torch
 import transformers
 
-from bedplate import AsyncEngine, ContextLengthError, Engine, RequestError, UnsupportedError
+from bedplate import (
+    AsyncEngine,
+    ContextLengthError,
+    Engine,
+    ModelError,
+    RequestError,
+    UnsupportedError,
+)
 from bedplate.builtin.tokenizer.loading import load_tokenizer
 from bedplate.engine.tokenizer import Tokenizer
 from bedplate_cpu import _native
@@ -20,6 +29,7 @@ from support.reference_device import ReferenceDevice
 
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 CLASSIFIER = "AutoModelForSequenceClassification"
+GENERAL = "config_sentence_transformers.json"
 LONG = [*INPUTS, (INPUTS[-1] * 2)[:300]]  # past a chunk of keys
 BIASES = dict.fromkeys(("norm_bias", "attention_bias", "mlp_bias", "classifier_bias"), True)
 
@@ -173,6 +183,81 @@ def test_pairs_are_joined_and_cut_as_transformers_does_it(tmp_path, model):
 def test_bad_pairs(reranker, query, texts):
     with pytest.raises(RequestError):
         reranker.score(query, texts)
+
+
+@pytest.fixture(scope="module")
+def saved_reranker(tmp_path_factory):
+    """The real reranker as sentence-transformers saves it, with a default prompt."""
+    from sentence_transformers import CrossEncoder
+
+    folder, prompts = tmp_path_factory.mktemp("saved"), {"query": "Find: "}
+    CrossEncoder(RERANKER, device="cpu", prompts=prompts, default_prompt_name="query").save(
+        str(folder)
+    )
+    return folder
+
+
+def test_a_rerankers_default_prompt_goes_before_the_query(saved_reranker):
+    from sentence_transformers import CrossEncoder
+
+    oracle = CrossEncoder(str(saved_reranker), device="cpu")
+    expected = oracle.predict([("A cat", text) for text in TEXTS[2:4]]).tolist()
+    with Engine(saved_reranker) as engine:
+        assert engine.score("A cat", TEXTS[2:4]) == pytest.approx(expected, abs=1e-3)
+        assert engine.classify("A cat") == engine.classify(engine.tokenize("Find: A cat"))
+
+
+def test_a_reranker_with_another_activation_is_refused(tmp_path):
+    make_checkpoint(tmp_path, "bert", kind=CLASSIFIER, num_labels=1)
+    (tmp_path / GENERAL).write_text('{"activation_fn": "torch.nn.modules.activation.Tanh"}')
+    with pytest.raises(UnsupportedError, match=rf"{GENERAL} asks for activation_fn=.*Tanh"):
+        Engine(tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["AutoModel", CLASSIFIER])
+@pytest.mark.parametrize("section", ["text", "common"])
+def test_a_saved_max_length_is_the_context(tmp_path, kind, section):
+    write_recipe(make_checkpoint(tmp_path, "bert", kind=kind), {})
+    stated = {"max_seq_length": 30, "processing_kwargs": {section: {"max_length": 20}}}
+    (tmp_path / "sentence_bert_config.json").write_text(json.dumps(stated))
+    with Engine(tmp_path) as engine:
+        assert engine.plan.max_model_len == 20
+
+
+@pytest.mark.parametrize("kind", ["AutoModel", CLASSIFIER])
+@pytest.mark.parametrize(
+    ("stated", "culprit"),
+    [
+        ({"modality_config": {"text": {}, "message": {"format": "flat"}}}, "chat template"),
+        ({"processing_kwargs": {"text": {"add_special_tokens": False}}}, "add_special_tokens"),
+    ],
+    ids=["messages", "special tokens"],
+)
+def test_another_way_to_prepare_texts_is_refused(tmp_path, kind, stated, culprit):
+    write_recipe(make_checkpoint(tmp_path, "bert", kind=kind), {})
+    (tmp_path / "sentence_bert_config.json").write_text(json.dumps(stated))
+    with pytest.raises(UnsupportedError, match=rf"sentence_bert_config\.json.*{culprit}"):
+        Engine(tmp_path)
+
+
+def test_a_default_prompt_that_is_not_listed_is_named(tmp_path):
+    write_recipe(make_checkpoint(tmp_path, "bert"), {})
+    (tmp_path / GENERAL).write_text('{"prompts": {"query": "Q"}, "default_prompt_name": "query "}')
+    with pytest.raises(ModelError, match=r'default_prompt_name="query " must be .*\'query\''):
+        Engine(tmp_path)
+
+
+def test_dimensions_may_be_a_numpy_integer(tmp_path):
+    with Engine(make_checkpoint(tmp_path, "bert")) as engine:
+        assert engine.embed([[5]], dimensions=np.int64(8)).shape == (1, 8)
+
+
+@pytest.mark.parametrize("query", ["a " * 600, "\ud800"], ids=["long", "surrogate"])
+def test_a_bad_query_is_not_blamed_on_a_text(reranker, query):
+    with pytest.raises(RequestError) as caught:
+        reranker.score(query, ["a", "b"])
+    assert caught.value.param == "query"
+    assert "index" not in str(caught.value)
 
 
 def test_the_async_engine(reranker):

@@ -15,6 +15,7 @@ from bedplate.engine.tokenizer import Tokenizer
 from bedplate.plugin import ContextLengthError, ModelSpec, RequestError
 from bedplate.plugin.errors import suggest
 from bedplate.plugin.experimental import PoolingConfig
+from bedplate.plugin.experimental.tokenizer import check_unicode
 
 
 class PooledInputs:
@@ -38,6 +39,7 @@ class PooledInputs:
     def embeddings(
         self, inputs: Any, truncate: bool | int, prompt_name: str | None, dimensions: int | None
     ) -> list[EmbeddingRequest]:
+        dimensions = int(dimensions) if isinstance(dimensions, np.integer) else dimensions
         if dimensions is not None and not (
             type(dimensions) is int and 0 < dimensions <= self._size
         ):
@@ -60,7 +62,12 @@ class PooledInputs:
     ) -> list[ClassificationRequest]:
         if not isinstance(query, str | None):
             raise RequestError(f"query is a {type(query).__name__}. Pass a string.", "query")
-        encode = partial(self._encode, "") if query is None else partial(self._encode_pair, query)
+        prefix = self._pooling.prefix
+        if query is None:
+            encode = partial(self._encode, prefix)
+        else:
+            self._check_query(prefix + query, truncate)
+            encode = partial(self._encode_pair, prefix + query)
         prompts = self._each(inputs, encode, truncate)
         return [ClassificationRequest(x, self._model.labels, self._pooling) for x in prompts]
 
@@ -104,6 +111,15 @@ class PooledInputs:
             is_cut = len(token_ids) > (limit := self._limit(truncate, 0))
         return self._checked(token_ids[:limit], is_cut and not truncate)
 
+    def _check_query(self, query: str, truncate: bool | int) -> None:
+        """Raise for a query that no text can follow, so that the first text is not blamed."""
+        check_unicode(query, "query")
+        if validation.check_truncate(truncate):
+            return
+        _, is_cut = self._need_tokenizer("inputs").encode_pair(query, "", self._max_model_len)
+        if is_cut:
+            raise self._too_long("query", "query")
+
     def _encode_pair(self, query: str, text: Any, truncate: bool | int) -> list[int]:
         if not isinstance(text, str):
             raise RequestError(f"A text is a {type(text).__name__}. Pass strings.", "inputs")
@@ -128,11 +144,14 @@ class PooledInputs:
 
     def _checked(self, token_ids: Sequence[Any], is_too_long: bool) -> list[int]:
         if is_too_long:
-            raise ContextLengthError(
-                f"The input is too long for the context of {self._max_model_len} tokens. Shorten "
-                "it, or have it truncated: truncate=True, --truncate, or over HTTP "
-                '"truncate_prompt_tokens": -1.',
-                "inputs",
-            )
+            raise self._too_long("input", "inputs")
         validation.check_prompt_len(len(token_ids), self._max_model_len, "inputs")
         return validation.check_token_ids(token_ids, self._model.vocab_size, "inputs")
+
+    def _too_long(self, noun: str, param: str) -> ContextLengthError:
+        return ContextLengthError(
+            f"The {noun} is too long for the context of {self._max_model_len} tokens. Shorten "
+            "it, or have it truncated: truncate=True, --truncate, or over HTTP "
+            '"truncate_prompt_tokens": -1.',
+            param,
+        )

@@ -16,9 +16,12 @@ from bedplate.plugin.experimental import PoolingConfig
 
 MODULES = "modules.json"
 _GENERAL = "config_sentence_transformers.json"
+_TEXT = "sentence_bert_config.json"
 # Only folders with such names are downloaded and saved. Module 0 is the model itself.
 _MODULE_FOLDER = re.compile(r"[1-9]\d*_\w+", re.ASCII)
 _REASON = "sentence-transformers gives this model no more"
+# Of the tokenizer's arguments, these leave a text's tokens as they are, or only limit their number.
+_KNOWN_ARGUMENTS = {"max_length", "padding", "pad_to_multiple_of", "return_tensors"}
 # The pooling modes by their flags in older files, in the order in which their vectors are joined.
 _MODES = {
     "pooling_mode_cls_token": "cls",
@@ -32,15 +35,12 @@ _MODES = {
 
 def read_pooling(folder: Path, hidden_size: int) -> PoolingConfig:
     """Return the folder's pooling. Without `modules.json`, that is the mean of the states."""
-    max_tokens = _read_max_tokens(folder)
     if not (folder / MODULES).exists():
+        max_tokens = _read_max_tokens(folder)
         return PoolingConfig(pool=pool, max_tokens=max_tokens, max_tokens_reason=_REASON)
 
-    text = _optional(folder, "sentence_bert_config.json")
-    general = _optional(folder, _GENERAL)
-    prompt_name = general.text("default_prompt_name", "")
-    prompts = general.section("prompts")
-    prefix = prompts.text(prompt_name) if prompt_name else ""
+    text, general = _optional(folder, _TEXT), _optional(folder, _GENERAL)
+    prefix, named_prefixes = _read_prompts(general)
     (_, pooling_path), *later = _list_modules(folder)
     name = f"{pooling_path}/config.json"
     pooling = Fields(read_json(folder / name), file=name)
@@ -55,11 +55,11 @@ def read_pooling(folder: Path, hidden_size: int) -> PoolingConfig:
     return PoolingConfig(
         pool=pool_all,
         prefix=prefix,
-        named_prefixes={name: prompts.text(name, "") for name in prompts.raw},
+        named_prefixes=named_prefixes,
         pools_prefix=pooling.flag("include_prompt", True),
         normalises=bool(later) and later[-1][0] == "Normalize",
         lowercases=text.flag("do_lower_case", False),
-        max_tokens=text.count("max_seq_length") if "max_seq_length" in text else max_tokens,
+        max_tokens=_read_stated_length(text) or _read_max_tokens(folder),
         max_tokens_reason=_REASON,
     )
 
@@ -68,20 +68,59 @@ def read_classifier(folder: Path, model: ModelSpec) -> PoolingConfig:
     """Return where a classifier's logits are: at an encoder's first token, or a decoder's last."""
     config, general = _optional(folder, "config.json"), _optional(folder, _GENERAL)
     is_encoder = isinstance(model.layers[0], EncoderAttentionSpec)
-    activation = (
-        general.text("activation_fn", "")
-        or config.section("sentence_transformers").text("activation_fn", "")
-        or config.text("sbert_ce_default_activation_function", "")
-    )
+    text = _optional(folder, _TEXT) if (folder / MODULES).exists() else Fields({})
     padding = config.raw.get("pad_token_id")
     return PoolingConfig(
         pool=partial(pool, modes=("cls" if is_encoder else "lasttoken",)),
-        max_tokens=_read_max_tokens(folder),
+        prefix=_read_prompts(general)[0],
+        max_tokens=_read_stated_length(text) or _read_max_tokens(folder),
         max_tokens_reason="its tokenizer allows no more",
         is_multi_label=config.text("problem_type", "") == "multi_label_classification",
-        scores_are_logits=activation.endswith(".Identity"),
+        scores_are_logits=_scores_are_logits(config, general, len(model.labels)),
         padding_token=padding if type(padding) is int and not is_encoder else None,
     )
+
+
+def _scores_are_logits(config: Fields, general: Fields, num_labels: int) -> bool:
+    """Read a reranker's activation, from wherever its release of sentence-transformers kept it."""
+    places = (
+        (general, "activation_fn"),
+        (config.section("sentence_transformers"), "activation_fn"),
+        (config, "sbert_ce_default_activation_function"),
+    )
+    for fields, key in places:
+        if name := fields.text(key, "").rpartition(".")[2]:
+            if num_labels == 1 and name not in ("Identity", "Sigmoid"):
+                advice = "Name torch.nn.Identity there, and apply the function to the scores."
+                raise fields.unsupported(key, advice)
+            return name == "Identity"
+    return False
+
+
+def _read_prompts(general: Fields) -> tuple[str, dict[str, str]]:
+    """Return the default prompt, and all the prompts by their names."""
+    section, default = general.section("prompts"), general.text("default_prompt_name", "")
+    prompts = {name: section.text(name, "") for name in section.raw}
+    if default and default not in prompts:
+        raise general.invalid("default_prompt_name", f"must be one of its prompts, {[*prompts]}")
+    return prompts[default] if default else "", prompts
+
+
+def _read_stated_length(text: Fields) -> int | None:
+    """Return the module's limit on tokens. Refuse any other change to how it prepares a text."""
+    if "message" in (modalities := text.section("modality_config")):
+        advice = "It would put each text in the chat template. Choose another model."
+        raise modalities.unsupported("message", advice)
+    length = text.count("max_seq_length") if "max_seq_length" in text else None
+    for kind in ("text", "common"):
+        arguments = text.section("processing_kwargs").section(kind)
+        for key, value in arguments.raw.items():
+            is_usual = key in ("truncation", "add_special_tokens") and value is True
+            if key not in _KNOWN_ARGUMENTS and not is_usual:
+                raise arguments.unsupported(key)
+        if "max_length" in arguments:
+            length = arguments.count("max_length")
+    return length
 
 
 def _read_max_tokens(folder: Path) -> int | None:
