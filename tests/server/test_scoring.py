@@ -1,6 +1,7 @@
 """Reranking, scoring and classifying over HTTP, with a real cross-encoder."""
 
 import math
+import re
 
 import pytest
 
@@ -65,6 +66,12 @@ def test_a_long_document_is_refused_unless_truncation_is_asked_for(reranker):
     assert reranker.post("/v1/rerank", **body, truncate_prompt_tokens=-1).status_code == 200
 
 
+@pytest.mark.parametrize("queries", ["abc", "abb"])
+def test_a_long_pair_is_named_by_its_place_in_the_request(reranker, queries):
+    error = refusal(reranker.post("/score", text_1=[*queries], text_2=["x", "y", "z " * 600]))
+    assert re.findall(r"index \d+", error["message"]) == ["index 2"]
+
+
 @pytest.mark.parametrize(
     ("route", "body", "param"),
     [
@@ -72,6 +79,11 @@ def test_a_long_document_is_refused_unless_truncation_is_asked_for(reranker):
         ("/v1/rerank", {"query": "a", "documents": ["b"], "top_n": -1}, "top_n"),
         ("/v1/rerank", {"documents": ["b"]}, "query"),
         ("/score", {"text_1": ["a", "b"], "text_2": ["c"] * 3}, "text_1"),
+        ("/v1/rerank", {"query": "a " * 600, "documents": ["b"]}, "query"),
+        ("/score", {"text_1": "a " * 600, "text_2": "b"}, "text_1"),
+        ("/score", {"text_1": "a", "text_2": []}, "text_2"),
+        ("/score", {"text_1": ["a", 7], "text_2": "b"}, "text_1[1]"),
+        ("/v1/rerank", {"query": "a", "documents": ["b", {"text": 7}]}, "documents[1].text"),
         ("/classify", {"input": [30522]}, "input"),
         ("/v1/embeddings", {"input": "a"}, "model"),
     ],

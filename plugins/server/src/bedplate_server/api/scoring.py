@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import re
 import secrets
 import time
 from collections.abc import Sequence
 from itertools import groupby
 from typing import Annotated, Any, ClassVar
 
-from pydantic import Field, SkipValidation
+from pydantic import BeforeValidator, Field, SkipValidation
 
-from bedplate import Classification
+from bedplate import Classification, RequestError
 from bedplate_server.api.backend import Backend
 from bedplate_server.api.bodies import Body
 from bedplate_server.api.completions import MAX_PROMPTS, split_prompts
@@ -39,16 +40,29 @@ class Document(Body):
     text: str
 
 
+# Unions would report only their first form's error, under a name such as `text_2.str`.
+_Document = Annotated[
+    Document,
+    BeforeValidator(
+        lambda x: {"text": x} if isinstance(x, str) else x, json_schema_input_type=str | Document
+    ),
+]
+_Texts = Annotated[
+    list[str],
+    Field(min_length=1, max_length=MAX_PROMPTS),
+    BeforeValidator(
+        lambda x: [x] if isinstance(x, str) else x, json_schema_input_type=str | list[str]
+    ),
+]
+
+
 class RerankBody(_ScoringBody):
     """A request to order documents by their relevance, in Cohere's and Jina's form."""
 
     query: str
-    documents: Annotated[list[str | Document], Field(min_length=1, max_length=MAX_PROMPTS)]
+    documents: Annotated[list[_Document], Field(min_length=1, max_length=MAX_PROMPTS)]
     top_n: Annotated[int, Field(ge=0)] = 0
     return_documents: bool = True
-
-
-_Texts = str | Annotated[list[str], Field(min_length=1, max_length=MAX_PROMPTS)]
 
 
 class ScoreBody(_ScoringBody):
@@ -67,6 +81,8 @@ class ClassifyBody(_ScoringBody):
 class _ScoringHandler:
     """Base of the handlers that classify inputs, each of which may follow a query."""
 
+    _QUERY_FIELD: ClassVar[str] = "query"
+
     def __init__(
         self, backend: Backend, body: _ScoringBody, field: str, pairs: Sequence[tuple[Any, Any]]
     ) -> None:
@@ -83,13 +99,22 @@ class _ScoringHandler:
             )
 
     async def _classify(self) -> list[Classification]:
-        names = {"inputs": self._field, "truncate": "truncate_prompt_tokens"}
-        results = []
+        names = {
+            "inputs": self._field,
+            "query": self._QUERY_FIELD,
+            "truncate": "truncate_prompt_tokens",
+        }
+        results: list[Classification] = []
         with renaming_params(names), wording_overflow(self._model.max_model_len):
             for query, pairs in groupby(self._pairs, key=lambda pair: pair[0]):
                 inputs = [given for _, given in pairs]
                 engine = self._backend.engine
-                results += await engine.classify(inputs, query=query, truncate=self._truncate)
+                try:
+                    results += await engine.classify(inputs, query=query, truncate=self._truncate)
+                except RequestError as error:
+                    if len(inputs) < len(self._pairs) and error.param in ("inputs", "query"):
+                        _renumber(error, len(results))
+                    raise
         self._backend.check_unchanged(self._model)
         return results
 
@@ -105,11 +130,18 @@ class _ScoringHandler:
         }
 
 
+def _renumber(error: RequestError, first: int) -> None:
+    """Make an error about the pairs from `first` on give its index in the whole request."""
+    named = re.match(r"Input at index (\d+): ", str(error))
+    index, start = (first + int(named[1]), named.end()) if named else (first, 0)
+    error.args = (f"Input at index {index}: {str(error)[start:]}",)
+
+
 class RerankHandler(_ScoringHandler):
     """Returns the documents by falling relevance, which is a probability whatever the model."""
 
     def __init__(self, backend: Backend, body: RerankBody) -> None:
-        self._texts = [each if isinstance(each, str) else each.text for each in body.documents]
+        self._texts = [each.text for each in body.documents]
         super().__init__(backend, body, "documents", [(body.query, x) for x in self._texts])
         self._body = body
 
@@ -127,8 +159,10 @@ class RerankHandler(_ScoringHandler):
 class ScoreHandler(_ScoringHandler):
     """Returns the model's own score for each pair."""
 
+    _QUERY_FIELD = "text_1"
+
     def __init__(self, backend: Backend, body: ScoreBody) -> None:
-        queries, texts = ([x] if isinstance(x, str) else x for x in (body.text_1, body.text_2))
+        queries, texts = body.text_1, body.text_2
         if len(queries) not in (1, len(texts)):
             raise ApiError(
                 f"text_1 has {len(queries)} texts, and text_2 has {len(texts)}. Send one, or as "
