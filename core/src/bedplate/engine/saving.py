@@ -147,14 +147,14 @@ def _add_plugins_files(inputs: InputProcessor, shard: Shard, folder: Path) -> No
 
 
 def _write_manifest(inputs: InputProcessor, shard: Shard, folder: Path) -> None:
-    config, hooks = inputs.worker_config.config, inputs.worker_config.hooks
+    config = inputs.worker_config.config
     manifest = ShardManifest(
         version=VERSION,
         dtype=config.dtype,
         quantization=config.settings.quantization,
         tensor_parallel_size=config.settings.tensor_parallel_size,
         pipeline_parallel_size=config.settings.pipeline_parallel_size,
-        described=inputs.worker_config.model_class not in hooks.models().values(),
+        described=inputs.worker_config.is_described,
         schemes=shard.schemes,
         parts=shard.parts,
     )

@@ -47,6 +47,8 @@ class WorkerConfig:
     hooks: Hooks
     pooling: PoolingConfig | None = None
     """Set for an embedding model. The driver pools, so it is not sent to other processes."""
+    is_described: bool = False
+    """Whether `bedplate_describe_model` gave the class. Only the driver, which saves, knows."""
 
     @property
     def replicas_in_step(self) -> bool:
@@ -158,7 +160,12 @@ def _configure(
     config = replace(config, features=negotiate(config, hooks.plugins))
     check_division(model_class, config)
     return WorkerConfig(
-        config=config, checkpoint=checkpoint, model_class=model_class, hooks=hooks, pooling=pooling
+        config=config,
+        checkpoint=checkpoint,
+        model_class=model_class,
+        hooks=hooks,
+        pooling=pooling,
+        is_described=model_class not in models.values(),
     )
 
 
