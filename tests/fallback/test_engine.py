@@ -1,5 +1,6 @@
 """What an engine can do with a model that comes through transformers."""
 
+import gc
 import json
 import subprocess
 import sys
@@ -7,14 +8,16 @@ import sys
 import pytest
 import torch
 
-from bedplate import Engine, SamplingParams
+from bedplate import Engine, ModelError, SamplingParams
 from bedplate.engine.scheduler import Scheduler
+from bedplate_cpu.device import CpuDevice
 from bedplate_transformers.runner import FallbackRunner
 from bedplate_transformers.sequential import Sequences
+from bedplate_transformers.stand_ins import StandInOps
 from fallback.architectures import plain_logits
 from fallback.sweep import TEXTS, Dictation, start_engine, way_of, worst_divergence
 from formats.packers import quantize_checkpoint
-from models.harness import edit_config
+from models.harness import edit_config, edit_tensors
 from support.checkpoints import LONGROPE, make_checkpoint
 from support.marks import slow
 from support.oracle import mean_kl
@@ -180,6 +183,35 @@ def test_the_context_ends_with_the_table_of_positions(tiny):
         assert engine.logits([5] * 255).isfinite().all()
 
 
+def test_the_survey_leaves_nothing_for_the_memory_budget_to_count(copy_of, monkeypatch):
+    edit_config(folder := copy_of("mamba2"), note="No other test has surveyed this config.")
+    left_at_trim = []
+
+    def trim(self):
+        left_at_trim.append(sum(type(each) is StandInOps for each in gc.get_objects()))
+
+    monkeypatch.setattr(CpuDevice, "trim", trim)
+    gc.disable()
+    try:
+        with Engine(folder):
+            assert left_at_trim == [0]
+    finally:
+        gc.enable()
+
+
+def test_speculation_and_a_failed_swap_change_no_token(tiny, copy_of):
+    folder, prompts = tiny("gpt_neox")[0], [TEXTS[0][:7] * 5, TEXTS[1][:20]]
+    params = SamplingParams(max_tokens=24, temperature=0, ignore_eos=True)
+    edit_tensors(damaged := copy_of("mamba"), lambda tensors: tensors.popitem())
+    with Engine(folder) as engine:
+        expected = [output.token_ids for output in engine.generate(prompts, params)]
+        engine.load(folder, speculative="ngram")
+        with pytest.raises(ModelError, match="lacks"):
+            engine.load(damaged)
+        assert [output.token_ids for output in engine.generate(prompts, params)] == expected
+        assert engine.stats().drafted_tokens
+
+
 def run_program(source, *arguments):
     command = [sys.executable, "-c", source, *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300, check=True)
@@ -237,12 +269,10 @@ print(json.dumps(seen))
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("sets_variables", "expected"),
-    [
-        (False, {"children": 0, "at import": None}),
-        slow(True, {"children": 1, "at import": "set"}),
-    ],
+    [(False, {"children": 0, "at import": None}), (True, {"children": 1, "at import": "set"})],
 )
 def test_torch_is_imported_twice_only_if_a_plugin_sets_its_environment(
     tiny, sets_variables, expected

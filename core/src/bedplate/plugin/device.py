@@ -106,7 +106,10 @@ class Device(ABC):
         """Return once all queued work is done."""
 
     def trim(self) -> None:
-        """Release the freed memory that an allocator holds. Called after a sleep or unload."""
+        """Release the freed memory that an allocator holds.
+
+        Called before the first load, and after a sleep or unload.
+        """
 
     def profiler(self) -> Profiler | None:
         """Return a new profiler, or None for `torch.profiler` with `profiler_activities`."""

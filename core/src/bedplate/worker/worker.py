@@ -99,6 +99,7 @@ class Worker:
                 _check_capabilities(device.capabilities, config, self._hooks.plugins)
                 # After the environment is set, and before its memory would count as the weights'.
                 _load_torch()
+                device.trim()  # Describing the model may have left a large heap.
                 self._cleanup.callback(self._peers.close)
                 self._peers.connect(config, device)
             self._cleanup.callback(self._close_models)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import json
 import os
 import pickle
@@ -77,7 +78,9 @@ def _survey_here(config_json: str, fastest: Way, num_stored: int | None) -> Fall
 
     # OpenMP's team ends with its thread. One that stayed would compete with the device's.
     with ThreadPoolExecutor(1) as thread:
-        return thread.submit(survey, config_json, fastest, num_stored).result()
+        spec = thread.submit(survey, config_json, fastest, num_stored).result()
+    gc.collect()  # The stand-in weights can be large, and the memory budget would count them.
+    return spec
 
 
 def _import_torch_alone() -> None:

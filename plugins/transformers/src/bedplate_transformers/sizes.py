@@ -44,7 +44,7 @@ def check_outline(module: Any, max_positions: int, num_stored: int | None) -> No
     tables = {id(x.weight) for x in module.modules() if hasattr(x, "num_embeddings")}
     for name, tensor in module.named_parameters():
         if id(tensor) in tables:  # A stand-in's rows cost nothing, unless they give the logits.
-            has_many_rows = tensor is head and len(tensor) > _MOST_FEATURES
+            has_many_rows = len(tensor) > _MOST_FEATURES and tensor is head
             is_absurd = has_many_rows or tensor.shape[-1] > _MOST_EMBEDDING_FEATURES
         else:
             is_absurd = max(tensor.shape, default=0) > _MOST_FEATURES
