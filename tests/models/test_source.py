@@ -87,6 +87,12 @@ def fetch_all_but_the_template(hub):
     hub.downloads.clear()
 
 
+def test_a_first_download_draws_no_warning_from_the_client(hub, caplog):
+    hub.lists_trees = True
+    find()
+    assert [each.message for each in caplog.records if each.levelname == "WARNING"] == []
+
+
 def test_a_folder_is_found_by_any_kind_of_path(published, monkeypatch):
     monkeypatch.setenv("HOME", str(published.parent))
     monkeypatch.chdir(published.parent)

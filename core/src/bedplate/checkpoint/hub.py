@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import glob
 import math
 import re
 import time
@@ -199,7 +200,7 @@ def _download(
         progress=request.progress,
     )
     checkpoint = request.open(repository)
-    _cache_listing(request.name, commit)
+    _cache_listing(repository, commit)
     vet(checkpoint)
     repository.fetch(_file_names(checkpoint, repository.folder))
     return checkpoint
@@ -230,13 +231,16 @@ def _size(name: str, commit: str, file: str) -> int:
         return hf.get_hf_file_metadata(url).size or 0
 
 
-def _cache_listing(name: str, commit: str) -> None:
+def _cache_listing(repository: _Published, commit: str) -> None:
     """Cache the commit's list of files, so that an offline start can tell what is missing.
 
     Any `snapshot_download` stores the list. It is optional, so a failure is ignored quickly.
     """
+    name, folder = repository.name, repository.folder
+    # The client warns if no file is asked for, so ask for one that is here.
+    here = [glob.escape(file) for file in repository.files if (folder / file).exists()][:1]
     store = partial(
-        hf.snapshot_download, name, revision=commit, allow_patterns=[], tqdm_class=_HiddenBar
+        hf.snapshot_download, name, revision=commit, allow_patterns=here, tqdm_class=_HiddenBar
     )
     with contextlib.suppress(ModelError):
         _call_hub(name, commit, store, pauses_s=(), most_tries=2)
