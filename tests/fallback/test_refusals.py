@@ -43,6 +43,20 @@ def test_an_absurd_depth_is_refused_before_anything_is_built(copy_of):
         Engine(folder)
 
 
+def test_a_native_familys_save_cannot_be_forced(tiny, tmp_path):
+    with Engine(tiny("llama")[0]) as engine:
+        engine.save_sharded_state(tmp_path / "saved")
+    with pytest.raises(UnsupportedError, match="saved from Bedplate's own LlamaForCausalLM"):
+        start_engine(tmp_path / "saved")
+
+
+def test_damaged_weights_are_blamed_and_not_the_way(copy_of):
+    folder = copy_of("gpt_neox")
+    edit_tensors(folder, lambda tensors: tensors["gpt_neox.final_layer_norm.bias"].fill_(torch.nan))
+    with pytest.raises(ModelError, match=r"GPTNeoXForCausalLM gives NaN.*damaged"):
+        Engine(folder)
+
+
 def test_an_embedding_model_is_refused(copy_of):
     (pooling := copy_of("gpt_neox") / "1_Pooling").mkdir()
     (pooling / "config.json").write_text(json.dumps({"pooling_mode": "lasttoken"}))

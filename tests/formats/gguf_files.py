@@ -34,7 +34,7 @@ def make_exact_in_q8_0(folder):
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
-def check_mutants(sources, folder, count):
+def check_mutants(sources, folder, count, culprits=("mutant.gguf", "max_model_len")):
     """Change a byte in the header of one of these files, so many times. Each runs or is refused."""
     generator, path, outcomes = random.Random(count), folder / "mutant.gguf", set()
     for _ in range(count):
@@ -50,7 +50,7 @@ def check_mutants(sources, folder, count):
             with Engine(path, max_model_len=16, max_num_seqs=1, warm_up=False):
                 outcomes.add("runs")
         except BedplateError as error:
-            assert "mutant.gguf" in str(error) or "max_model_len" in str(error)  # noqa: PT017
+            assert any(culprit in str(error) for culprit in culprits)  # noqa: PT017
             outcomes.add("refused")
     assert outcomes == {"runs", "refused"}
 

@@ -142,8 +142,9 @@ def test_without_the_fallback_the_file_and_its_architecture_are_named(root):
 
 
 @pytest.mark.slow
-def test_a_mutated_header_runs_or_is_refused_by_the_files_name(root, tmp_path):
-    check_mutants(sorted(root.glob("*-q8_0.gguf")), tmp_path, 400)
+def test_a_mutated_header_runs_or_is_refused_with_its_culprit(root, tmp_path):
+    culprits = "mutant.gguf", "max_model_len", "files may be damaged"
+    check_mutants(sorted(root.glob("*-q8_0.gguf")), tmp_path, 400, culprits)
 
 
 @pytest.mark.slow

@@ -50,6 +50,11 @@ def _describe(
     is_implemented = architecture is not None and not (manifest and manifest.described)
     if describer and (described := _ask(describer, checkpoint, stated, manifest, is_implemented)):
         model_class, spec = described.model_class, described.spec
+        if manifest and is_implemented and model_class not in models.values():
+            raise UnsupportedError(
+                f"{checkpoint.path} was saved from Bedplate's own {architecture}, and only that "
+                "knows its weights. Leave out the option that asks for another implementation."
+            )
         if spec.task == "generate" and is_pooled:
             spec = _without_head(model_class, spec, stated)
         return model_class, spec

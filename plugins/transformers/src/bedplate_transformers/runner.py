@@ -12,6 +12,7 @@ from bedplate.plugin import (
     BedplateError,
     Cache,
     MemoryTag,
+    ModelError,
     Runner,
     SequenceShape,
     Step,
@@ -128,6 +129,11 @@ class FallbackRunner(Runner):
         with quietly():
             with torch.inference_mode():
                 plain = [network.run_plain(text) for text in texts]
+            if any(logits.isnan().any() for logits in plain):
+                raise ModelError(
+                    f"{self._spec.architecture} gives NaN even in its plain forward pass, so its "
+                    "files may be damaged. Download them again, or else try dtype=float32."
+                )
             both = run_both(self.run, texts, plain, room)
         expected, actual = (logits.double().log_softmax(dim=-1) for logits in both)
         # A model may rule a token out, with a logit of minus infinity.
