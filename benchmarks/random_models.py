@@ -64,7 +64,8 @@ def random_model(family: str) -> Path:
 def random_gguf(family: str) -> Path:
     def convert(target: Path) -> None:
         source = llama_cpp.source() / "vendor" / "llama.cpp"
-        options = ["--outtype", "f16", "--outfile", str(target)]
+        # From a family's own name, llama.cpp would expect that family's special tokens.
+        options = ["--outtype", "f16", "--outfile", str(target), "--model-name", "random"]
         options += ["--no-mtp"] if family.startswith(("qwen3_5", "glm4")) else []
         script = Path(__file__).with_name("peers") / "convert_random.py"
         run(sys.executable, "-P", script, source, random_model(family), *options)
