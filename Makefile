@@ -18,7 +18,7 @@ NUMERICS := tests/test_cases.py tests/test_outliers.py tests/families/test_cpu.p
 	$(addprefix tests/lifecycle/test_,sharded.py sleep.py swap.py) tests/parallel/test_connector.py
 NATIVE := plugins/cpu/CMakeLists.txt $(shell find plugins/cpu/native -type f)
 
-.PHONY: run test test-all test-kernels lint sanitize dist
+.PHONY: run test test-all test-kernels test-emulated lint sanitize dist
 
 run: .venv/engine.stamp
 	$(BIN)/bedplate run HuggingFaceTB/SmolLM2-135M-Instruct "What is a bedplate in an engine?" \
@@ -40,6 +40,9 @@ test-kernels: .venv/tools.stamp
 			-m "not slow" -k "not portable and not avx" $(NUMERICS); \
 	done; done
 
+test-emulated: .venv/tools.stamp
+	set -e; for target in amx aarch64 ppc64le; do PYTHONPATH=tests $(BIN)/python -m emulated.run $$target -q; done
+
 lint: .venv/tools.stamp
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
@@ -52,7 +55,8 @@ sanitize: .venv/tools.stamp
 		--config-settings build-dir=$(CURDIR)/build/sanitized-objects \
 		--config-settings cmake.define.BEDPLATE_SANITIZE=ON --config-settings install.strip=false
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-		ASAN_OPTIONS=detect_leaks=0 $(BIN)/pytest -p support.sanitized --capture sys \
+		ASAN_OPTIONS=detect_leaks=0 KERNELS_BUILD=build/sanitized/bedplate_cpu \
+		$(BIN)/pytest -p support.other_build -p support.sanitized --capture sys \
 		$(addprefix tests/cpu/test_,$(addsuffix .py,attention boundary coded layers linear quantised replay rowwise))
 
 dist: .venv/pip.stamp

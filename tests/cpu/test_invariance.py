@@ -61,6 +61,13 @@ def test_in_a_batch(model, alone, options, settings):
     assert is_same
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("threads", [7, 33, 64])
+def test_on_many_threads(model, alone, threads):
+    is_same = run(model, [PROMPTS], {"cpu.threads": threads})[0] == alone
+    assert is_same
+
+
 def test_after_a_prefix_hit(model, alone):
     result, engine = run(model, [[PROMPTS[0][:100]], PROMPTS], {}, block_size=16)
     assert engine.stats().cached_tokens == 96

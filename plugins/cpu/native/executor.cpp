@@ -5,15 +5,12 @@
 #include <algorithm>
 #include <utility>
 
-#ifdef __linux__
-#include <sys/syscall.h>
-#include <unistd.h>
-#endif
 #ifdef __x86_64__
 #include <cpuid.h>
 #endif
 
 #include "require.h"
+#include "system.h"
 
 namespace bedplate {
 
@@ -22,6 +19,11 @@ namespace avx2 { extern const Kernels kernels; }
 namespace avx2_vnni { extern const Kernels kernels; }
 namespace avx512 { extern const Kernels kernels; }
 namespace avx512_vnni { extern const Kernels kernels; }
+namespace amx { extern const Kernels kernels; }
+namespace neon { extern const Kernels kernels; }
+namespace neon_dotprod { extern const Kernels kernels; }
+namespace neon_i8mm { extern const Kernels kernels; }
+namespace neon_bf16 { extern const Kernels kernels; }
 
 namespace {
 
@@ -29,6 +31,12 @@ struct Level {
   const char* name;
   const Kernels* kernels;
 };
+
+#ifdef BEDPLATE_EMULATES_AMX
+constexpr bool kEmulatesAmx = true;
+#else
+constexpr bool kEmulatesAmx = false;
+#endif
 
 std::vector<Level> find_levels() {
   std::vector<Level> levels{{"portable", &portable::kernels}};
@@ -46,15 +54,34 @@ std::vector<Level> find_levels() {
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
     levels.push_back({"avx512", &avx512::kernels});
-    if (__builtin_cpu_supports("avx512vnni")) levels.push_back({"avx512_vnni", &avx512_vnni::kernels});
+    if (!__builtin_cpu_supports("avx512vnni")) return levels;
+    levels.push_back({"avx512_vnni", &avx512_vnni::kernels});
+#ifdef BEDPLATE_HAS_AMX
+    constexpr unsigned kAmx = 1 << 22 | 1 << 24 | 1 << 25;  // bfloat16, tiles and int8
+    if (kEmulatesAmx || (__get_cpuid_count(7, 0, &a, &b, &c, &d) && (d & kAmx) == kAmx)) {
+      levels.push_back({"amx", &amx::kernels});
+    }
+#endif
   }
+#elif defined(__aarch64__)
+  const ArmFeatures features = arm_features();
+  levels.push_back({"neon", &neon::kernels});
+  if (!features.dotprod) return levels;
+  levels.push_back({"neon_dotprod", &neon_dotprod::kernels});
+#ifdef BEDPLATE_HAS_I8MM
+  if (!features.i8mm) return levels;
+  levels.push_back({"neon_i8mm", &neon_i8mm::kernels});
+  if (features.bf16) levels.push_back({"neon_bf16", &neon_bf16::kernels});
+#endif
 #endif
   return levels;
 }
 
 const Kernels& kernels_named(const std::string& name) {
   for (const Level& level : find_levels()) {
-    if (name == level.name) return *level.kernels;
+    if (name != level.name) continue;
+    require(name != "amx" || kEmulatesAmx || request_amx(), "the system does not let this process use AMX");
+    return *level.kernels;
   }
   throw std::invalid_argument("this processor cannot run the level " + name);
 }
@@ -124,13 +151,10 @@ std::vector<Timing> Executor::stop_timing() {
 void Executor::adopt_calling_thread() const { omp_set_num_threads(threads_); }
 
 std::vector<long> Executor::thread_ids() const {
-  std::vector<long> ids;
-#ifdef __linux__
-  ids.resize(threads_);
+  std::vector<long> ids(threads_);
 #pragma omp parallel num_threads(threads_)
-  ids[omp_get_thread_num()] = syscall(SYS_gettid);
+  ids[omp_get_thread_num()] = thread_id();
   std::erase(ids, 0);
-#endif
   return ids;
 }
 

@@ -75,6 +75,8 @@ struct Coding {
 
 // The 8-bit and 4-bit formats take this many inputs at a time.
 constexpr Size kQuantBlock = 64;
+// AMX takes this many of bfloat16.
+constexpr Size kBFloat16Block = 32;
 
 // Strips of kStrip outputs, with the inputs running down each, and then its outputs' scales.
 // Each output is therefore summed in one order, whatever the number of rows or threads.
@@ -91,6 +93,7 @@ struct Matrix {
   Size weight_bytes() const {
     switch (format) {
       case Format::float32: return kStrip * 4 * inputs;
+      case Format::bfloat16: return kStrip * 2 * round_up(inputs, kBFloat16Block);
       case Format::int8: return kStrip * round_up(inputs, kQuantBlock);
       case Format::int4: return kStrip * divide_up(inputs, kQuantBlock) * (kQuantBlock / 2 + 4);
       default: return kStrip * 2 * round_up(inputs, 2);

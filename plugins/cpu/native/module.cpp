@@ -8,11 +8,8 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#ifdef __GLIBC__
-#include <malloc.h>
-#endif
-
 #include "program.h"
+#include "system.h"
 
 using namespace bedplate;
 using namespace nb::literals;
@@ -57,11 +54,7 @@ NB_MODULE(_native, module) {
   module.attr("STRIP") = kStrip;
   module.def("supported_levels", supported_levels);
   module.def("cpus_of_places", cpus_of_places);
-  module.def("trim_heap", [] {
-#ifdef __GLIBC__
-    malloc_trim(0);
-#endif
-  });
+  module.def("trim_heap", trim_heap);
   module.def("matrix_bytes", matrix_bytes);
   module.def("bits_of", bits_of);
   module.def("group_of", group_of);

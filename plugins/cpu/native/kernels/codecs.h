@@ -7,6 +7,7 @@
 
 #include <algorithm>
 
+#include "dots.h"
 #include "functions.h"
 
 namespace bedplate::BEDPLATE_LEVEL {
@@ -60,6 +61,38 @@ struct BFloat16Pairs : FloatArithmetic {
   }
 };
 
+#ifdef BFLOAT16_DEPTH
+// The same pairs, for instructions that take only bfloat16. A step's inputs are staged rounded, and
+// then again as what the rounding lost, so together they keep 16 bits.
+struct SplitBFloat16 : BFloat16Pairs {
+  using Input = Words;
+  static constexpr int kDepth = BFLOAT16_DEPTH, kUnits = kDepth / 2, kParts = kDepth / kLanes;
+
+  static float stage(const float* x, Size size, Input* inputs) {
+    for (Size i = 0; i < round_up(size, kDepth); i += kLanes) {
+      const Floats values = i < size ? read<Floats>(x + i, std::min<Size>(kLanes, size - i)) : Floats{};
+      BFloat16* const rounded = reinterpret_cast<BFloat16*>(inputs + i / kDepth * kParts) + i % kDepth;
+      store(rounded, values);
+      store(rounded + kDepth, values - BEDPLATE_LEVEL::load(rounded));
+    }
+    return 1;
+  }
+
+#ifndef BEDPLATE_AMX
+  using Sum = Squares;
+
+  static ALWAYS_INLINE Squares load(const Unit* units, int) {
+    return to_squares(read<Words>(units), read<Words>(units + kStrip));
+  }
+  static ALWAYS_INLINE Sum multiply_add(Words input, Squares weights, Sum sum) { return dot_squares(weights, input, sum); }
+  static ALWAYS_INLINE Floats total(Sum sum) { return add_rows(sum); }
+#endif
+};
+using BFloat16Codec = SplitBFloat16;
+#else
+using BFloat16Codec = BFloat16Pairs;
+#endif
+
 // Weights and activations as int16, with a scale for each row: two products a lane at once.
 //
 // A dot product is at most the product of its vectors' lengths. So a row is scaled until its
@@ -105,6 +138,7 @@ struct Int16Pairs {
   static ALWAYS_INLINE Sum multiply_add(Words input, Words weights, Sum sum) {
     return dot_pairs(input, weights, sum);
   }
+  static ALWAYS_INLINE Floats total(Sum sum) { return to_floats(Ints(sum)); }
 };
 
 }  // namespace bedplate::BEDPLATE_LEVEL

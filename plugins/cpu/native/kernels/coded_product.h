@@ -4,6 +4,7 @@
 // first-level cache, so that one tile serves every form. Both ways do the same sums in the same order.
 #pragma once
 
+#include "amx.h"
 #include "coded.h"
 #include "product.h"
 
@@ -26,7 +27,7 @@ struct ByteProducts : Grouped<ByteProducts<GroupSize, IsWide>, GroupSize, 1, 1> 
 
   static void stage(const float* x, const Coding& coding, std::uint32_t* inputs) {
     Base::stage(x, coding.columns, inputs);
-    const std::uint16_t centre = IsWide && kHasNarrowSums ? 0 : centre_of(coding.form);
+    const std::uint16_t centre = IsWide ? 0 : centre_of(coding.form);
     for (Size group = coding.columns / GroupSize; group; --group, inputs += kGroupParts) {
       const QuadSums negated = QuadSums(splat(inputs[kVectors]));
       const float scale = std::bit_cast<float>(inputs[kVectors + 1]);
@@ -80,10 +81,10 @@ struct FloatProducts {
   static ALWAYS_INLINE Floats unit_of(const Input*) { return splat(1.f); }
 };
 
-// With VNNI, codes of every width take the same instruction.
+// With VNNI or i8mm, codes of every width take the same instruction.
 template <Form F>
 using ProductsOf = std::conditional_t<F == Form::float8, FloatProducts,
-                                      ByteProducts<group_of(F), kHasNarrowSums && centre_of(F) == 128>>;
+                                      ByteProducts<group_of(F), kCentresWideQuads && centre_of(F) == 128>>;
 
 template <class Codec>
 concept IsCoded = Codec::kIsCoded;
@@ -129,22 +130,10 @@ ALWAYS_INLINE void for_indices(Visit visit) {
   }
 }
 
-// Adds one group's products to `total(row, vector)`.
-template <class Products, bool HasOffsets, int Height, int Width, class Weights, class Total>
-ALWAYS_INLINE void multiply_group(const std::uint32_t* const (&inputs)[Height], Weights weights_at,
-                                  const Floats* scales, const Floats* offsets, Total total) {
-  typename Products::Sum sums[Height][Width];
-  UNROLLED for (int r = 0; r < Height; ++r) UNROLLED for (int v = 0; v < Width; ++v) {
-    sums[r][v] = Products::start(inputs[r]);
-  }
-  for_indices<Products::kVectors>([&](int index) {
-    typename Products::Weights weights[Width];
-    UNROLLED for (int v = 0; v < Width; ++v) weights[v] = weights_at(v, index);
-    UNROLLED for (int r = 0; r < Height; ++r) {
-      const Words input = splat(inputs[r][index]);
-      UNROLLED for (int v = 0; v < Width; ++v) sums[r][v] = Products::add(weights[v], input, sums[r][v]);
-    }
-  });
+// Scales one group's sums, and adds them to `total(row, vector)`.
+template <class Products, bool HasOffsets, int Height, int Width, class Total>
+ALWAYS_INLINE void add_group(const std::uint32_t* const (&inputs)[Height], typename Products::Sum (&sums)[Height][Width],
+                             const Floats* scales, const Floats* offsets, Total total) {
   // Each factor is read once, before any store that could be thought to change it.
   Floats scaled[Height][Width], of_weights[Width];
   UNROLLED for (int v = 0; v < Width; ++v) {
@@ -159,6 +148,29 @@ ALWAYS_INLINE void multiply_group(const std::uint32_t* const (&inputs)[Height], 
       total(r, v) = HasOffsets ? multiply_add(of_weights[v], sum_of_inputs, sum) : sum;
     }
   }
+}
+
+// Adds one group's products to `total(row, vector)`.
+template <class Products, bool HasOffsets, int Height, int Width, class Weights, class Total>
+ALWAYS_INLINE void multiply_group(const std::uint32_t* const (&inputs)[Height], Weights weights_at,
+                                  const Floats* scales, const Floats* offsets, Total total) {
+  typename Products::Sum sums[Height][Width];
+  UNROLLED for (int r = 0; r < Height; ++r) UNROLLED for (int v = 0; v < Width; ++v) {
+    sums[r][v] = Products::start(inputs[r]);
+  }
+  if constexpr (kHasMatrixQuads && Height > 1 && std::is_same_v<typename Products::Weights, Words>) {
+    dot_matrix_quads<Products::kVectors>(inputs, weights_at, sums);
+  } else {
+    for_indices<Products::kVectors>([&](int index) {
+      typename Products::Weights weights[Width];
+      UNROLLED for (int v = 0; v < Width; ++v) weights[v] = weights_at(v, index);
+      UNROLLED for (int r = 0; r < Height; ++r) {
+        const Words input = splat(inputs[r][index]);
+        UNROLLED for (int v = 0; v < Width; ++v) sums[r][v] = Products::add(weights[v], input, sums[r][v]);
+      }
+    });
+  }
+  add_group<Products, HasOffsets>(inputs, sums, scales, offsets, total);
 }
 
 template <class Codes, bool HasOffsets, int Height, int Width>
@@ -256,12 +268,41 @@ ALWAYS_INLINE void multiply_panel(const PanelTile& tile, Size rows) {
   else if constexpr (Height > 2) multiply_panel<Products, HasOffsets, Height - 1>(tile, rows);
 }
 
+#ifdef BEDPLATE_AMX
+// The integer sums are exact, so the result has the bits of `multiply_panel`.
+template <class Products, bool HasOffsets>
+void multiply_panel_by_amx(const PanelTile& tile, Size rows) {
+  const auto weights_at = [&](Size group, Size v) {
+    const Size ahead = tile.ahead_bytes + group * tile.ahead_stride_bytes;
+    for (Size i = 0; i < tile.ahead_stride_bytes; i += kCacheLine) {
+      prefetch_stream<kTileRows, kPanelWidth>(tile.columns[v].strip, ahead + i);
+    }
+    return tile.panel + group * kPanelGroupVectors<Products> + 2 * kPanelWidth + v;
+  };
+  const AmxGroups groups{tile.inputs, tile.input_stride, Products::kGroupParts, Products::kVectors, rows, tile.groups};
+  groups.multiply(kPanelWidth, weights_at, kPanelWidth * sizeof(Words), [&](Size group, const AmxSums& products) {
+    const Floats* const factors = tile.panel + group * kPanelGroupVectors<Products>;
+    for (Size r = 0; r < rows; ++r) {
+      const std::uint32_t* const inputs[] = {tile.inputs + r * tile.input_stride + group * Products::kGroupParts};
+      Words sums[1][kPanelWidth];
+      UNROLLED for (int v = 0; v < kPanelWidth; ++v) sums[0][v] = Products::start(inputs[0]) + products[v][r];
+      add_group<Products, HasOffsets>(inputs, sums, factors, factors + kPanelWidth, [&](int, int v) -> Floats& {
+        return *reinterpret_cast<Floats*>(tile.sums + r * kTileWidth + v * kLanes);
+      });
+    }
+  });
+}
+#endif
+
 template <class Codes, bool HasOffsets>
 void multiply_by_panels(const CodedProduct& product) {
   using Products = ProductsOf<Codes::kForm>;
   constexpr Size kPanelSteps = kPanelVectors / (kPanelGroupVectors<Products> * Codes::kGroups);
   const Coding& coding = product.coding;
-  const Size passes = divide_up(product.rows, Products::kRows);
+  // In shorter groups, the scaling would leave AMX nothing to gain.
+  constexpr bool kSuitsAmx = kHasAmx && Products::kVectors == kStepWords;
+  const bool uses_amx = kSuitsAmx && product.rows >= kFewestAmxRows;
+  const Size passes = divide_up(product.rows, uses_amx ? kAmxRows : Products::kRows);
   std::fill_n(product.sums, product.rows * kTileWidth, 0.f);
   for (Size first = 0; first < product.num_strips * kVectorsPerStrip; first += kPanelWidth) {
     const PanelColumns columns = product.columns<kPanelWidth>(first);
@@ -284,6 +325,14 @@ void multiply_by_panels(const CodedProduct& product) {
             .ahead_bytes = next_bytes + fetched_bytes + pass * groups * stride,
             .ahead_stride_bytes = stride,
         };
+#ifdef BEDPLATE_AMX
+        if constexpr (kSuitsAmx) {
+          if (uses_amx) {
+            multiply_panel_by_amx<Products, HasOffsets>(tile, rows.size());
+            continue;
+          }
+        }
+#endif
         multiply_panel<Products, HasOffsets>(tile, rows.size());
       }
     }

@@ -28,13 +28,14 @@ inline Size streaming_prefetch_bytes(Size rows) {
 template <class Codec>
 class LinearBlock {
   using Input = typename Codec::Input;
+  static constexpr Size kLineInputs = kCacheLine / sizeof(Input);
 
  public:
   LinearBlock(const Linear& call, Scratch& scratch)
       : call_(call),
         steps_(divide_up(call.matrix.columns(), Codec::kDepth)),
         // The extra line keeps rows of a round size from sharing a set of the cache.
-        input_stride_(round_up(steps_ * Codec::kParts, kStrip) + kStrip) {
+        input_stride_(round_up(steps_ * Codec::kParts, kLineInputs) + kLineInputs) {
     const Size rows = std::min(call.out.count, kMostStagedRows);
     normed_ = scratch.take<float>(call.matrix.inputs);
     inputs_ = scratch.take<Input>(rows * input_stride_);
@@ -141,7 +142,8 @@ class LinearBlock {
     using Unit = typename Codec::Unit;
     constexpr Size kLineBytes = kStrip * sizeof(Unit), kStepBytes = Codec::kUnits * kLineBytes;
     constexpr Size kSegmentSteps = kSegment / Codec::kDepth;
-    const Size passes = divide_up(rows.size(), kTileRows);
+    const bool by_amx = takes_amx<Codec>(rows.size());
+    const Size passes = divide_up(rows.size(), by_amx ? kAmxRows : kTileRows);
     // With several passes over a segment, each fetches its share of the next one.
     const Size lead_bytes =
         passes == 1 ? streaming_prefetch_bytes(rows.size())
@@ -168,7 +170,8 @@ class LinearBlock {
             .sums_stride = kTileWidth,
             .continues = start > 0,
         };
-        multiply(product, tile.size(), count);
+        if (by_amx) multiply_by_amx(product, tile.size(), count);
+        else if constexpr (!NeedsAmx<Codec>) multiply(product, tile.size(), count);
       }
     }
   }

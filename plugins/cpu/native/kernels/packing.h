@@ -31,7 +31,7 @@ class MatrixRow {
         store(values_ + i, load(values_ + i, n) / load(scales + i, n), n);
       });
     }
-    units_[steps_ - 1] = Unit{};
+    std::fill(units_ + std::max<Size>(0, steps_ - kBFloat16Block / 2), units_ + steps_, Unit{});  // the padding
     scale_of(row) = Codec::encode(values_, matrix_.inputs, units_);
     Unit* const column = column_of(row);
     const Unit* const units = units_;

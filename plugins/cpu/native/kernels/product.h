@@ -70,8 +70,10 @@ __attribute__((noinline)) void multiply_tile(const Product<Codec>& product, Size
   const Size step_stride = product.step_stride, end = product.steps * step_stride;
   const Size prefetch_stride = product.prefetch_stride_bytes;
   Size ahead = product.prefetch_bytes;
-  for (Size offset = 0; offset != end; offset += step_stride, ahead += prefetch_stride) {
-    prefetch_strips<Height>(columns, ahead);
+  for (Size offset = 0; offset != end; offset += step_stride) {
+    UNROLLED for (int unit = 0; unit < Codec::kUnits; ++unit, ahead += prefetch_stride) {
+      prefetch_strips<Height>(columns, ahead);
+    }
     UNROLLED for (int part = 0; part < Codec::kParts; ++part, ++inputs) {
       decltype(Codec::load(nullptr, 0)) weights[Width];
       UNROLLED for (int v = 0; v < Width; ++v) weights[v] = Codec::load(columns[v] + offset, part);
@@ -87,7 +89,7 @@ __attribute__((noinline)) void multiply_tile(const Product<Codec>& product, Size
   UNROLLED for (int r = 0; r < Height; ++r) UNROLLED for (int v = 0; v < Width; ++v) {
     float* const target = out + r * out_stride + v * kLanes;
     if constexpr (kIsFloat) store(target, sums[r][v]);
-    else store(target, to_floats(Ints(sums[r][v])) + (continues ? load(target) : Floats{}));
+    else store(target, Codec::total(sums[r][v]) + (continues ? load(target) : Floats{}));
   }
 }
 
@@ -132,16 +134,23 @@ __attribute__((noinline)) void multiply_tile(const Product<Codec>& product, Size
       UNROLLED for (int r = 0; r < Height; ++r) UNROLLED for (int v = 0; v < Width; ++v) {
         sums[r][v] = QuadSums(splat(inputs[r][Codec::kWords]));
       }
-      UNROLLED for (int word = 0; word < Codec::kWords; ++word) {
-        if (const int unit = group * Codec::kWords + word; unit < Codec::kUnits && (unit == 0 || !Sparse)) {
+      const auto weights_at = [&](int v, int word) __attribute__((always_inline)) {
+        if (const int unit = group * Codec::kWords + word; v == 0 && unit < Codec::kUnits && (unit == 0 || !Sparse)) {
           prefetch_strips<Height>(columns, ahead);
           advance(ahead, prefetch_stride);
         }
-        Words weights[Width];
-        UNROLLED for (int v = 0; v < Width; ++v) weights[v] = Codec::load(column(v), group, word);
-        UNROLLED for (int r = 0; r < Height; ++r) {
-          const Words input = splat(inputs[r][word]);
-          UNROLLED for (int v = 0; v < Width; ++v) sums[r][v] = dot_quads(weights[v], input, sums[r][v]);
+        return Codec::load(column(v), group, word);
+      };
+      if constexpr (kHasMatrixQuads && Height > 1) {
+        dot_matrix_quads<Codec::kWords>(inputs, weights_at, sums);
+      } else {
+        UNROLLED for (int word = 0; word < Codec::kWords; ++word) {
+          Words weights[Width];
+          UNROLLED for (int v = 0; v < Width; ++v) weights[v] = weights_at(v, word);
+          UNROLLED for (int r = 0; r < Height; ++r) {
+            const Words input = splat(inputs[r][word]);
+            UNROLLED for (int v = 0; v < Width; ++v) sums[r][v] = Codec::add(weights[v], input, sums[r][v]);
+          }
         }
       }
       decltype(Codec::scales(nullptr, 0)) scales[Width];
@@ -163,7 +172,11 @@ __attribute__((noinline)) void multiply_tile(const Product<Codec>& product, Size
   }
 }
 
-template <class Codec, int Height, int Width = tile_vectors(Height)>
+// A sum that takes two registers leaves room for half as many.
+template <class Codec>
+concept HasDoubleSums = sizeof(typename Codec::Sum) == 2 * sizeof(Floats);
+
+template <class Codec, int Height, int Width = tile_vectors(Height) / (HasDoubleSums<Codec> && Height > 2 ? 2 : 1)>
 ALWAYS_INLINE void multiply_vectors(const Product<Codec>& product, Size first, Size end) {
   for (; first + Width <= end; first += Width) multiply_tile<Codec, Height, Width>(product, first);
   if constexpr (Width > kVectorsPerStrip) {

@@ -93,6 +93,11 @@ struct Grouped {
     return 1;
   }
 
+  static ALWAYS_INLINE QuadSums add(Words weights, Words input, QuadSums sums) {
+    if constexpr (kHasSignedQuads && Offset == 128) return QuadSums(dot_wide_quads(weights, input, Words(sums)));
+    else return dot_quads(weights, input, sums);
+  }
+
  protected:
   // Values so small that their squares vanish then round to zero.
   static constexpr float kLeastScale = 1e-18f;
@@ -108,7 +113,7 @@ struct Grouped {
   static ALWAYS_INLINE Input first_sum(const Input* words) {
     QuadSums excess{};
     UNROLLED for (int word = 0; word < kWords; ++word) {
-      excess = dot_quads(splat(Offset * 0x01010101u), splat(words[word]), excess);
+      excess = add(splat(Offset * 0x01010101u), splat(words[word]), excess);
     }
     return Words(-excess)[0];
   }
@@ -266,7 +271,7 @@ template <class Visit>
 void with_codec(Format format, Visit visit) {
   switch (format) {
     case Format::float32: return visit(Plain<float>{});
-    case Format::bfloat16: return visit(BFloat16Pairs{});
+    case Format::bfloat16: return visit(BFloat16Codec{});
     case Format::float16: return visit(Plain<Float16>{});
     case Format::int16: return visit(Int16Pairs{});
     case Format::int8: return visit(Int8{});

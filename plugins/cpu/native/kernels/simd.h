@@ -1,4 +1,4 @@
-// The vector types. This is the only file that knows one instruction set from another.
+// The vector types, and what each instruction set does with them. dots.h has their dot products.
 #pragma once
 
 #include <bit>
@@ -8,6 +8,9 @@
 
 #ifdef __AVX2__
 #include <immintrin.h>
+#endif
+#ifdef BEDPLATE_NEON
+#include <arm_neon.h>
 #endif
 
 #include "../layout.h"
@@ -50,6 +53,7 @@ struct Float8 { std::uint8_t bits; };  // e4m3
 // Subtracting zero compiles to nothing; adding it would not, because of negative zero.
 ALWAYS_INLINE Floats splat(float value) { return value - Floats{}; }
 ALWAYS_INLINE Words splat(std::uint32_t value) { return value - Words{}; }
+ALWAYS_INLINE Words splat(Words words) { return words; }
 
 // Reads the word each time. GCC would copy the first vector, and a copy takes a turn from the products.
 ALWAYS_INLINE Words load_splat(const std::uint32_t* word) {
@@ -103,79 +107,14 @@ constexpr bool kHasFusedMultiplyAdd = false;
 ALWAYS_INLINE Floats multiply_add(Floats a, Floats b, Floats addend) {
 #if defined(INTRINSIC)
   return INTRINSIC(fmadd_ps)(a, b, addend);
+#elif defined(BEDPLATE_NEON)
+  return vfmaq_f32(addend, a, b);
 #elif defined(__FP_FAST_FMAF) || defined(__aarch64__)
   Floats result;
   UNROLLED for (int i = 0; i < kLanes; ++i) result[i] = __builtin_fmaf(a[i], b[i], addend[i]);
   return result;
 #else
   return a * b + addend;
-#endif
-}
-
-// Each lane holds two int16; adds both products to the lane's int32.
-ALWAYS_INLINE Words dot_pairs(Words a, Words b, Words sums) {
-#if defined(__AVX512VNNI__)
-  // As assembly, because GCC copies every accumulator around the intrinsic.
-  asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
-  return sums;
-#elif defined(__AVXVNNI__)
-  asm("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b));
-  return sums;
-#elif defined(INTRINSIC)
-  return sums + Words(INTRINSIC(madd_epi16)(NativeInts(a), NativeInts(b)));
-#else
-  const auto low = [](Words pairs) { return Words(Ints(pairs << 16) >> 16); };
-  const auto high = [](Words pairs) { return Words(Ints(pairs) >> 16); };
-  return sums + low(a) * low(b) + high(a) * high(b);
-#endif
-}
-
-// A lane of narrow sums is two int16, which wrap. Otherwise it is an int32.
-#if defined(INTRINSIC) && !defined(__AVX512VNNI__) && !defined(__AVXVNNI__)
-constexpr bool kHasNarrowSums = true;
-using QuadSums = HalfWords;
-#else
-constexpr bool kHasNarrowSums = false;
-using QuadSums = Words;
-#endif
-
-// Each lane holds four bytes, unsigned in `a` and signed in `b`; adds their products to the lane.
-// With narrow sums, the first two products together must fit an int16, as must the last two.
-ALWAYS_INLINE QuadSums dot_quads(Words a, Words b, QuadSums sums) {
-#if defined(__AVX512VNNI__)
-  asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
-#elif defined(__AVXVNNI__)
-  asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b));
-#elif defined(INTRINSIC)
-  sums += HalfWords(INTRINSIC(maddubs_epi16)(NativeInts(a), NativeInts(b)));
-  asm("" : "+v"(sums));  // or GCC regroups the additions, and runs out of registers
-#else
-  const Words low = Words((HalfWords(a) & 0xff) * HalfWords(SignedHalfWords(HalfWords(b) << 8) >> 8));
-  const Words high = Words((HalfWords(a) >> 8) * HalfWords(SignedHalfWords(b) >> 8));
-  for (const Words pairs : {low, high}) sums += Words(Ints(pairs << 16) >> 16) + Words(Ints(pairs) >> 16);
-#endif
-  return sums;
-}
-
-ALWAYS_INLINE Ints total_of(QuadSums sums) {
-  return Ints(kHasNarrowSums ? dot_pairs(Words(sums), splat(0x00010001u), Words{}) : Words(sums));
-}
-
-// As `dot_quads`, for any bytes in `a`, and always into an int32. With narrow sums, each of those
-// counts as 128 less, and no byte of `b` may be -128.
-ALWAYS_INLINE Words dot_wide_quads(Words a, Words b, Words sums) {
-#if defined(INTRINSIC) && !defined(__AVX512VNNI__) && !defined(__AVXVNNI__)
-  const auto centred = NativeInts(a ^ 0x80808080);
-#ifdef __AVX512F__
-  const auto with_signs = _mm512_mask_sub_epi8(NativeInts(b), _mm512_movepi8_mask(centred), NativeInts{}, NativeInts(b));
-#else
-  const auto with_signs = _mm256_sign_epi8(NativeInts(b), centred);
-#endif
-  sums = dot_pairs(Words(INTRINSIC(maddubs_epi16)(INTRINSIC(abs_epi8)(centred), with_signs)), splat(0x00010001u), sums);
-  asm("" : "+v"(sums));  // as in `dot_quads`
-  return sums;
-#else
-  return dot_quads(a, b, sums);
 #endif
 }
 
@@ -191,6 +130,8 @@ ALWAYS_INLINE Words repeat_table(const std::array<std::uint8_t, 16>& table) {
 ALWAYS_INLINE Words look_up_bytes(Words table, Words indices) {
 #ifdef INTRINSIC
   return Words(INTRINSIC(shuffle_epi8)(NativeInts(table), NativeInts(indices)));
+#elif defined(BEDPLATE_NEON)
+  return Words(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(indices)));
 #else
   const auto entries = std::bit_cast<std::array<std::uint8_t, 16>>(table);
   auto bytes = std::bit_cast<std::array<std::uint8_t, 16>>(indices);
@@ -204,6 +145,8 @@ ALWAYS_INLINE Ints load_signed_bytes(const void* source) {
   return Ints(_mm512_cvtepi8_epi32(_mm_loadu_si128(static_cast<const __m128i*>(source))));
 #elif defined(__AVX2__)
   return Ints(_mm256_cvtepi8_epi32(_mm_loadu_si64(source)));
+#elif defined(BEDPLATE_NEON)
+  return vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(std::bit_cast<std::uint32_t>(read<Bytes>(source))))));
 #else
   return Ints(__builtin_convertvector(read<Bytes>(source), Words) << 24) >> 24;
 #endif
@@ -218,6 +161,8 @@ ALWAYS_INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Float
 ALWAYS_INLINE Floats square_root(Floats x) {
 #ifdef INTRINSIC
   return INTRINSIC(sqrt_ps)(x);
+#elif defined(BEDPLATE_NEON)
+  return vsqrtq_f32(x);
 #else
   UNROLLED for (int i = 0; i < kLanes; ++i) x[i] = __builtin_sqrtf(x[i]);
   return x;
@@ -253,6 +198,8 @@ ALWAYS_INLINE float max_of(Floats x) { return reduce(x, [](Floats a, Floats b) {
 ALWAYS_INLINE Words widen(Shorts x) {
 #ifdef INTRINSIC
   return Words(INTRINSIC(cvtepu16_epi32)(NativeShorts(x)));
+#elif defined(BEDPLATE_NEON)
+  return vmovl_u16(x);
 #else
   return __builtin_convertvector(x, Words);
 #endif
@@ -268,6 +215,8 @@ ALWAYS_INLINE Bytes low_bytes(Words x) {
   const __m256i in_halves = _mm256_shuffle_epi8(__m256i(x), _mm256_set1_epi32(0x0c080400));
   const __m256i joined = _mm256_permutevar8x32_epi32(in_halves, _mm256_set1_epi64x(4ll << 32));
   return Bytes(joined[0]);
+#elif defined(BEDPLATE_NEON)
+  return std::bit_cast<Bytes>(Words(vqtbl1q_u8(uint8x16_t(x), uint8x16_t(splat(0x0c080400u))))[0]);
 #else
   return __builtin_convertvector(x, Bytes);
 #endif
@@ -276,6 +225,8 @@ ALWAYS_INLINE Bytes low_bytes(Words x) {
 ALWAYS_INLINE Floats from_float16(Shorts halves) {
 #ifdef INTRINSIC
   return INTRINSIC(cvtph_ps)(NativeShorts(halves));
+#elif defined(BEDPLATE_NEON)
+  return vcvt_f32_f16(float16x4_t(halves));
 #else
   const Words bits = widen(halves), size = bits & 0x7fff;
   const Words tiny = Words(to_floats(Ints(size)) * 0x1p-24f);
@@ -289,6 +240,8 @@ ALWAYS_INLINE Shorts to_float16(Floats x) {
   x = min(max(x, splat(-65504.f)), splat(65504.f));
 #ifdef INTRINSIC
   return Shorts(INTRINSIC(cvtps_ph)(x, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(BEDPLATE_NEON)
+  return Shorts(vcvt_f16_f32(x));
 #else
   const Words size = Words(abs(x));
   const Words tiny = Words(abs(x) + 0.5f) - Words(splat(0.5f));

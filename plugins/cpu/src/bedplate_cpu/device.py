@@ -12,7 +12,6 @@ from bedplate.plugin import (
     AttentionSpec,
     Capabilities,
     Device,
-    DeviceError,
     EncoderAttentionSpec,
     GatedDeltaSpec,
     LatentAttentionSpec,
@@ -28,6 +27,7 @@ from bedplate_cpu import _native
 from bedplate_cpu.cache import LAYOUT
 from bedplate_cpu.host import find_architecture, find_cores, processor_name, read_memory
 from bedplate_cpu.host.cores import Cores
+from bedplate_cpu.levels import choose_level
 from bedplate_cpu.options import CpuOptions
 from bedplate_cpu.profiler import KernelProfiler
 
@@ -53,7 +53,7 @@ class CpuDevice(Device):
             cache_layout=LAYOUT,
             batch_invariant=True,
         )
-        self.level = _choose_level(options.kernels)
+        self.level = choose_level(options.kernels)
         # If OpenMP binds threads, it has already cut this one's mask down to a single place.
         mask = _native.cpus_of_places() or None
         cores = self._cores = find_cores(placement, options.numa_nodes, mask=mask)
@@ -116,14 +116,3 @@ def _choose_threads(options: CpuOptions, cores: Cores) -> tuple[int, str]:
     if outermost.isdecimal() and 0 < int(outermost) < cores.threads:
         return int(outermost), "OMP_NUM_THREADS"
     return cores.threads, cores.reason
-
-
-def _choose_level(wanted: str) -> str:
-    levels = _native.supported_levels()
-    if wanted == "auto":
-        return levels[-1]
-    if wanted not in levels:
-        raise DeviceError(
-            f"This processor cannot run cpu.kernels={wanted}. Choose from: {', '.join(levels)}."
-        )
-    return wanted

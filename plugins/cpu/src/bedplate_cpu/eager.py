@@ -32,7 +32,7 @@ class CpuOps(KernelOps):
         self._torch_ops: set[str] = set()
 
     def describe(self) -> Mapping[str, str]:
-        weights = describe_formats(self._packer.formats)
+        weights = describe_formats(self._packer.formats, self._level)
         if self._packer.has_published:
             weights = f"packed as published; any others {weights}"
         facts = {"kernels": self._level, "weights": weights}

@@ -9,7 +9,8 @@ from bedplate_cpu._native import Format
 from bedplate_cpu.options import CpuOptions
 
 # AVX-512 without VNNI needs two instructions for int16, and has only two ports to run them.
-_LEVELS_WITH_FAST_INT16 = ("avx2", "avx2_vnni", "avx512_vnni")
+_LEVELS_WITH_FAST_INT16 = ("avx2", "avx2_vnni", "avx512_vnni", "amx")
+_LEVELS_WITH_BFLOAT16 = ("amx", "neon_bf16")
 
 
 def choose_formats(config: Config, level: str) -> dict[str, Format]:
@@ -20,9 +21,8 @@ def choose_formats(config: Config, level: str) -> dict[str, Format]:
         linear, head = Format[quantization], Format.int8
     else:
         arithmetic = config.options(CpuOptions).arithmetic
-        wants_int16 = (
-            level in _LEVELS_WITH_FAST_INT16 if arithmetic == "auto" else arithmetic == "int16"
-        )
+        is_faster = level in _LEVELS_WITH_FAST_INT16 and not _splits_inputs(plain, level)
+        wants_int16 = is_faster if arithmetic == "auto" else arithmetic == "int16"
         linear = head = Format.int16 if wants_int16 and plain is not Format.float32 else plain
     # A table that is only looked up gains no speed from integers.
     return {
@@ -34,8 +34,14 @@ def choose_formats(config: Config, level: str) -> dict[str, Format]:
     }
 
 
-def describe_formats(formats: Mapping[str, Format]) -> str:
+def _splits_inputs(stored: Format, level: str) -> bool:
+    return stored is Format.bfloat16 and level in _LEVELS_WITH_BFLOAT16
+
+
+def describe_formats(formats: Mapping[str, Format], level: str) -> str:
     plain, linear = formats["embedding"].name, formats["linear"]
+    if _splits_inputs(linear, level):
+        return f"{plain}, multiplied by two bfloat16 for each input"
     return {
         Format.int16: f"{plain}, multiplied as scaled int16",
         Format.int8: f"int8, from {plain}",

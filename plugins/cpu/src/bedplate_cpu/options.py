@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 from pydantic import Field, NonNegativeInt, field_validator
 
 from bedplate.plugin import Options
 
+_X86: TypeAlias = Literal["avx2", "avx2_vnni", "avx512", "avx512_vnni", "amx"]
+_Arm: TypeAlias = Literal["neon", "neon_dotprod", "neon_i8mm", "neon_bf16"]
+
 
 class CpuOptions(Options):
-    kernels: Literal["auto", "portable", "avx2", "avx2_vnni", "avx512", "avx512_vnni"] = Field(
+    kernels: Literal["auto", "portable", _X86, _Arm] = Field(
         "auto", description="Instruction set. 'auto' takes the best that the processor has."
     )
     arithmetic: Literal["auto", "float32", "int16"] = Field(
