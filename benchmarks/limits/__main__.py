@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 from bedplate.cli.workloads import format_spread
 from bedplate_cpu.host import processor_name
 from benchmarks.contenders.process import ContenderError
-from benchmarks.limits import bandwidth, memory, scale, speculation, stall, start
+from benchmarks.limits import bandwidth, draft, memory, scale, speculation, stall, start
 from benchmarks.limits.check import Finding, Rig
 from benchmarks.machine import Machine
 from benchmarks.models import short_name
@@ -20,7 +20,7 @@ from benchmarks.table import markdown_row, markdown_table
 
 CHECKS = {
     module.__name__.rpartition(".")[2]: module.CHECK
-    for module in (bandwidth, memory, start, scale, stall, speculation)
+    for module in (bandwidth, memory, start, scale, stall, speculation, draft)
 }
 
 

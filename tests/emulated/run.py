@@ -146,15 +146,20 @@ def run_foreign(target, arguments):
     run_tests(python, kernels, arguments, site)
 
 
+def run_amx(arguments):
+    emulation = f"BEDPLATE_AMX_EMULATION={Path(__file__).with_name('amx.h')}"
+    kernels = compile_kernels("amx", sys.executable, emulation)
+    run_tests(sys.executable, kernels, ["-k", "amx or chosen", *arguments], EXPECTED_LEVEL="amx")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("target", choices=["amx", *FOREIGN])
     options, arguments = parser.parse_known_args()
     if options.target in FOREIGN:
-        return run_foreign(options.target, arguments)
-    emulation = f"BEDPLATE_AMX_EMULATION={Path(__file__).with_name('amx.h')}"
-    kernels = compile_kernels("amx", sys.executable, emulation)
-    run_tests(sys.executable, kernels, ["-k", "amx or chosen", *arguments], EXPECTED_LEVEL="amx")
+        run_foreign(options.target, arguments)
+    else:
+        run_amx(arguments)
 
 
 if __name__ == "__main__":

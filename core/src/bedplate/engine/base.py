@@ -29,17 +29,25 @@ class BaseEngine:
         plugins: Sequence[object] = (),
         options: Mapping[str, Any] | None = None,
         progress: Progress | None = None,
+        reads_environment: bool = True,
         **settings: Any,
     ) -> None:
         """Load `model`, a hub name or a path. `settings` are the fields of `Settings`.
 
         `plugins` adds plugin objects to the installed ones, and `options` sets plugins' own
-        options. `progress` hears of downloading and loading, on any thread.
+        options. `progress` hears of downloading and loading, on any thread. Unless
+        `reads_environment`, the `BEDPLATE_*` variables are ignored.
         """
         progress = progress or ignore_progress
         self._first_model, self._first_settings = model, settings
+        self._reads_environment = reads_environment
         self._first_config = configure_worker(
-            model, settings, options=options or {}, plugins=plugins, progress=progress
+            model,
+            settings,
+            options=options or {},
+            plugins=plugins,
+            progress=progress,
+            reads_environment=reads_environment,
         )
         self._core = EngineCore()
         self._core.start(commands.start(InputProcessor(self._first_config), progress))
@@ -103,7 +111,10 @@ class BaseEngine:
         if model != self._first_model:
             inherited = inherited | {"revision": None, "chat_template": None}
         settings, progress = {**inherited, **settings}, progress or ignore_progress
-        return InputProcessor(configure_swap(self._first_config, model, settings, progress))
+        config = configure_swap(
+            self._first_config, model, settings, progress, reads_environment=self._reads_environment
+        )
+        return InputProcessor(config)
 
 
 class BaseStream:

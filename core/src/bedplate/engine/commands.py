@@ -116,6 +116,8 @@ def start(inputs: InputProcessor, progress: Progress | None) -> Command[None]:
         core.tracer = Tracer(core.executor)
         speculator = _prepare(inputs.worker_config)
         _serve(core, inputs, core.executor.start(progress), speculator)
+        if speculator:  # Only now have the plugins prepared for torch.
+            speculator.load()
 
     return Command(work, progress)
 
@@ -126,7 +128,9 @@ def load(inputs: InputProcessor, progress: Progress | None) -> Command[None]:
         speculator = _prepare(new)
         if changed := inputs.fingerprint.first_changed():
             raise ModelError(f"{changed} changed while the load waited its turn. Load it again.")
-        with _tracking_memory(core):
+        if speculator:
+            speculator.load()
+        with _tracking_memory(core, speculator):
             if core.model:  # Even a load that fails takes the cache away for a while.
                 core.model.forget_prefixes()
             arguments = new.config, new.checkpoint, new.model_class
@@ -226,7 +230,7 @@ def _prepare(worker_config: WorkerConfig) -> Speculator | None:
         prepare_folder(config.settings.profile_dir)
     if config.settings.speculative is None:
         return None
-    return Speculator(config, worker_config.hooks.drafter(config))
+    return Speculator(config, worker_config.hooks.drafter(config, worker_config.checkpoint.path))
 
 
 def _serve(
@@ -256,8 +260,9 @@ def _serve(
 
 
 @contextmanager
-def _tracking_memory(core: EngineCore) -> Iterator[None]:
+def _tracking_memory(core: EngineCore, new: Speculator | None = None) -> Iterator[None]:
     """Ask the workers afterwards what they hold, whether or not the change succeeded."""
+    old = core.model.speculator if core.model else None
     try:
         yield
     finally:
@@ -268,3 +273,6 @@ def _tracking_memory(core: EngineCore) -> Iterator[None]:
             core.model.awake = held
             if "kv_cache" not in held:
                 core.model.forget_prefixes()
+        serving = core.model.speculator if core.model and held == ALL_TAGS else None
+        for speculator in filter(None, (old, new)):
+            speculator.follow(is_awake=speculator is serving)

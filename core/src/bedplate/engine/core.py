@@ -313,6 +313,8 @@ class EngineCore:
         self.publish()
 
     def _close_workers(self) -> None:
+        if self.model and self.model.speculator:
+            self.model.speculator.follow(is_awake=False)
         try:
             try:
                 self.tracer.close()

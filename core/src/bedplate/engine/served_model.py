@@ -36,6 +36,7 @@ class ServedModel:
         self.settings = settings = config.settings
         self.awake: frozenset[MemoryTag] = ALL_TAGS
         """What the workers have on their devices."""
+        self.speculator = speculator
         self.in_lockstep = in_lockstep
         self.idle_step = _idle_step(config, num_blocks)
         """What a replica without work runs beside the others, if they are in lockstep."""

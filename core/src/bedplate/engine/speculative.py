@@ -13,7 +13,7 @@ from bedplate.engine.request import Sequence
 from bedplate.engine.validation import check_token_ids
 from bedplate.plugin import Config
 from bedplate.plugin.errors import summarise
-from bedplate.plugin.experimental import Drafter
+from bedplate.plugin.experimental import Drafter, DrafterFactory
 
 # A step's fixed cost, mostly reading the weights, in rows. Too low a figure only makes for caution.
 _FIXED_ROWS = 3
@@ -39,9 +39,28 @@ class Speculator:
         self._make_drafter = make_drafter
         self._states: WeakKeyDictionary[Sequence, _DraftState] = WeakKeyDictionary()
         self._has_warned = False
+        self._factory = make_drafter if isinstance(make_drafter, DrafterFactory) else None
+        self._is_loaded = self._factory is None
+
+    def load(self) -> None:
+        if self._factory and not self._is_loaded:
+            self._factory.load()
+        self._is_loaded = True
+
+    def unload(self) -> None:
+        was_loaded, self._is_loaded = self._is_loaded, False
+        if self._factory and was_loaded:
+            self._factory.unload()
+
+    def follow(self, *, is_awake: bool) -> None:
+        """Load or unload as the model has. A failure costs only the drafts."""
+        try:
+            self.load() if is_awake else self.unload()
+        except Exception as error:
+            self._report(error)
 
     def pays_for(self, batch_size: int) -> bool:
-        return batch_size <= _MOST_SEQUENCES
+        return self._is_loaded and batch_size <= _MOST_SEQUENCES
 
     def propose(self, sequence: Sequence, limit: int, batch_size: int) -> list[int]:
         """Return up to `limit` valid token ids, whatever the drafter does."""

@@ -137,8 +137,9 @@ class Hooks:
             )
         return offered[name]
 
-    def drafter(self, config: Config) -> Callable[[], Drafter]:
-        return cast("Callable[[], Drafter]", self._ask_named("speculative", config))
+    def drafter(self, config: Config, checkpoint: Path) -> Callable[[], Drafter]:
+        answer = self._ask_named("speculative", config, checkpoint=checkpoint)
+        return cast("Callable[[], Drafter]", answer)
 
     def executor(self, config: Config) -> Executor:
         return cast(Executor, self._ask_named("executor", config))

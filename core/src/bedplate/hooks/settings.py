@@ -19,10 +19,10 @@ ModelT = TypeVar("ModelT", bound=BaseModel)
 _PREFIX = "BEDPLATE_"
 
 
-def read_settings(arguments: Mapping[str, Any]) -> Settings:
+def read_settings(arguments: Mapping[str, Any], *, reads_environment: bool = True) -> Settings:
     """Return the validated settings. An argument of None counts as not given."""
     values: dict[str, Any] = {}
-    for name, value in _variables().items():
+    for name, value in _variables(reads_environment).items():
         if name in Settings.model_fields:
             values[name] = value
         elif "__" in name:  # A plugin's option.
@@ -41,12 +41,12 @@ def read_settings(arguments: Mapping[str, Any]) -> Settings:
 class OptionValues:
     """`plugin.option` arguments and `BEDPLATE_PLUGIN__OPTION` variables, grouped by plugin."""
 
-    def __init__(self, arguments: Mapping[str, Any]) -> None:
+    def __init__(self, arguments: Mapping[str, Any], *, reads_environment: bool = True) -> None:
         if not isinstance(arguments, Mapping):
             raise SettingsError("`options` takes a dict, such as {'plugin.option': 1}.")
         self._values: dict[str, dict[str, Any]] = {}
         self._sources: dict[str, dict[str, str]] = {}
-        for name, value in _variables().items():
+        for name, value in _variables(reads_environment).items():
             plugin, _, option = name.partition("__")
             if plugin and option:
                 self._values.setdefault(plugin, {})[option] = value
@@ -86,11 +86,11 @@ def _as_in_variables(plugin_name: str) -> str:
     return plugin_name.lower().replace("-", "_").replace(".", "_")
 
 
-def _variables() -> dict[str, str]:
+def _variables(are_read: bool) -> dict[str, str]:
     return {
         name.removeprefix(_PREFIX).lower(): value.strip()
         for name, value in os.environ.items()
-        if name.startswith(_PREFIX) and value.strip()
+        if are_read and name.startswith(_PREFIX) and value.strip()
     }
 
 

@@ -64,10 +64,11 @@ def configure_worker(
     options: Mapping[str, Any],
     plugins: Sequence[object],
     progress: Progress,
+    reads_environment: bool = True,
 ) -> WorkerConfig:
     """Select the plugins, find the checkpoint and settle the settings, for a new engine."""
-    chosen = read_settings(settings)
-    option_values = OptionValues(options)
+    chosen = read_settings(settings, reads_environment=reads_environment)
+    option_values = OptionValues(options, reads_environment=reads_environment)
     named = {getattr(chosen, setting) for setting in NAMING_SETTINGS}
     selected = select_plugins(
         chosen, plugins, lambda name: name in named or option_values.addresses(name)
@@ -83,9 +84,11 @@ def configure_swap(
     model: str | os.PathLike[str],
     settings: Mapping[str, Any],
     progress: Progress,
+    *,
+    reads_environment: bool = True,
 ) -> WorkerConfig:
     """Return the config for another model on the device and plugins of `first`."""
-    chosen = read_settings(settings)
+    chosen = read_settings(settings, reads_environment=reads_environment)
     for name in FIXED_BY_THE_WORKERS:
         value, fixed = getattr(chosen, name), getattr(first.config.settings, name)
         if name in chosen.model_fields_set and value != fixed:

@@ -11,7 +11,7 @@ from bedplate.plugin.experimental.checkpoint import (
     StoredTensor,
 )
 from bedplate.plugin.experimental.connector import KvConnector, Prefix
-from bedplate.plugin.experimental.drafter import Drafter
+from bedplate.plugin.experimental.drafter import Drafter, DrafterFactory
 from bedplate.plugin.experimental.executor import Executor, Spawn, WorkerProcess
 from bedplate.plugin.experimental.pooling import PoolingConfig
 from bedplate.plugin.experimental.tokenizer import LoadedTokenizer, encode_within
@@ -22,6 +22,7 @@ __all__ = [
     "Checkpoint",
     "DescribedModel",
     "Drafter",
+    "DrafterFactory",
     "Executor",
     "KvConnector",
     "LoadedTokenizer",

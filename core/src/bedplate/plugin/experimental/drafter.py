@@ -23,3 +23,22 @@ class Drafter(ABC):
         before it to be right too, is at least `min_chance`. That rises with the batch's size.
         After an exception, or an id that the model lacks, the sequence goes on without drafts.
         """
+
+
+class DrafterFactory(ABC):
+    """Makes drafters that share something large, such as a model. Runs on the engine thread."""
+
+    @abstractmethod
+    def __call__(self) -> Drafter:
+        """Return the drafter of one sequence."""
+
+    @abstractmethod
+    def load(self) -> None:
+        """Take the memory, before any drafter is made and again on waking. It may import torch.
+
+        An error fails the start or the swap. After a wake, sequences go on without drafts.
+        """
+
+    @abstractmethod
+    def unload(self) -> None:
+        """Give back what `load` took, as the engine sleeps, drops its model or closes."""

@@ -89,12 +89,12 @@ def bedplate_chat(
 
 
 @hookspec(firstresult=True)
-def bedplate_drafter(config: Config) -> Callable[[], Drafter]:
-    """Return a callable that makes the `Drafter` of one sequence.
+def bedplate_drafter(config: Config, checkpoint: Path) -> Callable[[], Drafter]:
+    """Return a callable that makes the `Drafter` of one sequence: perhaps a `DrafterFactory`.
 
     Called once, in the driver, with the frozen config and before torch is imported. Only the
-    plugin that the `speculative` setting names is asked.
-    Raise `UnsupportedError` to refuse the model.
+    plugin that the `speculative` setting names is asked. `checkpoint` is the model's folder or
+    file. Raise `UnsupportedError` to refuse the model.
     """
 
 
