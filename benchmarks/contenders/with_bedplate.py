@@ -52,12 +52,14 @@ class Bedplate:
         """Return the packed matrices' exact size, which the budget only estimates."""
         # The kernels must come after torch, which the engine has imported by now.
         from bedplate_cpu._native import matrix_bytes
-        from bedplate_cpu.formats import choose_formats
+        from bedplate_cpu.formats import MATRIX_ROLES, Formats
 
         plan = self._engine.plan
-        formats = choose_formats(plan.config, plan.facts["kernels"])
+        formats = Formats(plan.config, plan.facts["kernels"])
         specs = BUILTIN_MODELS[plan.config.model.architecture].weight_specs(plan.config)
-        return sum(matrix_bytes(formats[s.role], *s.shape) for s in specs if s.role in formats)
+        return sum(
+            matrix_bytes(formats.choose(s), *s.shape) for s in specs if s.role in MATRIX_ROLES
+        )
 
     def cache_bytes(self, tokens: int) -> int:
         """Return the size of the blocks that one sequence of this length uses."""

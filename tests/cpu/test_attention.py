@@ -10,6 +10,8 @@ from bedplate_cpu.cache import CpuCache, cache_cost
 from support.cpu_ops import make_config, make_ops, randn
 
 DTYPES = ["float32", "float16", "bfloat16"]
+# The error that rounding leaves in normal values, whose peak is under 3.5 deviations.
+INTEGERS = {"int16": 3.5 / 8192 / 12**0.5, "int8": 3.5 / 127 / 12**0.5}
 SPECS = {
     "grouped": AttentionSpec(num_heads=9, num_kv_heads=3, head_size=64, scale=0.125),
     "odd": AttentionSpec(num_heads=7, num_kv_heads=1, head_size=10, scale=0.9),
@@ -73,15 +75,73 @@ def test_paged_attention_matches_dense_attention(level, name, dtype):
     torch.testing.assert_close(actual.double(), expected, rtol=0, atol=1e-5)
 
 
+@pytest.mark.parametrize("dtype", INTEGERS)
 @pytest.mark.parametrize("name", SPECS)
-def test_bits_do_not_depend_on_cuts_blocks_threads_or_neighbours(level, name):
+def test_an_integer_cache_keeps_its_bits_and_attention_uses_what_it_keeps(level, name, dtype):
+    spec, table = SPECS[name], random.Random(0).sample(range(20), 12)
+    query, *given = inputs = make_inputs(spec, LENGTH)
+    cache = poisoned_cache(spec, dtype, 48, 20)
+    (actual,) = attend(make_ops(level), cache, spec, [(inputs, table, 0, LENGTH)])
+    halves = zip(*(cache.read_block(0, block) for block in table), strict=True)
+    stored = [torch.cat(half)[:LENGTH].flatten(1) for half in halves]
+    for kept, x in zip(stored, given, strict=True):
+        assert (kept - x).norm() / x.norm() < INTEGERS[dtype]
+    # Queries and softmax weights keep 11 bits or more.
+    expected = dense_attention(spec, "float32", query, *stored)
+    torch.testing.assert_close(actual.double(), expected, rtol=0, atol=2e-3)
+
+
+@pytest.mark.parametrize("dtype", INTEGERS)
+@pytest.mark.parametrize("size", [2.0**-40, 1, 2.0**40])
+def test_an_integer_cache_takes_any_size_and_survives_a_connector(level, dtype, size):
+    spec, ops, table = SPECS["wide"], make_ops(level), range(12)
+    query, key, value = make_inputs(spec, LENGTH)
+    cache, other, plain = (poisoned_cache(spec, dtype, 48, 12) for _ in range(3))
+    inputs = query / size, key * size, value * size
+    (whole,) = attend(ops, cache, spec, [(inputs, table, 0, LENGTH)])
+    (expected,) = attend(ops, plain, spec, [((query, key, value), table, 0, LENGTH)])
+    assert torch.equal(whole / size, expected)
+    for block in table:
+        other.write_block(0, block, *cache.read_block(0, block))
+    (last,) = attend(ops, other, spec, [(inputs, table, LENGTH - 1, LENGTH)])
+    assert torch.equal(last, whole[-1:])
+
+
+@pytest.mark.parametrize("dtype", INTEGERS)
+@pytest.mark.parametrize("name", ["grouped", "wide"])
+def test_integer_sums_do_not_overflow_when_all_are_at_their_peak(level, name, dtype):
+    spec = SPECS[name]
+    query, key, value = (torch.full_like(x, 1.999) for x in make_inputs(spec, 300))
+    key[100:] *= -1  # A sum that wrapped would attend to these.
+    value[100:] = -5
+    cache = poisoned_cache(spec, dtype, 64, 5)
+    for keys, end in (key, 300), (key.abs(), 100):
+        (out,) = attend(make_ops(level), cache, spec, [((query, keys, value), range(5), 0, end)])
+        torch.testing.assert_close(out, torch.full_like(out, 1.999), rtol=0.01, atol=0)
+    parts = [((query, key.abs(), value.clamp(min=1.999)), range(5), 0, 300)]
+    assert (attend(make_ops(level), cache, spec, parts)[0] - 1.999).abs().max() < 0.02
+
+
+@pytest.mark.parametrize("dtype", INTEGERS)
+@pytest.mark.parametrize("which", range(3))
+def test_integers_do_not_hide_a_nan(level, dtype, which):
+    spec = SPECS["self"]
+    inputs = make_inputs(spec, 5)
+    inputs[which][4, 3] = torch.nan
+    cache = poisoned_cache(spec, dtype, 16, 1)
+    assert attend(make_ops(level), cache, spec, [(inputs, [0], 0, 5)])[0][4, 3].isnan()
+
+
+@pytest.mark.parametrize("dtype", ["float16", *INTEGERS])
+@pytest.mark.parametrize("name", SPECS)
+def test_bits_do_not_depend_on_cuts_blocks_threads_or_neighbours(level, name, dtype):
     spec, generator = SPECS[name], random.Random(name)
     inputs, other = make_inputs(spec, LENGTH), make_inputs(spec, 9, seed=5)
-    cache = poisoned_cache(spec, "float16", 16, 34)
+    cache = poisoned_cache(spec, dtype, 16, 34)
     (whole,) = attend(make_ops(level, threads=1), cache, spec, [(inputs, range(34), 0, LENGTH)])
     for threads, block_size in [(2, 16), (3, 80), (5, 512)]:
         ops, blocks = make_ops(level, threads=threads), -(-LENGTH // block_size)
-        cache = poisoned_cache(spec, "float16", block_size, blocks + 1)
+        cache = poisoned_cache(spec, dtype, block_size, blocks + 1)
         table = generator.sample(range(blocks), blocks)
         cuts = {0, *generator.sample(range(LENGTH), 9), 255, 256, 257, *range(525, LENGTH + 1)}
         pieces = [

@@ -34,7 +34,7 @@ def test_the_chosen_level_multiplies():
 
 
 @pytest.mark.parametrize("pair", PAIRS, ids="-".join)
-@pytest.mark.parametrize("form", ["int8", "int4", *KINDS])
+@pytest.mark.parametrize("form", ["int8", "int6", "int5", "int4", *KINDS])
 def test_integer_products_have_the_bits_of_the_level_below(pair, form):
     def multiply(level):
         ops = make_ops(level, "bfloat16", "int8" if form in KINDS else form)

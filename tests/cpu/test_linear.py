@@ -9,7 +9,7 @@ FORMATS = [
     ("float16", "float32"),
     ("bfloat16", "int16"),
 ]
-QUANTISED = [("bfloat16", "int8"), ("float32", "int4")]
+QUANTISED = [("bfloat16", "int8"), ("float16", "int6"), ("float32", "int5"), ("float32", "int4")]
 # Rows, outputs and inputs: below, at and past a tile, a strip, a segment and a staged block.
 SHAPES = [(1, 1, 1), (2, 17, 3), (5, 48, 31), (7, 130, 64), (13, 200, 1025), (401, 70, 2100)]
 

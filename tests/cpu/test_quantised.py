@@ -1,9 +1,10 @@
-"""The 8-bit and 4-bit formats, against float64."""
+"""The formats of 4 to 8 bits, against float64."""
 
 import pytest
 import torch
 
 from bedplate import Engine
+from bedplate.plugin import PortableWeight, Weight, WeightSpec
 from support.checkpoints import FAMILIES, make_checkpoint
 from support.cpu_ops import make_ops, packed, randn
 from support.oracle import mean_kl, oracle_logits
@@ -11,9 +12,9 @@ from support.simulated import inspecting, report_of
 
 # Rows, outputs and inputs: below, at and past a tile, a strip, a group, a block and a segment.
 SHAPES = [(1, 1, 1), (2, 17, 3), (5, 48, 31), (7, 130, 64), (13, 200, 1025), (401, 70, 2100)]
-# Even rounding leaves a twelfth of a step's square. For normal values, 8 bits have 35 to 40 steps
-# to a deviation and 4 bits more than 3, which makes errors of 0.008 and 0.09.
-WEIGHT_ERRORS = {"int8": 0.01, "int4": 0.09}
+# For normal values, 8 bits have 35 to 40 even steps to a deviation, which leave an error of 0.008.
+# The best levels for 6, 5 and 4 bits leave 0.025, 0.050 and 0.097 (Max, 1960).
+WEIGHT_ERRORS = {"int8": 0.01, "int6": 0.028, "int5": 0.054, "int4": 0.102}
 INPUT_ERROR = 0.008
 
 
@@ -88,7 +89,34 @@ def test_at_4_bits_a_column_of_small_weights_keeps_its_precision(level):
     ops = make_ops(level, "float32", "int4")
     stored = ops.unpack(packed(ops, "linear", weight))
     assert error_of(stored[:, 7], weight[:, 7].double()) < 0.11
-    assert not stored[:, 8].any()
+    assert stored[:, 8].abs().max() < 1e-15
+
+
+def test_a_row_that_is_mostly_one_weight_is_not_clipped(level, quantization):
+    weight = randn(20, 4096) / 100
+    weight[range(20), range(0, 4000, 200)] = 30
+    weight = torch.cat([weight, randn(500, 4096)])  # These decide the input scales.
+    ops = make_ops(level, "float32", quantization)
+    stored = ops.unpack(packed(ops, "linear", weight))
+    assert (stored[:20].amax(dim=1) / 30 - 1).abs().max() < 0.06
+
+
+def test_a_matrix_that_the_first_release_saved_is_multiplied_as_it_stands(level):
+    generator = torch.Generator().manual_seed(0)
+    codes = torch.randint(16, (70, 192), generator=generator, dtype=torch.uint8)
+    scales, input_scales = randn(70, 6).bfloat16(), randn(150).abs() + 1
+    tensors = {"weight": codes[:, 0::2] | codes[:, 1::2] << 4, "scales": scales}
+    saved = PortableWeight(scheme="grouped-int4", tensors=tensors | {"input_scales": input_scales})
+    ops = make_ops(level, "float32", "int4")
+    spec = WeightSpec(name="weight", role="linear", shape=(70, 150))
+    weight = Weight(spec=spec, data=ops.adopt(spec, saved))
+    values = ((codes - 8.0) * scales.float().repeat_interleave(32, dim=1))[:, :150] * input_scales
+    for rows in 1, 3, 20:
+        x = randn(rows, 150)
+        assert error_of(ops.linear(x, weight), x.double() @ values.double().T) < INPUT_ERROR
+    assert all(
+        torch.equal(x, saved.tensors[name]) for name, x in ops.export(weight).tensors.items()
+    )
 
 
 def test_packing_does_not_depend_on_the_threads(level, quantization):
@@ -115,7 +143,7 @@ def test_each_family_stays_close_to_transformers(tmp_path, family, level):
     folder = make_checkpoint(tmp_path, family, dtype="bfloat16", **sizes)
     tokens = [(37 * i + i * i) % 300 for i in range(200)]
     expected = oracle_logits(folder, tokens)
-    for quantization, most_kl in {"int8": 0.005, "int4": 0.21}.items():
+    for quantization, most_kl in {"int8": 0.005, "int6": 0.04, "int4": 0.21}.items():
         with Engine(
             folder, device="cpu", quantization=quantization, options={"cpu.kernels": level}
         ) as engine:

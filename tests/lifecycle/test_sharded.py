@@ -65,6 +65,7 @@ def read_tensors(folder):
     "settings",
     [
         {"quantization": "int8"},
+        {"quantization": "int6"},
         {"quantization": "int4"},
         {"dtype": "float16", "options": {"cpu.arithmetic": "int16"}},
         {"options": {"cpu.arithmetic": "float32"}},
@@ -90,26 +91,43 @@ def test_it_loads_back_bit_identical_by_itself(model, settings, tmp_path, reques
     assert "embedding.weight" not in read_tensors(tmp_path / "saved")
 
 
+LEVELS = {
+    4: [2, 7, 12, 18, 24, 31, 40, 53],
+    5: [1, 4, 7, 10, 13, 16, 19, 22, 25, 28, 32, 36, 41, 46, 53, 63],
+    6: [*range(23), 24, 26, 28, 30, 32, 35, 38, 42, 49],
+}
+
+
 def decode(scheme, tensors, inputs):
     """As docs/checkpoints.md describes the schemes."""
     values = tensors["weight"].float()
     if scheme == "equalised":
         return values * tensors["scales"][:, None] * tensors["input_scales"]
-    if scheme == "equalised-rotated-int8":
-        signs = [[(-1.0) ** (i & j).bit_count() for j in range(64)] for i in range(64)]
-        rotated = (values.unflatten(1, (-1, 64)) @ torch.tensor(signs)).flatten(1)
-        return rotated[:, :inputs] * tensors["scales"][:, None] * tensors["input_scales"]
-    levels = torch.stack([values % 16, values // 16], dim=-1).flatten(1) - 8
-    scaled = levels * tensors["scales"].float().repeat_interleave(32, dim=1)
-    return scaled[:, :inputs] * tensors["input_scales"]
+    if scheme.startswith("levelled"):
+        bits = int(scheme[-1])
+        blocks = tensors["weight"].long().unflatten(1, (-1, 8 * bits))
+        word, byte = torch.arange(64) // 4, torch.arange(64) % 4
+        codes = blocks[..., word // 2 * 4 + byte] >> word % 2 * 4 & 15
+        for bit in range(4, bits):
+            codes |= (blocks[..., 8 * bit + word // 8 * 4 + byte] >> word % 8 & 1) << bit
+        levels = torch.tensor(LEVELS[bits])
+        values = torch.cat([levels, -1 - levels])[codes].flatten(1).float()
+    signs = [[(-1.0) ** (i & j).bit_count() for j in range(64)] for i in range(64)]
+    rotated = (values.unflatten(1, (-1, 64)) @ torch.tensor(signs)).flatten(1)
+    return rotated[:, :inputs] * tensors["scales"][:, None] * tensors["input_scales"]
 
 
 @pytest.mark.parametrize(
-    ("quantization", "scheme"),
-    [(None, "equalised"), ("int8", "equalised-rotated-int8"), ("int4", "grouped-int4")],
+    ("quantization", "name", "scheme"),
+    [
+        (None, "layers.1.down", "equalised"),
+        ("int8", "layers.1.down", "equalised-rotated-int8"),
+        ("int6", "layers.1.down", "levelled-int6"),
+        ("int4", "layers.1.down", "levelled-int5"),
+        ("int4", "layers.0.gate_up", "levelled-int4"),
+    ],
 )
-def test_each_scheme_means_what_the_docs_say(odd, tmp_path, quantization, scheme):
-    name = "layers.1.down"
+def test_each_scheme_means_what_the_docs_say(odd, tmp_path, quantization, name, scheme):
     spy = inspecting(lambda _, runner: runner.model.ops.unpack(runner.model.weights[name]).tolist())
     settings = {**SMALL, "options": {"cpu.arithmetic": "int16"}, "plugins": [spy]}
     with Engine(odd, quantization=quantization, **settings) as engine:
@@ -118,7 +136,7 @@ def test_each_scheme_means_what_the_docs_say(odd, tmp_path, quantization, scheme
     assert json.loads((tmp_path / MANIFEST).read_text())["schemes"][name] == scheme
     stored = read_tensors(tmp_path).items()
     tensors = {key.rpartition(".")[2]: x for key, x in stored if key.startswith(f"{name}.")}
-    torch.testing.assert_close(decode(scheme, tensors, 101), computed_with)
+    torch.testing.assert_close(decode(scheme, tensors, computed_with.shape[1]), computed_with)
 
 
 @pytest.mark.parametrize("quantization", ["int8", "int4"])

@@ -8,6 +8,8 @@ from bedplate_cpu.device import CpuDevice
 from bedplate_cpu.eager import CpuOps
 from bedplate_cpu.options import CpuOptions
 
+QUANTIZATIONS = {"int8": "int8", "int6": "int6", "int5": "int4", "int4": "int4"}
+
 
 def make_config(layers=(), options=None, **settings):
     spec = ModelSpec(
@@ -26,19 +28,24 @@ def make_config(layers=(), options=None, **settings):
 
 
 def make_ops(level, dtype="float32", arithmetic="float32", threads=2):
-    """`arithmetic` may also be a quantisation."""
-    quantization = arithmetic if arithmetic in ("int8", "int4") else None
+    """`arithmetic` may also be a format of 4 to 8 bits, which `packed` then gives."""
+    quantization = QUANTIZATIONS.get(arithmetic)
+    name = "layers.0.gate_up" if arithmetic == "int4" else "weight"
     arithmetic = "auto" if quantization else arithmetic
     options = CpuOptions(kernels=level, arithmetic=arithmetic, threads=threads, bind_threads=False)
     config = make_config(options=options, dtype=dtype, quantization=quantization)
     threads_before = torch.get_num_threads()
     device = CpuDevice(options, Placement())
     torch.set_num_threads(threads_before)  # An engine has a thread of its own for this.
-    return CpuOps(ReferenceOps("cpu", config), config, device)
+    ops = CpuOps(ReferenceOps("cpu", config), config, device)
+    ops.weight_name = name
+    return ops
 
 
 def packed(ops, role, tensor):
-    spec = WeightSpec(name="weight", role=role, shape=tuple(tensor.shape))
+    spec = WeightSpec(
+        name=getattr(ops, "weight_name", "weight"), role=role, shape=tuple(tensor.shape)
+    )
     return Weight(spec=spec, data=ops.pack(spec, tensor))
 
 

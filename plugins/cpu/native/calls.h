@@ -9,6 +9,7 @@
 namespace bedplate {
 
 class Thread;
+struct Exchange;
 
 enum class Activation { none, silu, gelu, gelu_tanh, relu, sigmoid, tanh };
 
@@ -54,6 +55,7 @@ struct Embed {
   Rows out;
   const std::int64_t* ids;
   Matrix table;
+  Size first_id;  // that of the table's first row. An id outside the table gets zeros
 };
 
 // out = activation(norm(x) @ matrix.T + bias) + residual, where all but the product is optional.
@@ -170,8 +172,15 @@ struct SelectRows {
   const std::int64_t* rows;
 };
 
+// Every tensor rank's `x`, side by side or summed.
+struct Gather {
+  Rows out, x;
+  const Exchange* exchange;
+  bool sums;
+};
+
 using Call = std::variant<Pack, PackCodes, Embed, Linear, StackedLinear, Route, Experts, Normalize,
-                          Rotary, StoreKv, Attend, Convolve, Recur, Activate, Add, SelectRows>;
+                          Rotary, StoreKv, Attend, Convolve, Recur, Activate, Add, SelectRows, Gather>;
 
 // All the kernels, compiled for one instruction set.
 struct Kernels {

@@ -107,6 +107,7 @@ std::vector<int> cpus_of_places() {
 Executor::Executor(const std::string& level, int threads)
     : kernels_(kernels_named(level)), threads_(threads) {
   require(threads >= 1, "an executor needs a thread");
+  arrivals_ = std::vector<Arrivals>(threads);
 }
 
 void Executor::run(std::span<const Call> calls) {
@@ -117,29 +118,35 @@ void Executor::run(std::span<const Call> calls) {
 
   const Size timed = std::min<Size>(calls.size(), most_timings_ - Size(timings_.size()));
   std::vector<std::int64_t> starts(timed ? calls.size() + 1 : 0);
+  std::vector<Size> work(timed * threads_);
 
-  Team team{.shared = reinterpret_cast<std::byte*>(shared_.get())};
+  Team team{reinterpret_cast<std::byte*>(shared_.get()), arrivals_.data(), timed && deals_items_};
 #pragma omp parallel num_threads(threads_)
   {
     // OpenMP may give fewer threads than were asked for.
     const int index = omp_get_thread_num();
     auto* scratch = reinterpret_cast<std::byte*>(scratch_.data() + index * lines);
     Thread thread(team, index, omp_get_num_threads(), scratch);
-    for (const Call& call : calls) {
-      if (&call != calls.data()) thread.wait_for_all();
-      if (timed && index == 0) starts[&call - calls.data()] = now_ns();
-      kernels_.run(call, thread);
+    for (Size i = 0; i < Size(calls.size()); ++i) {
+      if (i) thread.wait_for_all();
+      if (timed && index == 0) starts[i] = now_ns();
+      kernels_.run(calls[i], thread);
+      if (i < timed) work[i * threads_ + index] = std::exchange(thread.work, 0);
     }
   }
   if (timed) starts.back() = now_ns();
-  for (Size i = 0; i < timed; ++i) timings_.emplace_back(name_of(calls[i]), starts[i], starts[i + 1]);
+  for (Size i = 0; i < timed; ++i) {
+    const float imbalance = imbalance_of({work.data() + i * threads_, std::size_t(threads_)});
+    timings_.emplace_back(name_of(calls[i]), starts[i], starts[i + 1], imbalance);
+  }
 }
 
-void Executor::start_timing(Size most_calls) {
+void Executor::start_timing(Size most_calls, bool deals_items) {
   require(most_calls >= 0, "the number of calls to time is negative");
   const std::lock_guard lock(running_);
   timings_.clear();
   most_timings_ = most_calls;
+  deals_items_ = deals_items;
 }
 
 std::vector<Timing> Executor::stop_timing() {

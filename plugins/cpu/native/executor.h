@@ -25,8 +25,9 @@ class Executor {
   // One parallel region, with a barrier between calls.
   void run(std::span<const Call> calls);
 
-  // Records when each call ran, up to this many of them.
-  void start_timing(Size most_calls);
+  // Records when each call ran, and how evenly it was shared, up to this many of them. With
+  // `deals_items`, a thread's share does not depend on when it ran.
+  void start_timing(Size most_calls, bool deals_items);
   std::vector<Timing> stop_timing();
 
   // Gives whatever else the calling thread does with OpenMP, torch included, the same team.
@@ -45,6 +46,8 @@ class Executor {
   std::vector<Line> scratch_;
   std::vector<Timing> timings_;
   Size most_timings_ = 0;
+  bool deals_items_ = false;
+  std::vector<Arrivals> arrivals_;
   const std::unique_ptr<Line[]> shared_{new Line[Team::kSharedBytes / kCacheLine]};
 };
 

@@ -30,7 +30,22 @@ struct Rows {
 };
 
 // `coded` keeps the values that a model was published with. The other integers are our own rounding.
-enum class Format { float32, bfloat16, float16, int16, int8, int4, coded };
+// `grouped4` is only ever loaded, from a saved checkpoint.
+enum class Format { float32, bfloat16, float16, int16, int8, int6, int5, int4, grouped4, coded };
+
+// The integer for a code of 4 to 6 bits. With its top bit set, it is -1 less that of the other bits.
+// These leave the least error on normal values of `deviation_of`. None is beyond 64 in size, which
+// keeps them within the bound of narrow sums.
+constexpr int level_of(int bits, int code) {
+  constexpr std::array<std::int8_t, 8 + 16 + 32> kLevels{
+      2, 7, 12, 18, 24, 31, 40, 53,                                                    // 4 bits
+      1, 4, 7,  10, 13, 16, 19, 22, 25, 28, 32, 36, 41, 46, 53, 63,                    // 5 bits
+      0, 1, 2,  3,  4,  5,  6,  7,  8,  9,  10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20,  // 6 bits
+      21, 22, 24, 26, 28, 30, 32, 35, 38, 42, 49};
+  const int half = 1 << (bits - 1), level = kLevels[half - 8 + code % half];
+  return code < half ? level : -1 - level;
+}
+constexpr float deviation_of(int bits) { return std::array{19.5f, 20.f, 13.25f}[bits - 4]; }
 
 // What the codes of a coded matrix are. `table4` looks its bytes up, and `float8` is e4m3.
 enum class Form { bits2, bits3, bits4, table4, bits5, bits6, bits8, float8 };
@@ -73,7 +88,7 @@ struct Coding {
   bool has_offsets() const { return offsets || zeros || zero != centre_of(form); }
 };
 
-// The 8-bit and 4-bit formats take this many inputs at a time.
+// The formats of 8 bits and fewer take this many inputs at a time.
 constexpr Size kQuantBlock = 64;
 // AMX takes this many of bfloat16.
 constexpr Size kBFloat16Block = 32;
@@ -95,7 +110,10 @@ struct Matrix {
       case Format::float32: return kStrip * 4 * inputs;
       case Format::bfloat16: return kStrip * 2 * round_up(inputs, kBFloat16Block);
       case Format::int8: return kStrip * round_up(inputs, kQuantBlock);
-      case Format::int4: return kStrip * divide_up(inputs, kQuantBlock) * (kQuantBlock / 2 + 4);
+      case Format::int6: return kStrip * round_up(inputs, kQuantBlock) / 8 * 6;
+      case Format::int5: return kStrip * round_up(inputs, kQuantBlock) / 8 * 5;
+      case Format::int4: return kStrip * round_up(inputs, kQuantBlock) / 8 * 4;
+      case Format::grouped4: return kStrip * divide_up(inputs, kQuantBlock) * (kQuantBlock / 2 + 4);
       default: return kStrip * 2 * round_up(inputs, 2);
     }
   }
@@ -107,9 +125,7 @@ struct Matrix {
 
   // A column of small weights may meet huge activations. Integers would round that column away, and
   // the activations beside it. So each column is divided by its size, and its activations multiplied.
-  bool has_input_scales() const {
-    return format == Format::int16 || format == Format::int8 || format == Format::int4;
-  }
+  bool has_input_scales() const { return Format::int16 <= format && format <= Format::grouped4; }
   float* input_scales() const { return reinterpret_cast<float*>(strip(strips())); }
 };
 
@@ -129,6 +145,10 @@ enum class KvKind {
   strips,
   // The same in 8-bit floats.
   scaled,
+  // Integers in pairs: keys as [block_size / kStrip][padded_size / 2][kStrip][2], then values as
+  // [block_size / 2][padded_size][2].
+  int16,
+  int8,
   // For each block, [block_size][head_size]: a token's latent, and then its rotated key.
   latent,
   // An encoder has no cache, and reads the step's own keys and values.
@@ -137,7 +157,7 @@ enum class KvKind {
 
 struct KvLayer {
   KvKind kind = KvKind::none;
-  Element element = Element::float32;  // of no account where it is scaled
+  Element element = Element::float32;  // only of strips and latents
   Size blocks = 0, block_size = 0, heads = 0, head_size = 0;
   std::byte* data = nullptr;
   // Whether a scale other than 1 was ever stored. Most layers have none, and need not read them.
@@ -146,13 +166,17 @@ struct KvLayer {
   Size group = 0, block_stride = 0;
 
   Size padded_size() const { return round_up(head_size, kStrip); }
-  // Neither 8-bit floats nor float16 have the range of a model's keys and values. So each head of a
+  bool has_integers() const { return kind == KvKind::int16 || kind == KvKind::int8; }
+  Size key_size() const { return has_integers() ? padded_size() : head_size; }
+  // Only float32 and bfloat16 have the range of a model's keys and values. So each head of a
   // block ends in a bfloat16 scale for each key, and then one for each value.
-  bool has_scales() const { return kind == KvKind::scaled || element == Element::float16; }
+  bool has_scales() const { return kind == KvKind::scaled || has_integers() || element == Element::float16; }
   Size token_bytes() const {
     switch (kind) {
       case KvKind::strips: return (head_size + padded_size()) * element_bytes(element);
       case KvKind::scaled: return head_size + padded_size();
+      case KvKind::int16: return 4 * padded_size();
+      case KvKind::int8: return 2 * padded_size();
       case KvKind::latent: return head_size * element_bytes(element);
       case KvKind::none: break;
     }
@@ -167,7 +191,7 @@ struct KvLayer {
   }
   template <class T>
   T* values(Size block, Size head) const {
-    return keys<T>(block, head) + block_size * head_size;
+    return keys<T>(block, head) + block_size * key_size();
   }
   template <class T>
   T* scales(Size block, Size head) const {

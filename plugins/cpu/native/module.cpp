@@ -9,6 +9,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "program.h"
+#include "require.h"
 #include "system.h"
 
 using namespace bedplate;
@@ -28,7 +29,10 @@ NB_MODULE(_native, module) {
       .value("float16", Format::float16)
       .value("int16", Format::int16)
       .value("int8", Format::int8)
+      .value("int6", Format::int6)
+      .value("int5", Format::int5)
       .value("int4", Format::int4)
+      .value("grouped4", Format::grouped4)
       .value("coded", Format::coded);
   nb::enum_<Form>(module, "Form")
       .value("bits2", Form::bits2)
@@ -49,9 +53,18 @@ NB_MODULE(_native, module) {
   nb::enum_<KvKind>(module, "KvKind")
       .value("strips", KvKind::strips)
       .value("scaled", KvKind::scaled)
+      .value("int16", KvKind::int16)
+      .value("int8", KvKind::int8)
       .value("latent", KvKind::latent);
 
   module.attr("STRIP") = kStrip;
+  module.attr("EXCHANGE_RANK_BYTES") = Exchange::kRankBytes;
+  module.def("levels_of", [](int bits) {
+    require(bits >= 4 && bits <= 6, "only 4 to 6 bits have levels");
+    std::vector<int> levels;
+    for (int code = 0; code < 1 << bits; ++code) levels.push_back(level_of(bits, code));
+    return std::tuple(levels, deviation_of(bits));
+  });
   module.def("supported_levels", supported_levels);
   module.def("cpus_of_places", cpus_of_places);
   module.def("trim_heap", trim_heap);
@@ -64,7 +77,7 @@ NB_MODULE(_native, module) {
       .def(nb::init<const std::string&, int>())
       .def("adopt_calling_thread", &Executor::adopt_calling_thread)
       .def("thread_ids", &Executor::thread_ids)
-      .def("start_timing", &Executor::start_timing)
+      .def("start_timing", &Executor::start_timing, "most_calls"_a, "deals_items"_a = false)
       .def("stop_timing", &Executor::stop_timing)
       .def("pack", pack)
       .def("pack_codes", pack_codes, "target"_a, "planes"_a, "scales"_a, "factors"_a, "flip"_a);
@@ -80,11 +93,15 @@ NB_MODULE(_native, module) {
            "storage"_a.noconvert())
       .def(nb::init<std::shared_ptr<const StoredCoding>, Size, Bytes>(), "coding"_a, "outputs"_a,
            "storage"_a.noconvert())
+      .def_prop_ro("format", [](const StoredMatrix& stored) { return stored.matrix.format; })
       .def_prop_ro("outputs", [](const StoredMatrix& stored) { return stored.matrix.outputs; })
       .def_prop_ro("storage", [](const StoredMatrix& stored) {
         return nb::ndarray<nb::numpy, std::uint8_t, nb::ndim<1>>(stored.storage.data(), {stored.storage.size()});
       });
   nb::class_<StoredStack>(module, "Stack").def(nb::init<std::vector<StoredParts>>());
+  nb::class_<StoredExchange>(module, "Exchange")
+      .def(nb::init<Bytes, Size, Size, double>(), "storage"_a.noconvert(), "rank"_a, "ranks"_a, "timeout_s"_a)
+      .def_prop_ro("is_broken", [](const StoredExchange& stored) { return stored.exchange.is_broken(); });
   nb::class_<Routing>(module, "Routing").def(nb::init<Size, bool, bool, float, Size, Size, Size>());
   nb::class_<KvCache>(module, "KvCache")
       .def(nb::init<Size, Size, Size>())
@@ -103,7 +120,7 @@ NB_MODULE(_native, module) {
 
   nb::class_<Program>(module, "Program")
       .def(nb::init<>())
-      .def("embed", &Program::embed, "out"_a, "ids"_a, "table"_a)
+      .def("embed", &Program::embed, "out"_a, "ids"_a, "table"_a, "first_id"_a = nb::none())
       .def("linear", &Program::linear, "out"_a, "x"_a, "matrix"_a, "bias"_a = nb::none(),
            "norm"_a = nb::none(), "activation"_a = Activation::none, "gated"_a = false,
            "residual"_a = nb::none())
@@ -129,6 +146,7 @@ NB_MODULE(_native, module) {
       .def("soft_cap", &Program::soft_cap, "out"_a, "x"_a, "bound"_a)
       .def("add", &Program::add, "out"_a, "x"_a, "y"_a)
       .def("select_rows", &Program::select_rows, "out"_a, "x"_a, "rows"_a)
+      .def("gather", &Program::gather, "out"_a, "x"_a, "exchange"_a, "sums"_a)
       .def("run", &Program::run, "executor"_a, "buffers"_a.noconvert(), "indices"_a,
            "sequences"_a.none());
 }

@@ -101,11 +101,13 @@ constexpr Size kNoWindow = std::numeric_limits<Size>::max();
 
 }  // namespace
 
-void Program::embed(Operand out, Size ids, StoredMatrix table) {
+void Program::embed(Operand out, Size ids, StoredMatrix table, std::optional<Size> first_id) {
+  require(first_id.value_or(0) >= 0, "an id is negative");
   ops_.push_back([=](const Frame& frame) {
     const Size count = frame.rows(out).count;
-    return Embed{frame.rows(out, count, table.matrix.inputs),
-                 frame.indices(ids, count, table.matrix.outputs), table.matrix};
+    const Size limit = first_id ? std::numeric_limits<Size>::max() : table.matrix.outputs;
+    return Embed{frame.rows(out, count, table.matrix.inputs), frame.indices(ids, count, limit), table.matrix,
+                 first_id.value_or(0)};
   });
 }
 
@@ -167,7 +169,7 @@ void Program::experts(Operand out, Operand x, Operand routing, SharedStack first
     const Stack &gate_up = first->stack, &down = second->stack;
     require(gate_up.members.size() == down.members.size() && gate_up.outputs == 2 * down.inputs,
             "the experts' two stacks do not fit each other");
-    require(gate_up.outputs * Size{sizeof(float)} <= Team::kSharedBytes / 2, "an expert is too wide");
+    require((gate_up.outputs + down.outputs) * Size{sizeof(float)} <= Team::kSharedBytes, "an expert is too wide");
     const Size count = frame.rows(x).count;
     const Size members = down.members.size();
     Experts call{frame.rows(out, count, down.outputs), frame.rows(x, count, gate_up.inputs),
@@ -350,6 +352,14 @@ void Program::select_rows(Operand out, Operand x, Size rows) {
   });
 }
 
+void Program::gather(Operand out, Operand x, std::shared_ptr<const StoredExchange> stored, bool sums) {
+  ops_.push_back([=](const Frame& frame) {
+    const Rows input = frame.rows(x);
+    const Size width = input.width * (sums ? 1 : stored->exchange.ranks);
+    return Gather{frame.rows(out, input.count, width), input, &stored->exchange, sums};
+  });
+}
+
 void Program::run(Executor& executor, const std::vector<Buffer>& buffers,
                   const std::vector<IndexList>& indices, const Sequences* sequences) const {
   const Frame frame(buffers, indices, sequences);
@@ -363,6 +373,7 @@ void Program::run(Executor& executor, const std::vector<Buffer>& buffers,
 void pack(Executor& executor, const StoredMatrix& target, SourceBytes source, Element element) {
   const Matrix& matrix = target.matrix;
   require(!matrix.coding, "a coded matrix is packed from codes");
+  require(matrix.format != Format::grouped4, "that format is only ever loaded");
   require(Size(source.size()) == matrix.outputs * matrix.inputs * element_bytes(element),
           "the weight has the wrong size");
   const Call call = Pack{matrix, reinterpret_cast<const std::byte*>(source.data()), element};

@@ -31,7 +31,8 @@ class Frame;
 // starts any. `ids`, `positions` and `rows` are numbers of index lists.
 class Program {
  public:
-  void embed(Operand out, Size ids, StoredMatrix table);
+  // With `first_id`, the table is one rank's share, and other ids get zeros.
+  void embed(Operand out, Size ids, StoredMatrix table, std::optional<Size> first_id);
   void linear(Operand out, Operand x, StoredParts matrix, std::optional<Vector> bias,
               std::optional<NormWeights> norm, Activation activation, bool gated,
               std::optional<Operand> residual);
@@ -58,6 +59,7 @@ class Program {
   void soft_cap(Operand out, Operand x, float bound);
   void add(Operand out, Operand x, Operand y);
   void select_rows(Operand out, Operand x, Size rows);
+  void gather(Operand out, Operand x, std::shared_ptr<const StoredExchange> exchange, bool sums);
 
   void run(Executor& executor, const std::vector<Buffer>& buffers,
            const std::vector<IndexList>& indices, const Sequences* sequences) const;

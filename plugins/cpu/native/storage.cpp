@@ -97,6 +97,13 @@ StoredStack::StoredStack(std::vector<StoredParts> members) : stored_(std::move(m
   stack = {outputs, inputs, members_, kinds_};
 }
 
+StoredExchange::StoredExchange(Bytes storage, Size rank, Size ranks, double timeout_s)
+    : exchange{reinterpret_cast<std::byte*>(storage.data()), rank, ranks, timeout_s}, storage(storage) {
+  require_dimensions({ranks, Exchange::kRankBytes});
+  require(rank >= 0 && rank < ranks, "there is no such rank");
+  bytes_of(storage, ranks * Exchange::kRankBytes, kCacheLine);
+}
+
 Size kv_layer_bytes(KvKind kind, Element element, Size blocks, Size block_size, Size heads, Size head_size) {
   require_dimensions({blocks, block_size, heads, head_size});
   require(block_size % kStrip == 0, "the block size must be a multiple of the strip");

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "calls.h"
+#include "exchange.h"
 
 namespace bedplate {
 
@@ -53,6 +54,16 @@ struct StoredStack {
   const std::vector<StoredParts> stored_;
   std::vector<Matrix> parts_, kinds_;
   std::vector<Parts> members_;
+};
+
+// The other ranks stop waiting for this one when it is destroyed.
+struct StoredExchange {
+  StoredExchange(Bytes storage, Size rank, Size ranks, double timeout_s);
+  StoredExchange(const StoredExchange&) = delete;
+  ~StoredExchange() { exchange.leave(); }
+
+  const Exchange exchange;
+  const Bytes storage;
 };
 
 Size kv_layer_bytes(KvKind kind, Element element, Size blocks, Size block_size, Size heads, Size head_size);

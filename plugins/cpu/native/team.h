@@ -1,6 +1,7 @@
 // The threads of one parallel region, and how they share a call's work.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <thread>
 
@@ -34,12 +35,33 @@ struct Range {
   }
 };
 
-struct Team {
-  static constexpr Size kSharedBytes = 4 << 20;
+// One turn of waiting for another core. On a crowded machine, what we wait for may need this very one.
+inline void back_off(Size spins) {
+  constexpr Size kMostSpins = 1000;
+  if (spins >= kMostSpins) return std::this_thread::yield();
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
 
-  std::byte* shared;  // scratch for all, aligned to a cache line
+// How many threads, or groups of them, have reached a barrier.
+struct alignas(kCacheLine) Arrivals {
+  // Threads arrive in a tree, so that no more than this many take turns with one cache line.
+  static constexpr int kFanIn = 8;
+
+  std::atomic<int> count{0};
+};
+
+struct Team {
+  static constexpr Size kSharedBytes = 16 << 20;
+
+  std::byte* shared;   // scratch for all, aligned to a cache line
+  Arrivals* arrivals;  // one for each thread is enough
+  // Items are dealt out in turn, so that the threads' work can be counted without a core for each.
+  bool deals_items;
   alignas(kCacheLine) std::atomic<Size> claimed{0};
-  alignas(kCacheLine) std::atomic<int> arrived{0};
   alignas(kCacheLine) std::atomic<unsigned> round{0};
 };
 
@@ -50,47 +72,59 @@ class Thread {
 
   const int index, count;
   std::byte* const scratch;  // private to this thread, and aligned to a cache line
+  Size work = 0;             // what it has taken so far, in the units of the kernel that runs
 
   std::byte* shared() const { return team_.shared; }
 
   // This thread's even share of items that all cost the same.
-  Range share(Size items) const { return Range{0, items}.part(index, count); }
+  Range share(Size items) {
+    const Range own = Range{0, items}.part(index, count);
+    work += own.size();
+    return own;
+  }
+
+  // The same for floats, in whole cache lines, so that no two threads write to one.
+  Range share_lines(Size floats) {
+    const Range lines = share(divide_up(floats, kStrip));
+    return {std::min(floats, lines.begin * kStrip), std::min(floats, lines.end * kStrip)};
+  }
 
   // Has each item done by whichever thread is free. Use it at most once between two waits.
-  template <class Work>
-  void claim_each(Size items, Work work) {
+  // `visit` returns the item's cost.
+  template <class Visit>
+  void claim_each(Size items, Visit visit) {
     for (Size item = index; item < items;) {
-      work(item);
+      work += visit(item);
       if (items <= count) break;
-      item = count + team_.claimed.fetch_add(1, std::memory_order_relaxed);
+      item = count + (team_.deals_items ? item : team_.claimed.fetch_add(1, std::memory_order_relaxed));
     }
   }
 
   // A step has hundreds of these, and OpenMP's own barrier makes a system call for each.
   void wait_for_all() {
     const unsigned round = team_.round.load(std::memory_order_relaxed);
-    if (team_.arrived.fetch_add(1, std::memory_order_acq_rel) == count - 1) {
-      team_.arrived.store(0, std::memory_order_relaxed);
+    if (arrives_last()) {
       team_.claimed.store(0, std::memory_order_relaxed);
       team_.round.store(round + 1, std::memory_order_release);
       return;
     }
-    for (Size spins = 0; team_.round.load(std::memory_order_acquire) == round; ++spins) {
-      // On a crowded machine, the thread that we wait for may need this very core.
-      if (spins < kMostSpins) relax();
-      else std::this_thread::yield();
-    }
+    for (Size spins = 0; team_.round.load(std::memory_order_acquire) == round; ++spins) back_off(spins);
   }
 
  private:
-  static constexpr Size kMostSpins = 1000;
-
-  static void relax() {
-#if defined(__x86_64__)
-    __builtin_ia32_pause();
-#elif defined(__aarch64__)
-    asm volatile("yield");
-#endif
+  // The last of each group goes on to stand for it in the level above.
+  bool arrives_last() {
+    constexpr int kFanIn = Arrivals::kFanIn;
+    Arrivals* level = team_.arrivals;
+    for (int place = index, members = count; members > 1; place /= kFanIn) {
+      std::atomic<int>& arrived = level[place / kFanIn].count;
+      const int expected = std::min(kFanIn, members - place / kFanIn * kFanIn);
+      if (arrived.fetch_add(1, std::memory_order_acq_rel) < expected - 1) return false;
+      arrived.store(0, std::memory_order_relaxed);
+      members = divide_up(members, kFanIn);
+      level += members;
+    }
+    return true;
   }
 
   Team& team_;

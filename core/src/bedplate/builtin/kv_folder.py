@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 VERSION = 2
 """The format's version, which is part of every key. Raise it if a checkpoint's entries change."""
 _ENTRY_TOKENS = 16
-_CACHE_BITS = {"float32": 32, "bfloat16": 16, "float16": 16, "fp8": 8}
+_CACHE_BITS = {"float32": 32, "bfloat16": 16, "float16": 16, "int16": 16, "int8": 8, "fp8": 8}
 
 _ENTRY_NAME = re.compile(r"[0-9a-f]{64}\.kv")
 _LEDGER = ".bedplate-kv-size"

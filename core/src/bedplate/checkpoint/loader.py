@@ -97,6 +97,9 @@ class Loader:
                 return adopted
         return self._ops.pack(spec, self._values(spec, stored))
 
+    def read_values(self, spec: WeightSpec) -> Tensor:
+        return self._values(spec, self._read(spec))
+
     def describe(self) -> Mapping[str, str]:
         """Say which of the quantised weights so far did not stay as they were stored."""
         if not self._decoded:

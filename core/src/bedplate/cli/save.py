@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from bedplate import check_save_path
+from bedplate.cli.calibration import calibration_texts, read_text
 from bedplate.cli.flags import EngineFlags, ModelName, with_defaults
 from bedplate.cli.terminal import note, showing_progress
 
@@ -28,11 +30,24 @@ def save(
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace a saved checkpoint that is there.")
     ] = False,
+    calibrate: Annotated[
+        bool,
+        typer.Option(
+            "--calibrate", help="Round int4 or int6 better, on text that the model writes."
+        ),
+    ] = False,
+    calibration_text: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Calibrate on this text instead.")
+    ] = None,
     flags: EngineFlags,
 ) -> None:
     """Load a model, quantise it if asked to, and write it as a saved checkpoint."""
     target = check_save_path(folder, pattern, max_size, overwrite=overwrite)  # before the long load
+    text = None if calibration_text is None else read_text(calibration_text)
     flags = with_defaults(flags, warm_up=False)
     with flags.start(model) as engine, showing_progress() as progress:
-        engine.save_sharded_state(target, pattern, max_size, overwrite=overwrite, progress=progress)
+        texts = calibration_texts(engine, text, progress) if calibrate or text else None
+        engine.save_sharded_state(
+            target, pattern, max_size, overwrite=overwrite, calibration=texts, progress=progress
+        )
     note(f"Saved {target}")

@@ -207,11 +207,12 @@ class AsyncEngine(BaseEngine):
         max_size: int | str | None = None,
         *,
         overwrite: bool = False,
+        calibration: Prompt | Sequence[Prompt] | None = None,
         progress: Progress | None = None,
     ) -> None:
         """Write the weights as the device holds them to a new folder."""
         await self._core.send(
-            commands.save(path, pattern, max_size, overwrite, progress)
+            commands.save(path, pattern, max_size, overwrite, calibration, progress)
         ).awaited_result()
 
     async def close(self) -> None:

@@ -13,7 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Generic, TypeVar
 
-from bedplate.engine.inputs import InputProcessor
+from bedplate.engine.inputs import InputProcessor, Prompt
 from bedplate.engine.outputs import Memory
 from bedplate.engine.saving import check_save, save_checkpoint
 from bedplate.engine.served_model import ServedModel
@@ -201,6 +201,7 @@ def save(
     pattern: str | None,
     max_size: int | str | None,
     overwrite: bool,
+    calibration: Prompt | Sequence[Prompt] | None,
     progress: Progress | None,
 ) -> Command[None]:
     options = check_save(path, pattern, max_size, overwrite)
@@ -209,7 +210,8 @@ def save(
         model = core.need_model()
         if "weights" not in model.awake:
             raise EngineError("The engine is asleep, without its weights. Call wake() first.")
-        save_checkpoint(core.executor, model.inputs, options, progress)
+        texts = [] if calibration is None else model.inputs.calibration_texts(calibration)
+        save_checkpoint(core.executor, model.inputs, options, texts, progress)
 
     return Command(work, progress, keeps_order=True)
 

@@ -179,13 +179,17 @@ class Engine(BaseEngine):
         max_size: int | str | None = None,
         *,
         overwrite: bool = False,
+        calibration: Prompt | Sequence[Prompt] | None = None,
         progress: Progress | None = None,
     ) -> None:
         """Write the weights as the device holds them to a new folder, which `Engine` loads.
 
-        `pattern` names the parts by `{rank}` and `{part}`. `max_size` limits their bytes.
+        `pattern` names the parts by `{rank}` and `{part}`. `max_size` limits their bytes. With
+        `calibration`, quantised weights are saved in the rounding that best suits those texts.
         """
-        self._core.send(commands.save(path, pattern, max_size, overwrite, progress)).result()
+        self._core.send(
+            commands.save(path, pattern, max_size, overwrite, calibration, progress)
+        ).result()
 
     def close(self) -> None:
         """Finish the present step and free the device. Open requests raise `EngineError`."""

@@ -46,6 +46,7 @@ Params: TypeAlias = SamplingParams | Sequence[SamplingParams | None] | None
 
 _Request = TypeVar("_Request", bound=Request)
 
+_MOST_CALIBRATION_TOKENS = 65_536  # They all go through the model in one step.
 _EXAMPLES = {
     "generate": "a language model such as HuggingFaceTB/SmolLM2-135M-Instruct",
     "embed": "an encoder such as sentence-transformers/all-MiniLM-L6-v2",
@@ -182,6 +183,18 @@ class InputProcessor:
         if query is None:
             raise RequestError("query is None. Pass a string.", "query")
         return self.classifications(texts, query, truncate)
+
+    def calibration_texts(self, prompts: Prompt | Sequence[Prompt]) -> list[list[int]]:
+        given, texts = validation.split_prompts(prompts), []
+        for index, prompt in enumerate(given):
+            with validation.naming("Calibration text", index, len(given)):
+                texts.append(list(self._encode(prompt)))
+            if sum(map(len, texts)) > _MOST_CALIBRATION_TOKENS:
+                raise RequestError(
+                    f"The texts have over {_MOST_CALIBRATION_TOKENS:,} tokens. Give fewer.",
+                    "calibration",
+                )
+        return texts
 
     def _pooled(self, task: Task) -> PooledInputs:
         self._need_task(task)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -63,7 +64,11 @@ def check_save_path(
 
 
 def save_checkpoint(
-    executor: ModelExecutor, inputs: InputProcessor, options: SaveOptions, progress: Progress
+    executor: ModelExecutor,
+    inputs: InputProcessor,
+    options: SaveOptions,
+    texts: Sequence[Sequence[int]],
+    progress: Progress,
 ) -> None:
     target, pattern, _, overwrite = options
     if replica_size(inputs.worker_config.config.settings) > 1 and "{rank" not in pattern:
@@ -74,7 +79,7 @@ def save_checkpoint(
         with staged(target, overwrite=overwrite) as folder:
             _copy_text_files(inputs, folder)
             try:
-                shard = _save_parts(executor, inputs, folder, options, progress)
+                shard = _save_parts(executor, inputs, folder, options, texts, progress)
             except ModelError as error:
                 raise _failure(target, str(error)) from error
             for name in shard.parts:  # safetensors makes files that only their owner can read.
@@ -90,13 +95,14 @@ def _save_parts(
     inputs: InputProcessor,
     folder: Path,
     options: SaveOptions,
+    texts: Sequence[Sequence[int]],
     progress: Progress,
 ) -> Shard:
     """Have the ranks of one replica write their parts, and merge what they wrote."""
     num_replicas = inputs.worker_config.config.settings.data_parallel_size
     replica = min(set(range(num_replicas)) - executor.lost.keys())
     shards = executor.call(
-        "save", folder, options.pattern, options.max_size, progress=progress, replica=replica
+        "save", folder, options.pattern, options.max_size, texts, progress=progress, replica=replica
     )
     if replica in executor.lost:
         raise executor.lost[replica]

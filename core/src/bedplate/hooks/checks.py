@@ -23,6 +23,7 @@ from bedplate.plugin import (
     Model,
     ModelSpec,
     Ops,
+    PortableWeight,
     Probe,
     ReplyFormat,
     Runner,
@@ -125,6 +126,10 @@ _EXPECTED: dict[str, tuple[str, type | Callable[[Any], bool]]] = {
     "pooling": ("a PoolingConfig", PoolingConfig),
     "tokenizer": ("a LoadedTokenizer", LoadedTokenizer),
     "chat": ("a Chat", Chat),
+    "calibrate": (
+        "a mapping from weights' names to PortableWeight",
+        lambda it: _is_mapping(it, lambda _, weight: isinstance(weight, PortableWeight)),
+    ),
     "drafter": ("a callable that makes a Drafter", callable),
     "executor": ("an Executor", Executor),
     "kv_connector": ("a KvConnector", KvConnector),

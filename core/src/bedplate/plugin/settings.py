@@ -100,7 +100,7 @@ class Settings(UserInput):
     kv_cache_memory_bytes: Bytes | None = Field(
         None, description="Size of the KV cache, such as 2GiB. Default: the device decides."
     )
-    kv_cache_dtype: Literal["auto", DType, "fp8"] = Field(
+    kv_cache_dtype: Literal["auto", DType, "int16", "int8", "fp8"] = Field(
         "auto", description="Type of cached keys and values. 'auto' lets the device decide."
     )
     mamba_cache_dtype: DType = Field(

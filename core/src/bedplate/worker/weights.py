@@ -12,8 +12,19 @@ import torch
 
 from bedplate.checkpoint.fingerprint import Fingerprint
 from bedplate.checkpoint.loader import Loader, Packer, fill_weights
+from bedplate.checkpoint.manifest import read_manifest
 from bedplate.checkpoint.portable import export_weight, import_weight
-from bedplate.plugin import Device, ModelError, Ops, PortableWeight, Progress, Weight, WeightSpec
+from bedplate.plugin import (
+    Device,
+    Model,
+    ModelError,
+    Ops,
+    PortableWeight,
+    Progress,
+    UnsupportedError,
+    Weight,
+    WeightSpec,
+)
 from bedplate.plugin.errors import summarise
 from bedplate.plugin.experimental import Checkpoint
 from bedplate.worker.config import WorkerConfig
@@ -108,6 +119,22 @@ class WeightStore:
             progress("Saving weights", done, len(self.weights))
             if weight.spec.compute is None:
                 yield name, export_weight(self.ops, weight)
+
+    def calibrate(
+        self, model: Model, texts: Sequence[Sequence[int]], progress: Progress
+    ) -> Mapping[str, PortableWeight]:
+        """Return the weights that a plugin rounds better, having seen the model read the texts."""
+        checkpoint, config = self._source.checkpoint, self._worker_config.config
+        if (manifest := read_manifest(checkpoint.folder)) and manifest.quantization:
+            raise UnsupportedError(f"{checkpoint.path} is quantised. Calibrate its original.")
+        if changed := self._source.fingerprint.first_changed():
+            raise UnsupportedError(f"{changed} has changed since it was loaded. Load it again.")
+        read = Loader(checkpoint, type(model), config, self.ops, progress).read_values
+        if (weights := self._worker_config.hooks.calibrate(model, texts, read, progress)) is None:
+            raise UnsupportedError(
+                f"Device {config.settings.device!r} has no calibration. Save without it."
+            )
+        return weights
 
     def drop(self) -> None:
         """Free the weights' data at once, even if something still refers to the model."""

@@ -198,12 +198,21 @@ class Worker:
             self._device.synchronize()
             return self._device.memory()
 
-    def save(self, folder: Path, pattern: str, max_size: int, progress: Progress) -> Shard:
-        """Write this rank's parts of a saved checkpoint."""
+    def save(
+        self,
+        folder: Path,
+        pattern: str,
+        max_size: int,
+        texts: Sequence[Sequence[int]],
+        progress: Progress,
+    ) -> Shard:
+        """Write this rank's parts of a saved checkpoint, calibrated on any `texts`."""
         assert self._model
+        assert self._model.runner
         config, store, phases = self._model.config, self._model.store, self._model.phases
         with shield_cancellation(progress) as report, phases.reporting("export the weights"):
-            weights = ((saved_name(n, config), x) for n, x in store.export(report))
+            better = store.calibrate(self._model.runner.model, texts, report) if texts else {}
+            weights = ((saved_name(n, config), better.get(n, x)) for n, x in store.export(report))
             try:
                 return write_parts(folder, weights, rank_in_replica(config), pattern, max_size)
             except OSError as error:

@@ -15,6 +15,9 @@ namespace bedplate::BEDPLATE_LEVEL {
 // Rows that fit one tile of vectors gain nothing, since each group's sums must be stored to be scaled.
 constexpr Size kAmxRows = 16, kFewestAmxRows = kTileRows + 1;
 
+template <class Codec>
+concept TakesAmxBytes = std::is_same_v<Codec, Int8> || std::is_same_v<Codec, Unpacked>;
+
 #ifdef BEDPLATE_AMX
 constexpr bool kHasAmx = true;
 constexpr int kAmxStrips = kTileWidth / kStrip;
@@ -83,15 +86,17 @@ struct AmxGroups {
 // Returns a step of a strip, and fetches what the product asks for meanwhile.
 template <class Codec>
 ALWAYS_INLINE const void* step_of(const Product<Codec>& product, Size strip, Size step) {
-  const Size distance = Codec::kUnits * product.prefetch_stride_bytes;
+  const Size distance = kFetchesOf<Codec> * product.prefetch_stride_bytes;
+  const auto* const fetched = (product.packed ? product.packed : product.strips)[strip];
   for (Size i = 0; i < distance; i += kCacheLine) {
-    prefetch_stream<kTileRows, kAmxStrips>(product.strips[strip], product.prefetch_bytes + step * distance + i);
+    prefetch_stream<kTileRows, kAmxStrips>(fetched, product.prefetch_bytes + step * distance + i);
   }
   return product.strips[strip] + step * product.step_stride;
 }
 
 // The integer sums are exact, so the result has the bits of `multiply`.
-inline void multiply_by_amx(const Product<Int8>& product, Size rows, Size strips) {
+template <TakesAmxBytes Codec>
+void multiply_by_amx(const Product<Codec>& product, Size rows, Size strips) {
   if (!product.continues) std::fill_n(product.sums, rows * kTileWidth, 0.f);
   const auto weights_at = [&](Size step, Size strip) { return step_of(product, strip, step); };
   const AmxGroups groups{product.inputs, product.input_stride, Int8::kParts, Int8::kWords, rows, product.steps};
@@ -137,7 +142,7 @@ concept NeedsAmx = false;
 
 template <class Codec>
 constexpr bool takes_amx(Size rows) {
-  return NeedsAmx<Codec> || (kHasAmx && std::is_same_v<Codec, Int8> && rows >= kFewestAmxRows);
+  return NeedsAmx<Codec> || (kHasAmx && TakesAmxBytes<Codec> && rows >= kFewestAmxRows);
 }
 
 // For the codecs that never take it.

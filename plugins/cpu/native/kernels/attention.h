@@ -27,10 +27,23 @@ inline Range chunks_of(const Attend& call, const Piece& piece) {
   return {first.begin / kChunk, divide_up(last.end, kChunk)};
 }
 
+template <class T>
+struct CodecOfCache {
+  using Type = Plain<T>;
+};
+template <IsCachedInteger T>
+struct CodecOfCache<T> {
+  using Type = CachedPairs<T>;
+};
+
 // Attends for one piece and one KV head. Its rows are each token's query heads.
-// Unless the cache is in strips, `T` is float, and each chunk is first put in strips of those.
+// Unless the cache has strips or integers, `T` is float, and each chunk is first put in strips of those.
 template <class T>
 class HeadAttention {
+  static constexpr bool kHasIntegers = IsCachedInteger<T>;
+  using Codec = typename CodecOfCache<T>::Type;
+  using Unit = typename Codec::Unit;
+  using Input = typename Codec::Input;
   static constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
   // The denominator of a softmax, as `total` times 2 to the `peak`.
@@ -45,7 +58,7 @@ class HeadAttention {
         group_((call.query.width + call.rope_query.width) / (cache_.heads * cache_.head_size)),
         width_(cache_.padded_size()),
         value_size_(call.out.width / (cache_.heads * group_)),
-        is_staged_(cache_.kind != KvKind::strips) {
+        is_staged_(cache_.kind != KvKind::strips && !cache_.has_integers()) {
     if (is_staged_) {
       cache_ = {KvKind::strips, Element::float32, 1, kChunk, 1, cache_.head_size};
       cache_.data = scratch.take<std::byte>(cache_.size_bytes());
@@ -57,10 +70,15 @@ class HeadAttention {
     visible_ = scratch.take<Range>(rows);
     scores_ = scratch.take<float>(kTileRows * kChunk);
     mixed_ = scratch.take<float>(kTileRows * width_);
-    strips_ = scratch.take<const T*>(std::max(kChunk, width_) / kStrip);
+    strips_ = scratch.take<const Unit*>(std::max(kChunk, width_) / kStrip);
+    if (call.cache.has_integers()) {
+      query_units_ = scratch.take<float>(rows);
+      scales_ = scratch.take<float>(2 * kChunk);
+    }
   }
 
-  void run(const Piece& piece, Size head) {
+  // Returns the cost.
+  Size run(const Piece& piece, Size head) {
     begin(piece, head);
     const Range chunks = chunks_of(call_, piece);
     for (Size chunk = chunks.begin; chunk < chunks.end; ++chunk) {
@@ -73,6 +91,7 @@ class HeadAttention {
       }
     }
     finish();
+    return rows() * visible_[rows() - 1].size();
   }
 
   // The same in two stages, so that threads can share a head. Each chunk leaves this many floats.
@@ -113,9 +132,31 @@ class HeadAttention {
   }
 
   void stage(Size chunk) {
-    if (!is_staged_) return;
     const Range seen = within({visible_[0].begin, visible_[rows() - 1].end}, chunk * kChunk);
-    stage_positions(call_, piece_, head_, seen, value_size_, cache_);
+    if (is_staged_) stage_positions(call_, piece_, head_, seen, value_size_, cache_);
+    if constexpr (kHasIntegers) gather_scales(seen);
+  }
+
+  // Puts the scales of a chunk's keys, and then of its values, in `scales_`. An unseen slot gets 0,
+  // since it may hold anything.
+  void gather_scales(Range seen) {
+    Size block = seen.begin / cache_.block_size, slot = seen.begin % cache_.block_size / kStrip * kStrip;
+    for (Size start = seen.begin / kStrip * kStrip; start < seen.end; start += kLanes, slot += kLanes) {
+      if (slot == cache_.block_size) ++block, slot = 0;
+      const BFloat16* const scales = cache_.scales<BFloat16>(piece_.blocks[block], head_) + slot;
+      const Ints is_seen = lane_numbers() >= int(seen.begin - start) && lane_numbers() < int(seen.end - start);
+      store(scales_ + start % kChunk, is_seen ? load(scales) : Floats{});
+      store(scales_ + kChunk + start % kChunk, is_seen ? load(scales + cache_.block_size) : Floats{});
+    }
+    // A tile's keys are padded to whole strips.
+    for (Size start = round_up(seen.end, kLanes); start % kStrip; start += kLanes) {
+      store(scales_ + start % kChunk, Floats{}), store(scales_ + kChunk + start % kChunk, Floats{});
+    }
+    const Size next = std::min(seen.begin + kChunk, end_position()), last = std::min(next + kChunk, end_position());
+    for (Size start = next; start < last; start += cache_.block_size) {
+      const auto* const later = cache_.scales<std::byte>(piece_.blocks[start / cache_.block_size], head_);
+      for (Size i = 0; i < 4 * cache_.block_size; i += kCacheLine) __builtin_prefetch(later + i, 0, 2);
+    }
   }
 
   // Multiplies scores by their keys' scales or, `offset` further on, weights by their values'.
@@ -141,14 +182,25 @@ class HeadAttention {
       if (const Size size = cache_.head_size - value_size_) {
         scale_each(head_of(call_.rope_query, row, size), scale, query + value_size_, size);
       }
+      if constexpr (kHasIntegers) query_units_[row] = round_query(query);
       std::fill_n(outputs_ + row * width_, width_, 0.f);
       masses_[row] = call_.sinks ? Mass{call_.sinks[head * group_ + row % group_] * kLog2E, 1} : Mass{-kInfinity, 0};
       visible_[row] = visible_to(call_, piece_, row / group_);
     }
   }
 
+  // Leaves its integers in its place, and returns their unit.
+  float round_query(float* query) const {
+    std::fill(query + value_size_, query + width_, 0.f);
+    Codec::rotate(query, value_size_);
+    Floats peaks{}, sums{};
+    for (Size i = 0; i < width_; i += kLanes) peaks = max(peaks, abs(load(query + i))), sums += abs(load(query + i));
+    return Codec::stage(query, width_, max_of(peaks), sum_of(sums), width_, reinterpret_cast<Input*>(query));
+  }
+
   void finish() {
     for (Size row = 0; row < rows(); ++row) {
+      if constexpr (kHasIntegers) Codec::rotate(outputs_ + row * width_, value_size_);
       float* const out = head_of(call_.out, row, value_size_);
       scale_each(outputs_ + row * width_, 1 / masses_[row].total, out, value_size_);
     }
@@ -163,9 +215,14 @@ class HeadAttention {
     std::fill_n(masses, rows.size(), Mass{-kInfinity, 0});
     if (keys.size() <= 0) return;
     const Range scored{keys.begin / kStrip * kStrip, round_up(keys.end, kStrip)};
+    score(rows, scored);
+    if constexpr (kHasIntegers) attend_to_integers(rows, chunk, scored, masses, mixed);
+    else attend_to_floats(rows, chunk, keys, scored, masses, mixed);
+  }
+
+  void attend_to_floats(Range rows, Size chunk, Range keys, Range scored, Mass* masses, float* mixed) {
     const bool needs_scaling = !is_staged_ && cache_.uses_scales->load(std::memory_order_relaxed);
     float* const of_keys = scores_ + (keys.begin - scored.begin);
-    score(rows, scored);
     if (needs_scaling) apply_scales(rows.size(), keys, 0, of_keys);
     for (Size r = 0; r < rows.size(); ++r) {
       const Range seen = within(visible_[rows.begin + r], chunk);
@@ -178,20 +235,75 @@ class HeadAttention {
     mix(rows.size(), keys, of_keys, mixed);
   }
 
+  // Each stage takes all the rows before the next, so that their sums across lanes overlap.
+  void attend_to_integers(Range rows, Size chunk, Range scored, Mass* masses, float* mixed) {
+    const float *const of_keys = scales_ + scored.begin - chunk, *const of_values = of_keys + kChunk;
+    const Size size = scored.size();
+    float peaks[kTileRows], sums[kTileRows], units[kTileRows];
+    for (Size r = 0; r < rows.size(); ++r) {
+      const Range seen = within(visible_[rows.begin + r], chunk);
+      const Range places{seen.begin - scored.begin, seen.end - scored.begin};
+      masses[r].peak = scale_scores(scores_ + r * kChunk, size, query_units_[rows.begin + r], of_keys, places);
+    }
+    for (Size r = 0; r < rows.size(); ++r) {
+      float* const x = scores_ + r * kChunk;
+      const float peak = masses[r].peak == -kInfinity ? 0 : masses[r].peak;
+      Floats totals{}, highest{}, added{};
+      for (Size i = 0; i < size; i += kLanes) {
+        const Floats weights = coarse_exp2(load(x + i) - peak), scaled = weights * load(of_values + i);
+        totals += weights, added += scaled, highest = max(highest, scaled);
+        store(x + i, scaled);
+      }
+      masses[r].total = sum_of(totals), peaks[r] = max_of(highest), sums[r] = sum_of(added);
+    }
+    for (Size r = 0; r < rows.size(); ++r) {
+      float* const x = scores_ + r * kChunk;
+      units[r] = Codec::stage(x, size, peaks[r], sums[r], kChunk, reinterpret_cast<Input*>(x));
+    }
+    mix(rows.size(), scored, reinterpret_cast<const Input*>(scores_), mixed);
+    for (Size r = 0; r < rows.size(); ++r) {
+      float* const x = mixed + r * width_;
+      for (Size i = 0; i < width_; i += kLanes) store(x + i, to_floats(read<Ints>(x + i)) * units[r]);
+    }
+  }
+
+  // Turns a row's integer sums into scores, which are minus infinity outside `seen`. Returns the highest.
+  ALWAYS_INLINE float scale_scores(float* x, Size size, float unit, const float* scales, Range seen) const {
+    const auto scaled = [&](Size i) { return to_floats(read<Ints>(x + i)) * (load(scales + i) * unit); };
+    Floats peaks = splat(-kInfinity);
+    if (seen.size() == size && !call_.soft_cap) {
+      for (Size i = 0; i < size; i += kLanes) {
+        const Floats scores = scaled(i);
+        peaks = max(scores, peaks);
+        store(x + i, scores);
+      }
+      return max_of(peaks);
+    }
+    for (Size i = 0; i < size; i += kLanes) store(x + i, scaled(i));
+    if (call_.soft_cap) cap(x, size);
+    for (Size i = 0; i < size; i += kLanes) {
+      const Ints is_seen = lane_numbers() >= int(seen.begin - i) && lane_numbers() < int(seen.end - i);
+      const Floats scores = is_seen ? load(x + i) : splat(-kInfinity);
+      peaks = max(scores, peaks);
+      store(x + i, scores);
+    }
+    return max_of(peaks);
+  }
+
   void score(Range rows, Range keys) {
     Size block = keys.begin / cache_.block_size, slot = keys.begin % cache_.block_size;
     for (Size strip = 0; strip < keys.size() / kStrip; ++strip, slot += kStrip) {
       if (slot == cache_.block_size) ++block, slot = 0;
-      strips_[strip] = keys_of(block) + slot * cache_.head_size;
+      strips_[strip] = reinterpret_cast<const Unit*>(keys_of(block) + slot * cache_.key_size());
     }
-    const Product<Plain<T>> product{
-        .inputs = queries_ + rows.begin * width_,
+    const Product<Codec> product{
+        .inputs = reinterpret_cast<const Input*>(queries_ + rows.begin * width_),
         .input_stride = width_,
         .strips = strips_,
         .step_stride = kStrip,
-        .steps = cache_.head_size,
-        .prefetch_bytes = cache_.block_size * cache_.head_size * Size{sizeof(T)},  // their values
-        .prefetch_stride_bytes = kStrip * sizeof(T),
+        .steps = divide_up(cache_.head_size, Codec::kDepth),
+        .prefetch_bytes = cache_.block_size * cache_.key_size() * Size{sizeof(T)},  // their values
+        .prefetch_stride_bytes = kStrip * sizeof(Unit),
         .sums = scores_,
         .sums_stride = kChunk,
         .continues = false,
@@ -231,25 +343,25 @@ class HeadAttention {
     return {peak, sum_of(totals)};
   }
 
-  // Reads no value beyond `keys`: a slot that was never written may hold NaN.
-  void mix(Size rows, Range keys, const float* weights, float* mixed) {
+  // Reads no value beyond `keys`: a slot of floats that was never written may hold NaN.
+  void mix(Size rows, Range keys, const Input* weights, float* mixed) {
     for (Size start = keys.begin; start < keys.end;) {
       const Size slot = start % cache_.block_size;
       const Size count = std::min(cache_.block_size - slot, keys.end - start);
       const T* const values =
-          keys_of(start / cache_.block_size) + cache_.block_size * cache_.head_size + slot * width_;
+          keys_of(start / cache_.block_size) + cache_.block_size * cache_.key_size() + slot * width_;
       const Size strips = divide_up(value_size_, kStrip);
-      for (Size strip = 0; strip < strips; ++strip) strips_[strip] = values + strip * kStrip;
+      for (Size strip = 0; strip < strips; ++strip) strips_[strip] = reinterpret_cast<const Unit*>(values) + strip * kStrip;
       const Size later = std::min(start + kChunk, end_position() - 1) / cache_.block_size;
       const T* const later_keys = keys_of(later) + slot * width_;
-      const Product<Plain<T>> product{
-          .inputs = weights + (start - keys.begin),
+      const Product<Codec> product{
+          .inputs = weights + (start - keys.begin) / Codec::kDepth,
           .input_stride = kChunk,
           .strips = strips_,
           .step_stride = width_,
-          .steps = count,
+          .steps = count / Codec::kDepth,
           .prefetch_bytes = (later_keys - values) * Size{sizeof(T)},
-          .prefetch_stride_bytes = width_ * Size{sizeof(T)},
+          .prefetch_stride_bytes = width_ * Size{sizeof(Unit)},
           .sums = mixed,
           .sums_stride = width_,
           .continues = start > keys.begin,
@@ -278,9 +390,10 @@ class HeadAttention {
   Piece piece_{};
   Size head_ = 0;
   float *queries_, *outputs_, *scores_, *mixed_;
+  float *query_units_ = nullptr, *scales_ = nullptr;
   Mass* masses_;
   Range* visible_;
-  const T** strips_;
+  const Unit** strips_;
 };
 
 inline void reserve(const Attend& call, Scratch& scratch) { HeadAttention<float>(call, scratch); }
@@ -315,23 +428,27 @@ bool share_chunks(const Attend& call, HeadAttention<T>& attention, Thread& threa
     }
   });
   thread.wait_for_all();
-  for_each_head([&, own = thread.share(all_heads)](Size index, const Piece& piece, float* partial) {
+  for_each_head([&, own = Range{0, all_heads}.part(thread.index, thread.count)](Size index, const Piece& piece, float* partial) {
     if (own.contains(index)) attention.merge_chunks(piece, index % heads, partial);
   });
   return true;
 }
 
 inline void run(const Attend& call, Thread& thread) {
-  const bool is_in_strips = call.cache.kind == KvKind::strips;
-  with_element(is_in_strips ? call.cache.element : Element::float32, [&]<class T>(T) {
+  const auto run_with = [&]<class T>(T) {
     Scratch scratch(thread.scratch);
     HeadAttention<T> attention(call, scratch);
     if (share_chunks(call, attention, thread)) return;
     const Size heads = call.cache.heads;
-    thread.claim_each(Size(call.pieces.size()) * heads, [&](Size item) {
-      attention.run(call.pieces[item / heads], item % heads);
-    });
-  });
+    thread.claim_each(Size(call.pieces.size()) * heads,
+                      [&](Size item) { return attention.run(call.pieces[item / heads], item % heads); });
+  };
+  switch (call.cache.kind) {
+    case KvKind::int16: return run_with(std::int16_t{});
+    case KvKind::int8: return run_with(std::int8_t{});
+    case KvKind::strips: return with_element(call.cache.element, run_with);
+    default: return run_with(float{});
+  }
 }
 
 }  // namespace bedplate::BEDPLATE_LEVEL

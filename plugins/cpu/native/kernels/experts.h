@@ -1,7 +1,7 @@
 // Stacks of matrices: one for each head, or one for each expert, and the choice among experts.
 #pragma once
 
-#include <utility>
+#include <numeric>
 
 #include "linear.h"
 #include "rowwise.h"
@@ -56,6 +56,7 @@ inline void run(const StackedLinear& call, Thread& thread) {
     for_parts(stack.members[index], nullptr, out, x, [&](const Linear& part, Size) {
       run_alone(part, {0, part.matrix.strips()}, thread.scratch);
     });
+    return 1;
   });
 }
 
@@ -136,41 +137,113 @@ inline void run(const Route& call, Thread& thread) {
   for (Size row = rows.begin; row < rows.end; ++row) router.route(call.x[row], call.out[row]);
 }
 
-// The experts take turns, in order, and the threads share each one's outputs. So a token's sum has
-// one order, whatever the other tokens chose.
+// Works in rounds, each of as many experts as the shared memory has room for. The threads share out
+// the first products, then the second ones, and then each adds up its own columns in the experts'
+// order. So a token's sum has one order, whatever the other tokens chose.
 class Mixer {
+  // One expert, with some of its tokens: these rows of the round.
+  struct Visit {
+    Size expert;
+    Range rows;
+  };
+
  public:
   Mixer(const Experts& call, Scratch& scratch)
-      : call_(call), most_rows_(std::min(kHalfBytes / inner_bytes(), kMostStagedRows)) {
-    const Size rows = std::clamp<Size>(call.x.count, 1, most_rows_);
-    tokens_ = scratch.take<Size>(rows);
-    inputs_ = {scratch.take<float>(rows * call.x.width), rows, call.x.width, call.x.width};
-    outputs_ = {scratch.take<float>(rows * call.out.width), rows, call.out.width, call.out.width};
-    const Size size = call.down.inputs;
-    activated_ = {scratch.take<float>(rows * size), rows, size, size};
+      : call_(call),
+        round_rows_(std::min(kMostRoundRows, Team::kSharedBytes / 4 / (call.gate_up.outputs + call.down.outputs))) {
+    const Size rows = std::clamp<Size>(call.x.count, 1, kMostStagedRows);
+    tokens_ = scratch.take<Size>(round_rows_);
+    visits_ = scratch.take<Visit>(round_rows_);
+    inputs_ = scratch.take<float>(rows * std::max(call.x.width, call.down.inputs));
     const Size bytes = std::max(linear_scratch_bytes(call.gate_up, rows), linear_scratch_bytes(call.down, rows));
     memory_ = scratch.take<std::byte>(bytes);
   }
 
   void run(Thread& thread) {
-    const Range strips = thread.share(divide_up(call_.down.outputs, kStrip));
-    columns_ = {std::min(call_.out.width, strips.begin * kStrip), std::min(call_.out.width, strips.end * kStrip)};
+    const Range lines = Range{0, divide_up(call_.out.width, kStrip)}.part(thread.index, thread.count);
+    columns_ = {std::min(call_.out.width, lines.begin * kStrip), std::min(call_.out.width, lines.end * kStrip)};
     for (Size row = 0; row < call_.out.count; ++row) std::fill_n(call_.out[row] + columns_.begin, columns_.size(), 0.f);
+    shared_ = reinterpret_cast<float*>(thread.shared());
+    Size rows = 0, visits = 0;
     for (Size expert = 0; expert < call_.routing.width; ++expert) {
-      Size count = 0;
-      for (Size row = 0; row < call_.out.count; ++row) {
-        if (call_.routing[row][expert] != 0) tokens_[count++] = row;
-        if (count == most_rows_) apply(expert, std::exchange(count, 0), thread);
+      for (Size token = 0; token < call_.out.count; ++token) {
+        if (call_.routing[token][expert] == 0) continue;
+        if (!visits || visits_[visits - 1].expert != expert || visits_[visits - 1].rows.size() == kMostStagedRows) {
+          visits_[visits++] = {expert, {rows, rows}};
+        }
+        tokens_[rows] = token;
+        visits_[visits - 1].rows.end = ++rows;
+        if (rows == round_rows_) run_round(visits, thread), rows = visits = 0;
       }
-      if (count) apply(expert, count, thread);
     }
+    if (visits) run_round(visits, thread);
   }
 
  private:
-  // With two halves, one thread can go on to the next turn while another still reads this one's.
-  static constexpr Size kHalfBytes = Team::kSharedBytes / 2;
+  static constexpr Size kMostRoundRows = 1024;
 
-  Size inner_bytes() const { return call_.gate_up.outputs * Size{sizeof(float)}; }
+  bool is_clamped() const { return call_.down_biases.data != nullptr; }
+  // Where a gate is whole strips of one matrix, the product applies it.
+  bool is_fused(Size expert) const {
+    return call_.down.inputs % kStrip == 0 && call_.gate_up.members[expert].size() == 1 && !is_clamped();
+  }
+  const float* bias_of(const Rows& biases, Size expert) const { return is_clamped() ? biases[expert] : nullptr; }
+
+  // The results of a visit's first products, and of its second ones.
+  Rows inner_of(const Visit& visit) const {
+    const Size stride = call_.gate_up.outputs;
+    return {shared_ + visit.rows.begin * stride, visit.rows.size(), is_fused(visit.expert) ? stride / 2 : stride, stride};
+  }
+  Rows outputs_of(const Visit& visit) const {
+    const Size width = call_.down.outputs;
+    return {shared_ + round_rows_ * call_.gate_up.outputs + visit.rows.begin * width, visit.rows.size(), width, width};
+  }
+
+  void run_round(Size visits, Thread& thread) {
+    // With few visits, each is cut so that all threads get equally many pieces.
+    const Size threads = thread.count, pieces = visits >= 8 * threads ? 1 : threads / std::gcd(visits, threads);
+    for (const auto product : {&Mixer::multiply_gate_up, &Mixer::multiply_down}) {
+      thread.claim_each(visits * pieces,
+                        [&](Size item) { return (this->*product)(visits_[item / pieces], item % pieces, pieces); });
+      thread.wait_for_all();
+    }
+    for (const Visit& visit : std::span(visits_, visits)) add_outputs(visit);
+  }
+
+  // Does one piece of a product, and returns its cost.
+  Size multiply_piece(const Linear& call, Size piece, Size pieces) {
+    const Range strips = Range{0, divide_up(call.out.width, kStrip)}.part(piece, pieces);
+    run_alone(call, strips, memory_);
+    return call.out.count * strips.size() * call.x.width * (call.gated ? 2 : 1);
+  }
+
+  Size multiply_gate_up(const Visit& visit, Size piece, Size pieces) {
+    const Rows x{inputs_, visit.rows.size(), call_.x.width, call_.x.width}, inner = inner_of(visit);
+    for (Size i = 0; i < x.count; ++i) std::copy_n(call_.x[tokens_[visit.rows.begin + i]], x.width, x[i]);
+    const float* const bias = bias_of(call_.gate_up_biases, visit.expert);
+    Size cost = 0;
+    for_parts(call_.gate_up.members[visit.expert], bias, inner, x, [&](Linear part, Size) {
+      if (is_fused(visit.expert)) part.out = inner, part.activation = call_.activation, part.gated = true;
+      cost += multiply_piece(part, piece, pieces);
+    });
+    return cost;
+  }
+
+  Size multiply_down(const Visit& visit, Size piece, Size pieces) {
+    const Size size = call_.down.inputs;
+    Rows x = inner_of(visit);
+    if (!is_fused(visit.expert)) {
+      const Rows activated{inputs_, x.count, size, size};
+      const Activate gating{activated, x, {x.data + size, x.count, size, x.stride}, call_.activation};
+      for (Size i = 0; i < x.count; ++i) is_clamped() ? gate_clamped(x[i], activated[i]) : run_row(gating, i, {0, size});
+      x = activated;
+    }
+    const float* const bias = bias_of(call_.down_biases, visit.expert);
+    Size cost = 0;
+    for_parts(call_.down.members[visit.expert], bias, outputs_of(visit), x,
+              [&](const Linear& part, Size) { cost += multiply_piece(part, piece, pieces); });
+    return cost;
+  }
 
   void gate_clamped(const float* inner, float* out) const {
     const Size size = call_.down.inputs;
@@ -182,36 +255,13 @@ class Mixer {
     });
   }
 
-  void apply(Size expert, Size count, Thread& thread) {
-    inputs_.count = outputs_.count = activated_.count = count;
-    for (Size i = 0; i < count; ++i) std::copy_n(call_.x[tokens_[i]], inputs_.width, inputs_[i]);
-    const Size size = call_.down.inputs;
-    auto* const shared = reinterpret_cast<float*>(thread.shared() + turns_++ % 2 * kHalfBytes);
-    // Where a gate is whole strips of one matrix, the product applies it.
-    const bool is_clamped = call_.down_biases.data != nullptr;
-    const bool is_fused = size % kStrip == 0 && call_.gate_up.members[expert].size() == 1 && !is_clamped;
-    const auto own = [&](const Rows& biases) { return is_clamped ? biases[expert] : nullptr; };
-    const Size width = is_fused ? size : 2 * size;
-    Rows inner{shared, count, width, width};
-    for_parts(call_.gate_up.members[expert], own(call_.gate_up_biases), inner, inputs_, [&](Linear part, Size) {
-      if (is_fused) part.out = inner, part.activation = call_.activation, part.gated = true;
-      run_alone(part, thread.share(divide_up(part.out.width, kStrip)), memory_);
-    });
-    thread.wait_for_all();
-    if (!is_fused) {
-      const Activate gating{activated_, inner, {shared + size, count, size, width}, call_.activation};
-      for (Size i = 0; i < count; ++i) is_clamped ? gate_clamped(inner[i], activated_[i]) : run_row(gating, i);
-      inner = activated_;
-    }
-    for_parts(call_.down.members[expert], own(call_.down_biases), outputs_, inner, [&](const Linear& part, Size first) {
-      const auto within = [&](Size column) { return std::clamp<Size>(column - first, 0, part.out.width); };
-      const Range share{within(columns_.begin), within(columns_.end)};
-      if (share.size()) run_alone(part, {share.begin / kStrip, divide_up(share.end, kStrip)}, memory_);
-    });
-    for (Size i = 0; i < count; ++i) {
-      float* const out = call_.out[tokens_[i]] + columns_.begin;
-      const float* const added = outputs_[i] + columns_.begin;
-      const Floats share = splat(call_.routing[tokens_[i]][expert]);
+  void add_outputs(const Visit& visit) {
+    const Rows outputs = outputs_of(visit);
+    for (Size i = 0; i < outputs.count; ++i) {
+      const Size token = tokens_[visit.rows.begin + i];
+      float* const out = call_.out[token] + columns_.begin;
+      const float* const added = outputs[i] + columns_.begin;
+      const Floats share = splat(call_.routing[token][visit.expert]);
       for_vectors(columns_.size(), [&](Size j, Size n) {
         store(out + j, multiply_add(load(added + j, n), share, load(out + j, n)), n);
       });
@@ -219,12 +269,12 @@ class Mixer {
   }
 
   const Experts& call_;
-  const Size most_rows_;
+  const Size round_rows_;
   Size* tokens_;
-  Rows inputs_, outputs_, activated_;
+  Visit* visits_;
+  float *inputs_, *shared_ = nullptr;
   std::byte* memory_;
   Range columns_{};
-  Size turns_ = 0;
 };
 
 inline void reserve(const Experts& call, Scratch& scratch) { Mixer(call, scratch); }

@@ -29,6 +29,13 @@ ALWAYS_INLINE Floats exp2(Floats x) {
   return x < -100.f ? Floats{} : power * Floats((Words(rounded) + 127) << 23);
 }
 
+// The same to 4e-6, for x up to 0, and for results that are then rounded to 16 bits.
+ALWAYS_INLINE Floats coarse_exp2(Floats x) {
+  const Floats rounded = x + kRounder;
+  const Floats power = polynomial(x - (rounded - kRounder), 1.f, 0.69312419f, 0.24024099f, 0.05590642f, 0.00958285f);
+  return x < -40.f ? Floats{} : power * Floats((Words(rounded) + 127) << 23);
+}
+
 ALWAYS_INLINE Floats times_sigmoid(Floats x, Floats argument) {
   const Floats exponent = argument * -kLog2E;
   return exponent > 100.f ? Floats{} : x / (1.f + exp2(exponent));
@@ -64,6 +71,10 @@ ALWAYS_INLINE Floats activate(Floats x, Activation activation) {
     case Activation::none: break;
   }
   return x;
+}
+
+inline void add_each(const float* x, const float* y, float* out, Size size) {
+  for_vectors(size, [&](Size i, Size count) { store(out + i, load(x + i, count) + load(y + i, count), count); });
 }
 
 inline void multiply_each(const float* x, const float* y, float* out, Size size) {

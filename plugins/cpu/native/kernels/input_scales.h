@@ -56,7 +56,7 @@ void measure_columns(const Matrix& matrix, const T* source, Range columns) {
 
 // In trained models, a column of a few times the typical size meets large activations, which its
 // scale would make larger still. So one is left alone up to 8 times, and scaled in full from 64.
-// At 4 bits the weights' own rounding matters far more.
+// Below 8 bits the weights' own rounding matters far more.
 inline void spare_large_columns(float* scales, Size count) {
   const float typical = std::exp2(log_size(scales, count));
   for (Size i = 0; i < count; ++i) {
@@ -81,7 +81,7 @@ void measure_input_scales(const Matrix& matrix, const T* source, Thread& thread)
   thread.wait_for_all();
 
   if (float* const scales = matrix.input_scales(); thread.index == 0) {
-    if (matrix.format != Format::int4) spare_large_columns(scales, matrix.inputs);
+    if (matrix.format <= Format::int8) spare_large_columns(scales, matrix.inputs);
     // The largest becomes 1, so that no activation grows out of range.
     scale_each(scales, 1 / *std::max_element(scales, scales + matrix.inputs), scales, matrix.inputs);
   }

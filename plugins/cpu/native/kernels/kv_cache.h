@@ -4,7 +4,7 @@
 #include <type_traits>
 
 #include "../team.h"
-#include "quantised.h"
+#include "integer_cache.h"
 
 namespace bedplate::BEDPLATE_LEVEL {
 
@@ -15,8 +15,6 @@ void write_token(const KvLayer& cache, Size block, Size head, Size slot, const T
   for (Size i = 0; i < cache.head_size; ++i) column[i * kStrip] = key[i];
   std::copy_n(value, cache.head_size, cache.values<T>(block, head) + slot * cache.padded_size());
 }
-
-inline float to_float(BFloat16 x) { return std::bit_cast<float>(std::uint32_t{x.bits} << 16); }
 
 // 8 bits cannot carry a NaN, so the scale does.
 inline float scale_for(Float8, float peak) {
@@ -43,42 +41,57 @@ void round_head(const float* x, Size size, T* out, BFloat16* scale) {
   }
 }
 
-inline void reserve(const StoreKv& call, Scratch& scratch) { scratch.take<float>(2 * call.cache.head_size); }
+// `spare` has room for a key and a value.
+template <class T>
+void store_floats(const StoreKv& call, Size block, Size head, Size slot, const float* key, const float* value, T* spare) {
+  const KvLayer& cache = call.cache;
+  const Size size = cache.head_size;
+  BFloat16 *key_scale = nullptr, *value_scale = nullptr;
+  if (cache.has_scales()) {
+    key_scale = cache.scales<BFloat16>(block, head) + slot;
+    value_scale = key_scale + cache.block_size;
+  }
+  if (cache.kind == KvKind::latent) {
+    T* const stored = cache.keys<T>(block, head) + slot * size;
+    round_head(value, call.values.width, stored, value_scale);
+    round_head(key, call.keys.width, stored + call.values.width, key_scale);
+    return;
+  }
+  round_head(key, size, spare, key_scale);
+  round_head(value, size, spare + size, value_scale);
+  write_token(cache, block, head, slot, spare, spare + size);
+  if (std::is_same_v<T, Float16> && (to_float(*key_scale) != 1 || to_float(*value_scale) != 1)) {
+    cache.uses_scales->store(true, std::memory_order_relaxed);
+  }
+}
+
+inline void reserve(const StoreKv& call, Scratch& scratch) { scratch.take<float>(2 * call.cache.padded_size()); }
 
 inline void run(const StoreKv& call, Thread& thread) {
   const KvLayer cache = call.cache;
   const Size size = cache.head_size;
+  float* const spare = Scratch(thread.scratch).take<float>(2 * cache.padded_size());
   const auto store_as = [&]<class T>(T) {
-    T* const both = Scratch(thread.scratch).take<T>(2 * size);
-    const Range items = thread.share(Size(call.pieces.size()) * cache.heads);
-    for (Size item = items.begin; item < items.end; ++item) {
-      const Piece piece = call.pieces[item / cache.heads];
-      const Size head = item % cache.heads;
-      for (Size token = 0; token < piece.tokens; ++token) {
-        const Size position = piece.first_position + token, row = piece.first_row + token;
-        const Size block = piece.blocks[position / cache.block_size], slot = position % cache.block_size;
-        const float *key = call.keys[row] + head * size, *value = call.values[row] + head * size;
-        BFloat16 *key_scale = nullptr, *value_scale = nullptr;
-        if (cache.has_scales()) {
-          key_scale = cache.scales<BFloat16>(block, head) + slot;
-          value_scale = key_scale + cache.block_size;
-        }
-        if (cache.kind == KvKind::latent) {
-          T* const stored = cache.keys<T>(block, head) + slot * size;
-          round_head(value, call.values.width, stored, value_scale);
-          round_head(key, call.keys.width, stored + call.values.width, key_scale);
-        } else {
-          round_head(key, size, both, key_scale);
-          round_head(value, size, both + size, value_scale);
-          write_token(cache, block, head, slot, both, both + size);
-          if (std::is_same_v<T, Float16> && (to_float(*key_scale) != 1 || to_float(*value_scale) != 1)) {
-            cache.uses_scales->store(true, std::memory_order_relaxed);
-          }
+    // A few heads at a time, or the threads would spend longer on claiming than on storing.
+    const Size parts = std::min<Size>(cache.heads, thread.count);
+    thread.claim_each(Size(call.pieces.size()) * parts, [&](Size item) {
+      const Piece piece = call.pieces[item / parts];
+      const Range heads = Range{0, cache.heads}.part(item % parts, parts);
+      for (Size head = heads.begin; head < heads.end; ++head) {
+        for (Size token = 0; token < piece.tokens; ++token) {
+          const Size position = piece.first_position + token, row = piece.first_row + token;
+          const Size block = piece.blocks[position / cache.block_size], slot = position % cache.block_size;
+          const float *key = call.keys[row] + head * size, *value = call.values[row] + head * size;
+          if constexpr (IsCachedInteger<T>) store_integers<T>(cache, block, head, slot, key, value, spare);
+          else store_floats(call, block, head, slot, key, value, reinterpret_cast<T*>(spare));
         }
       }
-    }
+      return heads.size() * piece.tokens;
+    });
   };
   if (cache.kind == KvKind::scaled) store_as(Float8{});
+  else if (cache.kind == KvKind::int16) store_as(std::int16_t{});
+  else if (cache.kind == KvKind::int8) store_as(std::int8_t{});
   else with_element(cache.element, store_as);
 }
 

@@ -2,6 +2,7 @@
 
 #include "attention.h"
 #include "experts.h"
+#include "gather.h"
 #include "linear.h"
 #include "packing.h"
 #include "recurrence.h"

@@ -45,6 +45,7 @@ class LinearBlock {
       placed_ = scratch.take<float>(call.matrix.columns());
       panel_ = scratch.take<Floats>(kPanelVectors);
     }
+    if constexpr (IsLowBits<Codec>) unpacked_ = scratch.take<Unpacked::Unit>(kTileWidth / kStrip * Unpacked::kStripUnits);
   }
 
   // Has each thread stage its share of the rows for all, if there is room.
@@ -53,7 +54,7 @@ class LinearBlock {
     if (rows * (input_stride_ + 1) * Size{sizeof(Input)} > Team::kSharedBytes) return;
     all_inputs_ = reinterpret_cast<Input*>(thread.shared());
     all_row_scales_ = reinterpret_cast<float*>(all_inputs_ + rows * input_stride_);
-    const Range own = thread.share(rows);
+    const Range own = Range{0, rows}.part(thread.index, thread.count);
     point_at(own);
     stage(own);
     thread.wait_for_all();
@@ -139,36 +140,50 @@ class LinearBlock {
   void sum_products(Range rows, const Size* sources, Size count)
     requires(!IsCoded<Codec>)
   {
+    if constexpr (IsLowBits<Codec>) {
+      if (rows.size() >= Unpacked::kFewestRows) return sum_segments<Unpacked>(rows, sources, count);
+    }
+    sum_segments<Codec>(rows, sources, count);
+  }
+
+  // `Used` is the codec of the products: that of the matrix, or `Unpacked`.
+  template <class Used>
+  void sum_segments(Range rows, const Size* sources, Size count) {
     using Unit = typename Codec::Unit;
-    constexpr Size kLineBytes = kStrip * sizeof(Unit), kStepBytes = Codec::kUnits * kLineBytes;
-    constexpr Size kSegmentSteps = kSegment / Codec::kDepth;
-    const bool by_amx = takes_amx<Codec>(rows.size());
+    constexpr bool kUnpacks = std::is_same_v<Used, Unpacked>;
+    constexpr Size kStepBytes = Codec::kUnits * kStrip * sizeof(Unit);
+    constexpr Size kSegmentSteps = kUnpacks ? Unpacked::kSteps : kSegment / Codec::kDepth;
+    const bool by_amx = takes_amx<Used>(rows.size());
     const Size passes = divide_up(rows.size(), by_amx ? kAmxRows : kTileRows);
     // With several passes over a segment, each fetches its share of the next one.
-    const Size lead_bytes =
-        passes == 1 ? streaming_prefetch_bytes(rows.size())
-                    : std::min(steps_, kSegmentSteps) * kStepBytes;
-    const Size prefetch_stride = divide_up(kLineBytes, passes);
+    const Size lead_bytes = passes == 1 && !kUnpacks ? streaming_prefetch_bytes(rows.size())
+                                                     : std::min(steps_, kSegmentSteps) * kStepBytes;
+    const Size prefetch_stride = divide_up(kStepBytes, kFetchesOf<Used> * passes);
     for (Size start = 0; start < steps_; start += kSegmentSteps) {
       const Size steps = std::min(kSegmentSteps, steps_ - start);
-      const Unit* strips[kMostStreams];
+      const Unit *packed[kMostStreams], *strips[kMostStreams];
       for (Size i = 0; i < count; ++i) {
-        strips[i] = reinterpret_cast<const Unit*>(call_.matrix.strip(sources[i]) + start * kStepBytes);
+        strips[i] = packed[i] = reinterpret_cast<const Unit*>(call_.matrix.strip(sources[i]) + start * kStepBytes);
+        if constexpr (kUnpacks) {
+          strips[i] = unpacked_ + i * Unpacked::kStripUnits;
+          Unpacked::fill<Codec>(packed[i], steps, unpacked_ + i * Unpacked::kStripUnits);
+        }
       }
       for (Size pass = 0; pass < passes; ++pass) {
         const Range tile = Range{0, rows.size()}.part(pass, passes);
         if (start == 0) prefetch_outputs(rows.part(pass, passes), sources, count);
-        const Product<Codec> product{
+        const Product<Used> product{
             .inputs = inputs_ + tile.begin * input_stride_ + start * Codec::kParts,
             .input_stride = input_stride_,
             .strips = strips,
-            .step_stride = Codec::kUnits * kStrip,
+            .step_stride = Used::kUnits * kStrip,
             .steps = steps,
             .prefetch_bytes = lead_bytes + steps * kStepBytes * pass / passes,
             .prefetch_stride_bytes = prefetch_stride,
             .sums = sums_ + tile.begin * kTileWidth,
             .sums_stride = kTileWidth,
             .continues = start > 0,
+            .packed = packed,
         };
         if (by_amx) multiply_by_amx(product, tile.size(), count);
         else if constexpr (!NeedsAmx<Codec>) multiply(product, tile.size(), count);
@@ -215,6 +230,7 @@ class LinearBlock {
   float* sums_;
   float* placed_ = nullptr;
   Floats* panel_ = nullptr;
+  Unpacked::Unit* unpacked_ = nullptr;
   Input* all_inputs_ = nullptr;
   float* all_row_scales_ = nullptr;
 };
@@ -236,8 +252,10 @@ inline void run(const Linear& call, Thread& thread) {
     LinearBlock<Codec> block(call, scratch);
     if (strip_blocks > 1 && rows.size() >= kFewestRowsToStageTogether) block.stage_together(thread);
     thread.claim_each(row_blocks * strip_blocks, [&](Size item) {
-      block.run(rows.part(item / strip_blocks, row_blocks),
-                strips.part(item % strip_blocks, strip_blocks));
+      const Range own_rows = rows.part(item / strip_blocks, row_blocks);
+      const Range own_strips = strips.part(item % strip_blocks, strip_blocks);
+      block.run(own_rows, own_strips);
+      return own_rows.size() * own_strips.size();
     });
   });
 }

@@ -4,7 +4,7 @@
 #include "../team.h"
 #include "coded_packing.h"
 #include "input_scales.h"
-#include "quantised.h"
+#include "low_bits.h"
 
 namespace bedplate::BEDPLATE_LEVEL {
 
@@ -32,7 +32,7 @@ class MatrixRow {
       });
     }
     std::fill(units_ + std::max<Size>(0, steps_ - kBFloat16Block / 2), units_ + steps_, Unit{});  // the padding
-    scale_of(row) = Codec::encode(values_, matrix_.inputs, units_);
+    if constexpr (!std::is_same_v<Codec, Grouped4>) scale_of(row) = Codec::encode(values_, matrix_.inputs, units_);
     Unit* const column = column_of(row);
     const Unit* const units = units_;
     for (Size step = 0, steps = steps_; step < steps; ++step) column[step * kStrip] = units[step];
@@ -97,7 +97,11 @@ inline void run(const Embed& call, Thread& thread) {
   const Range rows = thread.share(call.out.count);
   Scratch scratch(thread.scratch);
   with_row_to_read(call.table, scratch, [&](auto row) {
-    for (Size r = rows.begin; r < rows.end; ++r) row.unpack(call.ids[r], call.out[r]);
+    for (Size r = rows.begin; r < rows.end; ++r) {
+      const Size index = call.ids[r] - call.first_id;
+      if (Range{0, call.table.outputs}.contains(index)) row.unpack(index, call.out[r]);
+      else std::fill_n(call.out[r], call.out.width, 0.f);
+    }
   });
 }
 

@@ -3,7 +3,7 @@
 
 #include <type_traits>
 
-#include "quantised.h"
+#include "low_bits.h"
 #include "streams.h"
 
 namespace bedplate::BEDPLATE_LEVEL {
@@ -24,7 +24,14 @@ struct Product {
   float* sums;  // [rows][strips * kStrip]
   Size sums_stride;
   bool continues;  // add to `sums`, rather than replace them
+  const typename Codec::Unit* const* packed = nullptr;  // what an `Unpacked` product prefetches from instead
 };
+
+// How many times a step prefetches, in each strip.
+template <class Codec>
+constexpr int kFetchesOf = Codec::kUnits;
+template <>
+inline constexpr int kFetchesOf<Unpacked> = Unpacked::kFetches;
 
 // How many vectors of sums each row can keep in registers.
 constexpr int tile_vectors(int rows) {
@@ -52,7 +59,7 @@ ALWAYS_INLINE void prefetch_strips(const std::array<Unit*, Width>& columns, Size
 template <class Codec, int Height, int Width>
   requires(!IsGrouped<Codec>)
 __attribute__((noinline)) void multiply_tile(const Product<Codec>& product, Size first_vector) {
-  constexpr bool kIsFloat = std::is_same_v<typename Codec::Sum, Floats>;
+  constexpr bool kKeepsSums = std::is_same_v<typename Codec::Sum, Floats> || requires { Codec::kKeepsSums; };
 
   const auto columns = columns_of<Width>(product, first_vector);
   float* const out = product.sums + first_vector * kLanes;
@@ -63,7 +70,7 @@ __attribute__((noinline)) void multiply_tile(const Product<Codec>& product, Size
   UNROLLED for (int r = 0; r < Height; ++r) UNROLLED for (int v = 0; v < Width; ++v) {
     sums[r][v] = typename Codec::Sum{};
     // Carrying on the same chain makes the result independent of where it was cut.
-    if constexpr (kIsFloat) if (continues) sums[r][v] = load(out + r * out_stride + v * kLanes);
+    if constexpr (kKeepsSums) if (continues) sums[r][v] = read<typename Codec::Sum>(out + r * out_stride + v * kLanes);
   }
 
   const auto* inputs = product.inputs;
@@ -88,7 +95,7 @@ __attribute__((noinline)) void multiply_tile(const Product<Codec>& product, Size
 
   UNROLLED for (int r = 0; r < Height; ++r) UNROLLED for (int v = 0; v < Width; ++v) {
     float* const target = out + r * out_stride + v * kLanes;
-    if constexpr (kIsFloat) store(target, sums[r][v]);
+    if constexpr (kKeepsSums) write(target, sums[r][v]);
     else store(target, Codec::total(sums[r][v]) + (continues ? load(target) : Floats{}));
   }
 }
@@ -104,8 +111,10 @@ ALWAYS_INLINE void advance(T& position, Size distance) {
 // A sparse tile prefetches once in a step, not for each line.
 template <IsGrouped Codec, int Height, int Width, bool Sparse = false>
 __attribute__((noinline)) void multiply_tile(const Product<Codec>& product, Size first_vector) {
+  constexpr bool kIsUnpacked = std::is_same_v<Codec, Unpacked>;
+  constexpr int kFetches = kFetchesOf<Codec>;
   if constexpr (!Sparse && Height >= kTileRows - 1) {
-    if (product.prefetch_stride_bytes * Codec::kUnits <= Size{kStrip * sizeof(typename Codec::Unit)}) {
+    if (product.prefetch_stride_bytes * kFetches <= Size{kStrip * sizeof(typename Codec::Unit)}) {
       return multiply_tile<Codec, Height, Width, true>(product, first_vector);
     }
   }
@@ -125,7 +134,8 @@ __attribute__((noinline)) void multiply_tile(const Product<Codec>& product, Size
   const typename Codec::Input* inputs[Height];
   UNROLLED for (int r = 0; r < Height; ++r) inputs[r] = product.inputs + r * product.input_stride;
   const auto column = [&](int v) { return columns[v - v % kVectorsPerStrip] + v % kVectorsPerStrip * kLanes; };
-  const Size prefetch_stride = product.prefetch_stride_bytes * (Sparse ? Codec::kUnits : 1);
+  const Size prefetch_stride = product.prefetch_stride_bytes * (Sparse ? kFetches : 1);
+  const auto* const packed = kIsUnpacked ? product.packed + first_vector / kVectorsPerStrip : nullptr;
   Size ahead = product.prefetch_bytes;
   for (Size step = product.steps; step; --step) {
     UNROLLED for (int group = 0; group < Codec::kGroups; ++group) {
@@ -135,8 +145,15 @@ __attribute__((noinline)) void multiply_tile(const Product<Codec>& product, Size
         sums[r][v] = QuadSums(splat(inputs[r][Codec::kWords]));
       }
       const auto weights_at = [&](int v, int word) __attribute__((always_inline)) {
-        if (const int unit = group * Codec::kWords + word; v == 0 && unit < Codec::kUnits && (unit == 0 || !Sparse)) {
-          prefetch_strips<Height>(columns, ahead);
+        const int place = group * Codec::kWords + word;
+        if (v == 0 && place * kFetches % (kQuantBlock / 4) < kFetches && (place == 0 || !Sparse)) {
+          if constexpr (kIsUnpacked) {
+            UNROLLED for (int i = 0; i < Width; i += kVectorsPerStrip) {
+              prefetch_stream<Height, Width>(packed[i / kVectorsPerStrip], ahead);
+            }
+          } else {
+            prefetch_strips<Height>(columns, ahead);
+          }
           advance(ahead, prefetch_stride);
         }
         return Codec::load(column(v), group, word);
@@ -164,7 +181,7 @@ __attribute__((noinline)) void multiply_tile(const Product<Codec>& product, Size
       }
     }
     UNROLLED for (int v = 0; v < Width; v += kVectorsPerStrip) advance(columns[v], Codec::kUnits * kStrip);
-    ahead -= Codec::kUnits * kStrip * sizeof(typename Codec::Unit);
+    if constexpr (!kIsUnpacked) ahead -= Codec::kUnits * kStrip * sizeof(typename Codec::Unit);
   }
 
   UNROLLED for (int r = 0; r < Height; ++r) UNROLLED for (int v = 0; v < Width; ++v) {
@@ -176,7 +193,14 @@ __attribute__((noinline)) void multiply_tile(const Product<Codec>& product, Size
 template <class Codec>
 concept HasDoubleSums = sizeof(typename Codec::Sum) == 2 * sizeof(Floats);
 
-template <class Codec, int Height, int Width = tile_vectors(Height) / (HasDoubleSums<Codec> && Height > 2 ? 2 : 1)>
+template <class Codec>
+constexpr int widest_tile(int rows) {
+  // Taking codes apart needs registers of its own.
+  if constexpr (IsGrouped<Codec>) return std::min(tile_vectors(rows), Codec::kUnits < Int8::kUnits ? 8 : 16);
+  else return tile_vectors(rows) / (HasDoubleSums<Codec> && rows > 2 ? 2 : 1);
+}
+
+template <class Codec, int Height, int Width = widest_tile<Codec>(Height)>
 ALWAYS_INLINE void multiply_vectors(const Product<Codec>& product, Size first, Size end) {
   for (; first + Width <= end; first += Width) multiply_tile<Codec, Height, Width>(product, first);
   if constexpr (Width > kVectorsPerStrip) {
@@ -184,11 +208,11 @@ ALWAYS_INLINE void multiply_vectors(const Product<Codec>& product, Size first, S
   }
 }
 
-// Takes from 1 to kTileRows rows, and any number of strips.
-template <class Codec, int Height = kTileRows>
+// Takes up to kTileRows rows, and any number of strips. `LowBits` and `Unpacked` divide those heights.
+template <class Codec, int Height = IsLowBits<Codec> ? Unpacked::kFewestRows - 1 : kTileRows>
 ALWAYS_INLINE void multiply(const Product<Codec>& product, Size rows, Size strips) {
   if (rows == Height) multiply_vectors<Codec, Height>(product, 0, strips * kVectorsPerStrip);
-  else if constexpr (Height > 1) multiply<Codec, Height - 1>(product, rows, strips);
+  else if constexpr (Height > (std::is_same_v<Codec, Unpacked> ? Unpacked::kFewestRows : 1)) multiply<Codec, Height - 1>(product, rows, strips);
 }
 
 }  // namespace bedplate::BEDPLATE_LEVEL

@@ -1,4 +1,4 @@
-// The 8-bit and 4-bit formats. Both multiply unsigned weights by activations of 8 signed bits.
+// The formats of 8 bits and fewer. All multiply unsigned weights by activations of 8 signed bits.
 //
 // A step is a block of kQuantBlock inputs, in one or more groups. A group's products are summed as
 // integers, then scaled and added to a float. It is staged as its bytes, four to a word; the
@@ -6,6 +6,7 @@
 #pragma once
 
 #include <array>
+#include <concepts>
 
 #include "codecs.h"
 
@@ -60,7 +61,7 @@ ALWAYS_INLINE Floats lengths_of_shares(const Floats* x, int count) {
   return square_root(squares);
 }
 
-// What the two formats share. `Self::span` says how large a group's unit must be. A staged group
+// What the formats share. `Self::span` says how large a group's unit must be. A staged group
 // ends in `Spare` words, which are left for `Self`.
 template <class Self, int GroupSize, int Offset, int Spare = 0>
 struct Grouped {
@@ -186,31 +187,11 @@ struct Int8 : Grouped<Int8, kHasNarrowSums ? kNarrowGroup : 64, 128> {
 //
 // A unit holds four inputs in its bytes' low halves, and the next four in their high ones.
 // A block's last unit holds its two scales, as bfloat16.
-struct Int4 : Grouped<Int4, 32, 8> {
+struct Grouped4 : Grouped<Grouped4, 32, 8> {
   static constexpr bool kIsRotated = false;
   static constexpr int kUnits = kQuantBlock / 8 + 1;
 
   static ALWAYS_INLINE Floats span(const Floats* x) { return peaks_of(x) * (1.f / 127); }
-
-  static float encode(const float* x, Size size, Unit* units) {
-    for (Size start = 0; start < size; start += kQuantBlock, units += kUnits) {
-      const Block block = load_block(x + start, size - start);
-      Unit words[2 * (kUnits - 1)];
-      units[kUnits - 1] = 0;
-      for (int group = 0; group < kGroups; ++group) {
-        const Floats* const values = &block[group * kGroupVectors];
-        const std::uint32_t bits = to_bfloat16(splat(search_scale(values)))[0];
-        const float scale = std::bit_cast<float>(bits << 16), gain = scale ? 1 / scale : 0;
-        units[kUnits - 1] |= bits << 16 * group;
-        UNROLLED for (int v = 0; v < kGroupVectors; ++v) {
-          const Floats levels = nearest_levels(values[v] * gain) + (kRounder + 8);
-          write(words + group * kWords + v * kLanes / 4, low_bytes(Words(levels) & 15));
-        }
-      }
-      for (int i = 0; i < kUnits - 1; ++i) units[i] = words[2 * i] | words[2 * i + 1] << 4;
-    }
-    return 1;
-  }
 
   static void decode(const Unit* units, Size size, float* x) {
     for (Size i = 0; i < size; ++i) {
@@ -230,54 +211,9 @@ struct Int4 : Grouped<Int4, 32, 8> {
     const Words both = read<Words>(block + (kUnits - 1) * kStrip);
     return Floats(group ? both & 0xffff0000 : both << 16);
   }
-
- private:
-  static ALWAYS_INLINE Floats nearest_levels(Floats x) {
-    return min(max(x, splat(-8.f)), splat(7.f)) + kRounder - kRounder;
-  }
-
-  // Tries putting the extreme value at several places near -8, and fits a scale to each rounding.
-  static ALWAYS_INLINE float search_scale(const Floats* x) {
-    const float peak = largest_of(peaks_of(x));
-    if (!(peak > kLeastScale)) return peak != peak ? peak : 0;
-    Floats highest = x[0];
-    UNROLLED for (int v = 1; v < kGroupVectors; ++v) highest = max(highest, x[v]);
-    const float unit = max_of(highest) == peak ? -peak : peak;
-    Floats relative[kGroupVectors];
-    UNROLLED for (int v = 0; v < kGroupVectors; ++v) relative[v] = x[v] * (1 / unit);
-
-    float best_fit = 0, best_scale = 0;
-    for (const float place : {7.f, 7.3f, 7.6f, 7.9f, 8.2f, 8.5f, 8.8f, 9.2f}) {
-      Floats products{}, squares{};
-      UNROLLED for (const Floats& values : relative) {
-        const Floats levels = nearest_levels(values * place);
-        products = multiply_add(levels, values, products);
-        squares = multiply_add(levels, levels, squares);
-      }
-      const float product = sum_of(products), scale = product / sum_of(squares);
-      const bool is_better = product * scale > best_fit;
-      best_scale = is_better ? scale : best_scale;
-      best_fit = is_better ? product * scale : best_fit;
-    }
-    return best_scale * unit;
-  }
 };
 
 template <class Codec>
 concept IsGrouped = requires { Codec::kGroups; };
-
-// Calls visit with a value of the format's codec.
-template <class Visit>
-void with_codec(Format format, Visit visit) {
-  switch (format) {
-    case Format::float32: return visit(Plain<float>{});
-    case Format::bfloat16: return visit(BFloat16Codec{});
-    case Format::float16: return visit(Plain<Float16>{});
-    case Format::int16: return visit(Int16Pairs{});
-    case Format::int8: return visit(Int8{});
-    case Format::int4: return visit(Int4{});
-    case Format::coded: return;  // it has a codec for each form
-  }
-}
 
 }  // namespace bedplate::BEDPLATE_LEVEL

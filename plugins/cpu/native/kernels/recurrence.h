@@ -130,6 +130,7 @@ inline void run(const Recur& call, Thread& thread) {
         }
         for_vectors(size - first, [&](Size i, Size n) { update_columns<1>(update, state, matrix, first + i, n); });
       }
+      return turn.tokens;
     });
   });
 }

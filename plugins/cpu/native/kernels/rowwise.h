@@ -8,18 +8,23 @@
 
 namespace bedplate::BEDPLATE_LEVEL {
 
-inline void run_row(const Normalize& call, Size row) {
-  for (Size start = 0; start < call.x.width; start += call.norm.size) {
+// Threads share a call in pieces of this many features, so that a lone token has work for many.
+inline Size piece_size(const Normalize& call) { return call.norm.size; }
+inline Size piece_size(const Rotary& call) { return call.head_size; }
+Size piece_size(const auto&) { return 4 * kStrip; }
+
+inline void run_row(const Normalize& call, Size row, Range features) {
+  for (Size start = features.begin; start < features.end; start += call.norm.size) {
     Norm norm = call.norm;
     norm.weight += start % (norm.size * norm.groups);
     normalize(call.x[row] + start, norm, call.out[row] + start);
   }
 }
 
-inline void run_row(const Rotary& call, Size row) {
+inline void run_row(const Rotary& call, Size row, Range features) {
   const Size half = call.table.width / 2;
   const float* const cosines = call.table[call.positions[row]];
-  for (Size start = 0; start < call.x.width; start += call.head_size) {
+  for (Size start = features.begin; start < features.end; start += call.head_size) {
     const float* const x = call.x[row] + start;
     float* const out = call.out[row] + start;
     for_vectors(half, [&](Size i, Size count) {
@@ -32,32 +37,36 @@ inline void run_row(const Rotary& call, Size row) {
   }
 }
 
-inline void run_row(const Activate& call, Size row) {
-  for_vectors(call.out.width, [&](Size i, Size count) {
-    Floats y = activate(load(call.x[row] + i, count) * call.gain, call.activation) * call.scale;
-    if (call.factor.data) y *= load(call.factor[row] + i, count);
-    store(call.out[row] + i, y, count);
+inline void run_row(const Activate& call, Size row, Range features) {
+  for_vectors(features.size(), [&](Size i, Size count) {
+    const Size at = features.begin + i;
+    Floats y = activate(load(call.x[row] + at, count) * call.gain, call.activation) * call.scale;
+    if (call.factor.data) y *= load(call.factor[row] + at, count);
+    store(call.out[row] + at, y, count);
   });
 }
 
-inline void run_row(const Add& call, Size row) {
-  for_vectors(call.out.width, [&](Size i, Size count) {
-    store(call.out[row] + i, load(call.x[row] + i, count) + load(call.y[row] + i, count), count);
-  });
+inline void run_row(const Add& call, Size row, Range features) {
+  const Size at = features.begin;
+  add_each(call.x[row] + at, call.y[row] + at, call.out[row] + at, features.size());
 }
 
-inline void run_row(const SelectRows& call, Size row) {
-  std::copy_n(call.x[call.rows[row]], call.out.width, call.out[row]);
+inline void run_row(const SelectRows& call, Size row, Range features) {
+  std::copy_n(call.x[call.rows[row]] + features.begin, features.size(), call.out[row] + features.begin);
 }
 
 template <class T>
-concept Rowwise = requires(T call) { run_row(call, 0); };
+concept Rowwise = requires(T call) { run_row(call, 0, Range{}); };
 
 void reserve(const Rowwise auto&, Scratch&) {}
 
 void run(const Rowwise auto& call, Thread& thread) {
-  const Range rows = thread.share(call.out.count);
-  for (Size row = rows.begin; row < rows.end; ++row) run_row(call, row);
+  const Size size = piece_size(call), pieces = divide_up(call.out.width, size);
+  const Range own = thread.share(call.out.count * pieces);
+  for (Size row = own.begin / pieces; row * pieces < own.end; ++row) {
+    const auto feature = [&](Size piece) { return std::clamp<Size>((piece - row * pieces) * size, 0, call.out.width); };
+    run_row(call, row, {feature(own.begin), feature(own.end)});
+  }
 }
 
 }  // namespace bedplate::BEDPLATE_LEVEL

@@ -45,6 +45,7 @@ using Shorts = std::uint16_t __attribute__((vector_size(2 * kLanes)));
 using Bytes = std::uint8_t __attribute__((vector_size(kLanes)));
 using HalfWords = std::uint16_t __attribute__((vector_size(4 * kLanes)));
 using SignedHalfWords = std::int16_t __attribute__((vector_size(4 * kLanes)));
+using Octets = std::int8_t __attribute__((vector_size(4 * kLanes)));
 
 struct BFloat16 { std::uint16_t bits; };
 struct Float16 { std::uint16_t bits; };
@@ -64,6 +65,12 @@ ALWAYS_INLINE Words load_splat(const std::uint32_t* word) {
 #else
   return splat(*word);
 #endif
+}
+
+// GCC would otherwise hold a vector that is read twice, and spill the sums to make room.
+ALWAYS_INLINE Words read_again(const void* source) {
+  typedef Words Unaligned __attribute__((aligned(4)));
+  return *static_cast<const volatile Unaligned*>(source);
 }
 
 // Lanes from `count` on read as zero, and their memory is not touched.
@@ -137,6 +144,35 @@ ALWAYS_INLINE Words look_up_bytes(Words table, Words indices) {
   auto bytes = std::bit_cast<std::array<std::uint8_t, 16>>(indices);
   for (std::uint8_t& byte : bytes) byte = entries[byte];
   return std::bit_cast<Words>(bytes);
+#endif
+}
+
+// Takes each byte from `yes` where that byte of `flags` has this bit, and otherwise from `no`.
+ALWAYS_INLINE Words select_bytes(Words flags, int bit, Words yes, Words no) {
+  const auto mask = std::int8_t(1 << bit);
+  return Words((Octets(flags) & mask) != 0 ? Octets(yes) : Octets(no));
+}
+
+// Inverts each byte where that byte of `flags` has this bit.
+ALWAYS_INLINE Words invert_bytes(Words flags, int bit, Words x) {
+  const auto mask = std::int8_t(1 << bit);
+#ifdef __AVX512F__
+  const auto flagged = _mm512_test_epi8_mask(NativeInts(flags), _mm512_set1_epi8(mask));
+  return Words(_mm512_mask_sub_epi8(NativeInts(x), flagged, _mm512_set1_epi8(-1), NativeInts(x)));
+#else
+  return x ^ Words((Octets(flags) & mask) == mask);
+#endif
+}
+
+// Widens two signed bytes for each lane to int16.
+ALWAYS_INLINE Words load_byte_pairs(const void* source) {
+#ifdef INTRINSIC
+  return Words(INTRINSIC(cvtepi8_epi16)(read<NativeShorts>(source)));
+#elif defined(BEDPLATE_NEON)
+  return Words(vmovl_s8(read<int8x8_t>(source)));
+#else
+  using Pairs = std::int8_t __attribute__((vector_size(2 * kLanes)));
+  return Words(__builtin_convertvector(read<Pairs>(source), SignedHalfWords));
 #endif
 }
 
@@ -255,6 +291,8 @@ ALWAYS_INLINE Shorts to_bfloat16(Floats x) {
   const Words rounded = (Words(x) + 0x7fff + (Words(x) >> 16 & 1)) >> 16;
   return low_halves(x != x ? splat(0x7fc0u) : rounded);
 }
+
+inline float to_float(BFloat16 x) { return std::bit_cast<float>(std::uint32_t{x.bits} << 16); }
 
 ALWAYS_INLINE Floats load(const float* source, Size count = kLanes) {
   return read<Floats>(source, count);

@@ -21,6 +21,7 @@ from bedplate.plugin import (
 )
 from bedplate_cpu import _native
 from bedplate_cpu._native import STRIP, Element, KvKind
+from bedplate_cpu.integer_cache import IntegerBlock
 from bedplate_cpu.pages import Bytes, discard_pages, map_pages
 
 LAYOUT = "cpu-strips"
@@ -44,9 +45,9 @@ def cache_cost(config: Config) -> CacheCost:
 class CpuCache(Cache):
     """Its `layers` are just numbers, so a recorded step holds no address of any cache."""
 
-    def __init__(self, config: Config, num_blocks: int) -> None:
+    def __init__(self, config: Config, num_blocks: int, num_slots: int | None = None) -> None:
         self._config = config
-        specs, slots = config.model.layers, config.num_state_slots + 1
+        specs, slots = config.model.layers, (num_slots or config.num_state_slots) + 1
         super().__init__(
             config,
             layout=LAYOUT,
@@ -75,6 +76,8 @@ class CpuCache(Cache):
                 self.native.add_uncached()
 
     def read_block(self, layer: int, block: int) -> tuple[Tensor, Tensor]:
+        if integers := self._integers(layer, block):
+            return integers.read()
         views, scales = self._views(layer, block)
         keys, values = (
             view.clone(memory_format=torch.contiguous_format).flatten(0, 1) for view in views
@@ -87,6 +90,9 @@ class CpuCache(Cache):
         return keys.float() * scales[0], values.float() * scales[1]
 
     def write_block(self, layer: int, block: int, keys: Tensor, values: Tensor) -> None:
+        if integers := self._integers(layer, block):
+            integers.write(keys, values)
+            return
         views, scales = self._views(layer, block)
         for index, (view, given) in enumerate(zip(views, (keys, values), strict=True)):
             if scales is not None:
@@ -117,6 +123,13 @@ class CpuCache(Cache):
         self._pages.clear()
         self._states.clear()
         vars(self).pop("native", None)
+
+    def _integers(self, layer: int, block: int) -> IntegerBlock | None:
+        kind, _, _, size = _paging(self._config, self._config.model.layers[layer])
+        if kind not in (KvKind.int16, KvKind.int8):
+            return None
+        stored = self._blocks[layer][block]
+        return IntegerBlock(stored, getattr(torch, kind.name), self.block_size, size)
 
     def _views(self, layer: int, block: int) -> tuple[tuple[Tensor, Tensor], Tensor | None]:
         """Return the keys and values as `[strips, strip, heads, size]`, and any scales of both."""
@@ -178,6 +191,8 @@ def _paging(config: Config, spec: LayerSpec) -> _Paging:
     (heads, key_size), (_, value_size) = spec.token_shapes
     if config.kv_cache_dtype == "fp8":
         return _Paging(KvKind.scaled, Element.float32, heads, key_size)
+    if config.kv_cache_dtype in ("int16", "int8"):
+        return _Paging(KvKind[config.kv_cache_dtype], Element.float32, heads, key_size)
     element = Element[config.kv_cache_dtype]
     if isinstance(spec, LatentAttentionSpec):
         return _Paging(KvKind.latent, element, heads, key_size + value_size)

@@ -57,11 +57,8 @@ class KernelOps(Ops, ABC):
 
     num_ranks: int
     """Those that share each layer."""
-
-    @property
-    def eager(self) -> KernelOps:
-        """The ones whose values are tensors."""
-        return self
+    exchange: _native.Exchange | None = None
+    """Carries the collectives, in place of the process group."""
 
     @abstractmethod
     def call(self, call: Call[Any], sequences: Any = None) -> Any:
@@ -74,8 +71,8 @@ class KernelOps(Ops, ABC):
         return self.call(Call("embed", width, {}, {"ids": ids}, {"table": table.data.parts[0]}))
 
     def embed_share(self, ids: Any, table: Weight, first_id: int) -> Any:
-        look_up = partial(Ops.embed_share, self.eager, table=table, first_id=first_id)
-        return self._in_torch(look_up, table.spec.shape[1], indices={"ids": ids})
+        constants = {"table": table.data.parts[0], "first_id": first_id}
+        return self.call(Call("embed", table.spec.shape[1], {}, {"ids": ids}, constants))
 
     def linear(self, x: Any, weight: Weight, bias: Weight | None = None) -> Any:
         constants = {"matrix": weight.data.native, "bias": None if bias is None else bias.data}
@@ -270,12 +267,20 @@ class KernelOps(Ops, ABC):
         return self.call(Call("select_rows", x.shape[1], {"x": x}, {"rows": rows}))
 
     def all_reduce(self, x: Any) -> Any:
-        return x if self.num_ranks == 1 else self._in_torch(self._sum_ranks, x.shape[1], {"x": x})
+        return self._gather(x, sums=True)
 
     def all_gather(self, x: Any) -> Any:
+        return self._gather(x, sums=False)
+
+    def _gather(self, x: Any, *, sums: bool) -> Any:
         if self.num_ranks == 1:
             return x
-        return self._in_torch(self.fallback.all_gather, self.num_ranks * x.shape[1], {"x": x})
+        width = x.shape[1] * (1 if sums else self.num_ranks)
+        if self.exchange:
+            constants = {"exchange": self.exchange, "sums": sums}
+            return self.call(Call("gather", width, {"x": x}, constants=constants))
+        function = self._sum_ranks if sums else self.fallback.all_gather
+        return self._in_torch(function, width, {"x": x})
 
     def _sum_ranks(self, x: Tensor) -> Tensor:
         """gloo's own order of adding depends on a token's place in the batch."""

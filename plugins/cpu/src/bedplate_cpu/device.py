@@ -39,8 +39,8 @@ class CpuDevice(Device):
         self._architecture = find_architecture()
         self.capabilities = Capabilities(
             dtypes=tuple(name for name in DTYPE_BYTES if name not in self._architecture.refusals),
-            kv_cache_dtypes=(*DTYPE_BYTES, "fp8"),
-            quantizations=("int8", "int4"),
+            kv_cache_dtypes=(*DTYPE_BYTES, "int16", "int8", "fp8"),
+            quantizations=("int8", "int6", "int4"),
             schemes=(QuantizedWeight.SCHEME,),
             layers=(
                 AttentionSpec,

@@ -16,7 +16,6 @@ from bedplate_cpu import _native
 from bedplate_cpu.cache import CpuCache
 from bedplate_cpu.calls import TORCH, Call, KernelOps
 from bedplate_cpu.device import CpuDevice
-from bedplate_cpu.formats import describe_formats
 from bedplate_cpu.packing import Packer
 
 
@@ -32,7 +31,7 @@ class CpuOps(KernelOps):
         self._torch_ops: set[str] = set()
 
     def describe(self) -> Mapping[str, str]:
-        weights = describe_formats(self._packer.formats, self._level)
+        weights = self._packer.formats.describe()
         if self._packer.has_published:
             weights = f"packed as published; any others {weights}"
         facts = {"kernels": self._level, "weights": weights}

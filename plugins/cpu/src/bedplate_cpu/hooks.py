@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import os
 import time
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
@@ -18,13 +19,17 @@ from bedplate.plugin import (
     Manifest,
     MemoryBudget,
     MemoryLimit,
+    Model,
     Ops,
     Placement,
+    PortableWeight,
     Probe,
+    Progress,
     Runner,
     RunStep,
     SequenceShape,
     WarmUp,
+    WeightSpec,
     hookimpl,
 )
 from bedplate_cpu.adjustments import adjustments, refuse_unsupported
@@ -33,6 +38,8 @@ from bedplate_cpu.host import find_architecture, processor_name
 from bedplate_cpu.options import CpuOptions
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from bedplate_cpu.device import CpuDevice
 
 _AUTOLOAD = "TORCH_DEVICE_BACKEND_AUTOLOAD"
@@ -127,6 +134,18 @@ def bedplate_allocate_cache(config: Config, num_blocks: int) -> Cache:
     from bedplate_cpu.cache import CpuCache
 
     return CpuCache(config, num_blocks)
+
+
+@hookimpl
+def bedplate_calibrate(
+    model: Model,
+    texts: Sequence[Sequence[int]],
+    read: Callable[[WeightSpec], Tensor],
+    progress: Progress,
+) -> Mapping[str, PortableWeight]:
+    from bedplate_cpu.calibration import calibrate
+
+    return calibrate(model, texts, read, progress)
 
 
 @hookimpl

@@ -20,14 +20,16 @@ from bedplate_cpu import _native
 from bedplate_cpu._native import STRIP, Format
 from bedplate_cpu.codings import Coding, choose_coding
 from bedplate_cpu.device import CpuDevice
-from bedplate_cpu.formats import choose_formats
+from bedplate_cpu.formats import MATRIX_ROLES, Formats
 from bedplate_cpu.options import CpuOptions
 from bedplate_cpu.pages import Slabs
 from bedplate_cpu.portable import (
+    FORMATS,
     SCHEMES,
-    SCHEMES_WITHOUT_INPUT_SCALES,
     export_matrix,
     import_matrix,
+    join_members,
+    split_members,
 )
 
 _Source = QuantizedMatrix | Tensor
@@ -48,7 +50,7 @@ class Packed(NamedTuple):
 
 class Packer:
     def __init__(self, config: Config, device: CpuDevice) -> None:
-        self.formats = choose_formats(config, device.level)
+        self.formats = Formats(config, device.level)
         self.has_published = False
         """Whether any weight has been kept as it was published."""
         self._dtype = config.dtype
@@ -57,22 +59,23 @@ class Packer:
         self._slabs = Slabs(device)
 
     def pack(self, spec: WeightSpec, tensor: Tensor) -> Any:
-        if spec.role not in self.formats:
+        if spec.role not in MATRIX_ROLES:
             return tensor.float().contiguous().numpy().copy()
-        packed = self._allocate(spec)
+        packed = self._allocate(spec, self.formats.choose(spec))
         matrices = tensor.to(self._dtype_of(spec)).reshape(-1, *spec.shape[-2:])
         for matrix, values in zip(packed.parts, matrices, strict=True):
             self._fill(matrix, values)
         return packed
 
     def unpack(self, weight: Weight, read: _Reader) -> Tensor:
-        if weight.spec.role not in self.formats:
+        if weight.spec.role not in MATRIX_ROLES:
             return torch.from_numpy(weight.data.copy())
         parts = [read(part) for part in weight.data.parts]
         return (parts[0] if len(parts) == 1 else torch.cat(parts)).view(weight.spec.shape)
 
     def export(self, weight: Weight, read: _Reader) -> PortableWeight:
-        spec, stored = weight.spec, self.formats.get(weight.spec.role)
+        spec = weight.spec
+        stored = weight.data.parts[0].format if spec.role in MATRIX_ROLES else None
         if stored is not None and weight.data.published:
             pairs = zip(weight.data.parts, weight.data.published, strict=True)
             return QuantizedWeight([_export_part(*pair, read) for pair in pairs]).to_portable()
@@ -84,35 +87,31 @@ class Packer:
             return PortableWeight(
                 scheme="plain", tensors={"weight": narrowed if is_exact else values}
             )
-        parts = [
-            export_matrix(stored, matrix.storage, *spec.shape[-2:]).tensors
-            for matrix in weight.data.parts
-        ]
-        tensors = {name: _joined(spec, [part[name] for part in parts]) for name in parts[0]}
-        return PortableWeight(scheme=SCHEMES[stored], tensors=tensors)
+        members = [export_matrix(matrix, spec.shape[-1]) for matrix in weight.data.parts]
+        return join_members(spec, members)
 
     def adopt(self, spec: WeightSpec, portable: PortableWeight) -> Packed | None:
-        stored = self.formats.get(spec.role)
-        if portable.scheme == QuantizedWeight.SCHEME and stored is not None and not spec.is_float32:
-            return self._keep(spec, QuantizedWeight.from_portable(portable, spec.shape))
-        if stored not in SCHEMES:
+        if spec.role not in MATRIX_ROLES:
             return None
-        if portable.scheme not in (SCHEMES[stored], SCHEMES_WITHOUT_INPUT_SCALES.get(stored)):
+        if portable.scheme == QuantizedWeight.SCHEME and not spec.is_float32:
+            return self._keep(spec, QuantizedWeight.from_portable(portable, spec.shape))
+        stored = FORMATS.get(portable.scheme)
+        if stored is None or not self.formats.can_adopt(spec, stored):
             return None
         values = portable.tensors.get("weight")
         if stored is Format.int16 and (values is None or values.dtype != torch.int16):
             return None
-        packed = self._allocate(spec)
-        for matrix, part in zip(packed.parts, _members(spec, portable), strict=True):
-            import_matrix(part, stored, matrix.storage, *spec.shape[-2:])
+        packed = self._allocate(spec, stored)
+        for matrix, part in zip(packed.parts, split_members(spec, portable), strict=True):
+            import_matrix(part, matrix, spec.shape[-1])
         return packed
 
     def _dtype_of(self, spec: WeightSpec) -> torch.dtype:
         dtype: torch.dtype = torch.float32 if spec.is_float32 else getattr(torch, self._dtype)
         return dtype
 
-    def _allocate(self, spec: WeightSpec) -> Packed:
-        stored, (*counts, outputs, inputs) = self.formats[spec.role], spec.shape
+    def _allocate(self, spec: WeightSpec, stored: Format) -> Packed:
+        *counts, outputs, inputs = spec.shape
         size = _native.matrix_bytes(stored, outputs, inputs)
         members = [
             [_native.Matrix(stored, outputs, inputs, self._slabs.take(size))]
@@ -206,19 +205,3 @@ def _export_part(matrix: _native.Matrix, layout: _Layout, read: _Reader) -> _Sou
     if isinstance(layout, Coding):
         return layout.export(matrix.storage, matrix.outputs)
     return read(matrix).to(getattr(torch, layout.name))
-
-
-def _joined(spec: WeightSpec, parts: list[Tensor]) -> Tensor:
-    return torch.stack(parts) if spec.role == "stack" else parts[0]
-
-
-def _members(spec: WeightSpec, portable: PortableWeight) -> list[PortableWeight]:
-    """In a stack, each of a scheme's tensors has one more axis."""
-    if spec.role != "stack":
-        return [portable]
-    count = spec.shape[0]
-    whole = {name: x for name, x in portable.tensors.items() if x.shape[:1] == (count,)}
-    return [
-        PortableWeight(scheme=portable.scheme, tensors={name: x[n] for name, x in whole.items()})
-        for n in range(count)
-    ]

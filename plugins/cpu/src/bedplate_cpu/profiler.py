@@ -30,9 +30,9 @@ class KernelProfiler(Profiler):
         events: list[dict[str, Any]] = [
             {"ph": "M", "name": "process_name", "args": {"name": "cpu kernels"}, **where}
         ]
-        for name, start_ns, end_ns in timings:
+        for name, start_ns, end_ns, imbalance in timings:
             # Whole microseconds, since a rounding error would make neighbours overlap.
             start, end = ((ns - self._origin_ns) // 1000 for ns in (start_ns, end_ns))
-            times = {"ts": start, "dur": end - start}
+            times = {"ts": start, "dur": end - start, "args": {"imbalance": round(imbalance, 2)}}
             events.append({"ph": "X", "cat": "kernel", "name": name, **times, **where})
         return {"traceEvents": events, "baseTimeNanoseconds": self._origin_ns}

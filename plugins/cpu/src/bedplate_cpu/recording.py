@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from bedplate.plugin import Batch, Cache, Model
+from bedplate_cpu import _native
 from bedplate_cpu.calls import Call, KernelOps
 from bedplate_cpu.eager import CpuOps
 
@@ -58,9 +59,9 @@ class Recording:
     logits: Value
 
 
-def record(model: Model, ops: CpuOps) -> Recording:
+def record(model: Model, ops: CpuOps, exchange: _native.Exchange | None = None) -> Recording:
     """A model that does anything to a value but hand it to an op makes this raise."""
-    recorder = _Recorder(ops)
+    recorder = _Recorder(ops, exchange)
     lists: Any = IndexList
     batch = Batch(
         token_ids=lists.TOKEN_IDS, positions=lists.POSITIONS, rows=lists.ROWS, attention=None
@@ -82,15 +83,11 @@ class _AnyCount:
 
 
 class _Recorder(KernelOps):
-    def __init__(self, ops: CpuOps) -> None:
+    def __init__(self, ops: CpuOps, exchange: _native.Exchange | None) -> None:
         super().__init__(ops.fallback)
         self._ops = ops
-        self.num_ranks = ops.num_ranks
+        self.num_ranks, self.exchange = ops.num_ranks, exchange
         self.calls: dict[Result, Call[Any]] = {}
-
-    @property
-    def eager(self) -> KernelOps:
-        return self._ops
 
     def call(self, call: Call[Any], sequences: Any = None) -> Value:
         if not (

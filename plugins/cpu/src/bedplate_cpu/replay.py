@@ -6,8 +6,19 @@ from collections.abc import Collection, Mapping
 
 from torch import Tensor
 
-from bedplate.plugin import BedplateError, Cache, Config, Logger, MemoryTag, Runner, Step
+from bedplate.plugin import (
+    BedplateError,
+    Cache,
+    Config,
+    DeviceError,
+    Logger,
+    MemoryTag,
+    Runner,
+    Step,
+)
+from bedplate_cpu import _native
 from bedplate_cpu.eager import CpuOps
+from bedplate_cpu.exchange import open_exchange
 from bedplate_cpu.fusion import fuse
 from bedplate_cpu.graph import Graph
 from bedplate_cpu.recording import record
@@ -23,13 +34,19 @@ class ReplayRunner(Runner):
         super().__init__(inner)
         self._cache: Cache | None = None
         self.graph: Graph | None = None
+        self._exchange: _native.Exchange | None = None
         self._summary = ""
         self._record()
 
     def run(self, step: Step) -> Tensor:
-        if self.graph and self._cache and self.graph.holds(step):
-            return self.graph.run(step, self._cache)
-        return self.inner.run(step)
+        # A start that fails on one rank frees the others only from the process group's collectives.
+        may_be_abandoned = self._exchange and step.kind != "real"
+        if may_be_abandoned or not (self.graph and self._cache and self.graph.holds(step)):
+            return self.inner.run(step)
+        logits = self.graph.run(step, self._cache)
+        if self._exchange and self._exchange.is_broken:
+            raise DeviceError("Another tensor rank left in the middle of a step. See its error.")
+        return logits
 
     def bind(self, cache: Cache) -> None:
         self._cache = cache
@@ -39,7 +56,7 @@ class ReplayRunner(Runner):
         if "kv_cache" in tags:
             self._cache = None
         if "weights" in tags:
-            self.graph = None
+            self.graph = self._exchange = None
         super().release(tags)
 
     def restore(self, tags: Collection[MemoryTag]) -> None:
@@ -51,7 +68,7 @@ class ReplayRunner(Runner):
         return {**super().describe(), "graph": self._summary}
 
     def close(self) -> None:
-        self._cache = self.graph = None
+        self._cache = self.graph = self._exchange = None
         super().close()
 
     def _record(self) -> None:
@@ -59,8 +76,9 @@ class ReplayRunner(Runner):
         if not isinstance(ops, CpuOps):
             self._summary = f"none: a plugin put {type(ops).__qualname__} around the kernels"
             return
+        exchange = open_exchange(model.config, ops.fallback) if ops.num_ranks > 1 else None
         try:
-            recording = record(model, ops)
+            recording = record(model, ops, exchange)
         except BedplateError:
             raise
         except Exception as error:  # A plugin's model may have done anything to the stand-ins.
@@ -72,6 +90,9 @@ class ReplayRunner(Runner):
             "one native call" if graph.num_programs == 1 else f"{graph.num_programs} native calls"
         )
         self._summary = f"{graph.num_kernels} recorded ops, replayed in {calls}"
+        self._exchange = exchange
+        if exchange:
+            self._summary += ", with collectives in shared memory"
 
 
 def may_record(config: Config) -> bool:

@@ -13,6 +13,7 @@ _TREAT_EACH_ROW_ALONE = (
     "add",
     "experts",
     "gate",
+    "gather",
     "linear",
     "normalize",
     "route",

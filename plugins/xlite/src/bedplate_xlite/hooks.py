@@ -6,6 +6,7 @@ import time
 from collections.abc import Generator, Sequence
 
 from bedplate.plugin import (
+    DTYPE_BYTES,
     PLAIN_LAYOUT,
     Adjustment,
     Config,
@@ -38,7 +39,7 @@ def bedplate_adjust_config(config: Config) -> list[Adjustment]:
     check_config(config)
     if config.dtype == "float32":
         return [Adjustment(setting="dtype", value="bfloat16", reason="Xlite has no float32")]
-    if config.kv_cache_dtype not in (config.dtype, "fp8"):
+    if config.kv_cache_dtype in DTYPE_BYTES.keys() - {config.dtype}:
         reason = "Xlite caches keys and values in the type of the weights"
         return [Adjustment(setting="kv_cache_dtype", value=config.dtype, reason=reason)]
     return []

@@ -6,7 +6,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from bedplate.plugin.config import Config
 from bedplate.plugin.experimental.chat import Chat
@@ -22,9 +22,15 @@ from bedplate.plugin.experimental.executor import Executor
 from bedplate.plugin.experimental.pooling import PoolingConfig
 from bedplate.plugin.experimental.tokenizer import LoadedTokenizer
 from bedplate.plugin.hookspecs import hookspec
+from bedplate.plugin.model import Model
 from bedplate.plugin.reply import ReplyFormat
+from bedplate.plugin.runner import Progress
 from bedplate.plugin.settings import Options
 from bedplate.plugin.spec import ModelSpec
+from bedplate.plugin.weights import PortableWeight, WeightSpec
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 @hookspec(firstresult=True)
@@ -85,6 +91,21 @@ def bedplate_chat(
     Called once for a model that has a tokenizer, in the driver, before the weights load.
     `formats` are the answers to `bedplate_reply_formats`, in the order in which to try them.
     Honour the `chat_template` setting.
+    """
+
+
+@hookspec(firstresult=True)
+def bedplate_calibrate(
+    model: Model,
+    texts: Sequence[Sequence[int]],
+    read: Callable[[WeightSpec], Tensor],
+    progress: Progress,
+) -> Mapping[str, PortableWeight] | None:
+    """Return better roundings of the quantised weights, by name, or None to leave it to others.
+
+    Called on each rank of one replica, for a save with calibration. They are saved in place of the
+    model's own, which must stay as they are. `texts` are token ids, and `read` gives a weight's
+    values before quantising. Raise `UnsupportedError` to refuse the model or its settings.
     """
 
 

@@ -53,7 +53,9 @@ def result_settings(config: Config, defaults: SamplingParams) -> dict[str, Any]:
     settings = {
         "dtype": config.dtype,
         "quantization": config.settings.quantization,
-        "kv_cache_dtype": "fp8" if config.kv_cache_dtype == "fp8" else None,
+        "kv_cache_dtype": config.kv_cache_dtype
+        if config.kv_cache_dtype in ("fp8", "int8")
+        else None,
         "chat_template": _digest_template(config.settings.chat_template),
         **defaults.model_dump(mode="json", exclude_unset=True, exclude={"seed", "cache_salt"}),
     }

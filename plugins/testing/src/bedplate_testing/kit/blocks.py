@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bedplate.plugin import Step
+from bedplate.plugin import DTYPE_BYTES, Step
 from bedplate_testing.kit.spy import Parts
 from bedplate_testing.kit.tolerance import to_host
 from bedplate_testing.kit.verdict import CheckError, expecting
@@ -26,7 +26,8 @@ def make_mark(parts: Parts, layer: int, seed: int) -> list[Tensor]:
     and values, so attention that reads one by mistake is far off.
     """
     generator = torch.Generator().manual_seed(seed)
-    dtype = getattr(torch, parts.config.kv_cache_dtype, torch.bfloat16)
+    name = parts.config.kv_cache_dtype
+    dtype = getattr(torch, name) if name in DTYPE_BYTES else torch.bfloat16
     return [
         torch.randint(-15, 16, (parts.cache.block_size, *shape), generator=generator).to(dtype)
         for shape in parts.config.model.layers[layer].token_shapes
