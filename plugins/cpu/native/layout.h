@@ -33,7 +33,7 @@ struct Rows {
 // `grouped4` is only ever loaded, from a saved checkpoint.
 enum class Format { float32, bfloat16, float16, int16, int8, int6, int5, int4, grouped4, coded };
 
-// The integer for a code of 4 to 6 bits. With its top bit set, it is -1 less that of the other bits.
+// The integer for a code of 4 to 6 bits. With its top bit set, it is -1 minus that of the other bits.
 // These leave the least error on normal values of `deviation_of`. None is beyond 64 in size, which
 // keeps them within the bound of narrow sums.
 constexpr int level_of(int bits, int code) {

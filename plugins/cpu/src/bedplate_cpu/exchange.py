@@ -33,7 +33,7 @@ def open_exchange(config: Config, collectives: Ops) -> _native.Exchange | None:
         return bytes(collectives.all_gather(row)[0].int().tolist())
 
     name = gather(secrets.token_bytes(_NAME_BYTES))[:_NAME_BYTES]
-    folder = Path("/dev/shm" if os.path.isdir("/dev/shm") else gettempdir())
+    folder = Path("/dev/shm" if Path("/dev/shm").is_dir() else gettempdir())
     path, mapping = folder / f"bedplate-{name.hex()}", None
     with ExitStack() as undo:
         if rank == 0:

@@ -1,4 +1,4 @@
-"""Reading and writing a block of integer keys and values, as `native/kernels/integer_cache.h` does."""
+"""A block of integer keys and values, read and written as `native/kernels/integer_cache.h` does."""
 
 from __future__ import annotations
 
