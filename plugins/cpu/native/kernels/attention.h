@@ -131,6 +131,16 @@ class HeadAttention {
     return is_staged_ ? cache_.keys<T>(0, 0) : cache_.keys<T>(piece_.blocks[block], head_);
   }
 
+  // The block of keys that this thread is likely to want a chunk after this position.
+  const T* keys_after(Size position) const {
+    const Size end = end_position(), chunk = position / kChunk;
+    if (is_staged_ || (chunk + 1) * kChunk < end || head_ + 1 == cache_.heads) {
+      return keys_of(std::min(position + kChunk, end - 1) / cache_.block_size);
+    }
+    const Size first = std::min(visible_[0].begin + position % kChunk, end - 1);
+    return cache_.keys<T>(piece_.blocks[first / cache_.block_size], head_ + 1);
+  }
+
   void stage(Size chunk) {
     const Range seen = within({visible_[0].begin, visible_[rows() - 1].end}, chunk * kChunk);
     if (is_staged_) stage_positions(call_, piece_, head_, seen, value_size_, cache_);
@@ -152,10 +162,9 @@ class HeadAttention {
     for (Size start = round_up(seen.end, kLanes); start % kStrip; start += kLanes) {
       store(scales_ + start % kChunk, Floats{}), store(scales_ + kChunk + start % kChunk, Floats{});
     }
-    const Size next = std::min(seen.begin + kChunk, end_position()), last = std::min(next + kChunk, end_position());
-    for (Size start = next; start < last; start += cache_.block_size) {
-      const auto* const later = cache_.scales<std::byte>(piece_.blocks[start / cache_.block_size], head_);
-      for (Size i = 0; i < 4 * cache_.block_size; i += kCacheLine) __builtin_prefetch(later + i, 0, 2);
+    for (Size start = seen.begin; start < seen.end; start += cache_.block_size) {
+      const T* const later = keys_after(start) + 2 * cache_.block_size * width_;
+      prefetch_floats(reinterpret_cast<const float*>(later), cache_.block_size);
     }
   }
 
@@ -178,7 +187,11 @@ class HeadAttention {
     for (Size row = 0; row < rows(); ++row) {
       float* const query = queries_ + row * width_;
       const float scale = call_.scale * kLog2E;
-      scale_each(head_of(call_.query, row, value_size_), scale, query, value_size_);
+      const float* const given = head_of(call_.query, row, value_size_);
+      // Tokens lie too far apart for the processor to foresee the next head's, or this one's output.
+      prefetch_floats(given + group_ * value_size_, value_size_);
+      prefetch_floats(head_of(call_.out, row, value_size_), value_size_);
+      scale_each(given, scale, query, value_size_);
       if (const Size size = cache_.head_size - value_size_) {
         scale_each(head_of(call_.rope_query, row, size), scale, query + value_size_, size);
       }
@@ -352,8 +365,7 @@ class HeadAttention {
           keys_of(start / cache_.block_size) + cache_.block_size * cache_.key_size() + slot * width_;
       const Size strips = divide_up(value_size_, kStrip);
       for (Size strip = 0; strip < strips; ++strip) strips_[strip] = reinterpret_cast<const Unit*>(values) + strip * kStrip;
-      const Size later = std::min(start + kChunk, end_position() - 1) / cache_.block_size;
-      const T* const later_keys = keys_of(later) + slot * width_;
+      const T* const later_keys = keys_after(start) + slot * width_;
       const Product<Codec> product{
           .inputs = weights + (start - keys.begin) / Codec::kDepth,
           .input_stride = kChunk,
@@ -439,9 +451,16 @@ inline void run(const Attend& call, Thread& thread) {
     Scratch scratch(thread.scratch);
     HeadAttention<T> attention(call, scratch);
     if (share_chunks(call, attention, thread)) return;
-    const Size heads = call.cache.heads;
-    thread.claim_each(Size(call.pieces.size()) * heads,
-                      [&](Size item) { return attention.run(call.pieces[item / heads], item % heads); });
+    // Where there is work enough, an item is several heads, so that each can prefetch for the next.
+    const Size heads = call.cache.heads, pieces = call.pieces.size();
+    Size parts = 1;
+    while (parts < heads && (heads % parts || parts * pieces < 16 * thread.count)) ++parts;
+    thread.claim_each(pieces * parts, [&](Size item) {
+      const Range own = Range{0, heads}.part(item % parts, parts);
+      Size cost = 0;
+      for (Size head = own.begin; head < own.end; ++head) cost += attention.run(call.pieces[item / parts], head);
+      return cost;
+    });
   };
   switch (call.cache.kind) {
     case KvKind::int16: return run_with(std::int16_t{});

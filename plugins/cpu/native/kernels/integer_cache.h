@@ -74,17 +74,19 @@ void store_integers(const KvLayer& cache, Size block, Size head, Size slot, cons
   const Size width = cache.padded_size(), lane = slot % kStrip;
   T* const rounded = reinterpret_cast<T*>(spare + width);
   const auto encode = [&](const float* x) {
-    std::fill(std::copy_n(x, cache.head_size, spare), spare + width, 0.f);
+    for (Size i = 0; i < width; i += kLanes) store(spare + i, load(x + i, std::clamp<Size>(cache.head_size - i, 0, kLanes)));
     return CachedPairs<T>::encode(spare, cache.head_size, width, rounded);
   };
   BFloat16* const scales = cache.scales<BFloat16>(block, head) + slot;
   scales[0] = encode(key);
   T* const column = cache.keys<T>(block, head) + (slot - lane) * width + 2 * lane;
-  for (Size i = 0; i < width; i += 2) std::memcpy(column + i * kStrip, rounded + i, 2 * sizeof(T));
+  for (Size i = 0; i < width; i += kStrip) UNROLLED for (int j = 0; j < kStrip; j += 2) {
+    std::memcpy(column + (i + j) * kStrip, rounded + i + j, 2 * sizeof(T));
+  }
   scales[cache.block_size] = encode(value);
   // One at a time, since another thread may be storing the other token of the pair.
   T* const row = cache.values<T>(block, head) + slot / 2 * 2 * width + slot % 2;
-  for (Size i = 0; i < width; ++i) row[2 * i] = rounded[i];
+  for (Size i = 0; i < width; i += kStrip) UNROLLED for (int j = 0; j < kStrip; ++j) row[2 * (i + j)] = rounded[i + j];
 }
 
 }  // namespace bedplate::BEDPLATE_LEVEL

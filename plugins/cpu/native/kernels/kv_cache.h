@@ -5,6 +5,7 @@
 
 #include "../team.h"
 #include "integer_cache.h"
+#include "streams.h"
 
 namespace bedplate::BEDPLATE_LEVEL {
 
@@ -82,6 +83,7 @@ inline void run(const StoreKv& call, Thread& thread) {
           const Size position = piece.first_position + token, row = piece.first_row + token;
           const Size block = piece.blocks[position / cache.block_size], slot = position % cache.block_size;
           const float *key = call.keys[row] + head * size, *value = call.values[row] + head * size;
+          if (head + 1 < heads.end) prefetch_floats(key + size, size), prefetch_floats(value + size, size);
           if constexpr (IsCachedInteger<T>) store_integers<T>(cache, block, head, slot, key, value, spare);
           else store_floats(call, block, head, slot, key, value, reinterpret_cast<T*>(spare));
         }

@@ -88,9 +88,7 @@ class LinearBlock {
     for (Size r = 0; r < rows.size(); ++r) {
       const float* x = call_.x[rows.begin + r];
       // The rows come from another core's cache, or from further off.
-      if (r + 1 < rows.size()) {
-        for (Size i = 0; i < call_.matrix.inputs; i += kStrip) __builtin_prefetch(x + call_.x.stride + i, 0, 2);
-      }
+      if (r + 1 < rows.size()) prefetch_floats(x + call_.x.stride, call_.matrix.inputs);
       if (call_.norm.weight) {
         normalize(x, call_.norm, normed_);
         x = normed_;
@@ -155,18 +153,20 @@ class LinearBlock {
     constexpr Size kSegmentSteps = kUnpacks ? Unpacked::kSteps : kSegment / Codec::kDepth;
     const bool by_amx = takes_amx<Used>(rows.size());
     const Size passes = divide_up(rows.size(), by_amx ? kAmxRows : kTileRows);
-    // With several passes over a segment, each fetches its share of the next one.
-    const Size lead_bytes = passes == 1 && !kUnpacks ? streaming_prefetch_bytes(rows.size())
-                                                     : std::min(steps_, kSegmentSteps) * kStepBytes;
-    const Size prefetch_stride = divide_up(kStepBytes, kFetchesOf<Used> * passes);
+    // With several passes over a segment, each fetches its share of a later one. So does unpacking.
+    const Size shares = passes + kUnpacks;
+    const Size lead_bytes = shares == 1 ? streaming_prefetch_bytes(rows.size())
+                                        : std::min(steps_, kSegmentSteps * (1 + kUnpacks)) * kStepBytes;
+    const Size prefetch_stride = divide_up(kStepBytes, kFetchesOf<Used> * shares);
     for (Size start = 0; start < steps_; start += kSegmentSteps) {
       const Size steps = std::min(kSegmentSteps, steps_ - start);
       const Unit *packed[kMostStreams], *strips[kMostStreams];
       for (Size i = 0; i < count; ++i) {
         strips[i] = packed[i] = reinterpret_cast<const Unit*>(call_.matrix.strip(sources[i]) + start * kStepBytes);
         if constexpr (kUnpacks) {
-          strips[i] = unpacked_ + i * Unpacked::kStripUnits;
-          Unpacked::fill<Codec>(packed[i], steps, unpacked_ + i * Unpacked::kStripUnits);
+          Unit* const panel = unpacked_ + i * Unpacked::kStripUnits;
+          Unpacked::fill<Codec>(packed[i], steps, lead_bytes, divide_up(kStepBytes, shares), panel);
+          strips[i] = panel;
         }
       }
       for (Size pass = 0; pass < passes; ++pass) {
@@ -178,7 +178,7 @@ class LinearBlock {
             .strips = strips,
             .step_stride = Used::kUnits * kStrip,
             .steps = steps,
-            .prefetch_bytes = lead_bytes + steps * kStepBytes * pass / passes,
+            .prefetch_bytes = lead_bytes + steps * kStepBytes * (pass + kUnpacks) / shares,
             .prefetch_stride_bytes = prefetch_stride,
             .sums = sums_ + tile.begin * kTileWidth,
             .sums_stride = kTileWidth,

@@ -56,10 +56,13 @@ struct LowBits : Int8 {
     }
   }
 
-  // Returns the bytes that `Int8` would have stored.
   static ALWAYS_INLINE Words load(const Unit* block, int group, int word) {
-    word += group * kWords;
-    const auto unit = [block](int index) { return read_again(block + index * kStrip); };
+    return look_up(group * kWords + word, [block](int index) { return read_again(block + index * kStrip); });
+  }
+
+  // Returns the bytes that `Int8` would have stored for a word of a step, given a reader of its units.
+  template <class Read>
+  static ALWAYS_INLINE Words look_up(int word, Read unit) {
     const Words both = unit(word / 2), low = (word % 2 ? both >> 4 : both) & 0x0f0f0f0f;
     Words bytes = look_up_bytes(repeat_table(kBytes<0>), low);
     if constexpr (Bits == 6) {
@@ -131,14 +134,21 @@ concept IsLowBits = std::derived_from<Codec, Int8> && Codec::kUnits < Int8::kUni
 // Those bytes in a panel, for products of so many rows that looking each up once pays.
 struct Unpacked : Int8 {
   static constexpr int kFewestRows = 3, kFetches = 8;
-  static constexpr Size kSteps = 8, kStripUnits = kSteps * kUnits * kStrip;
+  static constexpr Size kSteps = 4, kStripUnits = kSteps * kUnits * kStrip;
 
+  // Meanwhile it prefetches so many bytes for each step, from `ahead` on.
   template <class Codec>
-  __attribute__((noinline)) static void fill(const Unit* strip, Size steps, Unit* panel) {
-    for (; steps; --steps, strip += Codec::kUnits * kStrip, panel += kUnits * kStrip) {
+  __attribute__((noinline)) static void fill(const Unit* strip, Size steps, Size ahead, Size fetched_bytes, Unit* panel) {
+    for (auto next = std::uintptr_t(strip) + ahead; steps; --steps, next += fetched_bytes) {
+      for (Size i = 0; i < fetched_bytes; i += 4 * kStrip) __builtin_prefetch(reinterpret_cast<void*>(next + i), 0, 2);
       for (int lane = 0; lane < kStrip; lane += kLanes) {
-        UNROLLED for (int word = 0; word < kUnits; ++word) write(panel + word * kStrip + lane, Codec::load(strip + lane, 0, word));
+        Unit lines[Codec::kUnits * kLanes];
+        UNROLLED for (int i = 0; i < Codec::kUnits; ++i) write(lines + i * kLanes, read<Words>(strip + i * kStrip + lane));
+        UNROLLED for (int word = 0; word < kUnits; ++word) {
+          write(panel + word * kStrip + lane, Codec::look_up(word, [&](int i) { return read<Words>(lines + i * kLanes); }));
+        }
       }
+      strip += Codec::kUnits * kStrip, panel += kUnits * kStrip;
     }
   }
 };

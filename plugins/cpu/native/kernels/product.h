@@ -211,8 +211,15 @@ ALWAYS_INLINE void multiply_vectors(const Product<Codec>& product, Size first, S
 // Takes up to kTileRows rows, and any number of strips. `LowBits` and `Unpacked` divide those heights.
 template <class Codec, int Height = IsLowBits<Codec> ? Unpacked::kFewestRows - 1 : kTileRows>
 ALWAYS_INLINE void multiply(const Product<Codec>& product, Size rows, Size strips) {
-  if (rows == Height) multiply_vectors<Codec, Height>(product, 0, strips * kVectorsPerStrip);
-  else if constexpr (Height > (std::is_same_v<Codec, Unpacked> ? Unpacked::kFewestRows : 1)) multiply<Codec, Height - 1>(product, rows, strips);
+  if (rows == Height) {
+    // Half as wide a tile has room for its floats too, which Zen 5 is slow to store.
+    if constexpr (std::derived_from<Codec, Int8> && kLanes == 16 && Height >= kTileRows - 1) {
+      if (is_zen5_or_later()) return multiply_vectors<Codec, Height, 2>(product, 0, strips);
+    }
+    multiply_vectors<Codec, Height>(product, 0, strips * kVectorsPerStrip);
+  } else if constexpr (Height > (std::is_same_v<Codec, Unpacked> ? Unpacked::kFewestRows : 1)) {
+    multiply<Codec, Height - 1>(product, rows, strips);
+  }
 }
 
 }  // namespace bedplate::BEDPLATE_LEVEL

@@ -1,4 +1,4 @@
-// How a lone row reads its weights from memory, which depends on the processor and changes no bit.
+// How kernels read memory, which depends on the processor and changes no bit.
 #pragma once
 
 #ifdef __x86_64__
@@ -14,17 +14,23 @@ namespace bedplate::BEDPLATE_LEVEL {
 constexpr int kFewStreams = 2;
 constexpr Size kFewStreamsAheadBytes = 4096;
 
-inline bool reads_few_streams([[maybe_unused]] Size rows) {
+inline bool is_zen5_or_later() {
 #ifdef __AVX512F__
-  static const bool is_zen5_or_later = [] {
+  static const bool is_so = [] {
     unsigned signature = 0, unused;
     __get_cpuid(1, &signature, &unused, &unused, &unused);
     return __builtin_cpu_is("amd") && (signature >> 8 & 0xf) + (signature >> 20 & 0xff) >= 0x1a;
   }();
-  return rows == 1 && is_zen5_or_later;
+  return is_so;
 #else
   return false;
 #endif
+}
+
+inline bool reads_few_streams(Size rows) { return rows == 1 && is_zen5_or_later(); }
+
+inline void prefetch_floats(const float* x, Size size) {
+  for (Size i = 0; i < size; i += kStrip) __builtin_prefetch(reinterpret_cast<void*>(std::uintptr_t(x) + 4 * i), 0, 2);
 }
 
 // Fetches the line that lies this far into a stream, for a tile of this many rows and vectors.

@@ -46,8 +46,9 @@ def round_calibrated(weight: Tensor, input_scales: Tensor, inputs: Tensor, bits:
 
 def rotate(x: Tensor) -> Tensor:
     """Pad the rows to whole blocks, and multiply each block by the Hadamard matrix."""
-    padded = torch.nn.functional.pad(x, (0, -x.shape[1] % BLOCK))
-    return (padded.reshape(-1, BLOCK) @ _hadamard()).view(padded.shape)
+    if missing := -x.shape[1] % BLOCK:
+        x = torch.nn.functional.pad(x, (0, missing))
+    return (x.reshape(-1, BLOCK) @ _hadamard()).view(x.shape)
 
 
 @cache
