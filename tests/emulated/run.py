@@ -23,7 +23,17 @@ from benchmarks.peers.store import cached
 
 ROOT = Path(__file__).parents[2]
 BUILD = ROOT / "build" / "emulated"
-_NAMES = ("attention", "boundary", "coded", "layers", "levels", "linear", "quantised", "rowwise")
+_NAMES = (
+    "attention",
+    "boundary",
+    "coded",
+    "exchange",
+    "layers",
+    "levels",
+    "linear",
+    "quantised",
+    "rowwise",
+)
 TESTS = [f"tests/cpu/test_{name}.py" for name in _NAMES]
 
 _SUITE, _PYTHON_VERSION = "trixie", "3.13"

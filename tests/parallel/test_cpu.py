@@ -88,6 +88,15 @@ def test_eager_and_speculative_steps_change_no_bit(engine, checkpoint):
     assert answers(engine) == before
 
 
+def test_tensor_ranks_meet_in_shared_memory_and_leave_no_file(engine):
+    for plan in engine.plan.ranks:
+        assert "one native call, with collectives in shared memory" in plan.facts["graph"]
+    for pid in pids_of(engine):
+        maps = Path(f"/proc/{pid}/maps").read_text().splitlines()
+        [line] = [line for line in maps if "/dev/shm/bedplate-" in line]
+        assert line.endswith("(deleted)")
+
+
 def test_the_least_budget_wins_and_preemption_changes_no_bit(engine, orders, checkpoint):
     before = answers(engine)
     (orders / "3-is-poor").touch()

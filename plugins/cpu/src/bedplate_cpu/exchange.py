@@ -41,8 +41,8 @@ def open_exchange(config: Config, collectives: Ops) -> _native.Exchange | None:
                 undo.callback(path.unlink, missing_ok=True)
                 file.write(bytes(size))  # A sparse file would fail later, and kill the process.
         gather(b"\0")
-        with suppress(OSError, ValueError), path.open("r+b") as file:
-            mapping = mmap.mmap(file.fileno(), size)
+        with suppress(OSError, ValueError), path.open("r+b") as shared:
+            mapping = mmap.mmap(shared.fileno(), size)
         if not all(gather(bytes([mapping is not None]))):
             return None
     assert mapping is not None

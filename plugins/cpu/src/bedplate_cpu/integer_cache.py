@@ -20,11 +20,11 @@ class IntegerBlock:
         keys, values = stored[:, : -4 * block_size].view(dtype).chunk(2, dim=1)
         # Each has the order of `_shape`, in more axes.
         self._views = (
-            keys.unflatten(1, (-1, width // 2, STRIP, 2)).permute(1, 3, 0, 2, 4),
-            values.unflatten(1, (-1, width, 2)).permute(1, 3, 0, 2),
+            keys.view(heads, -1, width // 2, STRIP, 2).permute(1, 3, 0, 2, 4),
+            values.view(heads, -1, width, 2).permute(1, 3, 0, 2),
         )
         scales = stored[:, -4 * block_size :].view(torch.bfloat16)
-        self._scales = scales.unflatten(1, (2, -1, 1)).permute(1, 2, 0, 3)
+        self._scales = scales.view(heads, 2, -1, 1).permute(1, 2, 0, 3)
 
     def read(self) -> tuple[Tensor, Tensor]:
         keys, values = (

@@ -29,7 +29,8 @@ SCHEMES = {
 """What each format is saved as."""
 FORMATS = {
     **{scheme: stored for stored, scheme in SCHEMES.items()},
-    "row-scaled": Format.int16, "rotated-int8": Format.int8,  # with input scales of 1
+    "row-scaled": Format.int16,
+    "rotated-int8": Format.int8,  # with input scales of 1
 }
 """What each scheme is loaded as."""
 
