@@ -55,6 +55,14 @@ def test_a_real_model_is_as_accurate_with_outliers(real, tmp_path, change, size)
     (folder / "model.safetensors").unlink()
 
 
+@pytest.mark.parametrize("change", ["in_one_key_channel", "in_one_value_channel"])
+def test_the_default_cache_takes_one_huge_channel_in_each_head(tmp_path, change):
+    source = make_checkpoint(tmp_path / "source", dtype="bfloat16", head_dim=16)
+    folder = outliers.with_outliers(source, tmp_path / "model", getattr(outliers, change), 8192)
+    expected = oracle_logits(source, TOKENS)
+    assert_close_at_each_width(folder, TOKENS, expected, widths=(None, "int8"))
+
+
 def with_a_larger_first_token(source, folder, up, down):
     """Two neurons reach 3,000 for a first token, and put 24,000 into its residual stream."""
     outliers.with_outliers(source, folder, outliers.in_down, 1)

@@ -43,22 +43,25 @@ def library(*, avx2_only: bool = False) -> dict[str, str]:
     processor = _AVX2_ONLY if avx2_only else ["-DGGML_NATIVE=ON"]
     options = ["-DCMAKE_BUILD_TYPE=Release", *processor, "-DBUILD_SHARED_LIBS=ON"]
     options += (f"-DLLAMA_BUILD_{part}=OFF" for part in _UNUSED_PARTS)
-    return {"LLAMA_CPP_LIB_PATH": str(_compile(folder, "llama", options))}
+    return {"LLAMA_CPP_LIB_PATH": str(_compile(folder, ["llama"], options))}
 
 
 def server() -> Path:
     """Return `llama-server`, built for this processor."""
-    folder = STORE / _PEER / "build-server"
+    return _programs("build-server", "llama-server") / "llama-server"
+
+
+def _programs(folder: str, *names: str) -> Path:
     options = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON"]
     # Its web page would be downloaded while it builds.
     options += (f"-DLLAMA_{part}=OFF" for part in ("OPENSSL", "USE_PREBUILT_UI", "BUILD_TESTS"))
-    return _compile(folder, "llama-server", options) / "llama-server"
+    return _compile(STORE / _PEER / folder, names, options)
 
 
-def _compile(folder: Path, target: str, options: Sequence[str]) -> Path:
+def _compile(folder: Path, targets: Sequence[str], options: Sequence[str]) -> Path:
     def build() -> None:
         run("cmake", "-S", source() / "vendor" / "llama.cpp", "-B", folder, *options)
-        run("cmake", "--build", folder, "--target", target, "--parallel", str(os.cpu_count()))
+        run("cmake", "--build", folder, "--target", *targets, "--parallel", str(os.cpu_count()))
 
     return built(folder, " ".join([_BINDING, processor_name(), *options]), build) / "bin"
 
@@ -77,6 +80,18 @@ def gguf(model: str, weights: str) -> Path:
 
     write = convert if weights in _UNQUANTISED else quantise
     return cached(converted(_PEER, model, f"{weights}.gguf"), write)
+
+
+def calibrated_gguf(model: str, weights: str, text: Path) -> Path:
+    """Return the model in a quantised type, made with an importance matrix from the text."""
+
+    def quantise(target: Path) -> None:
+        programs = _programs("build-tools", "llama-imatrix", "llama-quantize")
+        whole, importance = gguf(model, "bf16"), target.with_name("importance.gguf")
+        run(programs / "llama-imatrix", "-m", whole, "-f", text, "-o", importance, "--no-ppl")
+        run(programs / "llama-quantize", "--imatrix", importance, whole, target, weights)
+
+    return cached(converted(_PEER, model, f"{weights}-calibrated.gguf"), quantise)
 
 
 def source() -> Path:

@@ -1,7 +1,10 @@
 """Saving with calibration."""
 
+import json
+
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from bedplate import Engine, RequestError, UnsupportedError
 from bedplate.plugin import Weight
@@ -69,3 +72,26 @@ def test_what_cannot_be_calibrated_is_refused_and_nothing_is_saved(tiny, tmp_pat
             with pytest.raises(RequestError, match=cause):
                 engine.save_sharded_state(tmp_path / "saved", calibration=texts)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_damaged_weight_is_named(tmp_path):
+    folder = make_checkpoint(tmp_path / "source")
+    tensors = {name: x.clone() for name, x in load_file(folder / "model.safetensors").items()}
+    tensors["model.layers.0.mlp.up_proj.weight"][3, 3] = torch.nan
+    save_file(tensors, folder / "model.safetensors")
+    with (
+        Engine(folder, device="cpu", quantization="int4") as engine,
+        pytest.raises(UnsupportedError, match=r"'layers\.0\.gate_up'.*not finite"),
+    ):
+        engine.save_sharded_state(tmp_path / "saved", calibration=TEXTS)
+
+
+def test_only_the_middle_layers_widening_matrices_have_4_bits(tmp_path):
+    folder = make_checkpoint(tmp_path / "source", "deepseek_v3", num_hidden_layers=4)
+    with Engine(folder, device="cpu", quantization="int4") as engine:
+        engine.save_sharded_state(tmp_path / "saved")
+    schemes = json.loads((tmp_path / "saved/bedplate_manifest.json").read_text())["schemes"]
+    narrow = [name for name, scheme in schemes.items() if scheme == "levelled-int4"]
+    assert {name.split(".")[1] for name in narrow} == {"1", "2"}
+    assert all(name.endswith("gate_up") for name in narrow)
+    assert schemes["head"] == "levelled-int6"

@@ -86,11 +86,11 @@ def test_after_preemption(model, alone):
     assert is_same
 
 
-@pytest.mark.parametrize("quantization", ["int8", "int4"])
-def test_with_quantised_weights(model, quantization):
-    one_by_one = [[prompt] for prompt in PROMPTS]
-    alone, _ = run(model, one_by_one, {"cpu.threads": 1}, quantization=quantization)
-    together, _ = run(model, [PROMPTS], {}, quantization=quantization, max_num_batched_tokens=140)
+@pytest.mark.parametrize(("quantization", "cache"), [("int8", "int16"), ("int4", "int8")])
+def test_with_quantised_weights_and_cache(model, quantization, cache):
+    start = partial(run, model, quantization=quantization, kv_cache_dtype=cache)
+    alone, _ = start([[prompt] for prompt in PROMPTS], {"cpu.threads": 1})
+    together, _ = start([PROMPTS], {}, max_num_batched_tokens=140)
     is_same = together == alone
     assert is_same
 

@@ -181,3 +181,12 @@ def test_the_targets_variables_do_not_reach_the_draft(target, monkeypatch):
     with Engine(target, reads_environment=False) as engine:
         engine.load(target)
         assert engine.plan.config.settings.speculative is None
+
+
+def test_a_checkpoint_that_was_saved_quantised_drafts_as_it_is(tmp_path):
+    with Engine(make_checkpoint(tmp_path / "source"), quantization="int6") as engine:
+        engine.save_sharded_state(tmp_path / "saved")
+        expected = engine.generate(PROMPTS[0], GREEDY)[0].token_ids
+        engine.load(tmp_path / "saved", speculative="draft")
+        assert engine.generate(PROMPTS[0], GREEDY)[0].token_ids == expected
+        assert engine.stats().accepted_tokens

@@ -54,6 +54,7 @@ def entries(tmp_path):
     [
         ("llama", {}),
         ("llama", {"kv_cache_dtype": "fp8", "quantization": "int8"}),
+        ("llama", {"kv_cache_dtype": "int8"}),
         ("mistral", {"enable_prefix_caching": False, "max_num_batched_tokens": 23}),
         ("deepseek_v3", {"block_size": 32}),
     ],

@@ -173,6 +173,24 @@ def test_each_rank_saves_its_own_parts(ranks, checkpoint, tmp_path, quantization
         Engine(tmp_path / "saved")
 
 
+@pytest.mark.slow
+def test_tensor_ranks_calibrate_and_can_be_cancelled_in_a_collective(checkpoint, tmp_path):
+    def cancel(task, done, total):
+        if (task, done) == ("Calibrating", 1):
+            raise KeyError("enough")
+
+    folder, settings = checkpoint("llama"), {"quantization": "int4", "tensor_parallel_size": 2}
+    expected = oracle_logits(folder, TOKEN_IDS)
+    with Engine(folder, distributed_timeout_seconds=60, **settings, **SMALL) as engine:
+        plain = engine.logits(TOKEN_IDS)
+        with pytest.raises(KeyError, match="enough"):
+            engine.save_sharded_state(tmp_path / "saved", calibration=TOKEN_IDS, progress=cancel)
+        assert torch.equal(engine.logits(TOKEN_IDS), plain)
+        engine.save_sharded_state(tmp_path / "saved", calibration=TOKEN_IDS)
+        engine.load(tmp_path / "saved")
+        assert mean_kl(expected, engine.logits(TOKEN_IDS)) < mean_kl(expected, plain) / 2
+
+
 @pytest.mark.parametrize("family", ["qwen3_5_text", "granitemoehybrid", "deepseek_v3"])
 def test_version_1_still_opens(ranks, family):
     from_transformers = load_file(VERSION_1 / "logits.safetensors")

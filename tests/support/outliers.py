@@ -26,6 +26,17 @@ def in_values(layer, size):
     layer["self_attn.o_proj.weight"] /= size
 
 
+def in_one_key_channel(layer, size):
+    """For heads of 16. Rotation mixes a channel with the one that is half a head on."""
+    layer["self_attn.k_proj.weight"][3::8] *= size
+    layer["self_attn.q_proj.weight"][3::8] /= size
+
+
+def in_one_value_channel(layer, size):
+    layer["self_attn.v_proj.weight"][3::16] *= size
+    layer["self_attn.o_proj.weight"][:, 3::16] /= size
+
+
 def in_down(layer, size):
     """Some inputs of `down` are huge, and no norm says so."""
     layer["mlp.up_proj.weight"][CHANNELS] *= size

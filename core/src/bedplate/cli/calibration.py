@@ -72,7 +72,7 @@ def calibration_texts(
 def _write_texts(engine: Engine, size: int, progress: Progress) -> list[list[int]]:
     """Sample varied texts, the same ones every time."""
     kinds = [engine.tokenize(opening) for opening in _OPENINGS]
-    if engine.has_chat_template:
+    if engine.has_chat_template and size == _TOKENS_EACH:  # Its template needs room.
         kinds += (engine.chat_prompt([{"role": "user", "content": each}]) for each in _REQUESTS)
     texts = [list(prompt[: size // 2]) for prompt in islice(cycle(kinds), _NUM_TEXTS)]
     num_rounds = 4  # only so that there is progress to show

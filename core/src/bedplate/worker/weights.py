@@ -131,9 +131,7 @@ class WeightStore:
             raise UnsupportedError(f"{changed} has changed since it was loaded. Load it again.")
         read = Loader(checkpoint, type(model), config, self.ops, progress).read_values
         if (weights := self._worker_config.hooks.calibrate(model, texts, read, progress)) is None:
-            raise UnsupportedError(
-                f"Device {config.settings.device!r} has no calibration. Save without it."
-            )
+            raise UnsupportedError("No plugin can calibrate this model. Save it without.")
         return weights
 
     def drop(self) -> None:

@@ -31,6 +31,7 @@ from bedplate.plugin import (
     Model,
     ModelError,
     PluginError,
+    PortableWeight,
     Profiler,
     Progress,
     Runner,
@@ -211,7 +212,12 @@ class Worker:
         assert self._model.runner
         config, store, phases = self._model.config, self._model.store, self._model.phases
         with shield_cancellation(progress) as report, phases.reporting("export the weights"):
-            better = store.calibrate(self._model.runner.model, texts, report) if texts else {}
+            better: Mapping[str, PortableWeight] = {}
+            if texts:
+                # Making the groups anew would harm the graphs of a device that just refuses.
+                computes = bool(self._hooks.implementers("bedplate_calibrate"))
+                with self._peers.all_or_none(computes=computes):
+                    better = store.calibrate(self._model.runner.model, texts, report)
             weights = ((saved_name(n, config), better.get(n, x)) for n, x in store.export(report))
             try:
                 return write_parts(folder, weights, rank_in_replica(config), pattern, max_size)

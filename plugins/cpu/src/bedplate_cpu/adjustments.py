@@ -7,7 +7,6 @@ from collections.abc import Iterator
 
 from bedplate.plugin import Adjustment, Config, LatentAttentionSpec, SettingsError, UnsupportedError
 from bedplate_cpu.host import find_architecture
-from bedplate_cpu.options import CpuOptions
 
 _KEYS_PER_STRIP = 16
 _BEST_BLOCK_SIZE = 64
@@ -21,7 +20,8 @@ def refuse_unsupported(config: Config) -> None:
             f"Device 'cpu' cannot use dtype={config.dtype!r}: {refusals[config.dtype]}. "
             "Set dtype to float16 or float32."
         )
-    if _is_latent(config) and config.kv_cache_dtype in ("fp8", "int16", "int8"):
+    is_latent = any(isinstance(layer, LatentAttentionSpec) for layer in config.model.layers)
+    if is_latent and config.kv_cache_dtype in ("fp8", "int16", "int8"):
         raise UnsupportedError(
             f"Device 'cpu' has no kv_cache_dtype={config.kv_cache_dtype!r} for latent attention. "
             "Leave it out."
@@ -37,27 +37,13 @@ def adjustments(config: Config) -> Iterator[Adjustment]:
         reason = f"the cache stores keys {_KEYS_PER_STRIP} side by side"
         yield Adjustment(setting="block_size", value=settings.block_size + shortfall, reason=reason)
 
-    if settings.kv_cache_dtype == "auto" and config.model.has_blocks:
-        if _suits_integer_attention(config):
-            reason = "attention multiplies integers twice as fast, and the weights are coarser"
-            yield Adjustment(setting="kv_cache_dtype", value="int16", reason=reason)
-        elif config.dtype == "bfloat16":
-            reason = "it is eight times as precise as bfloat16, and has scales for range"
-            yield Adjustment(setting="kv_cache_dtype", value="float16", reason=reason)
+    if settings.kv_cache_dtype == "auto" and config.dtype == "bfloat16" and config.model.has_blocks:
+        reason = "it is eight times as precise as bfloat16, and has scales for range"
+        yield Adjustment(setting="kv_cache_dtype", value="float16", reason=reason)
 
     if settings.kv_cache_memory_bytes is None and (gibibytes := _read_cache_variable()):
         reason = f"{_CACHE_VARIABLE} is {gibibytes}"
         yield Adjustment(setting="kv_cache_memory_bytes", value=gibibytes << 30, reason=reason)
-
-
-def _is_latent(config: Config) -> bool:
-    return any(isinstance(layer, LatentAttentionSpec) for layer in config.model.layers)
-
-
-def _suits_integer_attention(config: Config) -> bool:
-    """Only x86 has a dot product of int16."""
-    is_fast = find_architecture().name == "x86" and config.options(CpuOptions).kernels != "portable"
-    return is_fast and config.settings.quantization is not None and not _is_latent(config)
 
 
 def _read_cache_variable() -> int:

@@ -134,6 +134,11 @@ class _CalibratingOps(Ops):
             self._before_rounding(len(self.rounded))
             originals, members = self._read(spec).reshape(-1, *spec.shape[-2:]), []
             for matrix, values, x in zip(weight.data.parts, originals, inputs, strict=True):
+                if not (values.isfinite().all() and x.isfinite().all()):
+                    raise UnsupportedError(
+                        f"The weight {spec.name!r}, or its input, is not finite. "
+                        "Check the checkpoint for damage."
+                    )
                 input_scales = read_input_scales(matrix, spec.shape[-1])
                 # An expert that no token chose is rounded to the nearest levels.
                 seen = x if len(x) else torch.zeros(1, x.shape[1], dtype=torch.float32)

@@ -18,7 +18,7 @@ _LEVELS_WITH_FAST_INT16 = ("avx2", "avx2_vnni", "avx512_vnni", "amx")
 _LEVELS_WITH_BFLOAT16 = ("amx", "neon_bf16")
 # A matrix that widens an MLP, under our names or those of transformers, and its layer.
 _WIDENING = re.compile(
-    r"\.(?P<layer>\d+)\.(.*[._])?(up|gate_proj|fc1|c_fc|fc_in|h_to_4h|w1|w3)(_proj)?(\.|$)"
+    r"\.(?P<layer>\d+)\.(.*[._])?((?<!key_)(?<!value_)up|gate_proj|fc1|c_fc|fc_in|h_to_4h|w1|w3)(_proj)?(\.|$)"
 )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -101,11 +102,14 @@ class DraftModel:
         return self._processor
 
     def _start_engine(self) -> Engine:
-        options, device = self.options, self.options.device
-        automatic = "int8" if options.model else "int4"
-        quantization = {"auto": automatic, "none": None}.get(
-            options.quantization, options.quantization
-        )
+        wanted = self.options.quantization
+        if wanted == "auto":
+            with suppress(SettingsError):  # A checkpoint that was saved quantised keeps that.
+                return self._start_with("int8" if self.options.model else "int4")
+        return self._start_with(None if wanted in ("auto", "none") else wanted)
+
+    def _start_with(self, quantization: str | None) -> Engine:
+        device = self.options.device
         of_device = self._target.plugin_options.get(device)
         given = of_device.model_dump(exclude_unset=True) if of_device else {}
         return Engine(
@@ -114,6 +118,7 @@ class DraftModel:
             options={f"{device}.{name}": value for name, value in given.items()},
             reads_environment=False,
             device=device,
+            disabled_plugins=self._target.settings.disabled_plugins,
             quantization=quantization,
             max_num_seqs=_SEQUENCES,
             block_size=_BLOCK_SIZE,
