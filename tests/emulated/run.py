@@ -61,7 +61,6 @@ FOREIGN = {
         "max,pauth=off,sve=off",
         {"cortex-a72": "neon", "neoverse-n1": "neon_dotprod", "max,pauth=off": "neon_bf16"},
     ),
-    "ppc64le": Foreign("ppc64el", "powerpc64le-linux-gnu", "power9", {"power9": "portable"}),
 }
 
 
