@@ -358,7 +358,7 @@ def test_nan_in_the_row_of_a_rejected_guess_is_never_read(start, plugins, observ
     ("settings", "message"),
     [
         ({"speculative": "n-gram"}, "No drafter named 'n-gram'.*Did you mean 'ngram'"),
-        ({"speculative": "observer"}, "No drafter named 'observer'.*Choose from: ngram"),
+        ({"speculative": "observer"}, "No drafter named 'observer'.*Choose from: draft, ngram"),
         ({"speculative": "ngram", "disabled_plugins": "ngram"}, "installed and enabled"),
         ({"options": {"ngram.max_draft": 4}}, "not in use. Set speculative='ngram'"),
         ({"speculative": "ngram", "options": {"ngram.max_draft": 0}}, "ngram.max_draft=0"),

@@ -21,7 +21,7 @@ def check_capabilities(lab: Lab) -> None:
     offered = lab.capabilities
     choices: dict[str, tuple[Sequence[str], Sequence[str]]] = {
         "dtype": (offered.dtypes, list(DTYPE_BYTES)),
-        "kv_cache_dtype": (offered.kv_cache_dtypes, [*DTYPE_BYTES, "int8", "fp8"]),
+        "kv_cache_dtype": (offered.kv_cache_dtypes, [*DTYPE_BYTES, "fp8", "int8"]),
         "quantization": (offered.quantizations, ["int8", "int4"]),
     }
     for setting, (declared, known) in choices.items():
