@@ -185,11 +185,12 @@ class InputProcessor:
         return self.classifications(texts, query, truncate)
 
     def calibration_texts(self, prompts: Prompt | Sequence[Prompt]) -> list[list[int]]:
-        given, texts = validation.split_prompts(prompts), []
+        given, texts, num_tokens = validation.split_prompts(prompts), [], 0
         for index, prompt in enumerate(given):
             with validation.naming("Calibration text", index, len(given)):
                 texts.append(list(self._encode(prompt)))
-            if sum(map(len, texts)) > _MOST_CALIBRATION_TOKENS:
+            num_tokens += len(texts[-1])
+            if num_tokens > _MOST_CALIBRATION_TOKENS:
                 raise RequestError(
                     f"The texts have over {_MOST_CALIBRATION_TOKENS:,} tokens. Give fewer.",
                     "calibration",

@@ -73,7 +73,8 @@ def _second_moments(inputs: Tensor, input_scales: Tensor) -> Tensor:
     """Return the damped second moments of the inputs, as the kernels meet them."""
     x = inputs * input_scales
     lengths = x.norm(dim=1, keepdim=True).clamp(min=1e-30)
-    x *= (_LOUDEST_TOKEN * lengths.median()).clamp(max=lengths) / lengths / lengths.median()
+    typical = lengths.median()
+    x *= (_LOUDEST_TOKEN * typical).clamp(max=lengths) / lengths / typical
     size = x.shape[1]
     moments = x.new_empty(size, size)
     for start in range(0, size, _PANEL):  # It is symmetric, so half of the products will do.
