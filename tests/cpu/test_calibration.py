@@ -91,7 +91,7 @@ def test_only_the_middle_layers_widening_matrices_have_4_bits(tmp_path):
     with Engine(folder, device="cpu", quantization="int4") as engine:
         engine.save_sharded_state(tmp_path / "saved")
     schemes = json.loads((tmp_path / "saved/bedplate_manifest.json").read_text())["schemes"]
-    narrow = [name for name, scheme in schemes.items() if scheme == "levelled-int4"]
+    narrow = [name for name, scheme in schemes.items() if scheme == "normal-int4"]
     assert {name.split(".")[1] for name in narrow} == {"1", "2"}
     assert all(name.endswith("gate_up") for name in narrow)
-    assert schemes["head"] == "levelled-int6"
+    assert schemes["head"] == "normal-int6"

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from bedplate.plugin import PortableWeight, Weight, WeightSpec
 from support.cpu_ops import make_ops, packed, randn
 
 FORMATS = [
@@ -47,7 +48,7 @@ def test_a_row_has_the_same_bits_in_any_company_on_any_threads(level, any_form):
     alone = torch.cat([ops.linear(row[None], matrix) for row in x])
     for threads in (1, 2, 3, 8):
         ops = make_ops(level, *any_form, threads=threads)
-        for count in (2, 3, 4, 5, 6, 17, 200):
+        for count in (2, 3, 4, 5, 6, 7, 8, 17, 25, 49, 200):
             assert torch.equal(ops.linear(x[:count], matrix), alone[:count])
 
 
@@ -60,6 +61,40 @@ def test_integer_sums_do_not_overflow_when_a_row_meets_itself(level, inputs, siz
     actual = ops.linear(x, packed(ops, "linear", x)).double()
     expected = x.double() @ x.double().T
     torch.testing.assert_close(actual, expected, rtol=0, atol=2e-3 * expected.abs().max().item())
+
+
+@pytest.mark.parametrize("inputs", [5, 64, 1030, 1100])
+@pytest.mark.parametrize("arithmetic", ["int16", "int6", "int5", "int4"])
+def test_the_largest_inputs_meet_the_largest_weights_alike_in_any_company(
+    level, arithmetic, inputs
+):
+    """Products of many rows may add the two, so the sum must fit their type."""
+    generator = torch.Generator().manual_seed(0)
+    spikes = torch.eye(inputs)[torch.randint(inputs, (120,), generator=generator)]
+    spikes[:10] = torch.eye(inputs)[torch.arange(10) % 5]
+    x = spikes * randn(120, 1).sign()
+    x[60:] += randn(60, inputs).sign()
+    ops = make_ops(level, "bfloat16", arithmetic, threads=1)
+    matrix = packed(ops, "linear", x + randn(120, inputs, seed=1) / 100)
+    assert torch.equal(
+        ops.linear(x, matrix), torch.cat([ops.linear(row[None], matrix) for row in x])
+    )
+
+
+def test_saved_weights_may_fill_an_int16(level):
+    ops, x = make_ops(level, "bfloat16", "int16"), randn(100, 1100)
+    values = (randn(70, 1100, seed=1) * 300).short()
+    values[[0, 17, 40, 69], [0, 3, 1027, 1098]] = torch.tensor(
+        [32767, -32767, 32767, 20000]
+    ).short()
+    saved = PortableWeight(
+        scheme="row-scaled", tensors={"weight": values, "scales": torch.ones(70)}
+    )
+    spec = WeightSpec(name="weight", role="linear", shape=(70, 1100))
+    matrix = Weight(spec=spec, data=ops.adopt(spec, saved))
+    actual = ops.linear(x, matrix)
+    assert torch.equal(actual, torch.cat([ops.linear(row[None], matrix) for row in x]))
+    torch.testing.assert_close(actual.double(), x.double() @ values.double().T, rtol=0, atol=50)
 
 
 @pytest.mark.parametrize("seed", range(6))

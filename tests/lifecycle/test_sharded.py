@@ -92,8 +92,8 @@ def test_it_loads_back_bit_identical_by_itself(model, settings, tmp_path, reques
 
 
 LEVELS = {
-    4: [2, 7, 12, 18, 24, 31, 40, 53],
-    5: [1, 4, 7, 10, 13, 16, 19, 22, 25, 28, 32, 36, 41, 46, 53, 63],
+    4: [1, 4, 7, 10, 13, 17, 22, 29],
+    5: [*range(12), 13, 15, 18, 22],
     6: [*range(23), 24, 26, 28, 30, 32, 35, 38, 42, 49],
 }
 
@@ -103,7 +103,7 @@ def decode(scheme, tensors, inputs):
     values = tensors["weight"].float()
     if scheme == "equalised":
         return values * tensors["scales"][:, None] * tensors["input_scales"]
-    if scheme.startswith("levelled"):
+    if scheme.startswith("normal"):
         bits = int(scheme[-1])
         blocks = tensors["weight"].long().unflatten(1, (-1, 8 * bits))
         word, byte = torch.arange(64) // 4, torch.arange(64) % 4
@@ -122,9 +122,9 @@ def decode(scheme, tensors, inputs):
     [
         (None, "layers.1.down", "equalised"),
         ("int8", "layers.1.down", "equalised-rotated-int8"),
-        ("int6", "layers.1.down", "levelled-int6"),
-        ("int4", "layers.1.down", "levelled-int5"),
-        ("int4", "layers.0.gate_up", "levelled-int4"),
+        ("int6", "layers.1.down", "normal-int6"),
+        ("int4", "layers.1.down", "normal-int5"),
+        ("int4", "layers.0.gate_up", "normal-int4"),
     ],
 )
 def test_each_scheme_means_what_the_docs_say(odd, tmp_path, quantization, name, scheme):

@@ -34,18 +34,18 @@ struct Rows {
 enum class Format { float32, bfloat16, float16, int16, int8, int6, int5, int4, grouped4, coded };
 
 // The integer for a code of 4 to 6 bits. With its top bit set, it is -1 minus that of the other bits.
-// These leave the least error on normal values of `deviation_of`. None is beyond 64 in size, which
-// keeps them within the bound of narrow sums.
+// On normal values of `deviation_of`, their error is within 5% of the least that any levels leave.
+// They are small, so that a byte has room for one and an input together.
 constexpr int level_of(int bits, int code) {
   constexpr std::array<std::int8_t, 8 + 16 + 32> kLevels{
-      2, 7, 12, 18, 24, 31, 40, 53,                                                    // 4 bits
-      1, 4, 7,  10, 13, 16, 19, 22, 25, 28, 32, 36, 41, 46, 53, 63,                    // 5 bits
-      0, 1, 2,  3,  4,  5,  6,  7,  8,  9,  10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20,  // 6 bits
+      1, 4, 7, 10, 13, 17, 22, 29,                                                    // 4 bits
+      0, 1, 2, 3,  4,  5,  6,  7,  8, 9, 10, 11, 13, 15, 18, 22,                      // 5 bits
+      0, 1, 2, 3,  4,  5,  6,  7,  8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20,  // 6 bits
       21, 22, 24, 26, 28, 30, 32, 35, 38, 42, 49};
   const int half = 1 << (bits - 1), level = kLevels[half - 8 + code % half];
   return code < half ? level : -1 - level;
 }
-constexpr float deviation_of(int bits) { return std::array{19.5f, 20.f, 13.25f}[bits - 4]; }
+constexpr float deviation_of(int bits) { return std::array{10.75f, 6.75f, 13.25f}[bits - 4]; }
 
 // What the codes of a coded matrix are. `table4` looks its bytes up, and `float8` is e4m3.
 enum class Form { bits2, bits3, bits4, table4, bits5, bits6, bits8, float8 };

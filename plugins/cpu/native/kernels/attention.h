@@ -219,6 +219,9 @@ class HeadAttention {
     }
   }
 
+  // Only one tile prefetches. To ask again for what is in the cache slows the products by a third.
+  static bool is_first(Range rows) { return rows.begin == 0; }
+
   static Range within(Range positions, Size chunk) {
     return {std::max(positions.begin, chunk), std::min(positions.end, chunk + kChunk)};
   }
@@ -245,7 +248,7 @@ class HeadAttention {
                         {seen.begin - scored.begin, seen.end - scored.begin});
     }
     if (needs_scaling) apply_scales(rows.size(), keys, cache_.block_size, of_keys);
-    mix(rows.size(), keys, of_keys, mixed);
+    mix(rows, keys, of_keys, mixed);
   }
 
   // Each stage takes all the rows before the next, so that their sums across lanes overlap.
@@ -273,7 +276,7 @@ class HeadAttention {
       float* const x = scores_ + r * kChunk;
       units[r] = Codec::stage(x, size, peaks[r], sums[r], kChunk, reinterpret_cast<Input*>(x));
     }
-    mix(rows.size(), scored, reinterpret_cast<const Input*>(scores_), mixed);
+    mix(rows, scored, reinterpret_cast<const Input*>(scores_), mixed);
     for (Size r = 0; r < rows.size(); ++r) {
       float* const x = mixed + r * width_;
       for (Size i = 0; i < width_; i += kLanes) store(x + i, to_floats(read<Ints>(x + i)) * units[r]);
@@ -316,7 +319,7 @@ class HeadAttention {
         .step_stride = kStrip,
         .steps = divide_up(cache_.head_size, Codec::kDepth),
         .prefetch_bytes = cache_.block_size * cache_.key_size() * Size{sizeof(T)},  // their values
-        .prefetch_stride_bytes = kStrip * sizeof(Unit),
+        .prefetch_stride_bytes = is_first(rows) ? kStrip * Size{sizeof(Unit)} : 0,
         .sums = scores_,
         .sums_stride = kChunk,
         .continues = false,
@@ -357,7 +360,7 @@ class HeadAttention {
   }
 
   // Reads no value beyond `keys`: a slot of floats that was never written may hold NaN.
-  void mix(Size rows, Range keys, const Input* weights, float* mixed) {
+  void mix(Range rows, Range keys, const Input* weights, float* mixed) {
     for (Size start = keys.begin; start < keys.end;) {
       const Size slot = start % cache_.block_size;
       const Size count = std::min(cache_.block_size - slot, keys.end - start);
@@ -373,12 +376,12 @@ class HeadAttention {
           .step_stride = width_,
           .steps = count / Codec::kDepth,
           .prefetch_bytes = (later_keys - values) * Size{sizeof(T)},
-          .prefetch_stride_bytes = width_ * Size{sizeof(Unit)},
+          .prefetch_stride_bytes = is_first(rows) ? width_ * Size{sizeof(Unit)} : 0,
           .sums = mixed,
           .sums_stride = width_,
           .continues = start > keys.begin,
       };
-      multiply(product, rows, strips);
+      multiply(product, rows.size(), strips);
       start += count;
     }
   }

@@ -23,7 +23,7 @@ void for_parts(Parts parts, const float* bias, Rows out, Rows x, Visit visit) {
 inline void run_alone(const Linear& call, Range strips, std::byte* memory) {
   with_codec_of(call.matrix, [&]<class Codec>(Codec) {
     const Range rows{0, call.out.count};
-    const Size blocks = divide_up(rows.size(), kMostStagedRows);
+    const Size blocks = divide_up(rows.size(), most_staged_rows());
     Scratch scratch(memory);
     LinearBlock<Codec> block(call, scratch);
     for (Size i = 0; i < blocks; ++i) block.run(rows.part(i, blocks), strips);
@@ -151,7 +151,7 @@ class Mixer {
   Mixer(const Experts& call, Scratch& scratch)
       : call_(call),
         round_rows_(std::min(kMostRoundRows, Team::kSharedBytes / 4 / (call.gate_up.outputs + call.down.outputs))) {
-    const Size rows = std::clamp<Size>(call.x.count, 1, kMostStagedRows);
+    const Size rows = std::clamp<Size>(call.x.count, 1, most_staged_rows());
     tokens_ = scratch.take<Size>(round_rows_);
     visits_ = scratch.take<Visit>(round_rows_);
     inputs_ = scratch.take<float>(rows * std::max(call.x.width, call.down.inputs));
@@ -168,7 +168,7 @@ class Mixer {
     for (Size expert = 0; expert < call_.routing.width; ++expert) {
       for (Size token = 0; token < call_.out.count; ++token) {
         if (call_.routing[token][expert] == 0) continue;
-        if (!visits || visits_[visits - 1].expert != expert || visits_[visits - 1].rows.size() == kMostStagedRows) {
+        if (!visits || visits_[visits - 1].expert != expert || visits_[visits - 1].rows.size() == most_staged_rows()) {
           visits_[visits++] = {expert, {rows, rows}};
         }
         tokens_[rows] = token;

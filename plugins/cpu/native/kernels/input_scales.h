@@ -74,10 +74,7 @@ void measure_input_scales(const Matrix& matrix, const T* source, Thread& thread)
   }
   thread.wait_for_all();
 
-  // Whole cache lines, so that no two threads write to one.
-  const Range lines = thread.share(divide_up(matrix.inputs, kStrip));
-  const auto column = [&](Size line) { return std::min(line * kStrip, matrix.inputs); };
-  measure_columns(matrix, source, {column(lines.begin), column(lines.end)});
+  measure_columns(matrix, source, thread.share_lines(matrix.inputs));
   thread.wait_for_all();
 
   if (float* const scales = matrix.input_scales(); thread.index == 0) {

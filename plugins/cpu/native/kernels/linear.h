@@ -3,7 +3,7 @@
 
 #include "../team.h"
 #include "coded_product.h"
-#include "product.h"
+#include "zen5_product.h"
 
 namespace bedplate::BEDPLATE_LEVEL {
 
@@ -12,7 +12,7 @@ constexpr Size streams_for(Size rows) {
   return std::max<Size>(kTileWidth / kStrip, tile_vectors(rows == 1 ? 1 : kTileRows) / kVectorsPerStrip);
 }
 constexpr Size kMostStreams = streams_for(1);
-constexpr Size kMostStagedRows = 192;
+inline Size most_staged_rows() { return is_zen5_or_later() ? 256 : 192; }
 constexpr Size kFewestRowsToSplit = 64;
 constexpr Size kFewestRowsToStageTogether = 4;
 
@@ -28,6 +28,7 @@ inline Size streaming_prefetch_bytes(Size rows) {
 template <class Codec>
 class LinearBlock {
   using Input = typename Codec::Input;
+  using Zen5 = Zen5Product<Codec>;
   static constexpr Size kLineInputs = kCacheLine / sizeof(Input);
 
  public:
@@ -36,7 +37,7 @@ class LinearBlock {
         steps_(divide_up(call.matrix.columns(), Codec::kDepth)),
         // The extra line keeps rows of a round size from sharing a set of the cache.
         input_stride_(round_up(steps_ * Codec::kParts, kLineInputs) + kLineInputs) {
-    const Size rows = std::min(call.out.count, kMostStagedRows);
+    const Size rows = std::min(call.out.count, most_staged_rows());
     normed_ = scratch.take<float>(call.matrix.inputs);
     inputs_ = scratch.take<Input>(rows * input_stride_);
     row_scales_ = scratch.take<float>(rows);
@@ -46,6 +47,9 @@ class LinearBlock {
       panel_ = scratch.take<Floats>(kPanelVectors);
     }
     if constexpr (IsLowBits<Codec>) unpacked_ = scratch.take<Unpacked::Unit>(kTileWidth / kStrip * Unpacked::kStripUnits);
+    if constexpr (Zen5::kExists) {
+      if (Zen5::suits(rows)) zen5_ = {rows, steps_, scratch};
+    }
   }
 
   // Has each thread stage its share of the rows for all, if there is room.
@@ -64,7 +68,8 @@ class LinearBlock {
   void run(Range rows, Range strips) {
     if (strips.size() == 0) return;
     if (all_inputs_) point_at(rows);
-    else stage(rows);
+    if (Zen5::suits(rows.size())) stage_for_zen5(rows);
+    else if (!all_inputs_) stage(rows);
     const Size streams = reads_few_streams(call_.out.count) ? kFewStreams : streams_for(call_.out.count);
     const Size tiles = divide_up(strips.size(), streams / (call_.gated ? 2 : 1));
     for (Size first = strips.begin; first < strips.begin + tiles; ++first) {
@@ -85,26 +90,36 @@ class LinearBlock {
   }
 
   void stage(Range rows) {
-    for (Size r = 0; r < rows.size(); ++r) {
-      const float* x = call_.x[rows.begin + r];
-      // The rows come from another core's cache, or from further off.
-      if (r + 1 < rows.size()) prefetch_floats(x + call_.x.stride, call_.matrix.inputs);
-      if (call_.norm.weight) {
-        normalize(x, call_.norm, normed_);
-        x = normed_;
+    for (Size r = 0; r < rows.size(); ++r) stage_row(rows, r, inputs_ + r * input_stride_);
+  }
+
+  void stage_for_zen5([[maybe_unused]] Range rows) {
+    if constexpr (Zen5::kExists) {
+      for (Size r = 0; r < rows.size(); ++r) {
+        if (!all_inputs_) stage_row(rows, r, inputs_);
+        zen5_.place(inputs_ + (all_inputs_ ? r * input_stride_ : 0), r, rows.size());
       }
-      if (call_.matrix.has_input_scales()) {
-        multiply_each(x, call_.matrix.input_scales(), normed_, call_.matrix.inputs);
-        x = normed_;
-      }
-      Input* inputs = inputs_ + r * input_stride_;
-      if constexpr (IsCoded<Codec>) {
-        Codec::stage(in_stored_order(x), *call_.matrix.coding, inputs);
-        row_scales_[r] = 1;
-      } else {
-        inputs[steps_ * Codec::kParts - 1] = Input{};  // an odd size leaves half a step
-        row_scales_[r] = Codec::stage(x, call_.matrix.inputs, inputs);
-      }
+    }
+  }
+
+  void stage_row(Range rows, Size r, Input* inputs) {
+    const float* x = call_.x[rows.begin + r];
+    // The rows come from another core's cache, or from further off.
+    if (r + 1 < rows.size()) prefetch_floats(x + call_.x.stride, call_.matrix.inputs);
+    if (call_.norm.weight) {
+      normalize(x, call_.norm, normed_);
+      x = normed_;
+    }
+    if (call_.matrix.has_input_scales()) {
+      multiply_each(x, call_.matrix.input_scales(), normed_, call_.matrix.inputs);
+      x = normed_;
+    }
+    if constexpr (IsCoded<Codec>) {
+      Codec::stage(in_stored_order(x), *call_.matrix.coding, inputs);
+      row_scales_[r] = 1;
+    } else {
+      inputs[steps_ * Codec::kParts - 1] = Input{};  // an odd size leaves half a step
+      row_scales_[r] = Codec::stage(x, call_.matrix.inputs, inputs);
     }
   }
 
@@ -138,6 +153,15 @@ class LinearBlock {
   void sum_products(Range rows, const Size* sources, Size count)
     requires(!IsCoded<Codec>)
   {
+    if constexpr (Zen5::kExists) {
+      if (Zen5::suits(rows.size())) {
+        const std::byte* strips[kMostStreams];
+        for (Size i = 0; i < count; ++i) strips[i] = call_.matrix.strip(sources[i]);
+        return zen5_.multiply(rows.size(), strips, count, sums_, [&](Range tile) {
+          prefetch_outputs({rows.begin + tile.begin, rows.begin + tile.end}, sources, count);
+        });
+      }
+    }
     if constexpr (IsLowBits<Codec>) {
       if (rows.size() >= Unpacked::kFewestRows) return sum_segments<Unpacked>(rows, sources, count);
     }
@@ -231,6 +255,7 @@ class LinearBlock {
   float* placed_ = nullptr;
   Floats* panel_ = nullptr;
   Unpacked::Unit* unpacked_ = nullptr;
+  Zen5 zen5_;
   Input* all_inputs_ = nullptr;
   float* all_row_scales_ = nullptr;
 };
@@ -244,7 +269,7 @@ inline void run(const Linear& call, Thread& thread) {
   // Threads that share strips all read them, and threads that share rows all read those.
   Size row_groups = std::clamp<Size>(rows.size() / kFewestRowsToSplit, 1, thread.count);
   while (thread.count % row_groups) --row_groups;
-  const Size row_blocks = row_groups * divide_up(rows.size(), row_groups * kMostStagedRows);
+  const Size row_blocks = row_groups * divide_up(rows.size(), row_groups * most_staged_rows());
   const Size strip_blocks = thread.count / row_groups;
 
   with_codec_of(call.matrix, [&]<class Codec>(Codec) {

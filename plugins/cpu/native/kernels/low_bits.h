@@ -15,6 +15,10 @@ template <int Bits>
 struct LowBits : Int8 {
   static constexpr int kUnits = 2 * Bits;
 
+  static float stage(const float* x, Size size, Input* inputs) {
+    return Int8::stage(x, size, inputs, kLeavesHeadroom ? 127 - kTop : 127);
+  }
+
   __attribute__((noinline)) static float encode(const float* x, Size size, Unit* units) {
     const float scale = choose_scale(x, size);
     const Floats gain = splat(2 / scale);
@@ -73,6 +77,8 @@ struct LowBits : Int8 {
   }
 
  private:
+  static constexpr float kTop = level_of(Bits, (1 << (Bits - 1)) - 1);
+
   static constexpr int unit_of(int word, int bit) { return 2 * bit + word / 8; }
 
   template <int First>
@@ -100,7 +106,7 @@ struct LowBits : Int8 {
   // The scale that suits normal values, unless a few blocks have so much of the row that clipping them
   // would cost more than coarser levels do. Newton's method finds where the two balance.
   static float choose_scale(const float* x, Size size) {
-    constexpr float kTop = level_of(Bits, (1 << (Bits - 1)) - 1), kCoarsening = 0.25f / (1 << 2 * Bits);
+    constexpr float kCoarsening = 0.25f / (1 << 2 * Bits);
     Floats peaks = splat(kLeastScale), squares{};
     for_vectors(size, [&](Size i, Size n) { peaks = larger(peaks, abs(read<Floats>(x + i, n))); });
     const float peak = largest_of(peaks), gain = 1 / peak;

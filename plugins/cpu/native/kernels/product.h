@@ -19,7 +19,7 @@ struct Product {
   const typename Codec::Unit* const* strips;  // the first step of each
   Size step_stride, steps;
   // Each line of a step prefetches at this distance from every strip's start, which then grows by
-  // the stride.
+  // the stride. With a stride of 0, a full tile of 16 or 32 bits spares itself that.
   Size prefetch_bytes, prefetch_stride_bytes;
   float* sums;  // [rows][strips * kStrip]
   Size sums_stride;
@@ -79,7 +79,7 @@ __attribute__((noinline)) void multiply_tile(const Product<Codec>& product, Size
   Size ahead = product.prefetch_bytes;
   for (Size offset = 0; offset != end; offset += step_stride) {
     UNROLLED for (int unit = 0; unit < Codec::kUnits; ++unit, ahead += prefetch_stride) {
-      prefetch_strips<Height>(columns, ahead);
+      if (Height < kTileRows || prefetch_stride) prefetch_strips<Height>(columns, ahead);
     }
     UNROLLED for (int part = 0; part < Codec::kParts; ++part, ++inputs) {
       decltype(Codec::load(nullptr, 0)) weights[Width];

@@ -72,7 +72,7 @@ struct Grouped {
   static constexpr int kStride = kWords + 2 + Spare, kParts = kGroups * kStride;
 
   // In several short loops, since a processor cannot overlap the turns of one long one.
-  static float stage(const float* x, Size size, Input* inputs) {
+  static float stage(const float* x, Size size, Input* inputs, float largest = 127) {
     constexpr Size kBlocks = 8;
     for (Size start = 0; start < size; start += kBlocks * kQuantBlock) {
       const Size blocks = std::min(kBlocks, divide_up(size - start, kQuantBlock)), groups = blocks * kGroups;
@@ -84,7 +84,7 @@ struct Grouped {
         UNROLLED for (int v = 0; v < kBlockVectors; ++v) values[i * kBlockVectors + v] = block[v];
       }
       Floats spans[kBlocks * kGroups];
-      for (Size i = 0; i < groups; ++i) spans[i] = Self::span(values + i * kGroupVectors);
+      for (Size i = 0; i < groups; ++i) spans[i] = Self::span(values + i * kGroupVectors) * (127 / largest);
       // Integers cannot carry a NaN, so the scale does.
       float scales[kBlocks * kGroups];
       for (Size i = 0; i < groups; ++i) scales[i] = largest_of(larger(spans[i], splat(kLeastScale)));

@@ -1,6 +1,8 @@
 // How kernels read memory, which depends on the processor and changes no bit.
 #pragma once
 
+#include <cstdlib>
+
 #ifdef __x86_64__
 #include <cpuid.h>
 #endif
@@ -17,6 +19,8 @@ constexpr Size kFewStreamsAheadBytes = 4096;
 inline bool is_zen5_or_later() {
 #ifdef __AVX512F__
   static const bool is_so = [] {
+    // So that the tests can run both kinds of tile on one processor.
+    if (const char* forced = std::getenv("BEDPLATE_TEST_ZEN5")) return *forced == '1';
     unsigned signature = 0, unused;
     __get_cpuid(1, &signature, &unused, &unused, &unused);
     return __builtin_cpu_is("amd") && (signature >> 8 & 0xf) + (signature >> 20 & 0xff) >= 0x1a;

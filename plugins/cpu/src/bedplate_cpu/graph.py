@@ -86,8 +86,11 @@ class Graph:
 
     def _allocate(self, kind: Result) -> _Floats:
         rows = self._most_rows if kind.is_selected else self._most_tokens
-        pages = map_pages(rows * kind.width * np.float32().itemsize, "activations")
-        return pages.view(np.float32).reshape(rows, kind.width)
+        # Kernels go down columns, and rows of a round size would all share a few sets of the cache.
+        is_round = not kind.is_selected and kind.width % (4 * _native.STRIP) == 0
+        width = kind.width + is_round * _native.STRIP
+        pages = map_pages(rows * width * np.float32().itemsize, "activations")
+        return pages.view(np.float32).reshape(rows, width)
 
 
 def _assign_buffers(recording: Recording) -> tuple[dict[Result, int], list[Result]]:

@@ -21,9 +21,9 @@ from bedplate_cpu.pages import Bytes
 SCHEMES = {
     Format.int16: "equalised",
     Format.int8: "equalised-rotated-int8",
-    Format.int6: "levelled-int6",
-    Format.int5: "levelled-int5",
-    Format.int4: "levelled-int4",
+    Format.int6: "normal-int6",
+    Format.int5: "normal-int5",
+    Format.int4: "normal-int4",
     Format.grouped4: "grouped-int4",
 }
 """What each format is saved as."""
