@@ -43,8 +43,7 @@ def _race_decoders(
 ) -> Iterator[list[str]]:
     folder = str(random_model(family))
     launches = {"ours": launch_bedplate(folder, 16, threads, kernels)}
-    keywords = {"model": str(random_gguf(family)), "threads": threads}
-    keywords |= {"flash_attention": True, "ubatch": 512, "unified_cache": False}
+    keywords = {"model": str(random_gguf(family)), "threads": threads, "flash_attention": True}
     module = "benchmarks.contenders.with_llama_cpp"
     launches[_LLAMA_CPP] = Launch(module, keywords, llama_cpp.python(), llama_cpp.library())
     for dtype in ("float32", "bfloat16"):

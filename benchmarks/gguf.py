@@ -47,16 +47,18 @@ class Bench:
             field = [(ours, {name: {"weights": kind} for name in tuned}), (peer, chosen)]
             bandwidths = []
             with Race(self._model, kind, workloads, field) as race:
-                race.warm_up()
-                for number in range(self._options.rounds):
-                    bandwidths.append(machine.bandwidth())
-                    race.run_round(number, repeat_all=True)
+                for heat in race.heats():
+                    for number in range(self._options.rounds):
+                        if DECODE in heat:
+                            bandwidths.append(machine.bandwidth())
+                        race.run_round(heat, number, repeat_all=True)
             for workload, cell in race.cells.items():
-                read_gb = path.stat().st_size * median(cell.rates[OURS]) / 1e9
-                share = f"{read_gb / median(bandwidths):.2f} of {median(bandwidths):.1f} GB/s"
+                share = ""
+                if workload is DECODE:
+                    read_gb = path.stat().st_size * median(cell.rates[OURS]) / 1e9
+                    share = f"{read_gb / median(bandwidths):.2f} of {median(bandwidths):.1f} GB/s"
                 rates = map(format_spread, (cell.rates[OURS], cell.rates["llama.cpp"]))
-                ratio = f"{cell.ratio():.2f}"
-                yield kind, workload.name, *rates, ratio, share if workload is DECODE else ""
+                yield kind, workload.name, *rates, f"{cell.ratio():.2f}", share
 
     def memory(self) -> Iterator[Sequence[object]]:
         yield "Type", "File, MB", "Peak resident, MB", "Allowed, MB"

@@ -132,6 +132,9 @@ static int arithmetic(void) {
   MEASURE("int16 VNNI", Integers, 2, X86(dpwssd_avx_epi32)(sum, a, b));
   MEASURE("int8 VNNI", Integers, 1, X86(dpbusd_avx_epi32)(sum, a, b));
 #endif
+#ifdef __AVX512BF16__
+  MEASURE("bfloat16 dot product", Floats, 2, _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b));
+#endif
   return 0;
 }
 

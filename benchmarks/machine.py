@@ -9,15 +9,16 @@ from pathlib import Path
 from benchmarks.contenders.process import clean_environment
 from benchmarks.peers.store import run
 
-_FLAGS = ("-O2", "-march=native", "-ffp-contract=fast", "-fopenmp")
+_FLAGS = ("-O2", "-ffp-contract=fast", "-fopenmp")
 
 
 class Machine:
-    def __init__(self, threads: int, scratch: Path) -> None:
+    def __init__(self, threads: int, scratch: Path, *, avx2_only: bool = False) -> None:
         self._threads = threads
         self._program = scratch / "machine"
         source = Path(__file__).with_suffix(".c")
-        run(os.environ.get("CC", "cc"), *_FLAGS, source, "-o", self._program)
+        target = "-march=x86-64-v3" if avx2_only else "-march=native"
+        run(os.environ.get("CC", "cc"), *_FLAGS, target, source, "-o", self._program)
 
     def bandwidth(self) -> float:
         """Return the GB/s that the best way to read sustains, on a buffer far beyond the caches."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from pathlib import Path
+from typing import Any
 
 from tokenizers import Tokenizer
 
@@ -24,8 +25,12 @@ def short_name(model: str) -> str:
     return Path(model).name.removesuffix("-Instruct")
 
 
+def config_of(model: str) -> dict[str, Any]:
+    return dict(json.loads((checkpoint(model) / "config.json").read_text()))
+
+
 def vocab_size(model: str) -> int:
-    return int(json.loads((checkpoint(model) / "config.json").read_text())["vocab_size"])
+    return int(config_of(model)["vocab_size"])
 
 
 def text_tokens(model: str) -> list[int]:

@@ -8,17 +8,17 @@ from html import escape
 from statistics import median
 
 from bedplate.cli.workloads import format_figure
-from benchmarks.engines import OURS
+from benchmarks.engines import is_ours
 from benchmarks.models import short_name
 from benchmarks.results import Cell, Results
 from benchmarks.workloads import LONG
 
 # Ours is first. Readers with any common colour blindness can tell these apart.
-_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#999999", "#cc79a7")
+_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9")
 _COLUMNS = 3
 _MARGIN, _HEADER, _TITLE, _GAP = 16, 60, 20, 8
 _PANEL_WIDTH, _LABEL_WIDTH, _BAR_WIDTH, _BAR_HEIGHT = 300, 44, 168, 13
-_LEGEND_WIDTH = 120
+_LEGEND_WIDTH = 130
 
 
 def render_plot(results: Results) -> str:
@@ -68,11 +68,11 @@ def _panel(title: str, cells: Sequence[Cell], engines: Sequence[str]) -> Iterato
                 continue
             least, most = (_LABEL_WIDTH + scale * rate for rate in (min(rates), max(rates)))
             label = format_figure(median(rates))
-            if engine == OURS and (ratio := cell.ratio()):
+            if is_ours(engine) and (ratio := cell.ratio(engine)):
                 label += f", {ratio:.2f}×"
             yield _bar(_LABEL_WIDTH, y, scale * median(rates), colour)
             yield f'<path d="M{least:.1f} {y + _BAR_HEIGHT // 2}H{most:.1f}" stroke="black"/>'
-            yield _text(most + 4, y, label, bold=engine == OURS)
+            yield _text(most + 4, y, label, bold=is_ours(engine))
             y += _BAR_HEIGHT
         y += _GAP
 

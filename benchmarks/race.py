@@ -3,25 +3,25 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
+from itertools import groupby
 from typing import Self
 
 from bedplate.cli.workloads import Timing, Workload, format_figure
 from benchmarks.contenders.process import Process
-from benchmarks.engines import OURS, Entrant, Settings
+from benchmarks.engines import Entrant, Settings, is_ours
 from benchmarks.models import short_name, vocab_size
 from benchmarks.results import Cell
 from benchmarks.tuning import key
-from benchmarks.workloads import shape, trial
+from benchmarks.workloads import shape, warm_up
 
-FAR_BEHIND = 2 / 3
+FAR_BEHIND = 3 / 4
 """A peer below this share of the fastest peer cannot decide a ratio, and costs the most time."""
 
 
 def still_in(cell: Cell, engine: str) -> bool:
-    if engine == OURS or engine not in cell.rates:
+    if is_ours(engine) or engine not in cell.rates:
         return True
     # The leader's slowest run is the yardstick, so that one lucky run puts nobody out.
     leader = cell.fastest_peer()
@@ -50,31 +50,42 @@ class Race:
         self._processes: dict[tuple[str, str], Process] = {}
         self._stack = ExitStack()
 
-    def warm_up(self) -> None:
-        for entrant, settings in self._field:
-            for workload in self.cells:
-                process = self._process(entrant, settings[workload.name])
-                brief = trial(workload, entrant.trial_share)
-                process.run(replace(brief, new_tokens=2), self._vocab_size, seed=-1)
-            self.versions[entrant.name] = process.call("version")
+    def heats(self) -> Iterator[list[Workload]]:
+        """Yield the workloads of each shape, with only the processes that they need, all warm."""
+        for _, alike in groupby(self.cells, key=shape):
+            workloads = list(alike)
+            needed = {
+                (entrant.name, key(settings[workload.name])): (entrant, settings[workload.name])
+                for entrant, settings in self._field
+                for workload in workloads
+            }
+            # Several copies of a large model would not fit in memory.
+            for which in self._processes.keys() - needed.keys():
+                self._processes.pop(which).close()
+            for entrant, settings in needed.values():
+                process = self.process(entrant, settings)
+                process.run(warm_up(workloads[0]), self._vocab_size, seed=-1)
+                self.versions[entrant.name] = process.call("version")
+            yield workloads
 
-    def run_round(self, number: int, *, repeat_all: bool) -> None:
-        timings: dict[tuple[Process, tuple[int, int, int]], Timing] = {}
+    def run_round(self, heat: Sequence[Workload], number: int, *, repeat_all: bool) -> None:
+        timings: dict[Process, Timing] = {}
         first = number % len(self._field)
-        for workload, cell in self.cells.items():
+        for workload in heat:
+            cell = self.cells[workload]
             for entrant, settings in self._field[first:] + self._field[:first]:
                 if not (repeat_all or still_in(cell, entrant.name)):
                     continue
-                process = self._process(entrant, settings[workload.name])
-                if (run := (process, shape(workload))) not in timings:
-                    timings[run] = process.run(workload, self._vocab_size, seed=number)
-                rate = workload.rate(timings[run])
+                process = self.process(entrant, settings[workload.name])
+                if process not in timings:
+                    timings[process] = process.run(workload, self._vocab_size, seed=number)
+                rate = workload.rate(timings[process])
                 cell.rates.setdefault(entrant.name, []).append(rate)
                 weights = f"{cell.width} bits" if isinstance(cell.width, int) else cell.width
                 where = f"{short_name(cell.model)}, {weights}, {workload.name}"
                 print(f"{where}: {entrant.name} {format_figure(rate)}", file=sys.stderr)
 
-    def _process(self, entrant: Entrant, settings: Settings) -> Process:
+    def process(self, entrant: Entrant, settings: Settings) -> Process:
         if (which := (entrant.name, key(settings))) not in self._processes:
             launch = entrant.launch(self._model, settings)
             self._processes[which] = self._stack.enter_context(Process(launch))

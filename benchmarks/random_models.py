@@ -1,4 +1,4 @@
-"""A model of each family, with about 300M random parameters in the published proportions."""
+"""Models with random weights, for timing families and sizes that are not at hand."""
 
 from __future__ import annotations
 
@@ -54,11 +54,44 @@ SHAPES: Mapping[str, Mapping[str, Any]] = {
     "smollm3": _DENSE,
     "lfm2": {"num_hidden_layers": 16, "intermediate_size": 5376, "full_attn_idxs": [2, 5, 8, 11]},
 }
+"""A model of each family, with about 300M parameters in the published proportions."""
+
+QWEN3_4B, QWEN3_30B = "Qwen3-4B-shape", "Qwen3-30B-A3B-shape"
+_QWEN3 = {"num_attention_heads": 32, "head_dim": 128, "max_position_embeddings": 40960}
+CUT_SHAPES: Mapping[str, Mapping[str, Any]] = {
+    QWEN3_4B: _QWEN3
+    | {
+        "model_type": "qwen3",
+        "num_hidden_layers": 6,
+        "vocab_size": 151936,
+        "hidden_size": 2560,
+        "intermediate_size": 9728,
+        "num_key_value_heads": 8,
+    },
+    # With its own vocabulary, the head would be most of a step through so few layers.
+    QWEN3_30B: _QWEN3
+    | {
+        "model_type": "qwen3_moe",
+        "num_hidden_layers": 2,
+        "hidden_size": 2048,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 768,
+        "norm_topk_prob": True,
+    },
+}
+"""Published models' layers, as many as four engines can hold at once and time within the hour."""
 
 
 def random_model(family: str) -> Path:
     """Return the folder of the model in bfloat16, which has SmolLM2's tokenizer."""
-    return cached(STORE / "random" / f"{family}-model", partial(_write, family))
+    shape = {"model_type": family, **SHAPES[family]}
+    return cached(STORE / "random" / f"{family}-model", partial(_write, shape))
+
+
+def cut_model(name: str) -> Path:
+    """Return the same for one of `CUT_SHAPES`."""
+    return cached(STORE / "random" / name, partial(_write, CUT_SHAPES[name]))
 
 
 def random_gguf(family: str) -> Path:
@@ -73,13 +106,13 @@ def random_gguf(family: str) -> Path:
     return cached(STORE / "random" / f"{family}.gguf", convert)
 
 
-def _write(family: str, folder: Path) -> None:
+def _write(shape: Mapping[str, Any], folder: Path) -> None:
     import torch
     import transformers
 
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **{**_COMMON, **SHAPES[family]})
-    model = transformers.AutoModelForCausalLM.from_config(config)
-    model.bfloat16().save_pretrained(folder)
+    config = transformers.AutoConfig.for_model(**{**_COMMON, **shape})
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model.save_pretrained(folder)
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copyfile(checkpoint(SMALL) / name, folder / name)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Sequence
 from contextlib import ExitStack
 from statistics import median
@@ -13,16 +12,15 @@ from bedplate_cpu.host import processor_name
 from benchmarks.contenders.process import ContenderError, Process
 from benchmarks.engines import launch_bedplate
 from benchmarks.limits.check import ratios
-from benchmarks.models import SMALL, vocab_size
+from benchmarks.models import SMALL, config_of, vocab_size
 from benchmarks.options import common_parser
-from benchmarks.peers.store import checkpoint
 from benchmarks.table import markdown_table
 
 _ALONE = "One process"
 
 
 def _layouts(model: str) -> dict[str, dict[str, Any]]:
-    heads = json.loads((checkpoint(model) / "config.json").read_text())["num_key_value_heads"]
+    heads = config_of(model)["num_key_value_heads"]
     ranks = next((size for size in range(2, heads) if heads % size == 0), heads)
     return {
         _ALONE: {},

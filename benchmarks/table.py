@@ -6,10 +6,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from bedplate.cli.workloads import format_spread
-from benchmarks.engines import IK_LLAMA, Settings
+from benchmarks.engines import IK_LLAMA, Settings, is_ours
 from benchmarks.models import short_name
 from benchmarks.quality import KL_TOKENS
 from benchmarks.race import FAR_BEHIND
+from benchmarks.random_models import CUT_SHAPES
 from benchmarks.results import Cell, Results
 from benchmarks.workloads import LONG
 
@@ -33,8 +34,9 @@ def render_table(results: Results) -> str:
     if long:
         parts += [f"Long context, {LONG[0]}:", _rates(results, long)]
     parts += [
-        f"Mean KL divergence from transformers in float32, over {KL_TOKENS:,} tokens, and the "
-        f"settings that won the trials, both on {short_name(results.tuned_on)}:",
+        f"Mean KL divergence from transformers in float32, over {KL_TOKENS:,} tokens of "
+        f"{short_name(results.judged_on)} with the prefill's settings, and those that won the "
+        f"trials on {short_name(results.tuned_on)}:",
         _formats(results),
     ]
     return "\n\n".join(parts) + "\n"
@@ -54,6 +56,11 @@ def _caveats(results: Results) -> Iterable[str]:
         yield "This run did not finish."
     if IK_LLAMA not in results.engines():
         yield f"{IK_LLAMA} was not run."
+    if any(short_name(cell.model) in CUT_SHAPES for cell in results.cells):
+        yield (
+            "A shape has few layers. That favours an engine which, as Bedplate does, spares most "
+            "of the last one for the tokens whose logits are not wanted."
+        )
     if any(len(set(map(len, cell.rates.values()))) > 1 for cell in results.cells):
         yield (
             "A figure without a range is from one run. A peer is not run again where it has less "
@@ -62,16 +69,22 @@ def _caveats(results: Results) -> Iterable[str]:
 
 
 def _rates(results: Results, cells: Sequence[Cell]) -> str:
-    engines = results.engines()
+    engines = [name for name in results.engines() if any(name in cell.rates for cell in cells)]
+    ours = list(filter(is_ours, engines))
+
+    def figures(values: Iterable[float | None]) -> str:
+        return "; ".join(f"{value:.2f}" for value in values if value is not None)
+
     rows = [
         [
             *(short_name(cell.model), cell.width, cell.workload),
             *(format_spread(cell.rates[name]) if name in cell.rates else "" for name in engines),
-            "" if (ratio := cell.ratio()) is None else f"{ratio:.2f}",
+            figures(map(cell.ratio, ours)),
+            figures(results.share_of_limit(cell, name) for name in ours),
         ]
         for cell in cells
     ]
-    return markdown_table(["Model", "Bits", "Workload", *engines, "Ratio to the fastest"], rows)
+    return markdown_table(["Model", "Bits", "Workload", *engines, "Ratio", "Of the limit"], rows)
 
 
 def _formats(results: Results) -> str:

@@ -71,9 +71,13 @@ class Process:
     def run(self, workload: Workload, vocab_size: int, seed: int) -> Timing:
         return self.time(workload.prompts(vocab_size, seed), workload.new_tokens)
 
+    def close(self) -> None:
+        if not self._log.closed:
+            with suppress(BrokenPipeError), self._log, self._child:
+                self._child.kill()
+
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        with suppress(BrokenPipeError), self._log, self._child:
-            self._child.kill()
+        self.close()

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import re
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -48,7 +50,7 @@ class Bedplate:
         stats = self._engine.stats()
         return stats.drafted_tokens, stats.accepted_tokens
 
-    def weights_bytes(self) -> int:
+    def weights_bytes(self, roles: Sequence[str] = ()) -> int:
         """Return the packed matrices' exact size, which the budget only estimates."""
         # The kernels must come after torch, which the engine has imported by now.
         from bedplate_cpu._native import matrix_bytes
@@ -58,7 +60,9 @@ class Bedplate:
         formats = Formats(plan.config, plan.facts["kernels"])
         specs = BUILTIN_MODELS[plan.config.model.architecture].weight_specs(plan.config)
         return sum(
-            matrix_bytes(formats.choose(s), *s.shape) for s in specs if s.role in MATRIX_ROLES
+            math.prod(spec.shape[:-2]) * matrix_bytes(formats.choose(spec), *spec.shape[-2:])
+            for spec in specs
+            if spec.role in (roles or MATRIX_ROLES)
         )
 
     def cache_bytes(self, tokens: int) -> int:

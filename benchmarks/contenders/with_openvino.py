@@ -64,7 +64,7 @@ class OpenVino(Contender):
             scheduler = openvino_genai.SchedulerConfig()
             scheduler.enable_prefix_caching = False
             scheduler.max_num_batched_tokens = self._step_tokens
-            scheduler.cache_size = 1  # GB. Left to itself, the cache grows while it is timed.
+            scheduler.cache_size = 2  # GB. Left to itself, the cache grows while it is timed.
             kind = {"scheduler_config": scheduler}
         return openvino_genai.LLMPipeline(self._folder, "CPU", **self._properties, **kind)
 

@@ -24,7 +24,7 @@ from benchmarks.peers.store import (
 _PEER = "llama.cpp"
 _BINDING = pinned("llama-cpp-python")
 _UNUSED_PARTS = ("APP", "COMMON", "EXAMPLES", "SERVER", "TESTS", "TOOLS")
-_AVX2_ONLY = [
+AVX2_ONLY = [
     "-DGGML_NATIVE=OFF",
     *(f"-DGGML_{name}=ON" for name in ("SSE42", "AVX", "AVX2", "BMI2", "FMA", "F16C")),
 ]
@@ -40,7 +40,7 @@ def python() -> Path:
 def library(*, avx2_only: bool = False) -> dict[str, str]:
     """Return the variables that lead the binding to the compiled library."""
     folder = STORE / _PEER / ("build-avx2" if avx2_only else "build")
-    processor = _AVX2_ONLY if avx2_only else ["-DGGML_NATIVE=ON"]
+    processor = AVX2_ONLY if avx2_only else ["-DGGML_NATIVE=ON"]
     options = ["-DCMAKE_BUILD_TYPE=Release", *processor, "-DBUILD_SHARED_LIBS=ON"]
     options += (f"-DLLAMA_BUILD_{part}=OFF" for part in _UNUSED_PARTS)
     return {"LLAMA_CPP_LIB_PATH": str(_compile(folder, ["llama"], options))}
@@ -76,7 +76,7 @@ def gguf(model: str, weights: str) -> Path:
 
     def quantise(target: Path) -> None:
         module = "benchmarks.peers.quantise_gguf"
-        run(python(), "-m", module, gguf(model, "f16"), target, weights, variables=library())
+        run(python(), "-m", module, gguf(model, "bf16"), target, weights, variables=library())
 
     write = convert if weights in _UNQUANTISED else quantise
     return cached(converted(_PEER, model, f"{weights}.gguf"), write)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from pathlib import Path
 
+from benchmarks.models import config_of
 from benchmarks.peers.store import cached, checkpoint, converted, environment, pinned, run
 
 _PEER = "openvino"
-# Its default groups of 128 do not divide the rows of SmolLM2's matrices.
-_EXPORT_OPTIONS = {"int4": ("--group-size", "64", "--ratio", "1.0")}
 
 
 def python() -> Path:
@@ -20,11 +20,15 @@ def python() -> Path:
 def exported(model: str, weights: str) -> Path:
     """Return the folder of the model as `fp16`, `int8` or `int4`."""
 
+    # Its default groups of 128 do not divide the rows of the smaller SmolLM2s.
+    group = math.gcd(128, config_of(model)["hidden_size"])
+    options = ("--group-size", str(group), "--ratio", "1.0") if weights == "int4" else ()
+
     def export(target: Path) -> None:
         run(
             *(python().with_name("optimum-cli"), "export", "openvino"),
             *("--model", checkpoint(model), "--task", "text-generation-with-past"),
-            *("--weight-format", weights, *_EXPORT_OPTIONS.get(weights, ()), target),
+            *("--weight-format", weights, *options, target),
         )
 
-    return cached(converted(_PEER, model, weights), export)
+    return cached(converted(_PEER, model, f"{weights}-{group}" if options else weights), export)
