@@ -68,7 +68,7 @@ def test_integer_sums_do_not_overflow_when_a_row_meets_itself(level, inputs, siz
 def test_the_largest_inputs_meet_the_largest_weights_alike_in_any_company(
     level, arithmetic, inputs
 ):
-    """Products of many rows may add the two, so the sum must fit their type."""
+    """Products of many rows may add the two, and then the sum must fit their type."""
     generator = torch.Generator().manual_seed(0)
     spikes = torch.eye(inputs)[torch.randint(inputs, (120,), generator=generator)]
     spikes[:10] = torch.eye(inputs)[torch.arange(10) % 5]

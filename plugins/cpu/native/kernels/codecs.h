@@ -122,7 +122,7 @@ struct Int16Pairs {
       total += squared_length;
     }
 
-    const float gain = inverse_peak * std::min(kLeavesHeadroom ? 16383.f : 32767.f, kLongest / std::sqrt(longest + 1e-6f));
+    const float gain = inverse_peak * std::min(32767.f, kLongest / std::sqrt(longest + 1e-6f));
     auto* values = reinterpret_cast<std::int16_t*>(units);
     for_vectors(size, [&](Size i, Size count) {
       const Floats rounded = read<Floats>(x + i, count) * gain + kRounder;

@@ -17,59 +17,38 @@ namespace bedplate::BEDPLATE_LEVEL::zen5 {
 using Word = std::uint32_t;
 
 constexpr int kWidth = 2;
-// The processor can only just issue these loops, so that of int16 takes several threes in a turn.
-constexpr int kTurnWords = 12;
 constexpr Word kOffsets = 0x80808080;
 
-// A run is the words that share an integer sum: a step of bytes, or a segment of int16.
-template <class Codec>
-constexpr Size kRunWords = IsGrouped<Codec> ? Int8::kWords : kSegment / 2;
-// A row's run ends in the sum to start from and, for bytes, its scale.
-template <class Codec>
-constexpr Size kRowWords = kRunWords<Codec> + (IsGrouped<Codec> ? 2 : kStrip);
+// A row's step ends in the sum to start from, and its scale.
+constexpr Size kWords = Int8::kWords, kRowWords = Int8::kParts;
 
 struct Tile {
-  const Word* inputs;  // [run][row][kRowWords]
+  const Word* inputs;  // [step][row][kRowWords]
   const Word* weights[kWidth];
   Size steps;
-  Words* terms;  // of the outputs, [run][kWidth]
+  Words* terms;  // of the outputs, [step][kWidth]
   float* sums;   // [row][kTileWidth]
   bool continues;
   const std::byte* fetched[kWidth];  // where it prefetches from
-  Size fetch_bytes;                  // for each step of bytes, or each kTurnWords of int16
+  Size fetch_bytes;                  // for each step
 };
 
-template <class Codec>
-ALWAYS_INLINE Words dot(Words weights, Words input, Words sums) {
-  return IsGrouped<Codec> ? dot_quads(weights, input, sums) : dot_pairs(weights, input, sums);
-}
-
 // As assembly, because GCC would take all the additions first, and run out of registers.
-template <class Codec>
 ALWAYS_INLINE Words dot_paired(Words a0, Words a1, Words b0, Words b1, Words sums) {
   Words first, second;
-#define DOT_PAIRED(add, dot)                                    \
-  asm(add " %3, %6, %1; " add " %4, %5, %2; " dot " %2, %1, %0" \
-      : "+v"(sums), "=&v"(first), "=&v"(second)                 \
-      : "v"(a0), "v"(a1), "v"(b0), "v"(b1))
-  if constexpr (IsGrouped<Codec>) DOT_PAIRED("vpaddb", "vpdpbusd");
-  else DOT_PAIRED("vpaddw", "vpdpwssd");
-#undef DOT_PAIRED
+  asm("vpaddb %3, %6, %1; vpaddb %4, %5, %2; vpdpbusd %2, %1, %0"
+      : "+v"(sums), "=&v"(first), "=&v"(second)
+      : "v"(a0), "v"(a1), "v"(b0), "v"(b1));
   return sums;
 }
 
-// What pairing adds to the sums of a row's run.
-template <class Codec>
-Word row_term(const Word* inputs, Size words) {
-  Words sums{};
-  for (Size i = 0, paired = words / 3 * 3; i < paired; i += kLanes) {
-    const __mmask16 begins_pair = 0x49249249u >> i % 3 & ((1u << std::min<Size>(kLanes, paired - i)) - 1);
-    const auto first = Words(_mm512_maskz_loadu_epi32(begins_pair, inputs + i));
-    const auto second = Words(_mm512_maskz_loadu_epi32(begins_pair, inputs + i + 1));
-    sums = dot<Codec>(IsGrouped<Codec> ? second ^ kOffsets : second, first, sums);
-    // Made unsigned, the second byte was 128 too large. And the first meets a weight with no offset to cancel.
-    if constexpr (IsGrouped<Codec>) sums -= 2 * dot<Codec>(splat(kOffsets), first, Words{});
-  }
+// What pairing adds to the sums of a row's step.
+inline Word row_term(const Word* inputs) {
+  constexpr __mmask16 kBeginsPair = 0x1249;
+  const auto first = Words(_mm512_maskz_loadu_epi32(kBeginsPair, inputs));
+  const auto second = Words(_mm512_maskz_loadu_epi32(kBeginsPair, inputs + 1));
+  // Made unsigned, the second byte is 128 too large. And the first meets a weight with no offset to cancel.
+  const Words sums = dot_quads(second ^ kOffsets, first, Words{}) - 2 * dot_quads(splat(kOffsets), first, Words{});
   return std::bit_cast<Word>(reduce(Floats(sums), [](Floats a, Floats b) { return Floats(Words(a) + Words(b)); }));
 }
 
@@ -96,7 +75,7 @@ __attribute__((noinline)) void unpack(const Tile& tile, int strip, Word* panel) 
     UNROLLED for (int word = 0; word < Int8::kWords; ++word, panel += kStrip) {
       Words bytes = Codec::look_up(word, [&](int i) { return lines[i]; });
       if (word % 3 == 0 && word + 3 <= Int8::kWords) bytes ^= kOffsets;
-      if (word % 3 == 1) sums = dot<Codec>(bytes, previous, sums);
+      if (word % 3 == 1) sums = dot_quads(bytes, previous, sums);
       write(panel, previous = bytes);
     }
     *terms = -sums;
@@ -111,20 +90,20 @@ ALWAYS_INLINE void load_word(const Word* const (&strips)[kWidth], int word, Word
   }
 }
 
-template <class Codec, int Height>
+template <int Height>
 ALWAYS_INLINE void add_word(const Word* inputs, const Words (&b)[kWidth], Words (&sums)[Height][kWidth]) {
   UNROLLED for (int r = 0; r < Height; ++r) {
-    const Words a = load_splat(inputs + r * kRowWords<Codec>);
-    UNROLLED for (int v = 0; v < kWidth; ++v) sums[r][v] = dot<Codec>(b[v], a, sums[r][v]);
+    const Words a = load_splat(inputs + r * kRowWords);
+    UNROLLED for (int v = 0; v < kWidth; ++v) sums[r][v] = dot_quads(b[v], a, sums[r][v]);
   }
 }
 
-template <class Codec, int Height>
+template <int Height>
 ALWAYS_INLINE void add_pair(const Word* inputs, const Words (&b0)[kWidth], const Words (&b1)[kWidth],
                             Words (&sums)[Height][kWidth]) {
   UNROLLED for (int r = 0; r < Height; ++r) {
-    const Words a0 = load_splat(inputs + r * kRowWords<Codec>), a1 = load_splat(inputs + r * kRowWords<Codec> + 1);
-    UNROLLED for (int v = 0; v < kWidth; ++v) sums[r][v] = dot_paired<Codec>(a0, a1, b0[v], b1[v], sums[r][v]);
+    const Words a0 = load_splat(inputs + r * kRowWords), a1 = load_splat(inputs + r * kRowWords + 1);
+    UNROLLED for (int v = 0; v < kWidth; ++v) sums[r][v] = dot_paired(a0, a1, b0[v], b1[v], sums[r][v]);
   }
 }
 
@@ -132,7 +111,7 @@ ALWAYS_INLINE void add_pair(const Word* inputs, const Words (&b0)[kWidth], const
 template <IsGrouped Codec, int Height, bool Paired>
 __attribute__((noinline)) void multiply_bytes(const Tile& tile) {
   constexpr bool kHasRoom = Height <= 6;  // for the floats, in registers
-  constexpr int kWords = kRunWords<Codec>, kPairedWords = Paired ? kWords / 3 * 3 : 0;
+  constexpr int kPairedWords = Paired ? kWords / 3 * 3 : 0;
   const Word *inputs = tile.inputs, *strips[] = {tile.weights[0], tile.weights[1]};
   const std::byte* fetched[] = {tile.fetched[0], tile.fetched[1]};
   const Size fetch_bytes = tile.fetch_bytes;
@@ -148,7 +127,7 @@ __attribute__((noinline)) void multiply_bytes(const Tile& tile) {
     fetch(fetched, fetch_bytes);
     Words sums[Height][kWidth], b0[kWidth], b1[kWidth];
     UNROLLED for (int r = 0; r < Height; ++r) UNROLLED for (int v = 0; v < kWidth; ++v) {
-      const Word* const start = inputs + r * kRowWords<Codec> + kWords;
+      const Word* const start = inputs + r * kRowWords + kWords;
       sums[r][v] = Paired ? splat(*start) + terms[v] : splat(*start);
     }
     UNROLLED for (int word = 0; word < kWords; ++word) {
@@ -156,78 +135,26 @@ __attribute__((noinline)) void multiply_bytes(const Tile& tile) {
       load_word<Codec>(strips, word, b0);
       if (word < kPairedWords && word % 3 == 0) {
         load_word<Codec>(strips, word + 1, b1);
-        add_pair<Codec>(inputs + word, b0, b1, sums);
+        add_pair(inputs + word, b0, b1, sums);
       } else {
-        add_word<Codec>(inputs + word, b0, sums);
+        add_word(inputs + word, b0, sums);
       }
     }
     if constexpr (!kHasRoom) advance(out, 0);  // or GCC keeps a second copy of the floats on the stack
     UNROLLED for (int r = 0; r < Height; ++r) {
-      const Floats scale = Floats(load_splat(inputs + r * kRowWords<Codec> + kWords + 1));
+      const Floats scale = Floats(load_splat(inputs + r * kRowWords + kWords + 1));
       UNROLLED for (int v = 0; v < kWidth; ++v) {
         float* const total = out + r * kTileWidth + v * kLanes;
         if constexpr (kHasRoom) totals[r][v] = multiply_add(to_floats(Ints(sums[r][v])), scale, totals[r][v]);
         else store(total, multiply_add(to_floats(Ints(sums[r][v])), scale, load(total)));
       }
     }
-    advance(inputs, Height * kRowWords<Codec>);
+    advance(inputs, Height * kRowWords);
     UNROLLED for (const Word*& strip : strips) advance(strip, Codec::kUnits * kStrip);
   }
   UNROLLED for (int r = 0; r < Height; ++r) UNROLLED for (int v = 0; v < kWidth; ++v) {
     if constexpr (kHasRoom) store(out + r * kTileWidth + v * kLanes, totals[r][v]);
   }
-}
-
-// Takes so many words, and moves past them.
-template <int Count, bool SumsTerms, int Height>
-ALWAYS_INLINE void add_int16(const Word*& inputs, const Word* (&strips)[kWidth], Words (&sums)[Height][kWidth],
-                             Words (&terms)[kWidth], Words& excess) {
-  using Codec = Int16Pairs;
-  UNROLLED for (int word = 0; word < Count; word += 3) {
-    Words b0[kWidth], b1[kWidth];
-    load_word<Codec>(strips, word, b0), load_word<Codec>(strips, word + 1, b1);
-    UNROLLED for (int v = 0; v < (SumsTerms ? kWidth : 0); ++v) {
-      terms[v] = dot<Codec>(b0[v], b1[v], terms[v]);
-      excess |= Words(HalfWords(b0[v]) + 0x4000) | Words(HalfWords(b1[v]) + 0x4000);
-    }
-    add_pair<Codec>(inputs + word, b0, b1, sums);
-    load_word<Codec>(strips, word + 2, b0);
-    add_word<Codec>(inputs + word + 2, b0, sums);
-  }
-  advance(inputs, Count);
-  UNROLLED for (const Word*& strip : strips) advance(strip, Count * kStrip);
-}
-
-// The first tile to meet some weights sums their terms for the rest. It returns false, having written nothing,
-// if they leave no room for the additions. Those of a saved checkpoint may not.
-template <int Height, bool IsFirst>
-__attribute__((noinline)) bool multiply_int16(const Tile& tile) {
-  using Codec = Int16Pairs;
-  const Word *inputs = tile.inputs, *strips[] = {tile.weights[0], tile.weights[1]};
-  const std::byte* fetched[] = {tile.fetched[0], tile.fetched[1]};
-  const Size fetch_bytes = tile.fetch_bytes;
-  Words sums[Height][kWidth], terms[kWidth] = {}, weights[kWidth], excess{};
-  UNROLLED for (int r = 0; r < Height; ++r) UNROLLED for (int v = 0; v < kWidth; ++v) {
-    sums[r][v] = splat(inputs[r * kRowWords<Codec> + kRunWords<Codec>]);
-  }
-  Size left = tile.steps;
-  for (; left >= kTurnWords; left -= kTurnWords) {
-    fetch(fetched, fetch_bytes);
-    add_int16<kTurnWords, IsFirst>(inputs, strips, sums, terms, excess);
-  }
-  for (; left >= 3; left -= 3) add_int16<3, IsFirst>(inputs, strips, sums, terms, excess);
-  UNROLLED for (int word = 0; word < 2; ++word) {
-    if (word < left) load_word<Codec>(strips, word, weights), add_word<Codec>(inputs + word, weights, sums);
-  }
-  if (_mm512_movepi16_mask(NativeInts(excess))) return false;
-  UNROLLED for (int v = 0; v < kWidth; ++v) {
-    if constexpr (IsFirst) tile.terms[v] = terms[v];
-    UNROLLED for (int r = 0; r < Height; ++r) {
-      float* const total = tile.sums + r * kTileWidth + v * kLanes;
-      store(total, to_floats(Ints(sums[r][v] - tile.terms[v])) + (tile.continues ? load(total) : Floats{}));
-    }
-  }
-  return true;
 }
 
 }  // namespace bedplate::BEDPLATE_LEVEL::zen5
