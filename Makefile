@@ -39,6 +39,9 @@ test-kernels: .venv/tools.stamp
 		$(PYTEST) --quiet --cpu-kernels=$$kernels --cpu-arithmetic=$$arithmetic \
 			-m "not slow" -k "not portable and not avx" $(NUMERICS); \
 	done; done
+	set -e; for zen5 in 0 1; do \
+		BEDPLATE_TEST_ZEN5=$$zen5 $(PYTEST) --quiet -k avx512 $(addprefix tests/cpu/test_,linear.py quantised.py) || [ $$? = 5 ]; \
+	done
 
 test-emulated: .venv/tools.stamp
 	set -e; for target in amx aarch64; do PYTHONPATH=tests $(BIN)/python -m emulated.run $$target -q; done

@@ -39,7 +39,7 @@ TESTS = [f"tests/cpu/test_{name}.py" for name in _NAMES]
 _SUITE, _PYTHON_VERSION = "trixie", "3.13"
 _DEBIAN_PACKAGES = "python3-torch,python3-numpy,python3-yaml,libpython3-dev"
 _FROM_DEBIAN = {"torch", "numpy", "pyyaml", "jinja2"}
-_NEVER_IMPORTED = {"ahocorasick-rs", "hf-xet", "protobuf"}
+_NEVER_IMPORTED = {"ahocorasick-rs", "hf-xet", "kernels", "protobuf"}
 _OURS = {"core": "core", "cpu": "plugins/cpu", "formats": "plugins/formats"}
 
 
@@ -104,7 +104,8 @@ def make_system(target, path):
 
 
 def make_site(target, path):
-    platforms = (f"--platform={tag}_{target}" for tag in ("manylinux2014", "manylinux_2_28"))
+    tags = "manylinux2014", *(f"manylinux_2_{glibc}" for glibc in range(28, 42))
+    platforms = (f"--platform={tag}_{target}" for tag in tags)
     needed = pinned_requirements("pytest", "transformers", *(f"bedplate-{name}" for name in _OURS))
     options = "--only-binary=:all:", "--no-compile", f"--python-version={_PYTHON_VERSION}"
     pip_install(path, *options, *platforms, *needed)
