@@ -44,7 +44,7 @@ test-kernels: .venv/tools.stamp
 	done
 
 test-emulated: .venv/tools.stamp
-	set -e; for target in amx aarch64; do PYTHONPATH=tests $(BIN)/python -m emulated.run $$target -q; done
+	set -e; for target in amx aarch64 riscv64; do PYTHONPATH=tests $(BIN)/python -m emulated.run $$target -q; done
 
 lint: .venv/tools.stamp
 	$(BIN)/ruff check

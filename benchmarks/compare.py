@@ -23,7 +23,7 @@ from benchmarks.engines import (
 )
 from benchmarks.machine import Machine
 from benchmarks.models import LARGE, QUANTIZATIONS
-from benchmarks.options import common_parser
+from benchmarks.options import add_workloads, common_parser
 from benchmarks.plot import render_plot
 from benchmarks.quality import Judge
 from benchmarks.race import Race
@@ -32,7 +32,7 @@ from benchmarks.results import Results
 from benchmarks.roofline import Demands
 from benchmarks.table import render_table
 from benchmarks.tuning import tune
-from benchmarks.workloads import BY_NAME, LONG, SHORT
+from benchmarks.workloads import LONG, SHORT
 
 
 class Event(NamedTuple):
@@ -64,7 +64,7 @@ def _events(options: argparse.Namespace) -> list[Event]:
         Event(_resolve(model), width, chosen)
         for model, width, workloads in events
         if width in options.widths
-        and (chosen := [each for each in workloads if each.name in options.workloads])
+        and (chosen := [each for each in workloads if each in options.workloads])
     ]
 
 
@@ -178,7 +178,7 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = common_parser(__doc__)
     parser.set_defaults(widths=list(QUANTIZATIONS))
     add = parser.add_argument
-    add("--workloads", nargs="+", choices=BY_NAME, default=list(BY_NAME))
+    add_workloads(parser, (*SHORT, *LONG))
     add("--avx2-only", action="store_true", help="hide AVX-512 and VNNI from every engine")
     add("--ik-llama", type=_ik_source, metavar="FOLDER", help="a checkout of ik_llama.cpp")
     add(

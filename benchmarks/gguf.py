@@ -9,13 +9,13 @@ from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
 
-from bedplate.cli.workloads import DECODE, PREFILL, WORKLOADS, format_figure, format_spread
+from bedplate.cli.workloads import DECODE, PREFILL, format_figure, format_spread
 from bedplate_cpu.host import processor_name
 from benchmarks.contenders.process import ContenderError, Launch, Process
 from benchmarks.engines import OURS, Entrant, launch_gguf, launch_transformers, llama_cpp_entrant
 from benchmarks.machine import Machine
 from benchmarks.models import LARGE, SMALL, vocab_size
-from benchmarks.options import common_parser
+from benchmarks.options import add_workloads, common_parser
 from benchmarks.peers import llama_cpp
 from benchmarks.quality import Judge
 from benchmarks.race import Race
@@ -37,7 +37,7 @@ class Bench:
     def speed(self) -> Iterator[Sequence[object]]:
         yield "Type", "Workload", OURS, "llama.cpp", "Ratio", "The file's bytes / bandwidth"
         machine = Machine(self._options.threads, self._scratch)
-        workloads = [each for each in WORKLOADS if each.name in self._options.workloads]
+        workloads = self._options.workloads
         # Its settings concern attention and batching, which a small model ranks as well.
         peer = llama_cpp_entrant(["Q8_0"], self._options.threads)
         tuned = tune(peer, SMALL, workloads)
@@ -101,11 +101,10 @@ MEASURES = ("speed", "memory", "start", "accuracy")
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = common_parser(__doc__, has_widths=False)
     parser.set_defaults(models=[LARGE])
-    names = [each.name for each in WORKLOADS]
     add = parser.add_argument
     add("--types", nargs="+", default=["Q4_K_M", "Q8_0", "IQ4_XS"], help="as llama-quantize has")
     add("--measures", nargs="+", choices=MEASURES, default=MEASURES)
-    add("--workloads", nargs="+", choices=names, default=names)
+    add_workloads(parser)
     options = parser.parse_args(arguments)
     print(f"{processor_name()}, {options.threads} threads. Median (range).")
     for model in options.models:

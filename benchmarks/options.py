@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import argparse
+from collections.abc import Sequence
+from typing import Any
 
+from bedplate.cli.workloads import WORKLOADS, Workload
 from bedplate.plugin import Placement
 from bedplate_cpu.host import find_cores
 from benchmarks.models import QUANTIZATIONS
@@ -25,3 +28,16 @@ def common_parser(description: str | None, *, has_widths: bool = True) -> argpar
     add("--threads", type=count, default=find_cores(Placement()).threads)
     add("--kernels", metavar="LEVEL", help="Bedplate's cpu.kernels; the peers use their best")
     return parser
+
+
+def add_workloads(
+    parser: argparse.ArgumentParser, workloads: Sequence[Workload] = WORKLOADS
+) -> None:
+    """Add `--workloads`, whose value is the `Workload`s that it names."""
+
+    class Choose(argparse.Action):
+        def __call__(self, _: Any, options: Any, names: Any, __: Any = None) -> None:
+            options.workloads = [each for each in workloads if each.name in names]
+
+    names = [each.name for each in workloads]
+    parser.add_argument("--workloads", nargs="+", choices=names, default=workloads, action=Choose)

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from itertools import product
 from pathlib import Path
 
-from bedplate.cli.workloads import WORKLOADS, Workload, format_spread
+from bedplate.cli.workloads import Workload, format_spread
 from benchmarks.contenders.process import ContenderError, Launch
 from benchmarks.engines import OURS, Entrant, Settings, launch_bedplate
 from benchmarks.limits.check import ratios
 from benchmarks.models import MEDIUM, QUANTIZATIONS, SMALL, short_name
-from benchmarks.options import common_parser
+from benchmarks.options import add_workloads, common_parser
 from benchmarks.race import Race
 from benchmarks.table import markdown_row, markdown_table
 
@@ -38,10 +38,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser = common_parser(__doc__)
     parser.set_defaults(models=[SMALL, MEDIUM], widths=list(QUANTIZATIONS))
     parser.add_argument("baseline", type=Path, help="the Python that has the other build")
-    names = [workload.name for workload in WORKLOADS]
-    parser.add_argument("--workloads", nargs="+", choices=names, default=names)
+    add_workloads(parser)
     options = parser.parse_args(arguments)
-    workloads = [workload for workload in WORKLOADS if workload.name in options.workloads]
+    workloads = options.workloads
     print("This build's rate over the baseline's, as the median of the rounds and their range.\n")
     print(markdown_table(["Model", "Bits", *(each.name for each in workloads)], []), flush=True)
     for model, width in product(options.models, options.widths):

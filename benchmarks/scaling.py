@@ -7,13 +7,13 @@ from contextlib import ExitStack
 from statistics import median
 from typing import Any
 
-from bedplate.cli.workloads import WORKLOADS, Workload, format_spread
+from bedplate.cli.workloads import Workload, format_spread
 from bedplate_cpu.host import processor_name
 from benchmarks.contenders.process import ContenderError, Process
 from benchmarks.engines import launch_bedplate
 from benchmarks.limits.check import ratios
 from benchmarks.models import SMALL, config_of, vocab_size
-from benchmarks.options import common_parser
+from benchmarks.options import add_workloads, common_parser
 from benchmarks.table import markdown_table
 
 _ALONE = "One process"
@@ -61,10 +61,9 @@ def _race(
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = common_parser(__doc__)
     parser.set_defaults(models=[SMALL], widths=[16])
-    names = [workload.name for workload in WORKLOADS]
-    parser.add_argument("--workloads", nargs="+", choices=names, default=names)
+    add_workloads(parser)
     options = parser.parse_args(arguments)
-    workloads = [workload for workload in WORKLOADS if workload.name in options.workloads]
+    workloads = options.workloads
     for model in options.models:
         for width in options.widths:
             print(f"{model} at {width} bits, on {processor_name()}. Tokens/s (to one process).\n")

@@ -1,26 +1,23 @@
-"""Bedplate alone, against the machine's limits and against itself. Rows appear as they are done."""
+"""Bedplate alone, against its goals and against itself. Rows appear as they are done."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import product
-from pathlib import Path
 from statistics import median
-from tempfile import TemporaryDirectory
 
 from bedplate.cli.workloads import format_spread
 from bedplate_cpu.host import processor_name
 from benchmarks.contenders.process import ContenderError
-from benchmarks.limits import bandwidth, draft, memory, scale, speculation, stall, start
+from benchmarks.limits import draft, memory, scale, speculation, stall, start
 from benchmarks.limits.check import Finding, Rig
-from benchmarks.machine import Machine
 from benchmarks.models import short_name
 from benchmarks.options import common_parser
 from benchmarks.table import markdown_row, markdown_table
 
 CHECKS = {
     module.__name__.rpartition(".")[2]: module.CHECK
-    for module in (bandwidth, memory, start, scale, stall, speculation, draft)
+    for module in (memory, start, scale, stall, speculation, draft)
 }
 
 
@@ -39,14 +36,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
     print(f"{processor_name()}, {options.threads} threads. Median (range).\n")
     header = ["Measure", "Model", "Bits", "Ratio", "Goal", "Met", "From"]
     print(markdown_table(header, []), flush=True)
-    with TemporaryDirectory() as scratch:
-        machine = Machine(options.threads, Path(scratch))
-        rig = Rig(options.threads, options.kernels, options.rounds, machine)
-        for name in options.checks:
-            measure, models, widths = CHECKS[name]
-            for model, width in product(options.models or models, options.widths or widths):
-                for finding in measure(rig, model, width):
-                    print(row(model, width, finding), flush=True)
+    rig = Rig(options.threads, options.kernels, options.rounds)
+    for name in options.checks:
+        measure, models, widths = CHECKS[name]
+        for model, width in product(options.models or models, options.widths or widths):
+            for finding in measure(rig, model, width):
+                print(row(model, width, finding), flush=True)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from benchmarks.contenders.process import Process
 from benchmarks.engines import launch_bedplate
-from benchmarks.machine import Machine
 
 
 @dataclass(frozen=True)
@@ -16,7 +15,6 @@ class Rig:
     threads: int
     kernels: str | None
     rounds: int
-    machine: Machine
 
     def start(self, model: str, width: int, **settings: Any) -> Process:
         return Process(launch_bedplate(model, width, self.threads, self.kernels, **settings))

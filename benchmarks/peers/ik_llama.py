@@ -9,9 +9,8 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from bedplate_cpu.host import processor_name
 from benchmarks.peers import llama_cpp
-from benchmarks.peers.store import STORE, built, cached, converted, run
+from benchmarks.peers.store import STORE, built, cached, cmake_build, converted, run
 
 _PEER = "ik_llama.cpp"
 _BINDING = Path(__file__).with_name("ik_binding.cpp")
@@ -53,12 +52,7 @@ class IkLlama:
         folder = STORE / _PEER / ("build-avx2" if self.avx2_only else "build")
         options = [*_OPTIONS, *(f"-DLLAMA_BUILD_{part}=OFF" for part in _UNUSED_PARTS)]
         options += llama_cpp.AVX2_ONLY if self.avx2_only else ["-DGGML_NATIVE=ON"]
-
-        def build() -> None:
-            run("cmake", "-S", self.source, "-B", folder, *options)
-            run("cmake", "--build", folder, "--target", "llama", "--parallel", str(os.cpu_count()))
-
-        return built(folder, " ".join([_digest(self.source), processor_name(), *options]), build)
+        return cmake_build(self.source, _digest(self.source), folder, ["llama"], options)
 
     def gguf(self, model: str, weights: str) -> Path:
         """Return the model in one of llama.cpp's types, or in `Q8_K_R8`."""

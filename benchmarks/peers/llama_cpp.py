@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import os
 import sys
 import tarfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from bedplate_cpu.host import processor_name
 from benchmarks.peers import transformers
 from benchmarks.peers.store import (
     STORE,
-    built,
     cached,
     checkpoint,
+    cmake_build,
     converted,
     environment,
     pinned,
@@ -59,11 +57,9 @@ def _programs(folder: str, *names: str) -> Path:
 
 
 def _compile(folder: Path, targets: Sequence[str], options: Sequence[str]) -> Path:
-    def build() -> None:
-        run("cmake", "-S", source() / "vendor" / "llama.cpp", "-B", folder, *options)
-        run("cmake", "--build", folder, "--target", *targets, "--parallel", str(os.cpu_count()))
-
-    return built(folder, " ".join([_BINDING, processor_name(), *options]), build) / "bin"
+    return (
+        cmake_build(source() / "vendor" / "llama.cpp", _BINDING, folder, targets, options) / "bin"
+    )
 
 
 def gguf(model: str, weights: str) -> Path:

@@ -7,12 +7,14 @@ import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from huggingface_hub import hf_hub_download, model_info
+
+from bedplate_cpu.host import processor_name
 
 ROOT = Path(__file__).parents[2]
 STORE = ROOT / ".peers"
@@ -56,6 +58,18 @@ def built(folder: Path, recipe: str, build: Callable[[], None]) -> Path:
         build()
         stamp.write_text(recipe)
     return folder
+
+
+def cmake_build(
+    source: Path, version: str, folder: Path, targets: Sequence[str], options: Sequence[str]
+) -> Path:
+    """Return the folder of a build for this processor."""
+
+    def build() -> None:
+        run("cmake", "-S", source, "-B", folder, *options)
+        run("cmake", "--build", folder, "--target", *targets, "--parallel", str(os.cpu_count()))
+
+    return built(folder, " ".join([version, processor_name(), *options]), build)
 
 
 def pinned(package: str, constraints: Path = CONSTRAINTS) -> str:

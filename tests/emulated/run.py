@@ -61,6 +61,7 @@ FOREIGN = {
         "max,pauth=off,sve=off",
         {"cortex-a72": "neon", "neoverse-n1": "neon_dotprod", "max,pauth=off": "neon_bf16"},
     ),
+    "riscv64": Foreign("riscv64", "riscv64-linux-gnu", "rv64", {"rv64": "portable"}),
 }
 
 

@@ -219,8 +219,10 @@ class HeadAttention {
     }
   }
 
-  // Only one tile prefetches. To ask again for what is in the cache slows the products by a third.
-  static bool is_first(Range rows) { return rows.begin == 0; }
+  // Only the first tile to see a chunk prefetches. To ask again for what is in the cache slows the products by a third.
+  bool is_first(Range rows, Range keys) const {
+    return rows.begin == 0 || visible_[rows.begin - 1].end <= keys.begin / kChunk * kChunk;
+  }
 
   static Range within(Range positions, Size chunk) {
     return {std::max(positions.begin, chunk), std::min(positions.end, chunk + kChunk)};
@@ -319,7 +321,7 @@ class HeadAttention {
         .step_stride = kStrip,
         .steps = divide_up(cache_.head_size, Codec::kDepth),
         .prefetch_bytes = cache_.block_size * cache_.key_size() * Size{sizeof(T)},  // their values
-        .prefetch_stride_bytes = is_first(rows) ? kStrip * Size{sizeof(Unit)} : 0,
+        .prefetch_stride_bytes = is_first(rows, keys) ? kStrip * Size{sizeof(Unit)} : 0,
         .sums = scores_,
         .sums_stride = kChunk,
         .continues = false,
@@ -376,7 +378,7 @@ class HeadAttention {
           .step_stride = width_,
           .steps = count / Codec::kDepth,
           .prefetch_bytes = (later_keys - values) * Size{sizeof(T)},
-          .prefetch_stride_bytes = is_first(rows) ? width_ * Size{sizeof(Unit)} : 0,
+          .prefetch_stride_bytes = is_first(rows, keys) ? width_ * Size{sizeof(Unit)} : 0,
           .sums = mixed,
           .sums_stride = width_,
           .continues = start > keys.begin,

@@ -7,13 +7,6 @@
 
 namespace bedplate::BEDPLATE_LEVEL {
 
-// Where zen5_tiles.h may add a weight to an input, both are kept small enough for that. `amx` has the same bits.
-#ifdef __AVX512VNNI__
-constexpr bool kLeavesHeadroom = true;
-#else
-constexpr bool kLeavesHeadroom = false;
-#endif
-
 // Each lane holds two int16; adds both products to the lane's int32.
 ALWAYS_INLINE Words dot_pairs(Words a, Words b, Words sums) {
 #if defined(__AVX512VNNI__)

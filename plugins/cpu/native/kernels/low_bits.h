@@ -8,6 +8,13 @@
 
 namespace bedplate::BEDPLATE_LEVEL {
 
+// Where zen5_tiles.h may add a weight to an input, both are kept small enough for that. `amx` has the same bits.
+#ifdef __AVX512VNNI__
+constexpr bool kLeavesHeadroom = true;
+#else
+constexpr bool kLeavesHeadroom = false;
+#endif
+
 // A step's first eight units hold the low four bits of each code: four inputs in their bytes' low
 // halves, and the next four in the high ones. Each further bit has two units, in which inputs 4w to
 // 4w + 3 are bit w % 8 of unit w / 8.

@@ -19,7 +19,7 @@ struct Product {
   const typename Codec::Unit* const* strips;  // the first step of each
   Size step_stride, steps;
   // Each line of a step prefetches at this distance from every strip's start, which then grows by
-  // the stride. With a stride of 0, a full tile of 16 or 32 bits spares itself that.
+  // the stride. A full tile of 16 or 32 bits does so only on reaching a new line: with a stride of 0, never.
   Size prefetch_bytes, prefetch_stride_bytes;
   float* sums;  // [rows][strips * kStrip]
   Size sums_stride;
@@ -79,7 +79,7 @@ __attribute__((noinline)) void multiply_tile(const Product<Codec>& product, Size
   Size ahead = product.prefetch_bytes;
   for (Size offset = 0; offset != end; offset += step_stride) {
     UNROLLED for (int unit = 0; unit < Codec::kUnits; ++unit, ahead += prefetch_stride) {
-      if (Height < kTileRows || prefetch_stride) prefetch_strips<Height>(columns, ahead);
+      if (Height < kTileRows || (ahead & (kCacheLine - 1)) < prefetch_stride) prefetch_strips<Height>(columns, ahead);
     }
     UNROLLED for (int part = 0; part < Codec::kParts; ++part, ++inputs) {
       decltype(Codec::load(nullptr, 0)) weights[Width];
@@ -213,7 +213,7 @@ template <class Codec, int Height = IsLowBits<Codec> ? Unpacked::kFewestRows - 1
 ALWAYS_INLINE void multiply(const Product<Codec>& product, Size rows, Size strips) {
   if (rows == Height) {
     // Half as wide a tile has room for its floats too, which Zen 5 is slow to store.
-    if constexpr (std::derived_from<Codec, Int8> && kLanes == 16 && Height >= kTileRows - 1) {
+    if constexpr (std::is_same_v<Codec, Int8> && kLanes == 16 && Height >= kTileRows - 1) {
       if (is_zen5_or_later()) return multiply_vectors<Codec, Height, 2>(product, 0, strips);
     }
     multiply_vectors<Codec, Height>(product, 0, strips * kVectorsPerStrip);

@@ -16,7 +16,13 @@
 #include "../layout.h"
 
 #define ALWAYS_INLINE inline __attribute__((always_inline))
+
+// Without a vector unit each lane is code of its own. Unrolled, that would fit no registers, and barely compile.
+#if defined(__SSE2__) || defined(__ARM_NEON) || defined(__ALTIVEC__) || defined(__VX__)
 #define UNROLLED _Pragma("GCC unroll 16")
+#else
+#define UNROLLED _Pragma("GCC unroll 1")
+#endif
 
 namespace bedplate::BEDPLATE_LEVEL {
 

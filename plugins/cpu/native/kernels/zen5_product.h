@@ -56,7 +56,7 @@ class Zen5Product<Codec> {
 
   // `before` is called with each tile's rows, ahead of its first product.
   void multiply(Size rows, const std::byte* const* strips, Size count, float* sums, auto before) {
-    const Size together = rows <= kMostStreamingRows ? kWidth : kMostStrips;
+    const Size together = is_paired(rows) ? kMostStrips : kWidth;
     for (Size first = 0; first < count; first += together) {
       for (Size start = 0; start < steps_; start += kChunkSteps) {
         multiply_chunk(rows, strips + first, std::min(together, count - first), start, sums + first * kStrip, [&](Range tile) {
