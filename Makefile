@@ -60,7 +60,7 @@ sanitize: .venv/tools.stamp
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 KERNELS_BUILD=build/sanitized/bedplate_cpu \
 		$(BIN)/pytest -p support.other_build -p support.sanitized --capture sys \
-		$(addprefix tests/cpu/test_,$(addsuffix .py,attention boundary coded exchange layers linear quantised replay rowwise))
+		$(addprefix tests/cpu/test_,$(addsuffix .py,adapters attention boundary coded exchange layers linear quantised replay rowwise))
 
 dist: .venv/pip.stamp
 	rm -rf dist

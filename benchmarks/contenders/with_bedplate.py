@@ -21,6 +21,7 @@ class Bedplate:
     def __init__(
         self, model: str, threads: int | None, kernels: str | None, **settings: Any
     ) -> None:
+        self._adapters: Sequence[str] = ()
         options = {"cpu.threads": threads, "cpu.kernels": kernels or "auto"}
         options |= settings.pop("options", {})
         self._engine = bedplate.Engine(
@@ -31,7 +32,11 @@ class Bedplate:
         return f"{bedplate.__version__}, kernels {self._engine.plan.facts['kernels']}"
 
     def time(self, prompts: list[list[int]], new_tokens: int) -> Timing:
-        return time_requests(self._engine, prompts, new_tokens)
+        return time_requests(self._engine, prompts, new_tokens, self._adapters)
+
+    def use_adapters(self, names: Sequence[str]) -> None:
+        """Have the timed requests take these adapters in turn."""
+        self._adapters = names
 
     def embed(self, texts: list[str]) -> tuple[float, list[list[float]]]:
         """Return the seconds that it took, and the vectors."""

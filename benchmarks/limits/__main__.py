@@ -9,7 +9,7 @@ from statistics import median
 from bedplate.cli.workloads import format_spread
 from bedplate_cpu.host import processor_name
 from benchmarks.contenders.process import ContenderError
-from benchmarks.limits import draft, memory, scale, speculation, stall, start
+from benchmarks.limits import adapters, draft, memory, scale, speculation, stall, start
 from benchmarks.limits.check import Finding, Rig
 from benchmarks.models import short_name
 from benchmarks.options import common_parser
@@ -17,7 +17,7 @@ from benchmarks.table import markdown_row, markdown_table
 
 CHECKS = {
     module.__name__.rpartition(".")[2]: module.CHECK
-    for module in (memory, start, scale, stall, speculation, draft)
+    for module in (memory, start, scale, stall, speculation, draft, adapters)
 }
 
 

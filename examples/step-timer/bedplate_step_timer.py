@@ -33,7 +33,9 @@ class TimerOptions(Options):
     )
 
 
-manifest = Manifest(contract=1, options=TimerOptions, features=VERSION_1_FEATURES | {"sampling"})
+manifest = Manifest(
+    contract=1, options=TimerOptions, features=VERSION_1_FEATURES | {"sampling", "adapters"}
+)
 _log = Logger("step-timer")
 
 

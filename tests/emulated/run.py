@@ -24,6 +24,7 @@ from benchmarks.peers.store import cached
 ROOT = Path(__file__).parents[2]
 BUILD = ROOT / "build" / "emulated"
 _NAMES = (
+    "adapters",
     "attention",
     "boundary",
     "coded",

@@ -6,10 +6,10 @@ import re
 import time
 from pathlib import Path
 
-from bedplate.plugin import Manifest, Runner, hookimpl
+from bedplate.plugin import VERSION_1_FEATURES, Manifest, Runner, hookimpl
 from support.scripted import Script
 
-manifest = Manifest(contract=1)
+manifest = Manifest(contract=1, features=VERSION_1_FEATURES | {"adapters"})
 
 
 def _file(name):

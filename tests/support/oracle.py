@@ -17,7 +17,7 @@ def oracle_logits(model_name_or_folder, token_ids):
     """Return transformers' float32 logits, `[tokens, vocab]`."""
     with no_progress_bars(), torch.random.fork_rng(devices=[]):
         model = transformers.AutoModelForCausalLM.from_pretrained(
-            model_name_or_folder, dtype=torch.float32
+            model_name_or_folder, dtype=torch.float32, use_kernels=False
         )
     with torch.no_grad():
         return model(torch.tensor([list(token_ids)]), use_cache=False).logits[0]

@@ -74,6 +74,17 @@ struct StackedLinear {
   Stack stack;
 };
 
+// out = x @ matrix.T + addend, where each row has the matrix of its own slot, and the addend is optional.
+struct SlottedLinear {
+  Rows out, x, addend;
+  const std::int64_t* slots;
+  std::span<const SlotMatrix> matrices;
+  Element element;
+  // In place of `x`: each row's one input that is 1, counted from `first_id`.
+  const std::int64_t* ids;
+  Size first_id;
+};
+
 // The fields are those of `ExpertsSpec`.
 struct Routing {
   Size top_k;
@@ -180,7 +191,8 @@ struct Gather {
 };
 
 using Call = std::variant<Pack, PackCodes, Embed, Linear, StackedLinear, Route, Experts, Normalize,
-                          Rotary, StoreKv, Attend, Convolve, Recur, Activate, Add, SelectRows, Gather>;
+                          Rotary, StoreKv, Attend, Convolve, Recur, Activate, Add, SelectRows, Gather,
+                          SlottedLinear>;
 
 // All the kernels, compiled for one instruction set.
 struct Kernels {

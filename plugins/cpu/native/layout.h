@@ -139,6 +139,18 @@ struct Stack {
   Parts kinds;  // one part for each need of scratch memory
 };
 
+// Neighbouring strips of an adapter's matrix, which are zero but for the same few inputs.
+struct Band {
+  Size first_strip, strips, first_input, inputs;
+  const std::byte* data;  // [strips][inputs][kStrip]
+};
+
+// One of the two matrices of an adapter, as bands that cover its outputs.
+struct SlotMatrix {
+  std::span<const Band> bands;
+  float scale = 1;
+};
+
 enum class KvKind {
   // For each block and head: keys as [block_size / kStrip][head_size][kStrip], then values as
   // [block_size][padded_size]. Both products of attention can then use the matrices' kernel.

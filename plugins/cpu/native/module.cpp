@@ -99,6 +99,10 @@ NB_MODULE(_native, module) {
         return nb::ndarray<nb::numpy, std::uint8_t, nb::ndim<1>>(stored.storage.data(), {stored.storage.size()});
       });
   nb::class_<StoredStack>(module, "Stack").def(nb::init<std::vector<StoredParts>>());
+  nb::class_<StoredSlots>(module, "Slots")
+      .def(nb::init<Element, Size, Size, Size>(), "element"_a, "slots"_a, "outputs"_a, "inputs"_a)
+      .def_ro("element", &StoredSlots::element)
+      .def("write", &StoredSlots::write, "slot"_a, "bands"_a, "values"_a, "scale"_a);
   nb::class_<StoredExchange>(module, "Exchange")
       .def(nb::init<Bytes, Size, Size, double>(), "storage"_a.noconvert(), "rank"_a, "ranks"_a, "timeout_s"_a)
       .def_prop_ro("is_broken", [](const StoredExchange& stored) { return stored.exchange.is_broken(); });
@@ -125,6 +129,8 @@ NB_MODULE(_native, module) {
            "norm"_a = nb::none(), "activation"_a = Activation::none, "gated"_a = false,
            "residual"_a = nb::none())
       .def("stacked_linear", &Program::stacked_linear, "out"_a, "x"_a, "stack"_a)
+      .def("slotted_linear", &Program::slotted_linear, "out"_a, nb::kw_only(), "x"_a = nb::none(),
+           "addend"_a = nb::none(), "slots"_a, "ids"_a = nb::none(), "matrices"_a, "first_id"_a = 0)
       .def("route", &Program::route, "out"_a, "x"_a, "bias"_a.none(), "rule"_a)
       .def("experts", &Program::experts, "out"_a, "x"_a, "routing"_a, "gate_up"_a, "down"_a,
            "activation"_a = Activation::none, "clamping"_a = nb::none())

@@ -150,6 +150,26 @@ void Program::stacked_linear(Operand out, Operand x, SharedStack stored) {
   });
 }
 
+void Program::slotted_linear(Operand out, std::optional<Operand> x, std::optional<Operand> addend, Size slots,
+                             std::optional<Size> ids, std::shared_ptr<const StoredSlots> stored, Size first_id) {
+  constexpr Size kMostIds = Size{1} << 40;
+  require(x.has_value() != ids.has_value(), "a slotted product takes either inputs or ids");
+  require(first_id >= 0 && first_id < kMostIds, "an id is out of range");
+  ops_.push_back([=](const Frame& frame) {
+    const Size count = frame.rows(out).count;
+    return SlottedLinear{
+        .out = frame.rows(out, count, stored->outputs),
+        .x = x ? frame.rows(*x, count, stored->inputs) : Rows{},
+        .addend = addend ? frame.rows(*addend, count, stored->outputs) : Rows{},
+        .slots = frame.indices(slots, count, stored->matrices.size()),
+        .matrices = stored->matrices,
+        .element = stored->element,
+        .ids = ids ? frame.indices(*ids, count, kMostIds) : nullptr,
+        .first_id = first_id,
+    };
+  });
+}
+
 void Program::route(Operand out, Operand x, std::optional<Vector> bias, Routing rule) {
   ops_.push_back([=](const Frame& frame) {
     const Rows logits = frame.rows(x);

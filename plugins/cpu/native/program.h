@@ -6,6 +6,7 @@
 #include <tuple>
 
 #include "executor.h"
+#include "slots.h"
 #include "storage.h"
 
 namespace bedplate {
@@ -37,6 +38,9 @@ class Program {
               std::optional<NormWeights> norm, Activation activation, bool gated,
               std::optional<Operand> residual);
   void stacked_linear(Operand out, Operand x, SharedStack stack);
+  // `slots` numbers an index list. With `ids` in place of `x`, it looks columns up, and any other id gets zeros.
+  void slotted_linear(Operand out, std::optional<Operand> x, std::optional<Operand> addend, Size slots,
+                      std::optional<Size> ids, std::shared_ptr<const StoredSlots> matrices, Size first_id);
   void route(Operand out, Operand x, std::optional<Vector> bias, Routing rule);
   void experts(Operand out, Operand x, Operand routing, SharedStack gate_up, SharedStack down,
                Activation activation, std::optional<Clamping> clamping);

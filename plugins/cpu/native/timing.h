@@ -31,7 +31,7 @@ inline std::string name_of(const Call& call) {
   static constexpr const char* kNames[] = {
       "pack",   "pack_codes", "embed",     "linear",   "stacked_linear", "route",    "experts", "normalize",
       "rotary", "store_kv",   "attention", "convolve", "recur",          "activate", "add",     "select_rows",
-      "gather"};
+      "gather", "adapter"};
   static_assert(std::size(kNames) == std::variant_size_v<Call>);
   return kNames[call.index()];
 }

@@ -137,8 +137,8 @@ def _is_shard_name(name: str) -> bool:
 def _explain_missing_weights(label: str, names: Collection[str]) -> BedplateError:
     if "adapter_config.json" in names:
         return UnsupportedError(
-            f"{label} is a LoRA or other PEFT adapter, which Bedplate does not implement. "
-            "Merge it into its base model (merge_and_unload in peft) and load the result."
+            f"{label} is a LoRA or other PEFT adapter, not a whole model. Load its base model, "
+            "and give this in `adapters`, or with --adapter."
         )
     if strays := sorted(name for name in names if name.endswith(".safetensors")):
         return ModelError(

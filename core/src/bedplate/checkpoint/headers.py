@@ -10,10 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError, safe_open
 
+from bedplate.modeling.stored import as_floats
 from bedplate.plugin import DType, ModelError
 from bedplate.plugin.experimental import StoredTensor
 
 if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
     from torch import Tensor
 
 FLOAT_DTYPES: dict[str, DType] = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
@@ -52,6 +55,11 @@ def have_equal_bytes(first: StoredTensor, second: StoredTensor) -> bool:
     if (first.shape, first.dtype) != (second.shape, second.dtype) or first.is_decoded:
         return False
     return all(a == b for a, b in zip(_chunks(first), _chunks(second), strict=True))
+
+
+def read_floats(tensor: StoredTensor) -> NDArray[np.float32]:
+    """Return the values of a tensor in a safetensors file, without importing torch."""
+    return as_floats(b"".join(_chunks(tensor)), tensor.dtype).reshape(tensor.shape)
 
 
 def _chunks(tensor: StoredTensor) -> Iterator[bytes]:

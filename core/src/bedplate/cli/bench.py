@@ -73,9 +73,11 @@ def _measure(engine: Engine, workloads: Sequence[Workload], rounds: int) -> Rate
                 report("Measuring", done, len(runs))
             prompts = workload.prompts(vocab_size, seed=number)
             if number == 0:
-                time_requests(engine, prompts, min(workload.new_tokens, _WARM_UP_TOKENS))
+                time_requests(
+                    engine, prompts, min(workload.new_tokens, _WARM_UP_TOKENS), engine.adapters
+                )
             else:
-                timing = time_requests(engine, prompts, workload.new_tokens)
+                timing = time_requests(engine, prompts, workload.new_tokens, engine.adapters)
                 rates[workload].append(workload.rate(timing))
     return rates
 

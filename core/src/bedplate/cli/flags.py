@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import redirect_stdout
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from inspect import Parameter
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin, get_type_hints, overload
@@ -36,6 +36,8 @@ class EngineFlags:
     """The settings that were typed, unchecked, as keywords for `Engine`."""
     options: Mapping[str, str]
     """The plugins' options that `-o` gave, as `Engine` takes them."""
+    adapters: Mapping[str, str] = field(default_factory=dict)
+    """The paths or hub names that `--adapter` gave, by the adapters' names."""
 
     @overload
     def start(self, model: str | os.PathLike[str]) -> bedplate.Engine: ...
@@ -48,7 +50,8 @@ class EngineFlags:
         # A vendor's SDK prints as it starts, and stdout is for the result alone.
         with showing_progress() as progress, redirect_stdout(sys.stderr):
             make = kind or bedplate.Engine
-            return make(model, options=self.options, progress=progress, **self.settings)
+            given = {**self.settings, "adapters": self.adapters} if self.adapters else self.settings
+            return make(model, options=self.options, progress=progress, **given)
 
 
 def with_defaults(flags: EngineFlags, **settings: object) -> EngineFlags:
@@ -110,6 +113,9 @@ _OPTION = Flag(
     metavar="PLUGIN.OPTION=VALUE",
     short="-o",
 )
+_ADAPTER = Flag(
+    "adapter", list[str], "A LoRA adapter's folder or hub name. Repeat it for several.", "NAME=PATH"
+)
 
 
 def _flag_for(name: str, field: FieldInfo) -> Flag:
@@ -140,8 +146,20 @@ def _parts_of(annotation: object) -> Iterator[object]:
 
 def _engine_flags(typed: dict[str, Any]) -> EngineFlags:
     options = dict(map(_split_option, typed.pop(_OPTION.name, ())))
+    adapters = _name_adapters(typed.pop(_ADAPTER.name, ()))
     settings = {k: ",".join(v) if isinstance(v, list) else v for k, v in typed.items()}
-    return EngineFlags(settings=settings, options=options)
+    return EngineFlags(settings=settings, options=options, adapters=adapters)
+
+
+def _name_adapters(texts: Sequence[str]) -> dict[str, str]:
+    """Split each `name=path`. A path by itself is its own name."""
+    adapters: dict[str, str] = {}
+    for text in texts:
+        # Trainers put such as `lr=0.1` in their folders' names.
+        name, path = (text, text) if os.path.exists(text) or "=" not in text else text.split("=", 1)  # noqa: PTH110
+        if adapters.setdefault(name, path) != path:
+            raise SettingsError(f"Two adapters are named {name!r}. Rename one.")
+    return adapters
 
 
 def _split_option(text: str) -> tuple[str, str]:
@@ -152,7 +170,7 @@ def _split_option(text: str) -> tuple[str, str]:
 
 
 _SETTINGS_FLAGS = FlagGroup(
-    [*(_flag_for(name, field) for name, field in Settings.model_fields.items()), _OPTION],
+    [*(_flag_for(*each) for each in Settings.model_fields.items()), _ADAPTER, _OPTION],
     _engine_flags,
 )
 _VERBOSE = Flag(

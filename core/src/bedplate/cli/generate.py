@@ -48,7 +48,7 @@ def run(
     """Stream the answer to one prompt to stdout, and its timings to stderr."""
     if raw and system is not None:
         raise RequestError("--system needs the chat template, which --raw leaves out. Drop one.")
-    text = _read_prompt(prompt)
+    params, text = _with_adapter(params, flags), _read_prompt(prompt)
     started = time.perf_counter()
     if profile is not None:
         folder = prepare_profile_dir(profile)  # before the long load
@@ -77,6 +77,12 @@ def run(
             raise
         _end_answer(answer, engine, params)
         note(_summarise(answer, engine.plan, load_seconds))
+
+
+def _with_adapter(params: SamplingParams, flags: EngineFlags) -> SamplingParams:
+    if len(flags.adapters) > 1:
+        raise RequestError("An answer can have only one adapter. Give --adapter once.")
+    return params.model_copy(update={"adapter": next(iter(flags.adapters), None)})
 
 
 def _write_trace(engine: Engine) -> None:
@@ -138,7 +144,7 @@ def chat(
 
     /clear forgets the conversation. Ctrl-C stops an answer. /exit or Ctrl-D leaves.
     """
-    is_interactive = sys.stdin.isatty()
+    params, is_interactive = _with_adapter(params, flags), sys.stdin.isatty()
     with flags.start(model) as engine:
         conversation = _Conversation(engine, params, system)
         if is_interactive:

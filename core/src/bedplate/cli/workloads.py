@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import random
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from statistics import median
 from typing import Literal, NamedTuple
@@ -67,18 +67,26 @@ SHORTEST_CONTEXT = 4
 """The shortest context that can be timed. With less, decode would have no second token."""
 
 
-def time_requests(engine: bedplate.Engine, prompts: list[list[int]], new_tokens: int) -> Timing:
+def time_requests(
+    engine: bedplate.Engine,
+    prompts: list[list[int]],
+    new_tokens: int,
+    adapters: Collection[str] = (),
+) -> Timing:
     """Time exactly `new_tokens` greedy tokens for each prompt, as a caller of the engine sees it.
 
-    Only a lone request is streamed. The tokens of several all arrive at the end.
+    Only a lone request is streamed. The tokens of several all arrive at the end. The requests
+    take any `adapters` in turn.
     """
     # Of a checkpoint's sampling defaults, only the penalty would act on greedy decoding.
-    params = bedplate.SamplingParams(
+    plain = bedplate.SamplingParams(
         max_tokens=new_tokens, temperature=0, repetition_penalty=1, ignore_eos=True
     )
+    kinds = [plain.model_copy(update={"adapter": name}) for name in adapters] or [plain]
+    params = [kinds[number % len(kinds)] for number in range(len(prompts))]
     started = time.perf_counter()
     if len(prompts) == 1:
-        with engine.stream(prompts[0], params) as stream:
+        with engine.stream(prompts[0], params[0]) as stream:
             arrivals = [time.perf_counter() for delta in stream if delta.token_ids]
         assert stream.output
         outputs = [stream.output]

@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
+from bedplate.checkpoint.adapters import AdapterPaths
 from bedplate.engine import commands
 from bedplate.engine.base import BaseEngine, BaseStream
 from bedplate.engine.embedding import as_matrix
@@ -101,12 +102,14 @@ class AsyncEngine(BaseEngine):
         """
         return AsyncStream(self, lambda: self._ready_inputs.streamed(prompt, params, group))
 
-    async def logits(self, prompt: Prompt, *, cache_salt: str | None = None) -> Tensor:
+    async def logits(
+        self, prompt: Prompt, *, cache_salt: str | None = None, adapter: str | None = None
+    ) -> Tensor:
         """Return the logits after each token: float32, `[tokens, vocab]`, on the host."""
         import torch
 
         (logits,) = await self._run(
-            [await asyncio.to_thread(self._ready_inputs.logits, prompt, cache_salt)]
+            [await asyncio.to_thread(self._ready_inputs.logits, prompt, cache_salt, adapter)]
         )
         return torch.from_numpy(logits)
 
@@ -162,6 +165,12 @@ class AsyncEngine(BaseEngine):
         """Return the text of these ids."""
         return await asyncio.to_thread(self._inputs.detokenize, token_ids, skip_special_tokens)
 
+    async def add_adapter(
+        self, name: str, path: str | os.PathLike[str], *, progress: Progress | None = None
+    ) -> None:
+        """Read a LoRA adapter from a folder or the hub. It replaces any other of that name."""
+        await asyncio.to_thread(self._add_adapter, name, path, progress)
+
     async def memory(self) -> Memory:
         """Return the device's used and free bytes, and the items of the model's budget."""
         return await self._core.send(commands.memory()).awaited_result()
@@ -177,13 +186,18 @@ class AsyncEngine(BaseEngine):
         await self._core.send(commands.wake(tags, progress)).awaited_result()
 
     async def load(
-        self, model: str | os.PathLike[str], *, progress: Progress | None = None, **settings: Any
+        self,
+        model: str | os.PathLike[str],
+        *,
+        adapters: AdapterPaths | None = None,
+        progress: Progress | None = None,
+        **settings: Any,
     ) -> None:
         """Let open requests finish, then serve `model`. After a failure, the present one serves."""
         cancelled = threading.Event()
         try:
             report = commands.cancellable(progress, cancelled.is_set)
-            inputs = await asyncio.to_thread(self._prepare_load, model, settings, report)
+            inputs = await asyncio.to_thread(self._prepare_load, model, adapters, settings, report)
         finally:
             cancelled.set()
         await self._core.send(commands.load(inputs, progress)).awaited_result()

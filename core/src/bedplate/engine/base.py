@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from bedplate.checkpoint.adapters import AdapterPaths
 from bedplate.engine import commands
 from bedplate.engine.core import EngineCore
 from bedplate.engine.generation import Generation
@@ -26,6 +27,7 @@ class BaseEngine:
         self,
         model: str | os.PathLike[str],
         *,
+        adapters: AdapterPaths | None = None,
         plugins: Sequence[object] = (),
         options: Mapping[str, Any] | None = None,
         progress: Progress | None = None,
@@ -34,23 +36,29 @@ class BaseEngine:
     ) -> None:
         """Load `model`, a hub name or a path. `settings` are the fields of `Settings`.
 
-        `plugins` adds plugin objects to the installed ones, and `options` sets plugins' own
-        options. `progress` hears of downloading and loading, on any thread. Unless
-        `reads_environment`, the `BEDPLATE_*` variables are ignored.
+        `adapters` gives LoRA adapters, each as a name and a hub name or path. `plugins` adds plugin
+        objects to the installed ones, and `options` sets plugins' own options. `progress` hears of
+        downloading and loading, on any thread. Unless `reads_environment`, the `BEDPLATE_*`
+        variables are ignored.
         """
         progress = progress or ignore_progress
         self._first_model, self._first_settings = model, settings
         self._reads_environment = reads_environment
-        self._first_config = configure_worker(
+        config = configure_worker(
             model,
             settings,
             options=options or {},
             plugins=plugins,
             progress=progress,
             reads_environment=reads_environment,
+            adapters=adapters,
+        )
+        self._first_config, self._first_adapters = (
+            replace(config, adapters={}),
+            dict(adapters or {}),
         )
         self._core = EngineCore()
-        self._core.start(commands.start(InputProcessor(self._first_config), progress))
+        self._core.start(commands.start(InputProcessor(config), progress))
         # It does not wait: the collector may run it on any thread, under any lock.
         weakref.finalize(self, self._core.stop)
 
@@ -73,6 +81,15 @@ class BaseEngine:
     def vocabulary(self) -> Sequence[bytes] | None:
         """The UTF-8 that each token id adds to a text, or None without a tokenizer."""
         return self._inputs.vocabulary
+
+    @property
+    def adapters(self) -> Mapping[str, str]:
+        """The LoRA adapters that a request can ask for: by name, a SHA-256 of the values."""
+        return {name: each.digest.hex() for name, each in self._inputs.adapters.copy().items()}
+
+    def remove_adapter(self, name: str) -> None:
+        """Forget an adapter. The requests that already have it finish with it."""
+        self._inputs.remove_adapter(name)
 
     @property
     def closed(self) -> bool:
@@ -102,17 +119,34 @@ class BaseEngine:
             raise refusal
         return model.inputs
 
+    def _add_adapter(
+        self, name: str, path: str | os.PathLike[str], progress: Progress | None
+    ) -> None:
+        self._core.check_open()
+        self._inputs.add_adapter(name, path, progress or ignore_progress)
+
     def _prepare_load(
-        self, model: str | os.PathLike[str], settings: Mapping[str, Any], progress: Progress | None
+        self,
+        model: str | os.PathLike[str],
+        adapters: AdapterPaths | None,
+        settings: Mapping[str, Any],
+        progress: Progress | None,
     ) -> InputProcessor:
         """Find, check and download a model, while the present one serves."""
         self._core.check_open()
         inherited = self._first_settings
         if model != self._first_model:
             inherited = inherited | {"revision": None, "chat_template": None}
+        elif adapters is None:
+            adapters = self._first_adapters
         settings, progress = {**inherited, **settings}, progress or ignore_progress
         config = configure_swap(
-            self._first_config, model, settings, progress, reads_environment=self._reads_environment
+            self._first_config,
+            model,
+            settings,
+            progress,
+            reads_environment=self._reads_environment,
+            adapters=adapters,
         )
         return InputProcessor(config)
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
+from bedplate.checkpoint.adapters import AdapterPaths
 from bedplate.engine import commands
 from bedplate.engine.base import BaseEngine, BaseStream
 from bedplate.engine.embedding import as_matrix
@@ -75,11 +76,15 @@ class Engine(BaseEngine):
         """
         return Stream(self, self._ready_inputs.streamed(prompt, params, group))
 
-    def logits(self, prompt: Prompt, *, cache_salt: str | None = None) -> Tensor:
+    def logits(
+        self, prompt: Prompt, *, cache_salt: str | None = None, adapter: str | None = None
+    ) -> Tensor:
         """Return the logits after each token: float32, `[tokens, vocab]`, on the host."""
         import torch
 
-        return torch.from_numpy(self._run([self._ready_inputs.logits(prompt, cache_salt)])[0])
+        return torch.from_numpy(
+            self._run([self._ready_inputs.logits(prompt, cache_salt, adapter)])[0]
+        )
 
     def embed(
         self,
@@ -133,6 +138,12 @@ class Engine(BaseEngine):
         """Return the text of these ids."""
         return self._inputs.detokenize(token_ids, skip_special_tokens)
 
+    def add_adapter(
+        self, name: str, path: str | os.PathLike[str], *, progress: Progress | None = None
+    ) -> None:
+        """Read a LoRA adapter from a folder or the hub. It replaces any other of that name."""
+        self._add_adapter(name, path, progress)
+
     def memory(self) -> Memory:
         """Return the device's used and free bytes, and the items of the model's budget."""
         return self._core.send(commands.memory()).result()
@@ -151,13 +162,19 @@ class Engine(BaseEngine):
         self._core.send(commands.wake(tags, progress)).result()
 
     def load(
-        self, model: str | os.PathLike[str], *, progress: Progress | None = None, **settings: Any
+        self,
+        model: str | os.PathLike[str],
+        *,
+        adapters: AdapterPaths | None = None,
+        progress: Progress | None = None,
+        **settings: Any,
     ) -> None:
         """Let open requests finish, then serve `model`. After a failure, the present one serves.
 
-        `settings` go on top of those that the engine was created with; None clears one.
+        `settings` go on top of those that the engine was created with; None clears one. Its
+        adapters are `adapters` or, for the model that it was created with, those that it had then.
         """
-        inputs = self._prepare_load(model, settings, progress)
+        inputs = self._prepare_load(model, adapters, settings, progress)
         self._core.send(commands.load(inputs, progress)).result()
 
     def unload(self) -> None:

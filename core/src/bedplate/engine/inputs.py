@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from random import Random
 from typing import Any, TypeAlias, TypeVar
 
+from bedplate.checkpoint.adapters import fit_adapter, read_adapter
 from bedplate.checkpoint.files import list_text_files
 from bedplate.checkpoint.fingerprint import Fingerprint
 from bedplate.engine import validation
@@ -28,6 +30,7 @@ from bedplate.hooks.manager import Hooks
 from bedplate.plugin import (
     LogitsProcessor,
     ModelError,
+    Progress,
     RequestError,
     SamplingParams,
     SequenceStart,
@@ -62,7 +65,8 @@ class InputProcessor:
 
     def __init__(self, worker_config: WorkerConfig) -> None:
         """Read the checkpoint's text files. This precedes the weights, so a fault shows early."""
-        self.worker_config = worker_config
+        self.worker_config = replace(worker_config, adapters={})  # A removed one must be freed.
+        self.adapters = dict(worker_config.adapters)
         config, hooks = worker_config.config, worker_config.hooks
         folder = worker_config.checkpoint.folder
         self.text_files = list_text_files(folder)
@@ -107,6 +111,20 @@ class InputProcessor:
         # Without the plugin nobody knows, and a "no" would have chats run as plain prompts.
         return self._tokenizer is not None and self._need_chat().reply_format is not None
 
+    def add_adapter(self, name: str, path: str | os.PathLike[str], progress: Progress) -> None:
+        own = self.worker_config
+        if "adapters" not in own.config.features:
+            raise SettingsError(
+                "This engine has no slots for adapters. Start it with max_adapters set, such as "
+                "to 4, or with an adapter."
+            )
+        stored = read_adapter(name, path, own.hooks.adapter, progress)
+        self.adapters[name] = fit_adapter(name, stored, own.model_class, own.checkpoint, own.config)
+
+    def remove_adapter(self, name: str) -> None:
+        if not (isinstance(name, str) and self.adapters.pop(name, None)):
+            raise self._unknown_adapter(name)
+
     def tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
         if not isinstance(text, str):
             raise RequestError(f"text is a {type(text).__name__}. Pass a string.", "text")
@@ -150,10 +168,11 @@ class InputProcessor:
         request.is_streamed = True
         return self._as_one_call([request], group)[0]
 
-    def logits(self, prompt: Prompt, cache_salt: str | None) -> LogitsRequest:
+    def logits(self, prompt: Prompt, cache_salt: str | None, adapter: str | None) -> LogitsRequest:
         self._need_task("generate")
-        cache_salt = SamplingParams(cache_salt=cache_salt).cache_salt
-        request = LogitsRequest(self._encode(prompt), self._vocab_size, cache_salt)
+        params = SamplingParams(cache_salt=cache_salt, adapter=adapter)
+        request = LogitsRequest(self._encode(prompt), self._vocab_size, params.cache_salt)
+        self._give_adapter(request, params.adapter)
         return self._as_one_call([request])[0]
 
     def embedding_prompts(
@@ -291,7 +310,22 @@ class InputProcessor:
                     reply, skips_special=skip, thinking_budget=budget
                 )
             request.sequences.append(CompletionSequence(request, index, sampler, text, reader))
+        self._give_adapter(request, params.adapter)
         return request
+
+    def _give_adapter(self, request: Request, name: str | None) -> None:
+        """The request keeps these values, whatever becomes of the name."""
+        if name is None:
+            return
+        if (adapter := self.adapters.get(name)) is None:
+            raise self._unknown_adapter(name)
+        for sequence in request.sequences:
+            sequence.use_adapter(adapter)
+
+    def _unknown_adapter(self, name: object) -> RequestError:
+        shown, names = str(name)[:100], list(self.adapters)
+        advice = suggest(shown, names) if names else "Add it first."
+        return RequestError(f"This engine has no adapter named {shown!r}. {advice}", "adapter")
 
     def _need_task(self, task: Task) -> None:
         if task not in self.tasks:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
+from bedplate.checkpoint.adapters import Adapter
 from bedplate.engine.outputs import Delta
 from bedplate.engine.sampler import Floats
 from bedplate.plugin import RowSampling
@@ -58,6 +59,9 @@ class Sequence(ABC):
         """The most tokens that it will ever have in the cache."""
         self.salt_digest = None if cache_salt is None else _digest_salt(cache_salt)
         """Only sequences with the same salt share cached blocks. The salt itself is not kept."""
+        self.adapter: Adapter | None = None
+        self.arrival = 0
+        """How many steps its scheduler had started when it came."""
         self.group = object()
         """One object for all the sequences of one call, compared by identity."""
         self.is_finished = False
@@ -89,6 +93,12 @@ class Sequence(ABC):
     @abstractmethod
     def consume(self, position: int, rows: Floats) -> Delta | None:
         """Take the logits of the positions from `position` on. Return what there is to stream."""
+
+    def use_adapter(self, adapter: Adapter) -> None:
+        """Run with this adapter, and share cached blocks only with sequences that do too."""
+        self.adapter = adapter
+        # A third hash function, so that no salt can stand for an adapter.
+        self.salt_digest = hashlib.blake2s(adapter.digest + (self.salt_digest or b"")).digest()
 
     def row_sampling(self) -> RowSampling | None:
         """Return how a device may choose its next token, or None if it needs the logits."""

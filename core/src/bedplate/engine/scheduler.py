@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 
 from loguru import logger
 
+from bedplate.checkpoint.adapters import Adapter
+from bedplate.engine.adapter_pool import AdapterPool
 from bedplate.engine.cache_manager import CacheManager, Hit
 from bedplate.engine.callers import Callers, Line
 from bedplate.engine.outputs import Stats
@@ -68,6 +70,7 @@ class Scheduler:
         speculator: Speculator | None = None,
         kv_transfer: Callable[..., Iterable[Any]] | None = None,
         max_idle_blocks: int | None = None,
+        write_adapter: Callable[[int, Adapter], object] = lambda slot, adapter: None,
     ) -> None:
         """`kv_transfer` is `ModelExecutor.call` for this replica, if it has KV connectors."""
         self._outputs = outputs
@@ -87,6 +90,8 @@ class Scheduler:
         )
         self._new_cache = partial(CacheManager, config, num_blocks, max_idle_blocks)
         self.cache = self._new_cache()
+        self._new_adapter_pool = partial(AdapterPool, settings.max_adapters or 0, write_adapter)
+        self._adapters = self._new_adapter_pool()
         self.callers = Callers()
         self.in_flight: deque[_ScheduledStep] = deque()
         self._requests: dict[Request, None] = {}
@@ -136,6 +141,7 @@ class Scheduler:
         self._requests[request] = None
         num_callers = len(self.callers)
         for sequence in request.sequences:
+            sequence.arrival = self.num_scheduled
             self.callers.add(sequence)
         if len(self.callers) > num_callers:
             self._is_full = False
@@ -226,9 +232,9 @@ class Scheduler:
         self.clear()
 
     def clear(self) -> None:
-        """Forget every sequence, and all that the cache holds."""
+        """Forget every sequence, and all that the cache and the adapters' slots hold."""
         self.callers = Callers()
-        self.cache = self._new_cache()
+        self.cache, self._adapters = self._new_cache(), self._new_adapter_pool()
         self._is_full = False
 
     def stats(self) -> Stats:
@@ -320,6 +326,7 @@ class Scheduler:
             state_slots=state_slots,
             sequence_ids=[self._id_of(x.sequence) for x in chunks] if self._names_sequences else (),
             ended_ids=ended_ids,
+            adapter_slots=self._adapters.slots_of([chunk.sequence for chunk in chunks]) or (),
             sampling=_sampling_of(chunks) if self._samples_on_device else (),
         )
 
@@ -459,6 +466,8 @@ class Scheduler:
         sequence = line.pop()
         if sequence is None or sequence.tables or sequence.awaited:
             return
+        if self._adapters.must_wait(sequence):
+            return
         own = self.callers.of(sequence)
 
         def is_owed() -> bool:
@@ -486,10 +495,14 @@ class Scheduler:
             line.put_shortest_first()
         upcoming = self._upcoming() if self.callers.num_waiting else set()
         is_open, num_reserved = not self._is_full, 0
+        first_without_slot = None
         while not (self._is_spent or (allowance and allowance.is_spent)):
             if (sequence := line.pop(with_waiting=is_open)) is None:
                 return
             is_new = not sequence.tables
+            if is_new and self._adapters.must_wait(sequence, first_without_slot):
+                first_without_slot = first_without_slot or sequence
+                continue
             found = self._find(sequence, upcoming) if is_new else None
             has_seat = len(self.running) + num_reserved < self._max_running
             if is_new and has_seat and (found is None or sequence.awaited):
@@ -533,6 +546,7 @@ class Scheduler:
         return self._leaves_room(self.cache.pool.num_free - self.cache.cost(sequence, found))
 
     def _admit(self, sequence: Sequence, found: Hit) -> None:
+        self._adapters.acquire(sequence)
         self.cache.admit(sequence, found)
         if self._kv_transfer:
             self._load_blocks(sequence, found.num_blocks, self._kv_transfer)
@@ -559,6 +573,7 @@ class Scheduler:
 
     def _release(self, sequence: Sequence) -> None:
         self.cache.release(sequence)
+        self._adapters.release(sequence)
         if sequence.id is not None:
             self._ended_ids.append(sequence.id)
             sequence.id = None

@@ -51,6 +51,7 @@ class ServedModel:
                 speculator=speculator,
                 kv_transfer=transfer if settings.kv_connector else None,
                 max_idle_blocks=max_idle_blocks,
+                write_adapter=partial(transfer, "write_adapter"),
             )
         # The totals go on counting what a lost replica did.
         self._all_schedulers = list(self.schedulers.values())

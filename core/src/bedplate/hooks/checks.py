@@ -31,6 +31,7 @@ from bedplate.plugin import (
     WarmUp,
 )
 from bedplate.plugin.experimental import (
+    AdapterCheckpoint,
     Chat,
     Checkpoint,
     DescribedModel,
@@ -126,6 +127,7 @@ _EXPECTED: dict[str, tuple[str, type | Callable[[Any], bool]]] = {
     "pooling": ("a PoolingConfig", PoolingConfig),
     "tokenizer": ("a LoadedTokenizer", LoadedTokenizer),
     "chat": ("a Chat", Chat),
+    "adapter": ("an AdapterCheckpoint", AdapterCheckpoint),
     "calibrate": (
         "a mapping from weights' names to PortableWeight",
         lambda it: _is_mapping(it, lambda _, weight: isinstance(weight, PortableWeight)),

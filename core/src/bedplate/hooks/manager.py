@@ -25,7 +25,14 @@ from bedplate.plugin import (
     hookspecs,
 )
 from bedplate.plugin.errors import suggest
-from bedplate.plugin.experimental import Drafter, Executor, KvConnector, PoolingConfig
+from bedplate.plugin.experimental import (
+    AdapterCheckpoint,
+    Drafter,
+    Executor,
+    KvConnector,
+    PoolingConfig,
+    Repository,
+)
 from bedplate.plugin.experimental import hookspecs as experimental
 
 _P = ParamSpec("_P")
@@ -106,6 +113,11 @@ class Hooks:
         if answer := self._optional(experimental.bedplate_pooling)(model, folder):
             return answer
         raise SettingsError(self.explain_absence("builtin-pooling", "An embedding model"))
+
+    def adapter(self, repository: Repository) -> AdapterCheckpoint:
+        if answer := self._optional(experimental.bedplate_adapter)(repository):
+            return answer
+        raise SettingsError(self.explain_absence("builtin-peft", "An adapter"))
 
     def adjust_config(self, config: Config) -> list[Adjustment]:
         answers = reversed(self._hook.bedplate_adjust_config(config=config))

@@ -81,6 +81,8 @@ def _needs_of_settings(config: Config) -> Iterator[tuple[str, str]]:
         yield "tensor-parallel", "Leave out tensor_parallel_size"
     if config.settings.pipeline_parallel_size > 1:
         yield "pipeline-parallel", "Leave out pipeline_parallel_size"
+    if config.settings.max_adapters:
+        yield "adapters", "Merge the adapter into its base model"
 
 
 def _require(needs: Mapping[str, str], plugins: Sequence[Plugin], asker: str = "this run") -> None:

@@ -25,6 +25,7 @@ from bedplate.modeling.layers import (
     RmsNorm,
 )
 from bedplate.modeling.rope import read_rope, rotary_table_specs
+from bedplate.modeling.stored import read_arrays
 from bedplate.modeling.weights import WeightList
 
 __all__ = [
@@ -43,6 +44,7 @@ __all__ = [
     "WeightList",
     "read_activation",
     "read_architecture",
+    "read_arrays",
     "read_decoder_spec",
     "read_dtype",
     "read_json",

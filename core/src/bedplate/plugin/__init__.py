@@ -62,6 +62,7 @@ from bedplate.plugin.step import (
     StepKind,
 )
 from bedplate.plugin.weights import (
+    AdapterSlots,
     PortableWeight,
     SavedTensor,
     Section,
@@ -81,6 +82,7 @@ __all__ = [
     "PLAIN_LAYOUT",
     "VERSION_1_FEATURES",
     "Activation",
+    "AdapterSlots",
     "Adjustment",
     "AttentionSpec",
     "BackgroundProcessor",

@@ -32,6 +32,7 @@ FEATURES: Mapping[str, str] = {
     "cache-groups": "a block table for each group of layers, so that windows free their blocks",
     "state-snapshots": "copies of recurrent state, for prefix caching",
     "torch-models": "a model that is written in torch, and cannot be run layer by layer",
+    "adapters": "LoRA adapters, with one or none for each sequence of a step",
 }
 """What each feature is, by its name. Later releases add to it."""
 

@@ -134,6 +134,8 @@ class Model(ABC):
 
     def forward(self, batch: Batch, cache: Cache) -> Tensor:
         """Return the logits of `batch.rows`, and bring the cache up to date."""
+        if "adapters" in self.config.features:
+            self.ops.select_adapters(batch)
         hidden = self.embed(batch)
         for layer, layer_cache in zip(self.layers, cache.layers, strict=True):
             hidden = layer(hidden, batch, layer_cache)

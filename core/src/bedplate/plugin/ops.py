@@ -81,6 +81,29 @@ class Ops:
         """Put a step on the device. Do here all that depends on its values, not just its shape."""
         return self.fallback.prepare(step, cache)
 
+    def prepare_adapters(self, slots: Sequence[int], rows: Sequence[int]) -> tuple[Tensor, ...]:
+        """Return `Batch.adapters`, given each token's slot or -1, and the wanted rows.
+
+        The reference makes a mask of the slots for each. Without the feature, it makes nothing.
+        """
+        return self.fallback.prepare_adapters(slots, rows)
+
+    def select_adapters(self, batch: Batch) -> None:
+        """Have `embed`, `linear` and `logits` apply this batch's adapters, until the next call.
+
+        With the feature "adapters", `Model.forward` calls it first. So must a runner that calls
+        the layers itself.
+        """
+        self.fallback.select_adapters(batch)
+
+    def add_adapters(self, y: Tensor, x: Tensor, weight: Weight) -> Tensor:
+        """Return `y`, plus what each row's adapter makes of `x`. It ends a device's own product."""
+        return self.fallback.add_adapters(y, x, weight)
+
+    def write_slot(self, weight: Weight, slot: int, matrix: Tensor) -> None:
+        """Copy a float32 host matrix to one of an adapter weight's slots, in place, as `fill`."""
+        self.fallback.write_slot(weight, slot, matrix)
+
     def embed(self, ids: Tensor, table: Weight) -> Tensor:
         """Return the table's rows at `ids`, which is `batch.token_ids` or `batch.positions`."""
         return self.fallback.embed(ids, table)

@@ -108,6 +108,8 @@ class SamplingParams(UserInput):
     skip_special_tokens: bool = True
     cache_salt: _Salt | None = Field(default=None, repr=False)
     """A secret. Only requests with the same salt reuse each other's cached prompts."""
+    adapter: Annotated[StrictStr, Field(min_length=1, max_length=1024)] | None = None
+    """The name of one of the engine's LoRA adapters. None runs the base model."""
     extra: dict[str, Any] = Field(default_factory=dict)
     """Arguments for logits processors, by plugin name."""
 

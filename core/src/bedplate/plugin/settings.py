@@ -20,6 +20,7 @@ from bedplate.plugin.errors import suggest
 
 DType = Literal["float32", "bfloat16", "float16"]
 DTYPE_BYTES: dict[DType, int] = {"float32": 4, "bfloat16": 2, "float16": 2}
+MOST_ADAPTER_RANK = 1024
 
 
 def _refuse_bool(value: Any) -> Any:
@@ -113,6 +114,12 @@ class Settings(UserInput):
     enable_chunked_prefill: bool = Field(True, description="Spread long prompts over steps.")
     speculative: str | None = Field(
         None, description="Drafter plugin, such as ngram, whose draft tokens speed up decoding."
+    )
+    max_adapters: Annotated[Integer, Field(ge=1, le=256)] | None = Field(
+        None, description="Slots for LoRA adapters. Default: none, or 4 if adapters are given."
+    )
+    max_adapter_rank: Annotated[Integer, Field(ge=1, le=MOST_ADAPTER_RANK)] = Field(
+        16, description="Highest rank that a slot holds. Adapters that are given raise the default."
     )
     enforce_eager: bool = Field(False, description="Run op by op, with no graph or recording.")
     warm_up: bool = Field(True, description="Compile or capture at start-up, not at first use.")

@@ -107,6 +107,8 @@ class Step:
     """
     state_copies: Sequence[tuple[int, int]] = ()
     """For the worker, which passes them to `Cache.copy_states` before any runner has the step."""
+    adapter_slots: Sequence[int] = ()
+    """Per sequence: its adapter's slot, or -1 for the base model. Empty if none has an adapter."""
 
     @classmethod
     def made_up(
@@ -147,6 +149,7 @@ class Step:
             group=self.group,
             sequence_ids=[*self.sequence_ids, *[-1] * added] if self.sequence_ids else (),
             ended_ids=self.ended_ids,
+            adapter_slots=[*self.adapter_slots, *[-1] * added] if self.adapter_slots else (),
         )
 
     @property
@@ -161,6 +164,13 @@ class Step:
             for cached, count in zip(self.cached_lens, self.query_lens, strict=True)
             for position in range(cached, cached + count)
         ]
+
+    def token_adapters(self) -> list[int]:
+        """Return the slot of each token's adapter, or -1."""
+        if not self.adapter_slots:
+            return [-1] * len(self.token_ids)
+        sequences = zip(self.adapter_slots, self.query_lens, strict=True)
+        return [slot for slot, count in sequences for _ in range(count)]
 
     def slots(self, block_size: int) -> list[int]:
         """Return where each token is cached, as `block * block_size + row`."""
@@ -209,12 +219,13 @@ class Batch:
     """Whatever the device's attention needs. Keep its tensors in tuples, for `tensors` to find."""
     runs: tuple[SequenceRun, ...] = ()
     """All the rows, in order. The reference's recurrent and encoder ops need nothing else."""
+    adapters: tuple[Tensor, ...] = ()
+    """What `Ops.prepare_adapters` returned."""
 
     def tensors(self) -> list[Tensor]:
         """Return every tensor in a fixed order: what to refill before replaying a graph."""
-        return [
-            *_tensors_in((self.token_ids, self.positions, self.rows, self.attention, self.runs))
-        ]
+        parts = self.token_ids, self.positions, self.rows, self.attention, self.runs, self.adapters
+        return [*_tensors_in(parts)]
 
 
 def _tensors_in(value: Any) -> Iterator[Tensor]:

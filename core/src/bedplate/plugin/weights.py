@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 from bedplate.plugin.errors import ModelError
 
@@ -23,6 +23,8 @@ WeightRole = Literal[
     "rotary_table",
     "inflow",
     "tensor",
+    "adapter_down",
+    "adapter_up",
 ]
 """Which ops read a weight, and its shape. Leave a role that you don't know to the fallback.
 
@@ -39,6 +41,8 @@ WeightRole = Literal[
   it in place of an embedding: it holds the previous stage's output, and token ids index it.
 - `tensor`, of any shape: no op. With the feature "torch-models", the model's own code reads its
   `data`, so that must be a torch tensor on the device. Integers stay as they are stored.
+- `adapter_down`, `[slots, rank, inputs]`, and `adapter_up`, `[slots, rank, outputs]`: `write_slot`,
+  and the ops of the weight whose `AdapterSlots` they are. Unused rows are zeros.
 """
 
 
@@ -119,6 +123,13 @@ class WeightSpec:
         return self.role in ("router", "parameter", "rotary_table", "tensor")
 
 
+class AdapterSlots(NamedTuple):
+    """A matrix's LoRA adapters. That in slot `n` adds `x @ down[n].T @ up[n]` to its outputs."""
+
+    down: Weight
+    up: Weight
+
+
 @dataclass(kw_only=True, eq=False)
 class Weight:
     """A loaded weight. The object lives as long as the model; its `data` may be replaced."""
@@ -126,6 +137,10 @@ class Weight:
     spec: WeightSpec
     data: Any
     """What `Ops.pack` returned. The reference ops keep a contiguous tensor on the device."""
+    adapters: AdapterSlots | None = None
+    """With the feature "adapters", what `linear` and `logits` add to their product."""
+    embedding_adapters: AdapterSlots | None = None
+    """The same for `embed`, where a token's input is 1 at its id and 0 elsewhere."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -76,6 +76,8 @@ class ReferenceOps(Ops):
         self._group = group
         self._dtype: torch.dtype = getattr(torch, config.dtype)
         self._has_blocks, self._needs_runs = config.model.has_blocks, config.model.needs_runs
+        self._num_slots = config.settings.max_adapters
+        self._adapter_masks: tuple[Tensor, ...] = ()
 
     def describe(self) -> Mapping[str, str]:
         return {"kernels": "reference (plain torch)"}
@@ -109,16 +111,41 @@ class ReferenceOps(Ops):
             rows=indices(step.rows),
             attention=build_metadata(step, cache, self._device) if self._has_blocks else None,
             runs=step.runs(indices) if self._needs_runs else (),
+            adapters=self.prepare_adapters(step.token_adapters(), step.rows),
         )
 
+    def prepare_adapters(self, slots: Sequence[int], rows: Sequence[int]) -> tuple[Tensor, ...]:
+        if not self._num_slots:
+            return ()
+        mask = torch.tensor(slots)[:, None, None] == torch.arange(self._num_slots)[:, None]
+        return mask.to(self._device), mask[list(rows)].to(self._device)
+
+    def select_adapters(self, batch: Batch) -> None:
+        self._adapter_masks = batch.adapters
+
+    def add_adapters(self, y: Tensor, x: Tensor, weight: Weight) -> Tensor:
+        if weight.adapters is None:
+            return y
+        inner = functional.linear(x, weight.adapters.down.data.flatten(0, 1))
+        mask = self._adapter_masks[1 if weight.spec.role == "head" else 0]
+        return y + _masked_product(inner, mask, weight.adapters.up.data)
+
+    def write_slot(self, weight: Weight, slot: int, matrix: Tensor) -> None:
+        weight.data[slot].copy_(matrix.to(self._dtype))
+
     def embed(self, ids: Tensor, table: Weight) -> Tensor:
-        return torch.index_select(table.data, 0, ids)
+        rows = torch.index_select(table.data, 0, ids)
+        if (adapters := table.embedding_adapters) is None:
+            return rows
+        inner = torch.index_select(adapters.down.data.flatten(0, 1), 1, ids).T
+        return rows + _masked_product(inner, self._adapter_masks[0], adapters.up.data)
 
     def fill(self, inflow: Weight, rows: Tensor) -> None:
         inflow.data[: len(rows)].copy_(rows.to(self._dtype))
 
     def linear(self, x: Tensor, weight: Weight, bias: Weight | None = None) -> Tensor:
-        return functional.linear(x, weight.data, None if bias is None else bias.data)
+        product = functional.linear(x, weight.data, None if bias is None else bias.data)
+        return self.add_adapters(product, x, weight)
 
     def stacked_linear(self, x: Tensor, stack: Weight) -> Tensor:
         parts = torch.unflatten(x, 1, (stack.spec.shape[0], -1)).transpose(0, 1)
@@ -154,7 +181,7 @@ class ReferenceOps(Ops):
         return experts.mix(x, routing, first, second, gating, spec)
 
     def logits(self, x: Tensor, head: Weight) -> Tensor:
-        return functional.linear(x, head.data)
+        return self.linear(x, head)
 
     def sample(self, logits: Tensor, rows: Sequence[RowSampling | None]) -> Sampled:
         return sampling.sample(logits, rows)
@@ -316,3 +343,10 @@ class ReferenceOps(Ops):
 
     def apply(self, name: str, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
         return function(*inputs)
+
+
+def _masked_product(inner: Tensor, mask: Tensor, up: Tensor) -> Tensor:
+    """Every token pays for every slot, so that no shape depends on which adapters a step has."""
+    # Not a product with the mask, or one adapter's overflow would make NaN of every token.
+    own = torch.where(mask, torch.unflatten(inner, 1, up.shape[:2]), 0)
+    return own.flatten(1) @ up.flatten(0, 1)

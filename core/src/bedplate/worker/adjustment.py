@@ -19,16 +19,19 @@ from bedplate.plugin import (
     SettingsError,
     format_bytes,
 )
+from bedplate.plugin.settings import MOST_ADAPTER_RANK
 
 _MOST_ROUNDS = 16
+_ADAPTER_SLOTS = 4
 _DEFAULT_STATE_BYTES = 2 << 30
 _FEWEST_DEFAULT_SLOTS = 8
 _DEFAULT_SNAPSHOT_BYTES = 1 << 30
 _SNAPSHOTS_FOR_A_SEQUENCE = 4
 
 
-def settle(config: Config, hooks: Hooks) -> Config:
+def settle(config: Config, hooks: Hooks, adapter_ranks: Sequence[int] = ()) -> Config:
     """Apply adjustments until nobody wants another."""
+    config = reduce(_apply, _for_adapters(config, adapter_ranks), config)
     starts = []
     for _ in range(_MOST_ROUNDS):
         starts.append(len(config.adjustments))
@@ -42,6 +45,17 @@ def settle(config: Config, hooks: Hooks) -> Config:
         config = changed
     # Rivals may take turns, so the last round alone can show only one of them.
     raise _disagreement(config.adjustments[starts[_MOST_ROUNDS // 2] :])
+
+
+def _for_adapters(config: Config, ranks: Sequence[int]) -> Iterator[Adjustment]:
+    """Make room for the adapters that the engine starts with."""
+    if ranks and config.is_default("max_adapters"):
+        reason = "adapters were given"
+        yield Adjustment(setting="max_adapters", value=_ADAPTER_SLOTS, reason=reason, by=CORE)
+    rank = min(max(ranks, default=0), MOST_ADAPTER_RANK)
+    if rank > config.settings.max_adapter_rank and config.is_default("max_adapter_rank"):
+        reason = "an adapter has that rank"
+        yield Adjustment(setting="max_adapter_rank", value=rank, reason=reason, by=CORE)
 
 
 def _core_adjustments(config: Config, hooks: Hooks) -> list[Adjustment]:

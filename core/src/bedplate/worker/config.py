@@ -9,6 +9,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from bedplate.checkpoint.adapters import (
+    Adapter,
+    AdapterPaths,
+    check_base,
+    fit_adapter,
+    rank_of,
+    read_adapter,
+)
 from bedplate.checkpoint.describe import describe_model
 from bedplate.checkpoint.manifest import ShardManifest, read_manifest
 from bedplate.checkpoint.plain import PlainCheckpoint
@@ -49,6 +57,8 @@ class WorkerConfig:
     """Set for an embedding model. The driver pools, so it is not sent to other processes."""
     is_described: bool = False
     """Whether `bedplate_describe_model` gave the class. Only the driver, which saves, knows."""
+    adapters: Mapping[str, Adapter] = field(default_factory=dict, compare=False)
+    """Those that the model starts with. The driver keeps them, and sends one to fill a slot."""
 
     @property
     def replicas_in_step(self) -> bool:
@@ -65,6 +75,7 @@ def configure_worker(
     plugins: Sequence[object],
     progress: Progress,
     reads_environment: bool = True,
+    adapters: AdapterPaths | None = None,
 ) -> WorkerConfig:
     """Select the plugins, find the checkpoint and settle the settings, for a new engine."""
     chosen = read_settings(settings, reads_environment=reads_environment)
@@ -76,7 +87,7 @@ def configure_worker(
     plugin_options = option_values.validate(selected)
     hooks = Hooks(selected)
     _check_named(chosen, hooks, plugin_options)
-    return _configure(model, chosen, hooks, plugin_options, progress)
+    return _configure(model, chosen, hooks, plugin_options, adapters, progress)
 
 
 def configure_swap(
@@ -86,6 +97,7 @@ def configure_swap(
     progress: Progress,
     *,
     reads_environment: bool = True,
+    adapters: AdapterPaths | None = None,
 ) -> WorkerConfig:
     """Return the config for another model on the device and plugins of `first`."""
     chosen = read_settings(settings, reads_environment=reads_environment)
@@ -103,7 +115,8 @@ def configure_swap(
     }
     plugin_options = first.config.plugin_options
     _check_named(chosen, first.hooks, with_options=())  # The options stay, for a later load.
-    return _configure(model, chosen.model_copy(update=kept), first.hooks, plugin_options, progress)
+    chosen = chosen.model_copy(update=kept)
+    return _configure(model, chosen, first.hooks, plugin_options, adapters, progress)
 
 
 def runs_in_process(settings: Settings, hooks: Hooks) -> bool:
@@ -121,9 +134,13 @@ def _configure(
     chosen: Settings,
     hooks: Hooks,
     plugin_options: Mapping[str, Options],
+    adapters: AdapterPaths | None,
     progress: Progress,
 ) -> WorkerConfig:
     _check_ranks(chosen)
+    if not isinstance(paths := {} if adapters is None else adapters, Mapping):
+        raise SettingsError("`adapters` takes a dict, such as {'name': 'path or hub name'}.")
+    stored = {name: read_adapter(name, paths[name], hooks.adapter, progress) for name in paths}
     if not (models := hooks.models()):
         raise SettingsError(hooks.explain_absence("builtin-models", "Loading a model"))
 
@@ -154,7 +171,8 @@ def _configure(
         plugin_options=plugin_options,
         folder=checkpoint.folder if is_plain else None,
     )
-    config = settle(_with_trained_context(config, pooling) if pooling else config, hooks)
+    config = _with_trained_context(config, pooling) if pooling else config
+    config = settle(config, hooks, [rank_of(each) for each in stored.values()])
     if config.max_model_len > spec.max_positions:
         raise SettingsError(
             f"max_model_len is {config.max_model_len}, but this model has positions for only "
@@ -162,13 +180,20 @@ def _configure(
         )
     config = replace(config, features=negotiate(config, hooks.plugins))
     check_division(model_class, config)
+    is_described = model_class not in models.values()
+    if config.settings.max_adapters:
+        check_base(model_class, checkpoint, config, is_described=is_described)
     return WorkerConfig(
         config=config,
         checkpoint=checkpoint,
         model_class=model_class,
         hooks=hooks,
         pooling=pooling,
-        is_described=model_class not in models.values(),
+        is_described=is_described,
+        adapters={
+            name: fit_adapter(name, each, model_class, checkpoint, config)
+            for name, each in stored.items()
+        },
     )
 
 

@@ -18,6 +18,7 @@ from bedplate.checkpoint.fingerprint import Fingerprint
 from bedplate.hooks.guard import clean_up
 from bedplate.hooks.negotiation import why_sampling_on_host
 from bedplate.hooks.selection import status_of
+from bedplate.modeling.adapters import slot_specs
 from bedplate.modeling.sharding import weights_of_rank
 from bedplate.plugin import (
     Cache,
@@ -45,7 +46,13 @@ from bedplate.worker.config import WorkerConfig
 from bedplate.worker.phases import Phases
 from bedplate.worker.plan import ALL_TAGS, Plan
 from bedplate.worker.ranks import Peers
-from bedplate.worker.sizing import fit_context, largest_step, size_cache
+from bedplate.worker.sizing import (
+    check_room_for_slots,
+    describe_slots,
+    fit_context,
+    largest_step,
+    size_cache,
+)
 from bedplate.worker.weights import Source, WeightStore
 
 if TYPE_CHECKING:
@@ -71,6 +78,8 @@ class LoadedModel:
         self._model: Model | None = None
         with self.phases.reporting("load the weights"):
             specs = weights_of_rank(worker_config.model_class, self.config)
+            self._slots = list(slot_specs(specs, self.config))
+            specs = [*specs, *self._slots]
             group = peers.groups.tensor if peers.groups and peers.groups.tensor.size > 1 else None
             fallback = ReferenceOps(device.torch_device, self.config, group)
             ops = self._hooks.ops(self.config, device, fallback, specs)
@@ -83,6 +92,7 @@ class LoadedModel:
         with self._released_on_failure(ALL_TAGS), ExitStack() as undo:
             with self._peers.all_or_none():
                 with self.phases.timing("load the weights"):
+                    check_room_for_slots(self._slots, self.config, self._device)
                     self.held.add("weights")
                     source = self.store.load(checkpoint, progress)
                 if self.config.settings.kv_connector:
@@ -200,6 +210,8 @@ class LoadedModel:
             if config.model.task == "generate":
                 why = why_sampling_on_host(config, hooks.plugins)
                 facts["sampling"] = f"on the host: {why}" if why else "on the device"
+            if self._slots:
+                facts["adapters"] = describe_slots(self._slots, config)
             handshake = connector.inner.handshake() if connector else None
         position = config.placement.pipeline_rank, config.placement.tensor_rank
         if config.placement.world_size > 1:

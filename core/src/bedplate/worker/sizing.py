@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -9,10 +10,12 @@ from loguru import logger
 
 from bedplate.hooks.defaults import CORE
 from bedplate.plugin import (
+    DTYPE_BYTES,
     Adjustment,
     Cache,
     CacheCost,
     Config,
+    Device,
     MemoryBudget,
     MemoryLimit,
     OutOfMemoryError,
@@ -20,6 +23,7 @@ from bedplate.plugin import (
     SequenceShape,
     Step,
     StepKind,
+    WeightSpec,
     format_bytes,
 )
 from bedplate.worker.plan import Plan
@@ -135,6 +139,24 @@ def max_idle_blocks(plan: Plan) -> int | None:
         if limit.idle_bytes is not None and rank.cache_cost.bytes_per_block
     )
     return min(counts, default=None)
+
+
+def check_room_for_slots(slots: Sequence[WeightSpec], config: Config, device: Device) -> None:
+    """Refuse adapters' slots that exceed the free memory, before the host runs out of it."""
+    if slots and _size_bytes(slots, config) > (free_bytes := device.memory().free_bytes):
+        raise OutOfMemoryError(
+            f"The adapters would have {describe_slots(slots, config)}, but only "
+            f"{format_bytes(free_bytes)} is free. Lower max_adapters or max_adapter_rank."
+        )
+
+
+def describe_slots(slots: Sequence[WeightSpec], config: Config) -> str:
+    settings, size = config.settings, format_bytes(_size_bytes(slots, config))
+    return f"{settings.max_adapters} slots of rank {settings.max_adapter_rank}, {size} of weights"
+
+
+def _size_bytes(specs: Sequence[WeightSpec], config: Config) -> int:
+    return sum(math.prod(spec.shape) for spec in specs) * DTYPE_BYTES[config.dtype]
 
 
 def _explain_budget(config: Config, budget: MemoryBudget) -> str:

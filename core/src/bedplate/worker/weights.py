@@ -14,6 +14,7 @@ from bedplate.checkpoint.fingerprint import Fingerprint
 from bedplate.checkpoint.loader import Loader, Packer, fill_weights
 from bedplate.checkpoint.manifest import read_manifest
 from bedplate.checkpoint.portable import export_weight, import_weight
+from bedplate.modeling.adapters import attach_slots
 from bedplate.plugin import (
     Device,
     Model,
@@ -53,6 +54,7 @@ class WeightStore:
     ) -> None:
         self.ops = ops
         self.weights = {spec.name: Weight(spec=spec, data=None) for spec in specs}
+        attach_slots(self.weights, worker_config.config)
         self._worker_config = worker_config
         self._device = device
         self._kept: dict[str, Any] = {}

@@ -14,10 +14,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from loguru import logger
 
+from bedplate.checkpoint.adapters import Adapter
 from bedplate.checkpoint.saved import Shard, write_parts
 from bedplate.hooks.checks import show
 from bedplate.hooks.guard import clean_up
 from bedplate.hooks.loader import Plugin
+from bedplate.modeling.adapters import write_adapter
 from bedplate.modeling.sharding import INFLOW, config_of_rank, rank_in_replica, saved_name
 from bedplate.plugin import (
     Cache,
@@ -150,6 +152,12 @@ class Worker:
         assert self._model
         assert self._model.connector
         self._model.connector.save(prefix, self._cache)
+
+    def write_adapter(self, slot: int, adapter: Adapter) -> None:
+        assert self._model
+        store = self._model.store
+        with self._phases.reporting("load an adapter"):
+            write_adapter(store.weights, self._model.config, store.ops, slot, adapter.changes)
 
     def shrink_cache(self, moves: Sequence[tuple[int, int]], num_kept: int) -> None:
         """Copy blocks towards the start, and give back the memory of all but the first few."""

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 # The reference's ops and cache, which this device uses, have all of these.
 _FEATURES = {
     *("soft-capping", "attention-sinks", "shared-kv", "clamped-experts", "learned-scales"),
-    *("encoder-window", "relative-bias", "sampling", "state-snapshots"),
+    *("encoder-window", "relative-bias", "sampling", "state-snapshots", "adapters"),
 }
 
 manifest = Manifest(

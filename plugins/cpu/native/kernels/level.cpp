@@ -1,5 +1,6 @@
 // Compiled once for each instruction set, with BEDPLATE_LEVEL naming its namespace.
 
+#include "adapters.h"
 #include "attention.h"
 #include "experts.h"
 #include "gather.h"

@@ -115,6 +115,18 @@ class Matrix:
 class Stack:
     def __init__(self, members: Sequence[Sequence[Matrix]], /) -> None: ...
 
+class Slots:
+    def __init__(self, element: Element, slots: int, outputs: int, inputs: int) -> None: ...
+    @property
+    def element(self) -> Element: ...
+    def write(
+        self,
+        slot: int,
+        bands: Sequence[tuple[int, int, int]],
+        values: NDArray[np.uint8],
+        scale: float,
+    ) -> None: ...
+
 class Exchange:
     def __init__(self, storage: _Bytes, rank: int, ranks: int, timeout_s: float) -> None: ...
     @property
@@ -184,6 +196,17 @@ class Program:
         residual: _Operand | None = None,
     ) -> None: ...
     def stacked_linear(self, out: _Operand, x: _Operand, stack: Stack) -> None: ...
+    def slotted_linear(
+        self,
+        out: _Operand,
+        *,
+        x: _Operand | None = None,
+        addend: _Operand | None = None,
+        slots: int,
+        ids: int | None = None,
+        matrices: Slots,
+        first_id: int = 0,
+    ) -> None: ...
     def route(self, out: _Operand, x: _Operand, bias: _Floats | None, rule: Routing) -> None: ...
     def experts(
         self,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial, reduce
 from typing import Any, Generic, TypeVar
@@ -59,6 +59,8 @@ class KernelOps(Ops, ABC):
     """Those that share each layer."""
     exchange: _native.Exchange | None = None
     """Carries the collectives, in place of the process group."""
+    _adapter_slots: Sequence[Any] = ()
+    """Those of each token and of each wanted row, counted from 1. Empty if none has an adapter."""
 
     @abstractmethod
     def call(self, call: Call[Any], sequences: Any = None) -> Any:
@@ -68,15 +70,29 @@ class KernelOps(Ops, ABC):
         width = table.spec.shape[1]
         if table.spec.role == "inflow":
             return self._in_torch(partial(_read_rows, table.data), width, indices={"ids": ids})
-        return self.call(Call("embed", width, {}, {"ids": ids}, {"table": table.data.parts[0]}))
+        rows = self.call(Call("embed", width, {}, {"ids": ids}, {"table": table.data.parts[0]}))
+        return self._add_looked_up(rows, ids, table, 0)
 
     def embed_share(self, ids: Any, table: Weight, first_id: int) -> Any:
         constants = {"table": table.data.parts[0], "first_id": first_id}
-        return self.call(Call("embed", table.spec.shape[1], {}, {"ids": ids}, constants))
+        rows = self.call(Call("embed", table.spec.shape[1], {}, {"ids": ids}, constants))
+        return self._add_looked_up(rows, ids, table, first_id)
 
     def linear(self, x: Any, weight: Weight, bias: Weight | None = None) -> Any:
         constants = {"matrix": weight.data.native, "bias": None if bias is None else bias.data}
-        return self.call(Call("linear", weight.spec.shape[0], {"x": x}, constants=constants))
+        y = self.call(Call("linear", weight.spec.shape[0], {"x": x}, constants=constants))
+        return self.add_adapters(y, x, weight)
+
+    def select_adapters(self, batch: Batch) -> None:
+        self._adapter_slots = batch.adapters
+
+    def add_adapters(self, y: Any, x: Any, weight: Weight) -> Any:
+        if not (weight.adapters and self._adapter_slots):
+            return y
+        down, up = weight.adapters
+        slots = {"slots": self._adapter_slots[weight.spec.role == "head"]}
+        inner = self._slotted(down, {"x": x}, slots)
+        return self._slotted(up, {"x": inner, "addend": y}, slots)
 
     def stacked_linear(self, x: Any, stack: Weight) -> Any:
         count, outputs, _ = stack.spec.shape
@@ -271,6 +287,20 @@ class KernelOps(Ops, ABC):
 
     def all_gather(self, x: Any) -> Any:
         return self._gather(x, sums=False)
+
+    def _add_looked_up(self, rows: Any, ids: Any, table: Weight, first_id: int) -> Any:
+        if not (table.embedding_adapters and self._adapter_slots):
+            return rows
+        (down, up), slots = table.embedding_adapters, {"slots": self._adapter_slots[0]}
+        inner = self._slotted(down, {}, {**slots, "ids": ids}, first_id=first_id)
+        return self._slotted(up, {"x": inner, "addend": rows}, slots)
+
+    def _slotted(
+        self, weight: Weight, inputs: Mapping[str, Any], indices: Mapping[str, Any], **more: Any
+    ) -> Any:
+        width = weight.spec.shape[1 if weight.spec.role == "adapter_down" else 2]
+        constants = {"matrices": weight.data, **more}
+        return self.call(Call("slotted_linear", width, inputs, indices, constants))
 
     def _gather(self, x: Any, *, sums: bool) -> Any:
         if self.num_ranks == 1:

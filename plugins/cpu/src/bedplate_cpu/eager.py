@@ -13,6 +13,7 @@ from torch import Tensor
 
 from bedplate.plugin import Batch, Cache, Config, Ops, PortableWeight, Step, Weight, WeightSpec
 from bedplate_cpu import _native
+from bedplate_cpu.adapters import SLOT_ROLES, allocate_slots, write_slot
 from bedplate_cpu.cache import CpuCache
 from bedplate_cpu.calls import TORCH, Call, KernelOps
 from bedplate_cpu.device import CpuDevice
@@ -26,7 +27,7 @@ class CpuOps(KernelOps):
         super().__init__(fallback)
         self.executor = device.executor
         self.num_ranks = config.settings.tensor_parallel_size
-        self._level = device.level
+        self._level, self._dtype = device.level, config.dtype
         self._packer = Packer(config, device)
         self._torch_ops: set[str] = set()
 
@@ -42,11 +43,15 @@ class CpuOps(KernelOps):
     def pack(self, spec: WeightSpec, tensor: Tensor) -> Any:
         if spec.role == "tensor":
             return self.fallback.pack(spec, tensor)
+        if spec.role in SLOT_ROLES:  # They start empty.
+            return allocate_slots(spec, self._dtype)
         return self._packer.pack(spec, tensor)
 
     def unpack(self, weight: Weight) -> Tensor:
         if weight.spec.role == "tensor":
             return self.fallback.unpack(weight)
+        if weight.spec.role in SLOT_ROLES:
+            return torch.stack([self._read_slot(weight, n) for n in range(weight.spec.shape[0])])
         return self._packer.unpack(weight, partial(self._read, weight.spec))
 
     def export(self, weight: Weight) -> PortableWeight | None:
@@ -58,13 +63,31 @@ class CpuOps(KernelOps):
         ids = {"ids": torch.arange(matrix.outputs)}
         return self.call(Call("embed", spec.shape[-1], {}, ids, {"table": matrix}))
 
+    def _read_slot(self, weight: Weight, slot: int) -> Tensor:
+        is_down = weight.spec.role == "adapter_down"
+        ids = torch.arange(weight.spec.shape[2 if is_down else 1])
+        slots = torch.full_like(ids, slot + 1)
+        columns: Tensor = self._slotted(weight, {}, {"slots": slots, "ids": ids})
+        return columns.T if is_down else columns
+
+    def write_slot(self, weight: Weight, slot: int, matrix: Tensor) -> None:
+        write_slot(weight.data, weight.spec, slot, matrix)
+
     def adopt(self, spec: WeightSpec, portable: PortableWeight) -> Any:
         return self._packer.adopt(spec, portable)
 
     def prepare(self, step: Step, cache: Cache) -> Batch:
-        token_ids, positions, rows = map(torch.from_numpy, index_lists(step))
-        sequences = locate_sequences(step, cache)
-        return Batch(token_ids=token_ids, positions=positions, rows=rows, attention=sequences)
+        token_ids, positions, rows, *adapters = map(torch.from_numpy, index_lists(step))
+        return Batch(
+            token_ids=token_ids,
+            positions=positions,
+            rows=rows,
+            attention=locate_sequences(step, cache),
+            adapters=tuple(adapters),
+        )
+
+    def prepare_adapters(self, slots: Sequence[int], rows: Sequence[int]) -> tuple[Tensor, ...]:
+        return tuple(map(torch.from_numpy, _slot_lists(slots, rows)))
 
     def fill(self, inflow: Weight, rows: Tensor) -> None:
         inflow.data[: len(rows)] = rows.numpy()
@@ -93,9 +116,16 @@ class CpuOps(KernelOps):
 
 
 def index_lists(step: Step) -> list[NDArray[np.int64]]:
-    """Return the token ids, the positions and the wanted rows."""
+    """Return the token ids, the positions, the wanted rows, and any slots of tokens and rows."""
     lists: list[Sequence[int]] = [step.token_ids, step.positions(), step.rows]
-    return [np.array(values, np.int64) for values in lists]
+    slots = _slot_lists(step.token_adapters(), step.rows) if step.adapter_slots else ()
+    return [*(np.array(values, np.int64) for values in lists), *slots]
+
+
+def _slot_lists(slots: Sequence[int], rows: Sequence[int]) -> list[NDArray[np.int64]]:
+    """The kernels count slots from 1, and 0 is the base model."""
+    of_tokens = np.array(slots, np.int64) + 1
+    return [of_tokens, of_tokens[list(rows)]]
 
 
 def locate_sequences(step: Step, cache: Cache) -> _native.Sequences:

@@ -53,6 +53,7 @@ _FEATURES = {
         "state-snapshots",
         "sequence-ids",
         "torch-models",
+        "adapters",
     ),
 }
 

@@ -24,6 +24,8 @@ class IndexList(IntEnum):
     TOKEN_IDS = 0
     POSITIONS = 1
     ROWS = 2
+    TOKEN_SLOTS = 3
+    ROW_SLOTS = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,12 +61,22 @@ class Recording:
     logits: Value
 
 
-def record(model: Model, ops: CpuOps, exchange: _native.Exchange | None = None) -> Recording:
+def record(
+    model: Model,
+    ops: CpuOps,
+    exchange: _native.Exchange | None = None,
+    *,
+    has_adapters: bool = False,
+) -> Recording:
     """A model that does anything to a value but hand it to an op makes this raise."""
     recorder = _Recorder(ops, exchange)
     lists: Any = IndexList
     batch = Batch(
-        token_ids=lists.TOKEN_IDS, positions=lists.POSITIONS, rows=lists.ROWS, attention=None
+        token_ids=lists.TOKEN_IDS,
+        positions=lists.POSITIONS,
+        rows=lists.ROWS,
+        attention=None,
+        adapters=(lists.TOKEN_SLOTS, lists.ROW_SLOTS) if has_adapters else (),
     )
     cache = cast(Cache, SimpleNamespace(layers=range(len(model.layers))))
     logits: object = model.with_ops(recorder).forward(batch, cache)
@@ -96,7 +108,8 @@ class _Recorder(KernelOps):
         ):
             raise TypeError(f"it gives {call.kernel} a tensor that no op made")
         pacer = call.pacer
-        is_selected = pacer is IndexList.ROWS if call.indices else pacer.result.is_selected
+        of_rows = IndexList.ROWS, IndexList.ROW_SLOTS
+        is_selected = pacer in of_rows if call.indices else pacer.result.is_selected
         result = Result(call.width, is_selected)
         self.calls[result] = call
         return Value(result, 0, call.width)

@@ -34,6 +34,8 @@ class ReplayRunner(Runner):
         super().__init__(inner)
         self._cache: Cache | None = None
         self.graph: Graph | None = None
+        self.adapter_graph: Graph | None = None
+        """For steps with adapters, so that the others pay nothing. Base rows get the same bits."""
         self._exchange: _native.Exchange | None = None
         self._summary = ""
         self._record()
@@ -41,9 +43,10 @@ class ReplayRunner(Runner):
     def run(self, step: Step) -> Tensor:
         # A start that fails on one rank frees the others only from the process group's collectives.
         may_be_abandoned = self._exchange and step.kind != "real"
-        if may_be_abandoned or not (self.graph and self._cache and self.graph.holds(step)):
+        graph = self.adapter_graph if step.adapter_slots else self.graph
+        if may_be_abandoned or not (graph and self._cache and graph.holds(step)):
             return self.inner.run(step)
-        logits = self.graph.run(step, self._cache)
+        logits = graph.run(step, self._cache)
         if self._exchange and self._exchange.is_broken:
             raise DeviceError("Another tensor rank left in the middle of a step. See its error.")
         return logits
@@ -56,7 +59,7 @@ class ReplayRunner(Runner):
         if "kv_cache" in tags:
             self._cache = None
         if "weights" in tags:
-            self.graph = self._exchange = None
+            self.graph = self.adapter_graph = self._exchange = None
         super().release(tags)
 
     def restore(self, tags: Collection[MemoryTag]) -> None:
@@ -68,7 +71,7 @@ class ReplayRunner(Runner):
         return {**super().describe(), "graph": self._summary}
 
     def close(self) -> None:
-        self._cache = self.graph = self._exchange = None
+        self._cache = self.graph = self.adapter_graph = self._exchange = None
         super().close()
 
     def _record(self) -> None:
@@ -86,6 +89,9 @@ class ReplayRunner(Runner):
             _log.warning(f"The model runs op by op, because it cannot be recorded: {error}.")
             return
         graph = self.graph = Graph(fuse(select_early(recording)), model.config, ops.executor)
+        if "adapters" in model.config.features:
+            recording = record(model, ops, exchange, has_adapters=True)
+            self.adapter_graph = Graph(fuse(select_early(recording)), model.config, ops.executor)
         calls = (
             "one native call" if graph.num_programs == 1 else f"{graph.num_programs} native calls"
         )
@@ -102,8 +108,8 @@ def may_record(config: Config) -> bool:
 def activation_bytes(runner: Runner) -> int:
     """Return the memory of the largest step. Running one would add seconds to the start."""
     config = runner.model.config
-    if may_record(config) and (graph := runner.find(ReplayRunner).graph):
-        return graph.size_bytes
+    if may_record(config) and (replay := runner.find(ReplayRunner)).graph:
+        return sum(graph.size_bytes for graph in (replay.graph, replay.adapter_graph) if graph)
     # Op by op, a layer holds the gate, the up projection and their product, and a few states.
     spec = config.model
     per_token = 3 * spec.intermediate_size + 8 * spec.hidden_size

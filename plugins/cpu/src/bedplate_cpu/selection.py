@@ -19,6 +19,7 @@ _TREAT_EACH_ROW_ALONE = (
     "route",
     "scale",
     "scale_features",
+    "slotted_linear",
     "stacked_linear",
 )
 
@@ -48,6 +49,8 @@ def select_early(recording: Recording) -> Recording:
         convert = select if result in narrowed else follow
         call = replace(call, inputs={name: convert(x) for name, x in call.inputs.items()})
         if result in narrowed:
+            if "slots" in call.indices:
+                call = replace(call, indices={"slots": IndexList.ROW_SLOTS})
             moved[result] = Result(result.width, is_selected=True)
         calls[moved.get(result, result)] = call
     return Recording(calls, follow(recording.logits))
@@ -58,7 +61,7 @@ def _needed_only_in_wanted_rows(recording: Recording) -> set[Result]:
     narrowed: set[Result] = set()
     for result, call in reversed(recording.calls.items()):
         is_per_token = not result.is_selected and call.kernel in _TREAT_EACH_ROW_ALONE
-        if is_per_token and result not in needed_whole:
+        if is_per_token and "ids" not in call.indices and result not in needed_whole:
             narrowed.add(result)
         elif not _selects_wanted_rows(call):
             needed_whole.update(x.result for x in call.inputs.values())

@@ -19,6 +19,7 @@ class Chunk:
     places: Sequence[int]
     """Where its blocks lie in the cache, up to that of its last token at least."""
     state_slot: int
+    adapter_slot: int = -1
     rows: Sequence[int]
     """Indices into `token_ids`, whose logits are wanted."""
     first_result: int
@@ -45,7 +46,8 @@ def split_step(step: Step, block_size: int, places: BlockPlaces) -> list[Chunk]:
     start = 0
     sequences = step.query_lens, step.cached_lens, step.block_tables
     slots = step.state_slots or [0] * len(step.query_lens)
-    for count, cached, table, slot in zip(*sequences, slots, strict=True):
+    adapters = step.adapter_slots or [-1] * len(step.query_lens)
+    for count, cached, table, slot, adapter in zip(*sequences, slots, adapters, strict=True):
         first, last = bisect_left(step.rows, start), bisect_left(step.rows, start + count)
         chunks.append(
             Chunk(
@@ -53,6 +55,7 @@ def split_step(step: Step, block_size: int, places: BlockPlaces) -> list[Chunk]:
                 cached_len=cached,
                 places=[places[block] for block in table[: -(-(cached + count) // block_size)]],
                 state_slot=slot,
+                adapter_slot=adapter,
                 rows=[row - start for row in step.rows[first:last]],
                 first_result=first,
             )

@@ -31,6 +31,7 @@ class EagerLayers:
 
     def run(self, batch: Batch) -> Tensor:
         """Return the last layer's output, which is valid until the next call."""
+        self._model.ops.select_adapters(batch)
         hidden = self._model.embed(batch)
         layers = zip(self._model.layers, self._cache.layers, strict=True)
         for index, (layer, layer_cache) in enumerate(layers):
@@ -92,7 +93,7 @@ class GraphedLayers(EagerLayers):
     def run(self, batch: Batch) -> Tensor:
         # Graphs are keyed by their arguments, so those are only tensors and tuples, and not rows.
         hidden: Tensor = self._graphed(
-            batch.token_ids, batch.positions, batch.attention, batch.runs
+            batch.token_ids, batch.positions, batch.attention, batch.runs, batch.adapters[:1]
         )
         return hidden
 
@@ -105,9 +106,16 @@ class _AsModule(torch.nn.Module):
         super().__init__()
         self._layers = layers
 
-    def forward(self, token_ids: Tensor, positions: Tensor, attention: Any, runs: Any) -> Tensor:
-        # No layer reads `rows`.
+    def forward(
+        self, token_ids: Tensor, positions: Tensor, attention: Any, runs: Any, adapters: Any
+    ) -> Tensor:
+        # No layer reads `rows`, or their adapters.
         batch = Batch(
-            token_ids=token_ids, positions=positions, rows=positions, attention=attention, runs=runs
+            token_ids=token_ids,
+            positions=positions,
+            rows=positions,
+            attention=attention,
+            runs=runs,
+            adapters=adapters,
         )
         return self._layers.run(batch)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from bedplate.plugin import (
+    VERSION_1_FEATURES,
     Adjustment,
     Cache,
     CacheCost,
@@ -30,7 +31,11 @@ from bedplate_hpu.probe import probe
 from bedplate_hpu.variables import bridge_environment, ignored_variables, read_options
 
 manifest = Manifest(
-    contract=1, options=HpuOptions, own_process=True, simulator="bedplate_hpu.simulator"
+    contract=1,
+    options=HpuOptions,
+    features=VERSION_1_FEATURES | {"adapters"},
+    own_process=True,
+    simulator="bedplate_hpu.simulator",
 )
 
 

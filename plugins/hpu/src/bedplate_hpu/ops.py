@@ -57,6 +57,7 @@ class HpuOps(Ops):
             rows=torch.tensor(step.rows, dtype=torch.int64).to(cache.torch_device),
             attention=tuple(part.attention[0] for part in parts),
             runs=tuple(run for part in parts for run in part.runs),
+            adapters=self.prepare_adapters(step.token_adapters(), step.rows),
         )
 
     def fill(self, inflow: Weight, rows: Tensor) -> None:
@@ -64,6 +65,12 @@ class HpuOps(Ops):
         whole = torch.zeros(inflow.spec.shape, dtype=inflow.data.dtype)
         whole[: len(rows)] = rows
         inflow.data.copy_(whole)
+
+    def write_slot(self, weight: Weight, slot: int, matrix: Tensor) -> None:
+        """All the slots, for the same reason."""
+        whole = weight.data.cpu()
+        whole[slot] = matrix
+        weight.data.copy_(whole)
 
     def rms_norm(self, x: Tensor, weight: Weight, eps: float) -> Tensor:
         runs = x.reshape(x.shape[0], x.shape[1] // weight.spec.shape[0], weight.spec.shape[0])

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import cast
 
 import torch
@@ -145,14 +146,20 @@ class BucketRunner(Runner):
         bucket, chunks, _ = each
         if isinstance(bucket, DecodeBucket):
             batch = pad_decodes(chunks, bucket, self.cache, contiguous=self.is_contiguous)
+            rows = list(range(bucket.batch))
         else:
             chunk = chunks[0] if chunks else None
             wanted = len(chunk.rows) if chunk else 0
             most = min(bucket.query, self._config.max_rows)
             num_rows = max(most, wanted) if is_scoring or wanted > 1 else 1
             batch = pad_prompt(chunk, bucket, num_rows, self.cache)
+            rows = [0] * num_rows  # They all have the prompt's adapter.
         model = self.model
+        slots = [chunk.adapter_slot for chunk in chunks for _ in chunk.token_ids]
+        slots += [-1] * (len(batch.token_ids) - len(slots))
+        batch = replace(batch, adapters=model.ops.prepare_adapters(slots, rows))
         hidden = model.ops.select_rows(self._layers.run(batch), batch.rows)
+        model.ops.select_adapters(batch)  # A replayed graph has not, and the head is outside it.
         return model.logits(model.final_norm(hidden)).cpu()
 
     def swap(self, pairs: Sequence[tuple[int, int]]) -> None:

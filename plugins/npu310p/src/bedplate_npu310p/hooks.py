@@ -6,6 +6,7 @@ import json
 from collections.abc import Sequence
 
 from bedplate.plugin import (
+    VERSION_1_FEATURES,
     Adjustment,
     Cache,
     Config,
@@ -36,7 +37,11 @@ from bedplate_npu310p.options import Npu310pOptions
 from bedplate_npu310p.type_map import TYPE_MAP, type_map
 
 manifest = Manifest(
-    contract=1, options=Npu310pOptions, own_process=True, simulator="bedplate_npu310p.simulator"
+    contract=1,
+    options=Npu310pOptions,
+    features=VERSION_1_FEATURES | {"adapters"},
+    own_process=True,
+    simulator="bedplate_npu310p.simulator",
 )
 
 

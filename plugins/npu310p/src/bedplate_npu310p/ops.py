@@ -94,14 +94,19 @@ class Npu310pOps(Ops):
             else ()
         )
         return Batch(
-            token_ids=token_ids, positions=positions, rows=rows, attention=metadata, runs=runs
+            token_ids=token_ids,
+            positions=positions,
+            rows=rows,
+            attention=metadata,
+            runs=runs,
+            adapters=self.prepare_adapters(step.token_adapters(), step.rows),
         )
 
     def linear(self, x: Tensor, weight: Weight, bias: Weight | None = None) -> Tensor:
         if not isinstance(weight.data, int8.Int8Weight):
             return self.fallback.linear(x, weight, bias)
         product = int8.multiply(x, weight.data)
-        return product if bias is None else product.add_(bias.data)
+        return self.add_adapters(product if bias is None else product.add_(bias.data), x, weight)
 
     def rms_norm(self, x: Tensor, weight: Weight, eps: float) -> Tensor:
         if not len(x):

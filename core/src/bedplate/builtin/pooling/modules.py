@@ -10,9 +10,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 import numpy as np
-import safetensors
 
-from bedplate.modeling import Fields, read_json
+from bedplate.modeling import Fields, read_arrays, read_json
 from bedplate.plugin import ModelError
 
 if TYPE_CHECKING:
@@ -148,32 +147,15 @@ def _read_tensors(folder: Path, shapes: dict[str, tuple[int, ...]]) -> dict[str,
             f"{path} is missing, and pickled weights are never read. Load a model that you trust "
             "in sentence-transformers and call save, which writes safetensors."
         )
-    try:
-        stored = dict(safetensors.deserialize(path.read_bytes()))  # type: ignore[no-untyped-call]
-    except OSError as error:
-        raise ModelError(f"Cannot read {path}: {error}. Check its permissions.") from error
-    except safetensors.SafetensorError as error:
-        raise ModelError(
-            f"{path} is truncated or damaged ({error}). Download it again; "
-            "in a git clone, run `git lfs pull`."
-        ) from error
+    stored, tensors = read_arrays(path), {}
     for name, shape in shapes.items():
-        found = stored.get(name)
-        if not (
-            found and tuple(found["shape"]) == shape and found["dtype"] in ("F32", "F16", "BF16")
-        ):
+        if (found := stored.get(name)) is None or found.shape != shape:
             raise ModelError(
                 f"{path} lacks a float tensor {name!r} of the shape {list(shape)}. "
                 f"Check that it belongs with the {_CONFIG} beside it."
             )
-    return {name: _as_floats(stored[name]).reshape(shape) for name, shape in shapes.items()}
-
-
-def _as_floats(tensor: dict[str, Any]) -> Floats:
-    if tensor["dtype"] == "BF16":  # numpy lacks it, but it is the upper half of a float32.
-        return (np.frombuffer(tensor["data"], "<u2").astype(np.uint32) << 16).view(np.float32)
-    dtype = "<f2" if tensor["dtype"] == "F16" else "<f4"
-    return np.frombuffer(tensor["data"], dtype).astype(np.float32)
+        tensors[name] = found
+    return tensors
 
 
 READERS: dict[str, Callable[[Path], VectorModule]] = {

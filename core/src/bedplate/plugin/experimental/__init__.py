@@ -3,6 +3,7 @@
 A plugin that imports it should pin its version of bedplate-core.
 """
 
+from bedplate.plugin.experimental.adapter import AdapterCheckpoint, LowRank, StoredAdapter
 from bedplate.plugin.experimental.chat import Chat, ChatOptions, Reply, ReplyDelta, ReplyReader
 from bedplate.plugin.experimental.checkpoint import (
     Checkpoint,
@@ -17,6 +18,7 @@ from bedplate.plugin.experimental.pooling import PoolingConfig
 from bedplate.plugin.experimental.tokenizer import LoadedTokenizer, encode_within
 
 __all__ = [
+    "AdapterCheckpoint",
     "Chat",
     "ChatOptions",
     "Checkpoint",
@@ -26,6 +28,7 @@ __all__ = [
     "Executor",
     "KvConnector",
     "LoadedTokenizer",
+    "LowRank",
     "PoolingConfig",
     "Prefix",
     "Reply",
@@ -33,6 +36,7 @@ __all__ = [
     "ReplyReader",
     "Repository",
     "Spawn",
+    "StoredAdapter",
     "StoredTensor",
     "WorkerProcess",
     "encode_within",

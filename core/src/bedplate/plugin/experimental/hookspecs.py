@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from bedplate.plugin.config import Config
+from bedplate.plugin.experimental.adapter import AdapterCheckpoint
 from bedplate.plugin.experimental.chat import Chat
 from bedplate.plugin.experimental.checkpoint import (
     Checkpoint,
@@ -91,6 +92,15 @@ def bedplate_chat(
     Called once for a model that has a tokenizer, in the driver, before the weights load.
     `formats` are the answers to `bedplate_reply_formats`, in the order in which to try them.
     Honour the `chat_template` setting.
+    """
+
+
+@hookspec(firstresult=True)
+def bedplate_adapter(repository: Repository) -> AdapterCheckpoint | None:
+    """Return the LoRA adapter in these files, or None if they are not in this plugin's format.
+
+    Called in the driver, on the thread that adds the adapter. Fetch only its config, so that a
+    refusal costs little. Raise `ModelError` or `UnsupportedError` to refuse the files.
     """
 
 

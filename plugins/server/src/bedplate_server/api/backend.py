@@ -7,10 +7,10 @@ from collections import OrderedDict
 from collections.abc import Callable, Collection, Coroutine, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar, cast
 
-from bedplate import AsyncEngine, AsyncStream
+from bedplate import AsyncEngine, AsyncStream, EngineError, SettingsError
 from bedplate_server.api.errors import ApiError
 from bedplate_server.api.metrics import Metrics
 
@@ -30,6 +30,8 @@ class ServedModel:
     vocabulary: Sequence[bytes] | None
     max_model_len: int
     tasks: Collection[str]
+    adapter: str | None = None
+    """The LoRA adapter that the request's name for the model stands for."""
 
 
 class Backend:
@@ -78,11 +80,21 @@ class Backend:
         self.model = ServedModel(names, engine.vocabulary, engine.plan.max_model_len, engine.tasks)
         self.metrics.model_name = names[0]
 
+    @property
+    def adapters(self) -> Collection[str]:
+        """The names of the loaded model's adapters."""
+        try:
+            return self.engine.adapters
+        except EngineError:  # It is being unloaded.
+            return ()
+
     def find_model(self, name: str | None) -> ServedModel:
         """Return the served model. Raises if none is loaded, or if `name` is another model's."""
         if self.model is None:
             raise ApiError("No model is loaded. Load one.", status=503, code="engine_unavailable")
         if name and name not in self.model.names:
+            if name in self.adapters:
+                return replace(self.model, adapter=name)
             raise ApiError(
                 f"The model {name[:200]!r} is not served here. Ask for {self.model.names[0]!r}, "
                 "or start with --served-model-name.",
@@ -166,6 +178,11 @@ class GrammarLimiter:
         self._slots.release()
         if not task.cancelled():
             task.exception()  # or asyncio would log an error that nobody awaited
+
+
+def check_adapter_names(adapters: Collection[str], model_names: Collection[str]) -> None:
+    for name in set(adapters).intersection(model_names):
+        raise SettingsError(f"{name!r} is a name of the model. Give the adapter another.")
 
 
 def _queue_full(reason: str) -> ApiError:

@@ -51,6 +51,8 @@ class Run:
         *,
         echoes: bool = False,
     ) -> None:
+        if model.adapter:
+            params = params.model_copy(update={"adapter": model.adapter})
         self._echoes = echoes
         self._reply_entries = 0
         self._prompts = prompts

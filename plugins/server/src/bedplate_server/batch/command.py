@@ -16,7 +16,7 @@ from rich.console import Console
 
 from bedplate import AsyncEngine, SamplingParams, SettingsError
 from bedplate.cli import EngineFlags, ModelChecksum
-from bedplate_server.api.backend import Backend
+from bedplate_server.api.backend import Backend, check_adapter_names
 from bedplate_server.api.errors import ApiError
 from bedplate_server.arguments import ModelName, ServedNames
 from bedplate_server.batch.input import InputFile, Line
@@ -49,6 +49,7 @@ def batch(
     """Answer a file of requests. The sampling flags are defaults, which a line may override."""
     if resume and overwrite:
         raise SettingsError("--resume keeps the output, and --overwrite drops it. Choose one.")
+    check_adapter_names(flags.adapters, names or [model])
     with InputFile(input_path) as source:
         if output_path.exists() and output_path.samefile(input_path):
             raise SettingsError(f"The output {output_path} is the input. Name another file.")
@@ -83,7 +84,8 @@ def _start(
     try:
         plan = engine.plan
         provenance = Provenance(
-            checksum.compute(plan.folder, plan.files), result_settings(plan.config, defaults)
+            checksum.compute(plan.folder, plan.files),
+            result_settings(plan.config, defaults, engine.adapters),
         )
         source.check()
         output.begin(provenance)

@@ -44,7 +44,9 @@ def model_name(model: str) -> str:
     return str(Path(model).resolve()) if Path(model).exists() else model
 
 
-def result_settings(config: Config, defaults: SamplingParams) -> dict[str, Any]:
+def result_settings(
+    config: Config, defaults: SamplingParams, adapters: Mapping[str, str]
+) -> dict[str, Any]:
     """Return the settings that change replies by more than sampling noise or rounding.
 
     The others may differ on resuming, so that a run that ran out of memory can go on with smaller
@@ -57,6 +59,7 @@ def result_settings(config: Config, defaults: SamplingParams) -> dict[str, Any]:
         if config.kv_cache_dtype in ("fp8", "int8")
         else None,
         "chat_template": _digest_template(config.settings.chat_template),
+        "adapter": dict(adapters) or None,
         **defaults.model_dump(mode="json", exclude_unset=True, exclude={"seed", "cache_salt"}),
     }
     return {name: value for name, value in settings.items() if value is not None}

@@ -1,4 +1,4 @@
-"""The routes that `--enable-admin` adds: sleep, wake, model swap and profiling."""
+"""The routes that `--enable-admin` adds: sleep, wake, model swap, adapters and profiling."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from fastapi import FastAPI, Query
 from pydantic import Field
 
 from bedplate import EngineError, OutOfMemoryError
-from bedplate_server.api.backend import Backend
+from bedplate_server.api.backend import Backend, check_adapter_names
 from bedplate_server.api.bodies import Body
 from bedplate_server.api.errors import ApiError
 from bedplate_server.web.posts import PostRoutes
@@ -27,6 +27,22 @@ class LoadBody(Body):
     model: _Name
     settings: dict[str, Any] = Field(default_factory=dict)
     served_model_name: _Name | None = None
+
+
+class LoadAdapterBody(Body):
+    """A request to add a LoRA adapter, as vLLM takes it."""
+
+    lora_name: _Name
+    lora_path: _Name
+    load_inplace: bool = False
+
+
+class UnloadAdapterBody(Body):
+    """A request to remove a LoRA adapter, as vLLM takes it."""
+
+    IGNORED = frozenset({"lora_int_id"})
+
+    lora_name: _Name
 
 
 def add_admin_routes(
@@ -63,7 +79,7 @@ def add_admin_routes(
         return await is_sleeping()
 
     async def load(body: LoadBody) -> dict[str, str]:
-        for name in body.settings.keys() & {"self", "model", "progress"}:
+        for name in body.settings.keys() & {"self", "model", "progress", "adapters"}:
             raise ApiError(f"Unknown setting {name!r}. Leave it out.", "settings")
         if body.settings.get("chat_template") is not None:
             # Any file is a valid template, so /tokenize would reveal the file's text.
@@ -88,6 +104,42 @@ def add_admin_routes(
                 await engine.unload()
             backend.model = None
         return {"model": None}
+
+    async def load_adapter(body: LoadAdapterBody) -> dict[str, str]:
+        name = body.lora_name
+        async with swapping:
+            check_adapter_names([name], backend.find_model(None).names)
+            if name in backend.adapters and not body.load_inplace:
+                raise ApiError(
+                    f"The adapter {name[:200]!r} is loaded. Set load_inplace to replace it.",
+                    "lora_name",
+                )
+            await engine.add_adapter(name, body.lora_path)
+        return {"model": name}
+
+    async def unload_adapter(body: UnloadAdapterBody) -> dict[str, None]:
+        if body.lora_name not in backend.adapters:
+            raise ApiError(
+                f"There is no adapter {body.lora_name[:200]!r}. See /v1/models for those loaded.",
+                "lora_name",
+                status=404,
+                code="model_not_found",
+            )
+        engine.remove_adapter(body.lora_name)
+        return {"model": None}
+
+    posts.add(
+        "/v1/load_lora_adapter",
+        "Add a LoRA adapter",
+        LoadAdapterBody,
+        lambda body: DeferredReply(partial(load_adapter, body)),
+    )
+    posts.add(
+        "/v1/unload_lora_adapter",
+        "Remove a LoRA adapter",
+        UnloadAdapterBody,
+        lambda body: DeferredReply(partial(unload_adapter, body)),
+    )
 
     @app.post("/start_profile")
     async def start_profile() -> dict[str, None]:

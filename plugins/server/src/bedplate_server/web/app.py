@@ -122,12 +122,15 @@ def _add_status_routes(app: FastAPI, backend: Backend) -> None:
             "max_model_len": model.max_model_len,
             "tasks": sorted(model.tasks),
             "simulated": backend.metrics.is_simulated,
+            "parent": None if name in model.names else model.names[0],
         }
 
     @app.get("/v1/models")
     async def list_models() -> Response:
         model = backend.model
-        cards = [describe(name, model) for name in model.names] if model else []
+        cards = (
+            [describe(name, model) for name in (*model.names, *backend.adapters)] if model else []
+        )
         return json_reply({"object": "list", "data": cards})
 
     @app.get("/v1/models/{name:path}")

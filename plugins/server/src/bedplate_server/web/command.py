@@ -12,7 +12,7 @@ import typer
 
 from bedplate import AsyncEngine, SettingsError
 from bedplate.cli import EngineFlags
-from bedplate_server.api.backend import Backend
+from bedplate_server.api.backend import Backend, check_adapter_names
 from bedplate_server.arguments import ModelName, ServedNames
 from bedplate_server.web.app import Access, make_app
 from bedplate_server.web.connections import Timeouts
@@ -61,7 +61,7 @@ _KEEP_ALIVE = _seconds(
     "--timeout-keep-alive", "How long an idle connection stays open. Keep it above a proxy's own."
 )
 _HEARTBEAT = _seconds("--stream-heartbeat", "A stream that is silent this long sends a comment.")
-_ADMIN = typer.Option("--enable-admin", help="Add the routes for sleep, swap and profiling.")
+_ADMIN = typer.Option("--enable-admin", help="Add routes for sleep, swap, adapters and profiling.")
 
 
 def serve(
@@ -80,6 +80,7 @@ def serve(
     has_admin: Annotated[bool, _ADMIN] = False,
 ) -> None:
     """Serve a model over HTTP, with OpenAI's API."""
+    check_adapter_names(flags.adapters, names or [model])
     # An empty key is most often a variable that was never set, and must not open the server.
     api_key = os.environ.get(_KEY_VARIABLE) if api_key is None else api_key
     if api_key is not None and not (api_key := api_key.strip()):

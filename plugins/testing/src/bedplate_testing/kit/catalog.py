@@ -110,6 +110,12 @@ _IN_ORDER = (
         "Runner.sample and Ops.sample",
     ),
     Check(
+        "adapters",
+        "adapters:check_adapters",
+        "Each sequence gets its own LoRA adapter, and none compiles, if adapters are declared",
+        "Ops.prepare_adapters, Ops.write_slot, and where the runner calls Ops.select_adapters",
+    ),
+    Check(
         "torch-models",
         "runners:check_torch_models",
         "A model in torch runs as its capture allows, if the plugins declare torch-models",

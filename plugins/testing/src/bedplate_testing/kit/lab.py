@@ -171,6 +171,9 @@ class Lab:
         return self._oracles[key]
 
     def checkpoint(self, model: str) -> Path:
+        """Return the folder of one of the kit's models, or a folder that a check has written."""
+        if Path(model).is_relative_to(self._folder):
+            return Path(model)
         return write_checkpoint(self._folder, model, self._positions)
 
     def new_path(self) -> Path:

@@ -9,6 +9,7 @@ from pydantic import Field
 
 from bedplate.plugin import (
     ALL_LAYERS,
+    VERSION_1_FEATURES,
     Adjustment,
     Cache,
     Capabilities,
@@ -50,7 +51,11 @@ class NpuOptions(AscendOptions):
 
 
 manifest = Manifest(
-    contract=1, options=NpuOptions, own_process=True, simulator="bedplate_xlite.npu.simulator"
+    contract=1,
+    options=NpuOptions,
+    features=VERSION_1_FEATURES | {"adapters"},
+    own_process=True,
+    simulator="bedplate_xlite.npu.simulator",
 )
 
 
