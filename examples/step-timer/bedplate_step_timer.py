@@ -34,7 +34,9 @@ class TimerOptions(Options):
 
 
 manifest = Manifest(
-    contract=1, options=TimerOptions, features=VERSION_1_FEATURES | {"sampling", "adapters"}
+    contract=1,
+    options=TimerOptions,
+    features=VERSION_1_FEATURES | {"sampling", "adapters", "images", "image-attention"},
 )
 _log = Logger("step-timer")
 

@@ -351,6 +351,20 @@ def test_an_incomplete_model_does_not_start_without_the_hub(hub, offline, lost, 
         find()
 
 
+def test_a_model_that_was_cached_for_text_starts_offline_and_is_completed_later(
+    hub, offline, monkeypatch
+):
+    hub.lists_trees = True
+    hub.push({"preprocessor_config.json": b"{}"})
+    path = find() / "preprocessor_config.json"
+    path.unlink()
+    offline()
+    assert find() == path.parent
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    find()
+    assert path.exists()
+
+
 def test_an_older_commit_is_offered_when_another_program_moved_the_branch(hub, offline):
     find()
     hub.push(new_weights(hub))

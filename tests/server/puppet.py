@@ -9,7 +9,7 @@ from pathlib import Path
 from bedplate.plugin import VERSION_1_FEATURES, Manifest, Runner, hookimpl
 from support.scripted import Script
 
-manifest = Manifest(contract=1, features=VERSION_1_FEATURES | {"adapters"})
+manifest = Manifest(contract=1, features=VERSION_1_FEATURES | {"adapters", "images"})
 
 
 def _file(name):

@@ -217,7 +217,7 @@ def test_a_batch_takes_messages(tmp_path, qwen3_model):
     requests = [
         (MESSAGES, body),
         (COUNT, body),
-        (MESSAGES, {"messages": [user({"type": "image"})]}),
+        (MESSAGES, {"messages": [user({"type": "audio"})]}),
     ]
     lines = [json.dumps({"url": url, "body": body}) for url, body in requests]
     (tmp_path / "in").write_text("\n".join(lines))
@@ -231,4 +231,4 @@ def test_a_batch_takes_messages(tmp_path, qwen3_model):
         "tool_use",
     )
     assert count["response"]["body"] == {"input_tokens": prompt_len(message)}
-    assert "'image'" in failed["error"]["message"]
+    assert "'audio'" in failed["error"]["message"]

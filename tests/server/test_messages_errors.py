@@ -35,8 +35,11 @@ def saying(*blocks):
 
 
 REFUSED = [
-    (saying("See", IMAGE), "messages[0].content[1]: Blocks of type 'image'"),
-    (saying({**RESULT, "content": [IMAGE]}), "messages[0].content[0].content[0]: Blocks of"),
+    (saying("See", IMAGE), "takes no images"),
+    (
+        saying({**RESULT, "content": [{"type": "audio"}]}),
+        "messages[0].content[0].content[0]: Blocks of",
+    ),
     (saying(PDF), "messages[0].content[0].source: Only a document of text"),
     (saying({**NOTE, "citations": {"enabled": True}}), "citations="),
     (saying(USE), "'tool_use' are not supported here"),
@@ -76,7 +79,7 @@ def test_a_refusal_names_its_cause(qwen3_server):
         for stream in False, True:
             response = send(qwen3_server, **{"messages": HI, "stream": stream, **fields})
             assert words in complaint(response)
-    assert "'image'" in complaint(send(qwen3_server, COUNT, **saying(IMAGE)))
+    assert "takes no images" in complaint(send(qwen3_server, COUNT, **saying(IMAGE)))
 
 
 def test_every_refusal_has_the_apis_shape(server):

@@ -126,6 +126,7 @@ struct Piece {
   Size first_row, first_position, tokens;
   const std::int32_t* blocks;  // the sequence's whole table
   Size sequence_len;           // with all its new tokens
+  const Size* last_visible;    // for each of its tokens, or null if that is its own position
 };
 
 // All the new tokens of one sequence.
@@ -181,6 +182,7 @@ struct Add {
 struct SelectRows {
   Rows out, x;
   const std::int64_t* rows;
+  Size first_id = 0;  // that of the first row of `x`. An id outside it gets zeros
 };
 
 // Every tensor rank's `x`, side by side or summed.

@@ -118,9 +118,9 @@ NB_MODULE(_native, module) {
   nb::class_<Sequences>(module, "Sequences")
       .def(nb::init<std::shared_ptr<const KvCache>, const std::vector<Size>&,
                     const std::vector<Size>&, Sequences::Tables, const std::vector<Size>&,
-                    std::vector<Sequences::Tables>>(),
+                    std::vector<Sequences::Tables>, std::vector<Size>>(),
            "cache"_a, "query_lens"_a, "cached_lens"_a, "block_tables"_a, "state_slots"_a,
-           "group_tables"_a = std::vector<Sequences::Tables>{});
+           "group_tables"_a = std::vector<Sequences::Tables>{}, "last_visible"_a = std::vector<Size>{});
 
   nb::class_<Program>(module, "Program")
       .def(nb::init<>())
@@ -152,6 +152,7 @@ NB_MODULE(_native, module) {
       .def("soft_cap", &Program::soft_cap, "out"_a, "x"_a, "bound"_a)
       .def("add", &Program::add, "out"_a, "x"_a, "y"_a)
       .def("select_rows", &Program::select_rows, "out"_a, "x"_a, "rows"_a)
+      .def("look_up", &Program::look_up, "out"_a, "ids"_a, "table"_a.noconvert(), "first_id"_a = nb::none())
       .def("gather", &Program::gather, "out"_a, "x"_a, "exchange"_a, "sums"_a)
       .def("run", &Program::run, "executor"_a, "buffers"_a.noconvert(), "indices"_a,
            "sequences"_a.none());

@@ -372,6 +372,15 @@ void Program::select_rows(Operand out, Operand x, Size rows) {
   });
 }
 
+void Program::look_up(Operand out, Size ids, Table table, std::optional<Size> first_id) {
+  require(first_id.value_or(0) >= 0, "an id is negative");
+  ops_.push_back([=](const Frame& frame) {
+    const Rows rows = rows_of(table);
+    const Size count = frame.rows(out).count, limit = first_id ? std::numeric_limits<Size>::max() : rows.count;
+    return SelectRows{frame.rows(out, count, rows.width), rows, frame.indices(ids, count, limit), first_id.value_or(0)};
+  });
+}
+
 void Program::gather(Operand out, Operand x, std::shared_ptr<const StoredExchange> stored, bool sums) {
   ops_.push_back([=](const Frame& frame) {
     const Rows input = frame.rows(x);

@@ -63,6 +63,8 @@ class Program {
   void soft_cap(Operand out, Operand x, float bound);
   void add(Operand out, Operand x, Operand y);
   void select_rows(Operand out, Operand x, Size rows);
+  // As `embed`, from rows of floats that may change between runs.
+  void look_up(Operand out, Size ids, Table table, std::optional<Size> first_id);
   void gather(Operand out, Operand x, std::shared_ptr<const StoredExchange> exchange, bool sums);
 
   void run(Executor& executor, const std::vector<Buffer>& buffers,

@@ -147,7 +147,8 @@ void KvCache::add_recurrent(Element element, Size heads, Size groups, Size key_s
 namespace {
 
 std::vector<Piece> cut_into_pieces(const KvCache& cache, const std::vector<Size>& query_lens,
-                                   const std::vector<Size>& cached_lens, const Sequences::Tables& tables) {
+                                   const std::vector<Size>& cached_lens, const Sequences::Tables& tables,
+                                   const std::vector<Size>& last_visible) {
   require(query_lens.size() == tables.size() && cached_lens.size() == tables.size(),
           "each sequence needs a query length, a cached length and a block table");
   std::vector<Piece> pieces;
@@ -159,9 +160,17 @@ std::vector<Piece> cut_into_pieces(const KvCache& cache, const std::vector<Size>
     for (Size block = 0; block < divide_up(cached + fresh, cache.block_size); ++block) {
       require(tables[i][block] >= 0 && tables[i][block] < cache.blocks, "a block is outside the cache");
     }
+    if (!last_visible.empty()) {
+      require(first_row + fresh <= Size(last_visible.size()), "each token needs its last visible position");
+      const std::span own(last_visible.data() + first_row, fresh);
+      bool fits = std::ranges::is_sorted(own) && own.back() < cached + fresh;
+      for (Size token = 0; token < fresh; ++token) fits &= own[token] >= cached + token;
+      require(fits, "a token must see itself, all that an earlier one sees, and nothing beyond the step");
+    }
     for (Size done = 0; done < fresh; done += Piece::kMostTokens) {
       const Size count = std::min(Piece::kMostTokens, fresh - done);
-      pieces.push_back({first_row + done, cached + done, count, tables[i].data(), cached + fresh});
+      pieces.push_back({first_row + done, cached + done, count, tables[i].data(), cached + fresh,
+                        last_visible.empty() ? nullptr : last_visible.data() + first_row + done});
     }
     first_row += fresh;
   }
@@ -175,11 +184,11 @@ std::vector<Piece> cut_into_pieces(const KvCache& cache, const std::vector<Size>
 
 Sequences::Sequences(std::shared_ptr<const KvCache> kv_cache, const std::vector<Size>& query_lens,
                      const std::vector<Size>& cached_lens, Tables block_tables, const std::vector<Size>& state_slots,
-                     std::vector<Tables> group_tables)
-    : cache(std::move(kv_cache)), tables(std::move(group_tables)) {
+                     std::vector<Tables> group_tables, std::vector<Size> last)
+    : cache(std::move(kv_cache)), last_visible(std::move(last)), tables(std::move(group_tables)) {
   tables.insert(tables.begin(), std::move(block_tables));
   require(tables.size() == 1 || Size(tables.size()) >= cache->groups, "each group needs its block tables");
-  for (const Tables& of_group : tables) pieces.push_back(cut_into_pieces(*cache, query_lens, cached_lens, of_group));
+  for (const Tables& of_group : tables) pieces.push_back(cut_into_pieces(*cache, query_lens, cached_lens, of_group, last_visible));
   require(state_slots.empty() || state_slots.size() == query_lens.size(), "each sequence needs a state slot");
   for (std::size_t i = 0; i < query_lens.size(); ++i) {
     if (!state_slots.empty()) {

@@ -92,10 +92,11 @@ struct Sequences {
   // Without `group_tables`, which are for the groups after the first, all have the same.
   Sequences(std::shared_ptr<const KvCache> cache, const std::vector<Size>& query_lens,
             const std::vector<Size>& cached_lens, Tables tables, const std::vector<Size>& state_slots,
-            std::vector<Tables> group_tables);
+            std::vector<Tables> group_tables, std::vector<Size> last_visible);
   Sequences(const Sequences&) = delete;
 
   std::shared_ptr<const KvCache> cache;
+  std::vector<Size> last_visible;          // for each token, or none
   std::vector<Tables> tables;              // for each group
   std::vector<std::vector<Piece>> pieces;  // likewise; the costliest first, so that threads finish together
   std::vector<Turn> turns;                 // in that order too; none if the step named no state slots

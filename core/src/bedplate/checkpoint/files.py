@@ -21,6 +21,8 @@ MODULE_FILE = re.compile(r"[1-9]\d*_\w+/(config\.json|model\.safetensors)", re.A
 
 NEEDS_PLUGIN = "Other formats need a plugin that reads them, such as bedplate-formats."
 
+IMAGE_FILES = ("preprocessor_config.json", "processor_config.json")
+
 _TEXT_FILES = (
     "generation_config.json",
     "tokenizer.json",
@@ -28,6 +30,7 @@ _TEXT_FILES = (
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
+    *IMAGE_FILES,
     MODULES,
     "sentence_bert_config.json",
     "config_sentence_transformers.json",

@@ -21,7 +21,7 @@ from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils.tqdm import tqdm
 from loguru import logger
 
-from bedplate.checkpoint.files import CONFIG, INDEX, WEIGHTS, write_text
+from bedplate.checkpoint.files import CONFIG, IMAGE_FILES, INDEX, WEIGHTS, write_text
 from bedplate.checkpoint.manifest import MANIFEST
 from bedplate.plugin import ModelError, Progress, UnsupportedError
 from bedplate.plugin.experimental import Checkpoint, Repository
@@ -75,7 +75,8 @@ class _Cached(Repository):
     """A commit in the cache, complete or not."""
 
     def fetch(self, files: Collection[str], *, quietly: bool = False) -> None:
-        if missing := [file for file in files if not (self.folder / file).exists()]:
+        needed = (file for file in files if file not in IMAGE_FILES)  # Text runs without those.
+        if missing := [file for file in needed if not (self.folder / file).exists()]:
             raise ModelError(f"The cached copy lacks {missing[0]}.")
 
 
@@ -84,20 +85,22 @@ def find_snapshot(request: Request, vet: Callable[[Checkpoint], object]) -> Chec
     name, revision = request.name, request.revision
     snapshot = _cached_snapshot(request)
     listing = _cached_listing(name, snapshot.name) if snapshot else None
-    cached, gap = None, ""
+    cached, gap, is_whole = None, "", False
     if snapshot:
         try:
             cached = _open_cached(request, snapshot, listing)
         except (ModelError, UnsupportedError) as error:
             gap = f" {error}{_other_commits(snapshot)}"
-        if cached and listing and revision == snapshot.name:
+        if listing:
+            is_whole = all((snapshot / file).exists() for file in IMAGE_FILES if file in listing)
+        if cached and is_whole and revision == snapshot.name:
             return cached  # A commit never changes.
 
     commit = None
     try:
         commit, published = _look_up(name, revision, _PAUSES_IF_CACHED_S if cached else _PAUSES_S)
         is_same = snapshot is not None and snapshot.name == commit
-        if cached and listing and is_same:
+        if cached and is_whole and is_same:
             return cached
         checkpoint = _download(request, commit, published, vet)
         if not is_same and revision != commit:

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -23,6 +24,7 @@ SystemMessage = Annotated[
 ]
 
 _HELP = "/clear forgets the conversation. Ctrl-C stops an answer. /exit or Ctrl-D leaves."
+_MOST_IMAGE_BYTES = (256 << 20) + 1
 _COMMAND = re.compile(r"/(\w+|\?)")
 
 
@@ -37,6 +39,12 @@ def run(
         bool, typer.Option("--raw", help="Continue the text, without the chat template.")
     ] = False,
     system: SystemMessage = None,
+    image_paths: Annotated[
+        list[Path] | None,
+        typer.Option(
+            "--image", metavar="FILE", help="Show the model this image. Repeat it for several."
+        ),
+    ] = None,
     as_json: AsJson = False,
     profile: Annotated[
         str | None,
@@ -46,8 +54,10 @@ def run(
     flags: EngineFlags,
 ) -> None:
     """Stream the answer to one prompt to stdout, and its timings to stderr."""
-    if raw and system is not None:
-        raise RequestError("--system needs the chat template, which --raw leaves out. Drop one.")
+    if raw and (system is not None or image_paths):
+        flag = "--image" if image_paths else "--system"
+        raise RequestError(f"{flag} needs the chat template, which --raw leaves out. Drop one.")
+    images = [{"type": "image", "image": _read_image(path)} for path in image_paths or ()]
     params, text = _with_adapter(params, flags), _read_prompt(prompt)
     started = time.perf_counter()
     if profile is not None:
@@ -63,8 +73,9 @@ def run(
             engine.start_profile()
             afterwards.callback(_write_trace, engine)
         request: str | list[int] = text
-        if system is not None or (not raw and engine.has_chat_template):
-            turn = {"role": "user", "content": text}
+        if system is not None or images or (not raw and engine.has_chat_template):
+            content = [*images, {"type": "text", "text": text}] if images else text
+            turn = {"role": "user", "content": content}
             request = engine.chat_prompt([*_opening_messages(system), turn])
         if as_json:
             answer = _stream_answer(engine, request, params, on_delta=lambda delta: None)
@@ -88,6 +99,14 @@ def _with_adapter(params: SamplingParams, flags: EngineFlags) -> SamplingParams:
 def _write_trace(engine: Engine) -> None:
     if not engine.closed:
         note(f"Wrote the trace {engine.stop_profile()}")
+
+
+def _read_image(path: Path) -> bytes:
+    try:
+        with path.expanduser().open("rb") as file:
+            return file.read(_MOST_IMAGE_BYTES)  # The engine refuses one as large as that.
+    except OSError as error:
+        raise RequestError(f"Cannot read {path}: {error.strerror}. Name an image file.") from error
 
 
 def _read_prompt(prompt: str | None) -> str:

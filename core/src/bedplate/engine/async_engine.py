@@ -171,6 +171,10 @@ class AsyncEngine(BaseEngine):
         """Read a LoRA adapter from a folder or the hub. It replaces any other of that name."""
         await asyncio.to_thread(self._add_adapter, name, path, progress)
 
+    async def reset_encoder_cache(self) -> None:
+        """Forget the rows of the images that have been encoded. Cached prompts stay."""
+        await self._core.send(commands.reset_encoder_cache()).awaited_result()
+
     async def memory(self) -> Memory:
         """Return the device's used and free bytes, and the items of the model's budget."""
         return await self._core.send(commands.memory()).awaited_result()

@@ -181,6 +181,16 @@ def wake(tags: str | Iterable[str] | None, progress: Progress | None) -> Command
     return Command(work, progress, keeps_order=True)
 
 
+def reset_encoder_cache() -> Command[None]:
+    def work(core: EngineCore, progress: Progress) -> None:
+        for replica, scheduler in core.need_model().schedulers.items():
+            if scheduler.images:
+                scheduler.images.clear()
+                core.executor.call("reset_encoder_cache", replica=replica)
+
+    return Command(work)
+
+
 def memory() -> Command[Memory]:
     def work(core: EngineCore, progress: Progress) -> Memory:
         readings, model = core.executor.call("memory"), core.model

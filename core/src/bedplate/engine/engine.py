@@ -144,6 +144,10 @@ class Engine(BaseEngine):
         """Read a LoRA adapter from a folder or the hub. It replaces any other of that name."""
         self._add_adapter(name, path, progress)
 
+    def reset_encoder_cache(self) -> None:
+        """Forget the rows of the images that have been encoded. Cached prompts stay."""
+        self._core.send(commands.reset_encoder_cache()).result()
+
     def memory(self) -> Memory:
         """Return the device's used and free bytes, and the items of the model's budget."""
         return self._core.send(commands.memory()).result()

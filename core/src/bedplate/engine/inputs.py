@@ -21,12 +21,14 @@ from bedplate.engine.generation_config import (
     read_suppressed_tokens,
     with_defaults,
 )
+from bedplate.engine.images import PlacedSpan, place_spans
 from bedplate.engine.pooled_inputs import PooledInputs
 from bedplate.engine.request import LogitsRequest, Request
 from bedplate.engine.sampler import Sampler, penalised_in_prompt
 from bedplate.engine.stops import TokenRules, TokenRulesCache
 from bedplate.engine.tokenizer import Detokenizer, Tokenizer, Vocabulary
 from bedplate.hooks.manager import Hooks
+from bedplate.hooks.negotiation import why_no_images
 from bedplate.plugin import (
     LogitsProcessor,
     ModelError,
@@ -38,6 +40,7 @@ from bedplate.plugin import (
     Task,
 )
 from bedplate.plugin.errors import suggest
+from bedplate.plugin.experimental import PromptImage
 from bedplate.plugin.experimental.chat import Chat, ChatOptions, Conversation
 from bedplate.plugin.experimental.tokenizer import check_unicode, encode_within
 from bedplate.plugin.reply import ChatPrompt
@@ -142,7 +145,9 @@ class InputProcessor:
     ) -> ChatPrompt:
         self._need_task("generate")
         max_len = max_len or self._max_model_len
-        prompt = self._need_chat().encode(messages, options, max_len)
+        prompt = self._need_chat().encode(
+            messages, replace(options, read_images=self._read_images), max_len
+        )
         validation.check_prompt_len(len(prompt), max_len, "messages")
         validation.check_token_ids(prompt, self._vocab_size, "messages")
         return prompt
@@ -171,7 +176,9 @@ class InputProcessor:
     def logits(self, prompt: Prompt, cache_salt: str | None, adapter: str | None) -> LogitsRequest:
         self._need_task("generate")
         params = SamplingParams(cache_salt=cache_salt, adapter=adapter)
-        request = LogitsRequest(self._encode(prompt), self._vocab_size, params.cache_salt)
+        token_ids = self._encode(prompt)
+        request = LogitsRequest(list(token_ids), self._vocab_size, params.cache_salt)
+        request.spans = self._place_spans(token_ids)
         self._give_adapter(request, params.adapter)
         return self._as_one_call([request])[0]
 
@@ -251,7 +258,9 @@ class InputProcessor:
             values = validation.as_list(prompt, "prompt", validation.KINDS_OF_PROMPT)
             token_ids = self._check_prompt(values, "prompt")
             if isinstance(prompt, ChatPrompt):
-                return ChatPrompt(token_ids, prompt.reply, may_reason=prompt.may_reason)
+                return ChatPrompt(
+                    token_ids, prompt.reply, may_reason=prompt.may_reason, images=prompt.images
+                )
             return token_ids
         encode = partial(self._need_tokenizer("prompt").encode, add_special_tokens=True)
         # An empty text is a mistake, even where a BOS token would make a prompt of it.
@@ -272,7 +281,7 @@ class InputProcessor:
         self, prompt: list[int], params: SamplingParams, rules: TokenRules
     ) -> Generation:
         max_tokens = validation.resolve_max_tokens(params, len(prompt), self._max_model_len)
-        tokenizer = self._tokenizer
+        tokenizer, spans = self._tokenizer, self._place_spans(prompt)
         reply, budget = None, params.thinking_token_budget
         if isinstance(prompt, ChatPrompt):
             reply, budget = prompt.reply, budget if prompt.may_reason else 0
@@ -292,6 +301,7 @@ class InputProcessor:
         )
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         request = Generation(prompt, params, max_tokens, rules, tokenizer)
+        request.spans = spans
         prompt_ids = penalised_in_prompt(params, prompt)
         for index in range(params.n):
             sampler = Sampler(
@@ -312,6 +322,29 @@ class InputProcessor:
             request.sequences.append(CompletionSequence(request, index, sampler, text, reader))
         self._give_adapter(request, params.adapter)
         return request
+
+    def _read_images(self, images: Sequence[object]) -> list[PromptImage]:
+        own = self.worker_config
+        if own.vision is None:
+            why = why_no_images(own.config, own.hooks.plugins) or (
+                "no plugin can encode them for this checkpoint. That takes bedplate-transformers, "
+                "and the original safetensors with their vision tower and preprocessor_config.json"
+            )
+            raise RequestError(f"This engine takes no images: {why}. Send only text.", "messages")
+        if len(images) > (most := own.config.settings.max_images):
+            raise RequestError(
+                f"There are {len(images)} images, but max_images is {most}. Send fewer.", "messages"
+            )
+        read = []
+        for index, image in enumerate(images):
+            with validation.naming("Image", index, len(images)):
+                read.append(own.vision.read(image))
+        return read
+
+    def _place_spans(self, prompt: list[int]) -> list[PlacedSpan]:
+        if not (isinstance(prompt, ChatPrompt) and prompt.images):
+            return []
+        return place_spans(prompt, prompt.images, self.worker_config.config)
 
     def _give_adapter(self, request: Request, name: str | None) -> None:
         """The request keeps these values, whatever becomes of the name."""

@@ -169,5 +169,7 @@ class Stats:
     """Draft tokens of the `speculative` drafter that a step computed."""
     accepted_tokens: int
     """How many of `drafted_tokens` were right. Each saved its sequence a step."""
+    encoded_tokens: int = 0
+    """Image tokens that the encoder has made rows for. Those from its cache do not count."""
     counters: Mapping[str, int] = field(default_factory=dict)
     """The plugins' own totals, such as "compiles"."""

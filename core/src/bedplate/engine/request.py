@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from bedplate.checkpoint.adapters import Adapter
+from bedplate.engine.images import PlacedSpan, overlapping
 from bedplate.engine.outputs import Delta
 from bedplate.engine.sampler import Floats
 from bedplate.plugin import RowSampling
@@ -32,6 +33,8 @@ class Request(ABC):
 
     def __init__(self, prompt: list[int]) -> None:
         self.prompt = prompt
+        self.spans: list[PlacedSpan] = []
+        """The parts of the prompt that are images."""
         self.sequences: list[Sequence] = []
         """The unfinished sequences. The request is over when there are none."""
         self.inputs: object = None
@@ -86,6 +89,8 @@ class Sequence(ABC):
         """Draft tokens that follow `token_ids` in the present step. They are never hashed."""
         self.awaited: list[Future[Any]] = []
         """Work on other threads, such as a grammar's mask. It is not scheduled until that ends."""
+        self.pixels: dict[bytes, Future[Any]] = {}
+        """The encoder's inputs for the spans that it has reached, by key."""
         self.in_flight: object = None
         """The sequence's chunk in a step that is still running. It is in one step at a time."""
         self._hashes: list[bytes] = []
@@ -99,6 +104,14 @@ class Sequence(ABC):
         self.adapter = adapter
         # A third hash function, so that no salt can stand for an adapter.
         self.salt_digest = hashlib.blake2s(adapter.digest + (self.salt_digest or b"")).digest()
+
+    @property
+    def shared_salt(self) -> bytes | None:
+        """Its salt for a KV connector, which sees only tokens, and so needs the images in it."""
+        if not (spans := self.request.spans):
+            return self.salt_digest
+        keys = b"".join(each.span.key for each in spans)
+        return hashlib.blake2b(keys, digest_size=32, key=self.salt_digest or b"").digest()
 
     def row_sampling(self) -> RowSampling | None:
         """Return how a device may choose its next token, or None if it needs the logits."""
@@ -114,13 +127,17 @@ class Sequence(ABC):
         return len(self.token_ids) - self.num_computed
 
     def prefix_hashes(self, block_size: int) -> list[bytes]:
-        """Return, for each full block, a hash of the salt and every token up to its end."""
+        """Return, for each full block, a hash of the salt and every token and image to its end."""
         hashes = self._hashes
         for index in range(len(hashes), len(self.token_ids) // block_size):
             tokens = array("q", self.token_ids[index * block_size : (index + 1) * block_size])
             # Cryptographic, since a collision would serve one user another's context.
             digest = hashlib.sha256(hashes[-1] if hashes else self.salt_digest or b"")
             digest.update(tokens)
+            for each in overlapping(
+                self.request.spans, index * block_size, (index + 1) * block_size
+            ):
+                digest.update(each.span.key)
             hashes.append(digest.digest())
         return hashes
 

@@ -15,6 +15,7 @@ from bedplate.checkpoint.adapters import Adapter
 from bedplate.engine.adapter_pool import AdapterPool
 from bedplate.engine.cache_manager import CacheManager, Hit
 from bedplate.engine.callers import Callers, Line
+from bedplate.engine.encoder_cache import EncoderCache
 from bedplate.engine.outputs import Stats
 from bedplate.engine.pacing import Allowance, Pacer
 from bedplate.engine.request import Request, RequestOutput, Sequence
@@ -71,11 +72,15 @@ class Scheduler:
         kv_transfer: Callable[..., Iterable[Any]] | None = None,
         max_idle_blocks: int | None = None,
         write_adapter: Callable[[int, Adapter], object] = lambda slot, adapter: None,
+        images: EncoderCache | None = None,
     ) -> None:
         """`kv_transfer` is `ModelExecutor.call` for this replica, if it has KV connectors."""
         self._outputs = outputs
         self._speculator = speculator
         self._kv_transfer = kv_transfer
+        self.images = images
+        self._failed: dict[Request, Exception] = {}
+        """Requests whose image could not be encoded. They end once the step is picked."""
         self._row_size = config.model.output_size
         self._settings = settings = config.settings
         self._block_size = settings.block_size
@@ -163,7 +168,13 @@ class Scheduler:
         # A lone caller holds up only itself, so its steps are full, and the same in every run.
         is_paced = num_decoding and sum(len(each.callers) for each in held_up) > 1
         self._check_grammars()
+        if self.images:
+            self.images.begin_step()
         chunks = self._pick_chunks(self._pacer.allowance(num_decoding) if is_paced else None)
+        while self._failed:
+            request, error = self._failed.popitem()
+            self._fail(request, error, "Reading an image")
+            chunks = [chunk for chunk in chunks if chunk.sequence.request is not request]
         if not chunks:
             return None
         if self._speculator and self._speculator.pays_for(len(chunks)):
@@ -236,6 +247,8 @@ class Scheduler:
         self.callers = Callers()
         self.cache, self._adapters = self._new_cache(), self._new_adapter_pool()
         self._is_full = False
+        if self.images:
+            self.images.clear()
 
     def stats(self) -> Stats:
         return Stats(
@@ -249,6 +262,7 @@ class Scheduler:
             generated_tokens=self._generated_tokens,
             drafted_tokens=self._drafted_tokens,
             accepted_tokens=self._accepted_tokens,
+            encoded_tokens=self.images.encoded_tokens if self.images else 0,
         )
 
     def _check_grammars(self) -> None:
@@ -315,6 +329,10 @@ class Scheduler:
             for of_group, table in zip(tables, sequence.tables, strict=True):
                 of_group.append(table[:needed])
         ended_ids, self._ended_ids = self._ended_ids, []
+        of_images = {}
+        if self.images and any(chunk.sequence.request.spans for chunk in chunks):
+            extents = ((x.sequence, x.start, x.end + len(x.sequence.draft)) for x in chunks)
+            of_images = self.images.step_fields(extents)
         return Step(
             token_ids=token_ids,
             query_lens=query_lens,
@@ -328,6 +346,7 @@ class Scheduler:
             ended_ids=ended_ids,
             adapter_slots=self._adapters.slots_of([chunk.sequence for chunk in chunks]) or (),
             sampling=_sampling_of(chunks) if self._samples_on_device else (),
+            **of_images,
         )
 
     def _id_of(self, sequence: Sequence) -> int:
@@ -395,8 +414,7 @@ class Scheduler:
             else:
                 delta = sequence.consume_token(token)
         except Exception as error:
-            self.abort(request)
-            self._outputs.append((request, _as_bedplate_error(error)))
+            self._fail(request, error, "Choosing a token")
             return
         self._generated_tokens += len(sequence.token_ids) - num_before
         if sequence.awaited:
@@ -410,6 +428,10 @@ class Scheduler:
                 self._outputs.append((request, request.result()))
                 del self._requests[request]
 
+    def _fail(self, request: Request, error: Exception, task: str) -> None:
+        self.abort(request)
+        self._outputs.append((request, _as_bedplate_error(error, task)))
+
     def _remove(self, sequence: Sequence) -> None:
         self.callers.remove(sequence)
         if sequence.tables:
@@ -420,7 +442,7 @@ class Scheduler:
         """Return the whole blocks among its first tokens. With a connector there is one group."""
         blocks = sequence.tables[0][: num_tokens // self._block_size]
         token_ids = sequence.token_ids[: len(blocks) * self._block_size]
-        return Prefix(token_ids=token_ids, blocks=blocks, salt_digest=sequence.salt_digest)
+        return Prefix(token_ids=token_ids, blocks=blocks, salt_digest=sequence.shared_salt)
 
     @property
     def _is_spent(self) -> bool:
@@ -429,9 +451,18 @@ class Scheduler:
     def _take_chunk(self, sequence: Sequence, allowance: Allowance | None) -> None:
         start = sequence.num_computed
         end = min(len(sequence.token_ids), self.cache.reach(sequence))
-        end = min(end, start + self._tokens_left, sequence.next_row + self._rows_left)
+        end = most = min(end, start + self._tokens_left, sequence.next_row + self._rows_left)
         if allowance and sequence.num_uncomputed > 1:  # One token costs only what a decode does.
             end = start + allowance.take(start, end - start)
+        if self.images and start < len(sequence.request.prompt) and sequence.request.spans:
+            try:
+                end = self.images.reach(sequence, end, most, is_paced=allowance is not None)
+            except Exception as error:
+                self._failed[sequence.request], end = error, start
+            if sequence.awaited:
+                self._new_grammars.append(sequence)
+            if end == start:
+                return
         num_rows = max(0, end - sequence.next_row)
         self._tokens_left -= end - start
         self._rows_left -= num_rows
@@ -522,7 +553,8 @@ class Scheduler:
                 self._admit(sequence, found)
                 upcoming.update(self.cache.upcoming_hashes(sequence))
             self._take_chunk(sequence, allowance)
-            if self._chunks[-1].end == len(sequence.token_ids):
+            chunk = sequence.in_flight
+            if isinstance(chunk, Chunk) and chunk.end == len(sequence.token_ids):
                 self.callers.end_turn(self.callers.of(sequence))
 
     def _upcoming(self) -> set[bytes]:
@@ -591,9 +623,9 @@ def _sampling_of(chunks: Iterable[Chunk]) -> list[RowSampling | None]:
     return rows if any(rows) else []
 
 
-def _as_bedplate_error(error: Exception) -> BedplateError:
+def _as_bedplate_error(error: Exception, task: str) -> BedplateError:
     if isinstance(error, BedplateError):
         return error
-    wrapped = EngineError(f"Choosing a token failed, for this request alone: {error!r}")
+    wrapped = EngineError(f"{task} failed, for this request alone: {error!r}")
     wrapped.__cause__ = error
     return wrapped

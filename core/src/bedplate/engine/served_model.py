@@ -7,6 +7,7 @@ from dataclasses import fields, replace
 from functools import partial
 from typing import Any
 
+from bedplate.engine.encoder_cache import EncoderCache
 from bedplate.engine.inputs import InputProcessor
 from bedplate.engine.outputs import Stats
 from bedplate.engine.request import Request, RequestOutput
@@ -44,6 +45,9 @@ class ServedModel:
         """A scheduler for each replica that has not been lost."""
         for replica in range(settings.data_parallel_size):
             transfer = partial(executor.call, replica=replica)
+            images = None
+            if config.images and (vision := inputs.worker_config.vision):
+                images = EncoderCache(config.images, vision.cache_tokens, transfer)
             self.schedulers[replica] = Scheduler(
                 config,
                 num_blocks,
@@ -52,6 +56,7 @@ class ServedModel:
                 kv_transfer=transfer if settings.kv_connector else None,
                 max_idle_blocks=max_idle_blocks,
                 write_adapter=partial(transfer, "write_adapter"),
+                images=images,
             )
         # The totals go on counting what a lost replica did.
         self._all_schedulers = list(self.schedulers.values())

@@ -39,6 +39,7 @@ from bedplate.plugin.experimental import (
     KvConnector,
     LoadedTokenizer,
     PoolingConfig,
+    Vision,
 )
 from bedplate.plugin.settings import FIXED_BY_THE_WORKERS, explain
 
@@ -127,6 +128,7 @@ _EXPECTED: dict[str, tuple[str, type | Callable[[Any], bool]]] = {
     "pooling": ("a PoolingConfig", PoolingConfig),
     "tokenizer": ("a LoadedTokenizer", LoadedTokenizer),
     "chat": ("a Chat", Chat),
+    "vision": ("a Vision", Vision),
     "adapter": ("an AdapterCheckpoint", AdapterCheckpoint),
     "calibrate": (
         "a mapping from weights' names to PortableWeight",

@@ -74,6 +74,7 @@ class Hooks:
         self.describe_model = self._optional(experimental.bedplate_describe_model)
         self.tokenizer = self._optional(experimental.bedplate_tokenizer)
         self.chat = self._optional(experimental.bedplate_chat)
+        self.vision = self._optional(experimental.bedplate_vision)
         self.calibrate = self._optional(experimental.bedplate_calibrate)
         self.init_device = self._one(hookspecs.bedplate_init_device)
         self.ops = self._one(hookspecs.bedplate_ops)

@@ -10,12 +10,16 @@ from bedplate.hooks.loader import Plugin
 from bedplate.plugin import FEATURES, AttentionSpec, Config, ModelSpec, UnsupportedError
 
 
-def negotiate(config: Config, plugins: Sequence[Plugin]) -> frozenset[str]:
+def negotiate(
+    config: Config, plugins: Sequence[Plugin], *, has_vision: bool = False
+) -> frozenset[str]:
     """Return the features to use. Raise `UnsupportedError` if one is needed and not declared."""
     needs = dict(_needs_of_settings(config)) | check_model(config.model, plugins)
     _require(needs, plugins)
     optional = [] if why_sampling_on_host(config, plugins) else ["sampling"]
     optional += [x for x in _of_use(config) if not _first_without(x, plugins)]
+    if has_vision and not why_no_images(config, plugins):
+        optional += _of_images(config)
     return frozenset([*needs, *optional])
 
 
@@ -41,6 +45,26 @@ def why_no_snapshots(plugins: Sequence[Plugin]) -> str | None:
     """Return why recurrent state cannot be kept for prefix caching, or None if it can."""
     plugin = _first_without("state-snapshots", plugins)
     return f"{plugin.name} does not declare the feature `state-snapshots`" if plugin else None
+
+
+def why_no_images(config: Config, plugins: Sequence[Plugin]) -> str | None:
+    """Return why the model, the settings or a device rule images out, or None if none does."""
+    model, settings = config.model, config.settings
+    if model.images is None or model.task != "generate":
+        return f"Bedplate runs this {model.architecture} on text alone"
+    if not settings.max_images:
+        return "max_images is 0"
+    if model.images.num_deep_layers * settings.pipeline_parallel_size > len(model.layers):
+        return "the pipeline's first stage has fewer layers than images are added to"
+    for feature in _of_images(config):
+        if plugin := _first_without(feature, plugins):
+            return f"{plugin.name} does not declare the feature `{feature}`"
+    return None
+
+
+def _of_images(config: Config) -> list[str]:
+    is_bidirectional = config.model.images and config.model.images.is_bidirectional
+    return ["images", "image-attention"] if is_bidirectional else ["images"]
 
 
 def _of_use(config: Config) -> Iterator[str]:

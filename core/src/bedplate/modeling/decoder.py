@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from bedplate.modeling.images import ImageRowsAdder
 from bedplate.modeling.layers import LayerContext, RmsNorm, rms_norm
 from bedplate.modeling.rope import rotary_table_specs
 from bedplate.modeling.weights import STORED_HEAD, WeightList
@@ -103,10 +104,12 @@ class Decoder(Model):
         return stored_name if stored_name.startswith(("model.", "lm_head.")) else None
 
     def build_layer(self, index: int) -> Layer:
-        return LayerContext(self, index).build(self.make_layer)
+        layer = LayerContext(self, index).build(self.make_layer)
+        return ImageRowsAdder(self, 1 + index).after(layer)
 
     def embed(self, batch: Batch) -> Tensor:
-        return _scaled(self.ops, self.embed_tokens(batch), self.config.model.embedding_scale)
+        tokens = _scaled(self.ops, self.embed_tokens(batch), self.config.model.embedding_scale)
+        return ImageRowsAdder(self, 0)(tokens, batch)
 
     def final_norm(self, hidden: Tensor) -> Tensor:
         model = self.config.model

@@ -196,8 +196,9 @@ class Attention:
         if self.q_norm is not None and self.k_norm is not None:
             query, key = self.q_norm(query), self.k_norm(key)
         if self.rotary_table is not None:
-            query = ops.rotary(query, batch.positions, self.rotary_table, spec.head_size)
-            key = ops.rotary(key, batch.positions, self.rotary_table, spec.head_size)
+            rows = batch.positions if batch.rope_rows is None else batch.rope_rows
+            query = ops.rotary(query, rows, self.rotary_table, spec.head_size)
+            key = ops.rotary(key, rows, self.rotary_table, spec.head_size)
         if self.sinks is not None:
             return ops.sink_attention(query, key, value, self.sinks, batch, layer_cache, spec)
         return ops.attention(query, key, value, batch, layer_cache, spec)

@@ -147,29 +147,50 @@ def rotary_table_name(model: ModelSpec, layer: LayerSpec) -> str | None:
 
 def rotary_table_specs(config: Config) -> list[WeightSpec]:
     """Return the table of the model's RoPE, and one for each other RoPE that its layers have."""
+    spare = config.settings.max_num_batched_tokens if config.has_rope_rows else 0
     return [
         WeightSpec(
             name=name,
             role="rotary_table",
-            shape=(config.max_model_len, rope.size),
+            shape=(config.max_model_len + spare, rope.size),
             sharding="replicated",
-            compute=partial(_compute_table, rope, config.max_model_len),
+            compute=partial(_compute_table, rope, config.max_model_len, spare),
         )
         for name, rope in _rotary_tables(config.model).items()
     ]
+
+
+def rows_in_three_axes(config: Config, positions: Tensor) -> Tensor:
+    """Return rows of the model's rotary table, for `[tokens, 3]` of time, height and width."""
+    import torch
+
+    rope, images = config.model.rope, config.images
+    assert rope
+    assert images
+    pairs = torch.arange(rope.size // 2, device="cpu")
+    # The axes take the pairs in turn, and time takes those that the other two do not need.
+    axes = pairs % 3 * (pairs // 3 < pairs.new_tensor(images.rope_sections)[pairs % 3])
+    return _rows(rope, positions[:, axes].float(), config.max_model_len)
 
 
 def _own_rope(layer: LayerSpec) -> RopeSpec | None:
     return layer.rope if isinstance(layer, AttentionSpec | EncoderAttentionSpec) else None
 
 
-def _compute_table(rope: RopeSpec, num_positions: int) -> Tensor:
+def _compute_table(rope: RopeSpec, num_positions: int, num_spare: int) -> Tensor:
+    import torch
+
+    positions = torch.arange(num_positions + num_spare, dtype=torch.float32, device="cpu")
+    return _rows(rope, positions[:, None], num_positions)
+
+
+def _rows(rope: RopeSpec, positions: Tensor, num_positions: int) -> Tensor:
+    """Return cosines and sines. `positions` has one column, or one for each pair."""
     import torch
 
     # Models are trained on angles rounded to float32, so more precision here would be less right.
     pairs = torch.arange(rope.size // 2, dtype=torch.float32, device="cpu")
-    positions = torch.arange(num_positions, dtype=torch.float32, device="cpu")
-    angles = torch.outer(positions, _frequencies(rope, pairs, num_positions))
+    angles = positions * _frequencies(rope, pairs, num_positions)
     table = torch.cat([angles.cos(), angles.sin()], dim=1)
     return table.mul_(rope.parameters.get("attention_factor", 1))
 

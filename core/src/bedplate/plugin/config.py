@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from bedplate.plugin.groups import CacheGroup, group_layers
 from bedplate.plugin.settings import DTYPE_BYTES, DType, Options, Settings
-from bedplate.plugin.spec import ModelSpec
+from bedplate.plugin.spec import ImageSpec, ModelSpec
 
 OptionsT = TypeVar("OptionsT", bound=Options)
 
@@ -19,6 +19,7 @@ OptionsT = TypeVar("OptionsT", bound=Options)
 _SCORING_ROWS = 64
 # A window's blocks must also hold a step's new tokens. Fewer than these would slow a prompt down.
 _FEWEST_NEW_TOKENS = 512
+MOST_UNCUT_TOKENS = 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -150,10 +151,22 @@ class Config:
         return (self.num_state_slots + 1) * slot_bytes
 
     @property
+    def images(self) -> ImageSpec | None:
+        """The model's `images`, if this engine takes any."""
+        return self.model.images if "images" in self.features else None
+
+    @property
+    def has_rope_rows(self) -> bool:
+        """Whether positions have three axes, so that a `Batch` needs `rope_rows`."""
+        return bool(self.images and self.images.rope_sections)
+
+    @property
     def max_rows(self) -> int:
         """The most rows of logits that any step can ask for."""
         tokens = self.settings.max_num_batched_tokens
         wants_all = self.model.feeds_stage or self.model.task == "embed"
         if wants_all or not self.settings.enable_chunked_prefill:
             return tokens
-        return min(tokens, max(self.settings.max_num_seqs, _SCORING_ROWS))
+        # Scoring cannot cut an image whose tokens see each other.
+        uncut = MOST_UNCUT_TOKENS if "image-attention" in self.features else 0
+        return min(tokens, max(self.settings.max_num_seqs, _SCORING_ROWS) + uncut)

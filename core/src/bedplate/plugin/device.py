@@ -83,6 +83,11 @@ class Device(ABC):
     capabilities: Capabilities = Capabilities()
     collective_backend: str = "gloo"
     """The `torch.distributed` backend that joins ranks on this kind of device."""
+    image_buckets: tuple[int, ...] = ()
+    """For a device that compiles each shape: the tokens that an image is padded to, to be encoded.
+
+    With any, the encoder loads and warms up at the start, and not for the first image.
+    """
     profiler_activities: tuple[str, ...] = ("CPU",)
     """Names in `torch.profiler.ProfilerActivity`."""
 

@@ -33,6 +33,8 @@ FEATURES: Mapping[str, str] = {
     "state-snapshots": "copies of recurrent state, for prefix caching",
     "torch-models": "a model that is written in torch, and cannot be run layer by layer",
     "adapters": "LoRA adapters, with one or none for each sequence of a step",
+    "images": "rows from an image encoder in place of some tokens, with positions of their own",
+    "image-attention": "tokens of an image that also see its later tokens",
 }
 """What each feature is, by its name. Later releases add to it."""
 

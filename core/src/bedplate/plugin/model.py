@@ -117,9 +117,12 @@ class Model(ABC):
         """Return the first layer's input, `[tokens, hidden]`."""
 
     def embed_tokens(self, batch: Batch) -> Tensor:
-        """Return the tokens' rows of the embedding, which in a tied model is the head."""
+        """Return the tokens' rows of the embedding, which in a tied model is the head.
+
+        An image's tokens get zeros.
+        """
         table = self.weights.get("embedding") or self.weights["head"]
-        if self.config.settings.tensor_parallel_size == 1:
+        if self.config.settings.tensor_parallel_size == 1 and not self.config.images:
             return self.ops.embed(batch.token_ids, table)
         first_id = self.config.placement.tensor_rank * self.config.model.vocab_size
         return self.ops.all_reduce(self.ops.embed_share(batch.token_ids, table, first_id))

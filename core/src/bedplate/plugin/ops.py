@@ -118,6 +118,10 @@ class Ops:
         """Copy float32 host rows to the start of `inflow`, in place: graphs hold its address."""
         self.fallback.fill(inflow, rows)
 
+    def fill_end(self, table: Weight, rows: Tensor) -> None:
+        """As `fill`, but to all the rows at a rotary table's end that are kept for images."""
+        self.fallback.fill_end(table, rows)
+
     def linear(self, x: Tensor, weight: Weight, bias: Weight | None = None) -> Tensor:
         """Return `x @ weight.T + bias`."""
         return self.fallback.linear(x, weight, bias)

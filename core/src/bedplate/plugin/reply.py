@@ -7,9 +7,12 @@ stands for any whitespace or none, except beside `$value`, where it is exact.
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    from bedplate.plugin.experimental.vision import PromptImage
 
 ReplyPart = Literal["start", "reasoning", "content"]
 
@@ -178,11 +181,20 @@ class ReplySpec:
 class ChatPrompt(list[int]):
     """A chat's token ids. They also tell `stream` and `generate` how to read the reply."""
 
-    def __init__(self, token_ids: Iterable[int], reply: ReplySpec, *, may_reason: bool) -> None:
+    def __init__(
+        self,
+        token_ids: Iterable[int],
+        reply: ReplySpec,
+        *,
+        may_reason: bool,
+        images: Sequence[PromptImage] = (),
+    ) -> None:
         """Prompts come from `Engine.chat_prompt`."""
         super().__init__(token_ids)
         self.reply = reply
         self.may_reason = may_reason
+        self.images = images
+        """In the order of their tokens. A copy of the ids alone has none."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -121,6 +121,9 @@ class Settings(UserInput):
     max_adapter_rank: Annotated[Integer, Field(ge=1, le=MOST_ADAPTER_RANK)] = Field(
         16, description="Highest rank that a slot holds. Adapters that are given raise the default."
     )
+    max_images: Annotated[Integer, Field(ge=0, le=1024)] = Field(
+        16, description="Most images in a request. 0 reserves no memory for an image encoder."
+    )
     enforce_eager: bool = Field(False, description="Run op by op, with no graph or recording.")
     warm_up: bool = Field(True, description="Compile or capture at start-up, not at first use.")
     tensor_parallel_size: Count = Field(1, description="Ranks that share each layer.")

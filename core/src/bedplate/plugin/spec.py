@@ -224,6 +224,20 @@ class RopeSpec:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ImageSpec:
+    """How a language model takes the rows that an image encoder makes."""
+
+    token_id: int
+    """The token that stands in the prompt for each row."""
+    num_deep_layers: int = 0
+    """The first so many layers each have a further row added to their output (DeepStack)."""
+    rope_sections: tuple[int, ...] = ()
+    """RoPE's pairs for time, height and width, which are interleaved. Empty for one axis."""
+    is_bidirectional: bool = False
+    """Whether a span's tokens all see each other. That needs the feature "image-attention"."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class ModelSpec:
     """The dimensions of a model, or of the shard of it that one rank holds."""
 
@@ -267,6 +281,8 @@ class ModelSpec:
     rope: RopeSpec | None = None
     experts: ExpertsSpec | None = None
     """The mixture of experts, in the layers that have one."""
+    images: ImageSpec | None = None
+    """Set if the model can see. Without the feature "images", it reads only text."""
     task: Task = "generate"
     """With "embed", the core pools the rows of a whole input into one."""
     labels: tuple[str, ...] = field(default=(), metadata={"feature": "ops"})

@@ -62,6 +62,21 @@ class Sampled:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ImageRows:
+    """Neighbouring tokens of a step that take their rows from the encoder cache."""
+
+    key: bytes
+    rows: range
+    """Which of that entry's rows."""
+    first_token: int
+    """An index into `Step.token_ids`."""
+    corner: int
+    """The entry's first position in RoPE, on each axis."""
+    width: int
+    """How many of the entry's rows make one line of the image."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Step:
     """The new tokens of several sequences, end to end. Plain host data: read it, never change it.
 
@@ -69,7 +84,10 @@ class Step:
     """
 
     token_ids: Sequence[int]
-    """In later pipeline stages, these index the hidden states that the previous stage sent."""
+    """In later pipeline stages, these index the hidden states that the previous stage sent.
+
+    With the feature "images", an id beyond the vocabulary indexes the rows of images.
+    """
     query_lens: Sequence[int]
     """Per sequence: its tokens in this step, at least one."""
     cached_lens: Sequence[int]
@@ -109,6 +127,15 @@ class Step:
     """For the worker, which passes them to `Cache.copy_states` before any runner has the step."""
     adapter_slots: Sequence[int] = ()
     """Per sequence: its adapter's slot, or -1 for the base model. Empty if none has an adapter."""
+    images: Sequence[ImageRows] = ()
+    """For the worker, which puts their rows on the device before any runner has the step."""
+    rope_rows: Sequence[int] = ()
+    """With "images", per token: its row of the rotary table. Empty if that is its position."""
+    last_visible: Sequence[int] = ()
+    """With "image-attention", per token: the last position that it sees. Empty if that is its own.
+
+    It is always a position of this step. A window still counts back from the token's own.
+    """
 
     @classmethod
     def made_up(
@@ -150,6 +177,8 @@ class Step:
             sequence_ids=[*self.sequence_ids, *[-1] * added] if self.sequence_ids else (),
             ended_ids=self.ended_ids,
             adapter_slots=[*self.adapter_slots, *[-1] * added] if self.adapter_slots else (),
+            rope_rows=[*self.rope_rows, *[0] * added] if self.rope_rows else (),
+            last_visible=[*self.last_visible, *[0] * added] if self.last_visible else (),
         )
 
     @property
@@ -221,11 +250,14 @@ class Batch:
     """All the rows, in order. The reference's recurrent and encoder ops need nothing else."""
     adapters: tuple[Tensor, ...] = ()
     """What `Ops.prepare_adapters` returned."""
+    rope_rows: Tensor | None = None
+    """Integers, `[tokens]`: what `rotary` takes in place of `positions`. It is needed if
+    `Config.has_rope_rows`, and holds `Step.rope_rows` or else the positions."""
 
     def tensors(self) -> list[Tensor]:
         """Return every tensor in a fixed order: what to refill before replaying a graph."""
         parts = self.token_ids, self.positions, self.rows, self.attention, self.runs, self.adapters
-        return [*_tensors_in(parts)]
+        return [*_tensors_in((*parts, self.rope_rows))]
 
 
 def _tensors_in(value: Any) -> Iterator[Tensor]:

@@ -37,8 +37,10 @@ WeightRole = Literal[
 - `norm`, `[size]`: `rms_norm` and `layer_norm`.
 - `parameter`, small and of any shape: the op that names it.
 - `rotary_table`, `[max_model_len, size]`: `rotary`. A row holds cosines, then sines.
+  For positions in three axes, it has `max_num_batched_tokens` more rows, for `fill_end`.
 - `inflow`, `[max_num_batched_tokens, hidden]`: `fill` and `embed`. A pipeline's later stages have
   it in place of an embedding: it holds the previous stage's output, and token ids index it.
+  With the feature "images", others hold the rows of a step's images, for `embed_share`.
 - `tensor`, of any shape: no op. With the feature "torch-models", the model's own code reads its
   `data`, so that must be a torch tensor on the device. Integers stay as they are stored.
 - `adapter_down`, `[slots, rank, inputs]`, and `adapter_up`, `[slots, rank, outputs]`: `write_slot`,
@@ -116,6 +118,8 @@ class WeightSpec:
     """
     sharding: Sharding | None = None
     """On several tensor ranks, only a norm or a canonical weight may leave this out."""
+    is_quantizable: bool = True
+    """If not, as in a vision tower, it should stay in `dtype` whatever `quantization` is."""
 
     @property
     def is_float32(self) -> bool:

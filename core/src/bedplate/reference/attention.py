@@ -36,6 +36,7 @@ class Metadata(NamedTuple):
 
     slots: Tensor
     groups: tuple[Group, ...]
+    last_visible: Tensor | None = None
 
 
 class _Scoring(NamedTuple):
@@ -46,7 +47,9 @@ class _Scoring(NamedTuple):
     """`[heads, queries, keys]`."""
 
 
-def build_metadata(step: Step, cache: Cache, torch_device: str) -> Metadata:
+def build_metadata(
+    step: Step, cache: Cache, torch_device: str, *, sees_ahead: bool = False
+) -> Metadata:
     runs: list[tuple[int, list[list[int]]]] = []
     width = 0
     for query_len, table in zip(step.query_lens, step.block_tables, strict=True):
@@ -66,9 +69,11 @@ def build_metadata(step: Step, cache: Cache, torch_device: str) -> Metadata:
         rows = [table + [cache.scratch_block] * (longest - len(table)) for table in tables]
         return torch.tensor(rows).to(torch_device)
 
+    last = torch.tensor(step.last_visible or step.positions()) if sees_ahead else None
     return Metadata(
         slots=torch.tensor(step.slots(cache.block_size)).to(torch_device),
         groups=tuple(Group(query_len, padded(tables)) for query_len, tables in runs),
+        last_visible=None if last is None else last.to(torch_device),
     )
 
 
@@ -159,19 +164,21 @@ def _attend_causally(
 ) -> Tensor:
     """Attend group by group. `gather` returns the keys and values for some block tables."""
     outputs = []
-    start = 0
+    start, last = 0, batch.attention.last_visible
     for query_len, tables in batch.attention.groups:
         tokens = slice(start, start + len(tables) * query_len)
         start = tokens.stop
         keys, values = gather(tables)
-        own, positions = (
+        own, positions, lasts = (
             torch.split(torch.unflatten(x[tokens], 0, (-1, query_len)), _MOST_QUERIES, dim=1)
-            for x in (queries, batch.positions)
+            for x in (queries, batch.positions, batch.positions if last is None else last)
         )
         parts = []
-        for part, part_positions in zip(own, positions, strict=True):
-            age = part_positions[:, :, None] - torch.arange(keys.shape[1], device=keys.device)
-            hidden = age < 0 if window is None else (age < 0) | (age >= window)
+        for part, part_positions, part_lasts in zip(own, positions, lasts, strict=True):
+            of_keys = torch.arange(keys.shape[1], device=keys.device)
+            hidden = of_keys > part_lasts[:, :, None]
+            if window is not None:
+                hidden = hidden | (part_positions[:, :, None] - of_keys >= window)
             parts.append(_attend(part.float(), keys, values, hidden, scoring))
         outputs.append(torch.cat(parts, dim=1).flatten(0, 1).flatten(1))
     return torch.cat(outputs).to(queries.dtype)

@@ -76,6 +76,8 @@ class ReferenceOps(Ops):
         self._group = group
         self._dtype: torch.dtype = getattr(torch, config.dtype)
         self._has_blocks, self._needs_runs = config.model.has_blocks, config.model.needs_runs
+        self._has_rope_rows = config.has_rope_rows
+        self._sees_ahead = "image-attention" in config.features
         self._num_slots = config.settings.max_adapters
         self._adapter_masks: tuple[Tensor, ...] = ()
 
@@ -105,13 +107,17 @@ class ReferenceOps(Ops):
         def indices(values: Sequence[int]) -> Tensor:
             return torch.tensor(values, dtype=torch.int64).to(self._device)
 
+        attention = None
+        if self._has_blocks:
+            attention = build_metadata(step, cache, self._device, sees_ahead=self._sees_ahead)
         return Batch(
             token_ids=indices(step.token_ids),
             positions=indices(step.positions()),
             rows=indices(step.rows),
-            attention=build_metadata(step, cache, self._device) if self._has_blocks else None,
+            attention=attention,
             runs=step.runs(indices) if self._needs_runs else (),
             adapters=self.prepare_adapters(step.token_adapters(), step.rows),
+            rope_rows=indices(step.rope_rows or step.positions()) if self._has_rope_rows else None,
         )
 
     def prepare_adapters(self, slots: Sequence[int], rows: Sequence[int]) -> tuple[Tensor, ...]:
@@ -142,6 +148,9 @@ class ReferenceOps(Ops):
 
     def fill(self, inflow: Weight, rows: Tensor) -> None:
         inflow.data[: len(rows)].copy_(rows.to(self._dtype))
+
+    def fill_end(self, table: Weight, rows: Tensor) -> None:
+        table.data[-len(rows) :].copy_(rows)
 
     def linear(self, x: Tensor, weight: Weight, bias: Weight | None = None) -> Tensor:
         product = functional.linear(x, weight.data, None if bias is None else bias.data)

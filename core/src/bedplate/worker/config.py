@@ -23,7 +23,7 @@ from bedplate.checkpoint.plain import PlainCheckpoint
 from bedplate.checkpoint.source import find_checkpoint
 from bedplate.hooks.defaults import CORE
 from bedplate.hooks.manager import CORE_EXECUTORS, NAMING_SETTINGS, Hooks
-from bedplate.hooks.negotiation import check_model, negotiate
+from bedplate.hooks.negotiation import check_model, negotiate, why_no_images
 from bedplate.hooks.selection import select_plugins
 from bedplate.hooks.settings import OptionValues, read_settings
 from bedplate.modeling.sharding import check_division
@@ -38,7 +38,7 @@ from bedplate.plugin import (
     Settings,
     SettingsError,
 )
-from bedplate.plugin.experimental import Checkpoint, PoolingConfig
+from bedplate.plugin.experimental import Checkpoint, PoolingConfig, Vision
 from bedplate.plugin.settings import FIXED_BY_THE_WORKERS
 from bedplate.worker.adjustment import settle
 from bedplate.worker.ranks import MOST_RANKS, world_size
@@ -57,6 +57,8 @@ class WorkerConfig:
     """Set for an embedding model. The driver pools, so it is not sent to other processes."""
     is_described: bool = False
     """Whether `bedplate_describe_model` gave the class. Only the driver, which saves, knows."""
+    vision: Vision | None = field(default=None, compare=False)
+    """Set in the driver, if the engine takes images."""
     adapters: Mapping[str, Adapter] = field(default_factory=dict, compare=False)
     """Those that the model starts with. The driver keeps them, and sends one to fill a slot."""
 
@@ -178,7 +180,8 @@ def _configure(
             f"max_model_len is {config.max_model_len}, but this model has positions for only "
             f"{spec.max_positions} tokens. Set it to that or less."
         )
-    config = replace(config, features=negotiate(config, hooks.plugins))
+    vision = None if why_no_images(config, hooks.plugins) else hooks.vision(config, checkpoint)
+    config = replace(config, features=negotiate(config, hooks.plugins, has_vision=bool(vision)))
     check_division(model_class, config)
     is_described = model_class not in models.values()
     if config.settings.max_adapters:
@@ -190,6 +193,7 @@ def _configure(
         hooks=hooks,
         pooling=pooling,
         is_described=is_described,
+        vision=vision,
         adapters={
             name: fit_adapter(name, each, model_class, checkpoint, config)
             for name, each in stored.items()

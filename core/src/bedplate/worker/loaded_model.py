@@ -19,6 +19,7 @@ from bedplate.hooks.guard import clean_up
 from bedplate.hooks.negotiation import why_sampling_on_host
 from bedplate.hooks.selection import status_of
 from bedplate.modeling.adapters import slot_specs
+from bedplate.modeling.images import image_specs
 from bedplate.modeling.sharding import weights_of_rank
 from bedplate.plugin import (
     Cache,
@@ -43,6 +44,7 @@ from bedplate.plugin.errors import summarise
 from bedplate.plugin.experimental import Checkpoint, Prefix
 from bedplate.reference.ops import ReferenceOps
 from bedplate.worker.config import WorkerConfig
+from bedplate.worker.images import ImageStore
 from bedplate.worker.phases import Phases
 from bedplate.worker.plan import ALL_TAGS, Plan
 from bedplate.worker.ranks import Peers
@@ -73,13 +75,14 @@ class LoadedModel:
         self.runner: Runner | None = None
         self.cache: Cache | None = None
         self.connector: GuardedConnector | None = None
+        self.images: ImageStore | None = None
         self._device = device
         self._peers = peers
         self._model: Model | None = None
         with self.phases.reporting("load the weights"):
             specs = weights_of_rank(worker_config.model_class, self.config)
             self._slots = list(slot_specs(specs, self.config))
-            specs = [*specs, *self._slots]
+            specs = [*specs, *self._slots, *image_specs(self.config)]
             group = peers.groups.tensor if peers.groups and peers.groups.tensor.size > 1 else None
             fallback = ReferenceOps(device.torch_device, self.config, group)
             ops = self._hooks.ops(self.config, device, fallback, specs)
@@ -88,24 +91,29 @@ class LoadedModel:
     def start(self, checkpoint: Checkpoint, progress: Progress, *, is_swap: bool) -> Plan:
         """Read a checkpoint and size a cache. A runner from an earlier start is used again."""
         self.phases.done.clear()
-        connector = None
+        connector = images = None
         with self._released_on_failure(ALL_TAGS), ExitStack() as undo:
             with self._peers.all_or_none():
                 with self.phases.timing("load the weights"):
                     check_room_for_slots(self._slots, self.config, self._device)
                     self.held.add("weights")
                     source = self.store.load(checkpoint, progress)
+                if self.config.images:
+                    vision = self._hooks.vision(self.config, checkpoint)
+                    assert vision
+                    images = ImageStore(self.config, vision, self.store, self._device)
+                    undo.callback(images.release)
                 if self.config.settings.kv_connector:
                     connector = GuardedConnector(self.worker_config, source.fingerprint)
                     undo.callback(clean_up, connector.inner.close)
             with self._peers.all_or_none(computes=True):
                 weights_bytes = max(0, self.phases.done[-1].memory_bytes)
-                plan = self._prepare(source, weights_bytes, connector, progress)
+                plan = self._prepare(source, weights_bytes, connector, images, progress)
                 if is_swap:
                     progress("Swapping", 1, 1)  # the caller's last chance to cancel
             undo.pop_all()
         self.settle()
-        self.plan, self.connector = plan, connector
+        self.plan, self.connector, self.images = plan, connector, images
         self.store.settle(source)
         return plan
 
@@ -167,6 +175,8 @@ class LoadedModel:
         with ExitStack() as undo:
             undo.callback(self.settle)
             undo.callback(self.store.drop)
+            if self.images:
+                undo.callback(self.images.release)
             undo.callback(self.held.clear)
             self._close_runner()
 
@@ -186,6 +196,7 @@ class LoadedModel:
         source: Source,
         weights_bytes: int,
         connector: GuardedConnector | None,
+        images: ImageStore | None,
         progress: Progress,
     ) -> Plan:
         """Take the loaded weights to a warm runner with a cache, and return the plan."""
@@ -196,11 +207,16 @@ class LoadedModel:
         with self.phases.timing("determine the memory"):
             cost = hooks.cache_cost(config, device)
             budget = self._determine_memory(runner, weights_bytes)
+            if images:
+                budget = images.reserve(budget)
             limits = hooks.limit_memory(config, device, budget, cost)
             num_blocks, all_limits = size_cache(config, budget, limits, cost, self._peers)
         max_model_len, adjustments = fit_context(config, num_blocks)
         self._allocate_cache(num_blocks, cost, is_restored=is_restored)
         warm_ups = self._warm_up(progress)
+        if images:
+            with self.phases.reporting("warm the image encoder up"):
+                warm_ups = [*warm_ups, *images.warm_up(progress)]
         with self.phases.reporting("seed and describe itself"):
             # Seeding last keeps a run's draws the same however much was warmed up.
             seed = secrets.randbits(63) if config.settings.seed is None else config.settings.seed
@@ -316,6 +332,8 @@ class LoadedModel:
             if "weights" in tags and "weights" in self.held:
                 self.held.remove("weights")
                 undo.callback(self.store.drop)
+                if self.images:
+                    undo.callback(self.images.release)
                 if self.runner:
                     undo.callback(self.runner.release, {"weights"})
             if "kv_cache" in tags:

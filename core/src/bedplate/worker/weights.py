@@ -85,9 +85,9 @@ class WeightStore:
         if self._copy:
             fill_weights(self.weights, self._copy, self.ops, progress)
             return
-        self._refuse_changes()
+        self.refuse_changes()
         self._read(self._source.checkpoint, progress)
-        self._refuse_changes()
+        self.refuse_changes()
 
     def offload(self) -> None:
         """Keep a copy on the host, from which `reload` works whatever becomes of the files."""
@@ -151,11 +151,11 @@ class WeightStore:
         fill_weights(self.weights, loader, self.ops, progress)
         return {**checkpoint.describe(), **loader.describe()}
 
-    def _refuse_changes(self) -> None:
+    def refuse_changes(self) -> None:
         if changed := self._source.fingerprint.first_changed():
             raise ModelError(
-                f"{changed} has changed on disk, or is gone, since its weights were dropped. "
-                f"Waking would mix two models. Put the file back, or {_LOAD_AGAIN}."
+                f"{changed} has changed on disk, or is gone, since it was loaded. "
+                f"Reading it now would mix two models. Put the file back, or {_LOAD_AGAIN}."
             )
 
 

@@ -53,6 +53,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
     from bedplate.worker.groups import Groups
+    from bedplate.worker.images import ImageStore
     from bedplate.worker.loaded_model import LoadedModel
 
 STASH_SIZE = 4
@@ -119,6 +120,8 @@ class Worker:
         assert runner
         if step.state_copies:
             self._cache.copy_states(step.state_copies)
+        if step.images:
+            step = self._images.place(step)
         if groups and config.settings.pipeline_parallel_size > 1:
             step = _step_of_stage(step, runner, config, groups)
         tokens: Sequence[int | None] | None = None
@@ -158,6 +161,17 @@ class Worker:
         store = self._model.store
         with self._phases.reporting("load an adapter"):
             write_adapter(store.weights, self._model.config, store.ops, slot, adapter.changes)
+
+    def encode_image(
+        self, key: bytes, pixels: object, num_tokens: int, kept: Collection[bytes]
+    ) -> None:
+        """Add a span's rows to the encoder cache, which drops all others that are not `kept`."""
+        self._images.keep(kept)
+        with self._phases.reporting("encode an image"):
+            self._images.encode(key, pixels, num_tokens)
+
+    def reset_encoder_cache(self) -> None:
+        self._images.keep(())
 
     def shrink_cache(self, moves: Sequence[tuple[int, int]], num_kept: int) -> None:
         """Copy blocks towards the start, and give back the memory of all but the first few."""
@@ -265,6 +279,12 @@ class Worker:
         assert self._model
         assert self._model.cache
         return self._model.cache
+
+    @property
+    def _images(self) -> ImageStore:
+        assert self._model
+        assert self._model.images
+        return self._model.images
 
     def _swap_in(self, worker_config: WorkerConfig, progress: Progress) -> Plan:
         """Replace the present model, if any, and roll back if the new one fails to start."""

@@ -18,7 +18,7 @@ constexpr Size kChunk = 256;
 inline Range visible_to(const Attend& call, const Piece& piece, Size token) {
   const Size end = piece.first_position + token + 1;
   const Size ahead = call.cache.kind == KvKind::none ? std::min(call.window - 1, piece.sequence_len - end) : 0;
-  return {std::max<Size>(0, end - call.window), end + ahead};
+  return {std::max<Size>(0, end - call.window), piece.last_visible ? piece.last_visible[token] + 1 : end + ahead};
 }
 
 // The chunks that some token of the piece can see.

@@ -52,7 +52,10 @@ inline void run_row(const Add& call, Size row, Range features) {
 }
 
 inline void run_row(const SelectRows& call, Size row, Range features) {
-  std::copy_n(call.x[call.rows[row]] + features.begin, features.size(), call.out[row] + features.begin);
+  const Size source = call.rows[row] - call.first_id;
+  float* const out = call.out[row] + features.begin;
+  if (source >= 0 && source < call.x.count) std::copy_n(call.x[source] + features.begin, features.size(), out);
+  else std::fill_n(out, features.size(), 0.f);
 }
 
 template <class T>

@@ -5,12 +5,10 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial, reduce
+from functools import reduce
 from typing import Any, Generic, TypeVar
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from bedplate.plugin import (
@@ -67,16 +65,17 @@ class KernelOps(Ops, ABC):
         """Return the result of the call."""
 
     def embed(self, ids: Any, table: Weight) -> Any:
-        width = table.spec.shape[1]
-        if table.spec.role == "inflow":
-            return self._in_torch(partial(_read_rows, table.data), width, indices={"ids": ids})
-        rows = self.call(Call("embed", width, {}, {"ids": ids}, {"table": table.data.parts[0]}))
-        return self._add_looked_up(rows, ids, table, 0)
+        return self.embed_share(ids, table, None)
 
-    def embed_share(self, ids: Any, table: Weight, first_id: int) -> Any:
-        constants = {"table": table.data.parts[0], "first_id": first_id}
-        rows = self.call(Call("embed", table.spec.shape[1], {}, {"ids": ids}, constants))
-        return self._add_looked_up(rows, ids, table, first_id)
+    def embed_share(self, ids: Any, table: Weight, first_id: int | None) -> Any:
+        is_inflow = table.spec.role == "inflow"
+        constants = {
+            "table": table.data if is_inflow else table.data.parts[0],
+            "first_id": first_id,
+        }
+        kernel = "look_up" if is_inflow else "embed"
+        rows = self.call(Call(kernel, table.spec.shape[1], {}, {"ids": ids}, constants))
+        return self._add_looked_up(rows, ids, table, first_id or 0)
 
     def linear(self, x: Any, weight: Weight, bias: Weight | None = None) -> Any:
         constants = {"matrix": weight.data.native, "bias": None if bias is None else bias.data}
@@ -348,7 +347,3 @@ class KernelOps(Ops, ABC):
         width = x.shape[1] // 2 if gated else x.shape[1]
         constants = {"activation": _native.Activation[kind], "gated": gated}
         return self.call(Call("activate", width, {"x": x}, constants=constants))
-
-
-def _read_rows(table: NDArray[np.float32], ids: Tensor) -> Tensor:
-    return torch.from_numpy(table[ids.numpy()])

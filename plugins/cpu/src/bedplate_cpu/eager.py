@@ -43,6 +43,8 @@ class CpuOps(KernelOps):
     def pack(self, spec: WeightSpec, tensor: Tensor) -> Any:
         if spec.role == "tensor":
             return self.fallback.pack(spec, tensor)
+        if spec.role == "inflow" and not any(tensor.stride()):
+            return np.zeros(spec.shape, np.float32)  # It takes no memory until an image comes.
         if spec.role in SLOT_ROLES:  # They start empty.
             return allocate_slots(spec, self._dtype)
         return self._packer.pack(spec, tensor)
@@ -77,13 +79,14 @@ class CpuOps(KernelOps):
         return self._packer.adopt(spec, portable)
 
     def prepare(self, step: Step, cache: Cache) -> Batch:
-        token_ids, positions, rows, *adapters = map(torch.from_numpy, index_lists(step))
+        token_ids, positions, rows, rope_rows, *adapters = map(torch.from_numpy, index_lists(step))
         return Batch(
             token_ids=token_ids,
             positions=positions,
             rows=rows,
             attention=locate_sequences(step, cache),
             adapters=tuple(adapters),
+            rope_rows=rope_rows,
         )
 
     def prepare_adapters(self, slots: Sequence[int], rows: Sequence[int]) -> tuple[Tensor, ...]:
@@ -91,6 +94,9 @@ class CpuOps(KernelOps):
 
     def fill(self, inflow: Weight, rows: Tensor) -> None:
         inflow.data[: len(rows)] = rows.numpy()
+
+    def fill_end(self, table: Weight, rows: Tensor) -> None:
+        table.data[-len(rows) :] = rows.numpy()
 
     def call(self, call: Call[Tensor], sequences: _native.Sequences | None = None) -> Tensor:
         if call.kernel == TORCH:
@@ -116,10 +122,11 @@ class CpuOps(KernelOps):
 
 
 def index_lists(step: Step) -> list[NDArray[np.int64]]:
-    """Return the token ids, the positions, the wanted rows, and any slots of tokens and rows."""
-    lists: list[Sequence[int]] = [step.token_ids, step.positions(), step.rows]
+    """Return those that `IndexList` names. The last two are there only with adapters."""
+    lists = [np.array(values, np.int64) for values in (step.token_ids, step.positions(), step.rows)]
+    rope_rows = np.array(step.rope_rows, np.int64) if step.rope_rows else lists[1]
     slots = _slot_lists(step.token_adapters(), step.rows) if step.adapter_slots else ()
-    return [*(np.array(values, np.int64) for values in lists), *slots]
+    return [*lists, rope_rows, *slots]
 
 
 def _slot_lists(slots: Sequence[int], rows: Sequence[int]) -> list[NDArray[np.int64]]:
@@ -132,7 +139,9 @@ def locate_sequences(step: Step, cache: Cache) -> _native.Sequences:
     if not isinstance(cache, CpuCache):
         raise TypeError(f"the cpu kernels cannot use a {type(cache).__qualname__} as their cache")
     lengths, tables = (step.query_lens, step.cached_lens), step.block_tables
-    return _native.Sequences(cache.native, *lengths, tables, step.state_slots, step.group_tables)
+    return _native.Sequences(
+        cache.native, *lengths, tables, step.state_slots, step.group_tables, step.last_visible
+    )
 
 
 def _with_adjacent_features(x: Tensor) -> Tensor:

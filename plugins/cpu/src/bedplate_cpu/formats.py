@@ -27,16 +27,15 @@ class Formats:
         self._level, self._plain = level, Format[config.dtype]
         self._num_layers = max(1, len(config.model.whole.layers))
         self._first_layer = config.layer_range.start
+        arithmetic = config.options(CpuOptions).arithmetic
+        is_faster = level in _LEVELS_WITH_FAST_INT16 and not self._splits_inputs(self._plain)
+        wants_int16 = is_faster if arithmetic == "auto" else arithmetic == "int16"
+        is_int16 = wants_int16 and self._plain is not Format.float32
+        self._linear = self._head = self._unquantized = Format.int16 if is_int16 else self._plain
         if quantization := config.settings.quantization:
             # The head's errors go straight into the logits, so it has more bits.
             self._linear = Format[quantization]
             self._head = Format.int6 if self._linear is Format.int4 else Format.int8
-        else:
-            arithmetic = config.options(CpuOptions).arithmetic
-            is_faster = level in _LEVELS_WITH_FAST_INT16 and not self._splits_inputs(self._plain)
-            wants_int16 = is_faster if arithmetic == "auto" else arithmetic == "int16"
-            is_int16 = wants_int16 and self._plain is not Format.float32
-            self._linear = self._head = Format.int16 if is_int16 else self._plain
 
     def choose(self, spec: WeightSpec) -> Format:
         """Return the format of a weight that has one of `MATRIX_ROLES`."""
@@ -44,6 +43,8 @@ class Formats:
         others = {"embedding": self._plain, "head": self._head, "router": Format.float32}
         if spec.role in others:
             return others[spec.role]
+        if not spec.is_quantizable:
+            return self._unquantized
         is_spared = self._linear is Format.int4 and not self._is_insensitive(spec)
         return Format.int5 if is_spared else self._linear
 

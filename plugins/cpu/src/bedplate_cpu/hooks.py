@@ -54,6 +54,8 @@ _FEATURES = {
         "sequence-ids",
         "torch-models",
         "adapters",
+        "images",
+        "image-attention",
     ),
 }
 

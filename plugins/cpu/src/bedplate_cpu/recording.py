@@ -24,8 +24,9 @@ class IndexList(IntEnum):
     TOKEN_IDS = 0
     POSITIONS = 1
     ROWS = 2
-    TOKEN_SLOTS = 3
-    ROW_SLOTS = 4
+    ROPE_ROWS = 3
+    TOKEN_SLOTS = 4
+    ROW_SLOTS = 5
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,6 +77,7 @@ def record(
         positions=lists.POSITIONS,
         rows=lists.ROWS,
         attention=None,
+        rope_rows=lists.ROPE_ROWS,
         adapters=(lists.TOKEN_SLOTS, lists.ROW_SLOTS) if has_adapters else (),
     )
     cache = cast(Cache, SimpleNamespace(layers=range(len(model.layers))))

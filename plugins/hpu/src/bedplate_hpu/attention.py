@@ -44,12 +44,12 @@ def _attend_prompt(
     spec: AttentionSpec,
 ) -> Tensor:
     tokens, window = query.shape[0], spec.sliding_window
-    mask = None
+    mask, last = None, metadata.last_visible
     # The kernel's own causal mask starts at the top left, which is right only without a context.
-    if metadata.context is not None or (window is not None and window < tokens):
+    if metadata.context is not None or last is not None or (window is not None and window < tokens):
         offsets = torch.arange(tokens, device=query.device)
         ages = offsets[:, None] - offsets
-        mask = ages >= 0
+        mask = ages >= 0 if last is None else offsets <= last[:, None]
         if metadata.context is not None:
             keys, values = (x.flatten(0, 1) for x in _read(cache, metadata.context))
             back = metadata.cached_len - torch.arange(keys.shape[0], device=query.device)

@@ -42,6 +42,7 @@ class HpuCache(Cache):
 
     def __init__(self, config: Config, torch_device: str, num_blocks: int) -> None:
         settings, is_scaled = config.settings, config.kv_cache_dtype == "fp8"
+        self.config = config
         num_slots, rows = (num_blocks + 1) * settings.block_size, config.num_state_slots + 1
         state_dtype = getattr(torch, settings.mamba_cache_dtype)
 

@@ -20,6 +20,9 @@ class Chunk:
     """Where its blocks lie in the cache, up to that of its last token at least."""
     state_slot: int
     adapter_slot: int = -1
+    rope_rows: Sequence[int] = ()
+    last_visible: Sequence[int] = ()
+    """These two are as in `Step`, and may be empty."""
     rows: Sequence[int]
     """Indices into `token_ids`, whose logits are wanted."""
     first_result: int
@@ -29,16 +32,36 @@ class Chunk:
         """Return the `PromptBucket.blocks` that it needs. Only a fresh prompt needs none."""
         return max(1, self.cached_len // block_size) if self.cached_len else 0
 
+    def longest_cut(self, most: int) -> int:
+        """Return how many tokens, up to `most`, see no token after them. It may be none."""
+        length = min(most, len(self.token_ids))
+        while (
+            length
+            and self.last_visible
+            and self.last_visible[length - 1] >= self.cached_len + length
+        ):
+            length -= 1
+        return length
+
     def cut(self, length: int) -> tuple[Chunk, Chunk]:
         count = bisect_left(self.rows, length)
         rest = replace(
             self,
             token_ids=self.token_ids[length:],
             cached_len=self.cached_len + length,
+            rope_rows=self.rope_rows[length:],
+            last_visible=self.last_visible[length:],
             rows=[row - length for row in self.rows[count:]],
             first_result=self.first_result + count,
         )
-        return replace(self, token_ids=self.token_ids[:length], rows=self.rows[:count]), rest
+        first = replace(
+            self,
+            token_ids=self.token_ids[:length],
+            rope_rows=self.rope_rows[:length],
+            last_visible=self.last_visible[:length],
+            rows=self.rows[:count],
+        )
+        return first, rest
 
 
 def split_step(step: Step, block_size: int, places: BlockPlaces) -> list[Chunk]:
@@ -56,6 +79,8 @@ def split_step(step: Step, block_size: int, places: BlockPlaces) -> list[Chunk]:
                 places=[places[block] for block in table[: -(-(cached + count) // block_size)]],
                 state_slot=slot,
                 adapter_slot=adapter,
+                rope_rows=step.rope_rows[start : start + count],
+                last_visible=step.last_visible[start : start + count],
                 rows=[row - start for row in step.rows[first:last]],
                 first_result=first,
             )

@@ -21,6 +21,7 @@ from bedplate_hpu.options import HpuOptions
 from bedplate_hpu.probe import INSTALL_ADVICE
 
 LAYOUT = "hpu-flat"
+_MOST_IMAGE_TOKENS = 16384
 
 
 class HpuDevice(Device):
@@ -41,6 +42,8 @@ class HpuDevice(Device):
     profiler_activities = ("CPU", "HPU")
 
     def __init__(self, options: HpuOptions, placement: Placement) -> None:
+        step = options.image_bucket_step
+        self.image_buckets = tuple(range(step, step + _MOST_IMAGE_TOKENS, step))
         self._hpu = _import_sdk(options).hpu
         if not self._hpu.is_available():
             raise DeviceError(

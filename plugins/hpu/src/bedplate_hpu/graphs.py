@@ -93,7 +93,12 @@ class GraphedLayers(EagerLayers):
     def run(self, batch: Batch) -> Tensor:
         # Graphs are keyed by their arguments, so those are only tensors and tuples, and not rows.
         hidden: Tensor = self._graphed(
-            batch.token_ids, batch.positions, batch.attention, batch.runs, batch.adapters[:1]
+            batch.token_ids,
+            batch.positions,
+            batch.attention,
+            batch.runs,
+            batch.adapters[:1],
+            batch.rope_rows,
         )
         return hidden
 
@@ -107,7 +112,13 @@ class _AsModule(torch.nn.Module):
         self._layers = layers
 
     def forward(
-        self, token_ids: Tensor, positions: Tensor, attention: Any, runs: Any, adapters: Any
+        self,
+        token_ids: Tensor,
+        positions: Tensor,
+        attention: Any,
+        runs: Any,
+        adapters: Any,
+        rope_rows: Tensor | None,
     ) -> Tensor:
         # No layer reads `rows`, or their adapters.
         batch = Batch(
@@ -117,5 +128,6 @@ class _AsModule(torch.nn.Module):
             attention=attention,
             runs=runs,
             adapters=adapters,
+            rope_rows=rope_rows,
         )
         return self._layers.run(batch)

@@ -33,7 +33,7 @@ from bedplate_hpu.variables import bridge_environment, ignored_variables, read_o
 manifest = Manifest(
     contract=1,
     options=HpuOptions,
-    features=VERSION_1_FEATURES | {"adapters"},
+    features=VERSION_1_FEATURES | {"adapters", "images", "image-attention"},
     own_process=True,
     simulator="bedplate_hpu.simulator",
 )

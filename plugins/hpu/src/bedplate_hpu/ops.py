@@ -51,7 +51,9 @@ class HpuOps(Ops):
                 )
                 for each in chunks
             ]
+        rope_rows = [part.rope_rows for part in parts if part.rope_rows is not None]
         return Batch(
+            rope_rows=torch.cat(rope_rows) if rope_rows else None,
             token_ids=torch.cat([part.token_ids for part in parts]),
             positions=torch.cat([part.positions for part in parts]),
             rows=torch.tensor(step.rows, dtype=torch.int64).to(cache.torch_device),

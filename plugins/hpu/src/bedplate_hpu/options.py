@@ -42,6 +42,9 @@ class HpuOptions(Options):
     decode_blocks_min: Size | None = None
     decode_blocks_step: Size | None = None
     decode_blocks_max: Size | None = None
+    image_bucket_step: Size = Field(
+        256, description="An image of no fixed size is padded to a multiple of this many tokens."
+    )
 
     @field_validator("bucketing", mode="before")
     @classmethod

@@ -20,6 +20,8 @@ class PromptMetadata(NamedTuple):
     """The blocks that hold the cached tokens. None for a fresh prompt."""
     cached_len: Tensor
     """A tensor, since a graph would be compiled again for each value of an int."""
+    last_visible: Tensor | None = None
+    """With "image-attention", for each token: the last of the pass's tokens that it sees."""
 
 
 class DecodeMetadata(NamedTuple):
@@ -38,7 +40,10 @@ def pad_prompt(chunk: Chunk | None, bucket: PromptBucket, num_rows: int, cache: 
     """Without a chunk, it is all padding."""
     cached_len = chunk.cached_len if chunk else 0
     token_ids, positions, slots = _pad_tokens([chunk] if chunk else [], bucket.query, cache)
-    context = None
+    context = last_visible = None
+    if "image-attention" in cache.config.features:
+        own = [last - cached_len for last in chunk.last_visible] if chunk else []
+        last_visible = _upload([*own, *range(len(own), bucket.query)], bucket.query, 0, cache)
     if bucket.blocks:
         # One more than the whole blocks, since the context may end inside a block.
         count = bucket.blocks + 1
@@ -47,7 +52,10 @@ def pad_prompt(chunk: Chunk | None, bucket: PromptBucket, num_rows: int, cache: 
         token_ids=token_ids,
         positions=positions,
         rows=_upload(chunk.rows if chunk else [], num_rows, 0, cache),
-        attention=(PromptMetadata(slots, context, _upload([], 1, cached_len, cache)),),
+        attention=(
+            PromptMetadata(slots, context, _upload([], 1, cached_len, cache), last_visible),
+        ),
+        rope_rows=_pad_rope_rows([chunk] if chunk else [], bucket.query, cache),
         runs=_pad_run([chunk] if chunk else [], 1, bucket.query, cache),
     )
 
@@ -75,7 +83,17 @@ def pad_decodes(
         rows=_upload(range(bucket.batch), bucket.batch, 0, cache),
         attention=(DecodeMetadata(slots, None if contiguous else blocks, owners, usage),),
         runs=_pad_run(chunks, bucket.batch, 1, cache),
+        rope_rows=_pad_rope_rows(chunks, bucket.batch, cache),
     )
+
+
+def _pad_rope_rows(chunks: Sequence[Chunk], length: int, cache: HpuCache) -> Tensor | None:
+    if not cache.config.has_rope_rows:
+        return None
+    rows: list[int] = []
+    for chunk in chunks:
+        rows += chunk.rope_rows or range(chunk.cached_len, chunk.cached_len + len(chunk.token_ids))
+    return _upload(rows, length, 0, cache)
 
 
 def _pad_run(

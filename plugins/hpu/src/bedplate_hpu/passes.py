@@ -22,8 +22,10 @@ def prompt_passes(chunk: Chunk, buckets: Buckets, block_size: int) -> Iterator[P
     while chunk.token_ids:
         shape = len(chunk.token_ids), chunk.context_blocks(block_size)
         found = buckets.for_prompt(*shape)
+        if found and not chunk.longest_cut(found.query):  # An image is longer than the bucket.
+            found = None
         bucket = found or buckets.add_prompt(*shape)
-        first, chunk = chunk.cut(bucket.query)
+        first, chunk = chunk.cut(chunk.longest_cut(bucket.query))
         yield Pass(bucket, [first], is_miss=found is None)
 
 

@@ -39,7 +39,7 @@ from bedplate_npu310p.type_map import TYPE_MAP, type_map
 manifest = Manifest(
     contract=1,
     options=Npu310pOptions,
-    features=VERSION_1_FEATURES | {"adapters"},
+    features=VERSION_1_FEATURES | {"adapters", "images"},
     own_process=True,
     simulator="bedplate_npu310p.simulator",
 )

@@ -93,7 +93,12 @@ class Npu310pOps(Ops):
             if model.needs_runs
             else ()
         )
+        rope_rows = None
+        if self._config.has_rope_rows:
+            values = step.rope_rows or step.positions()
+            rope_rows = torch.tensor(values, dtype=torch.int32).to(torch_device)
         return Batch(
+            rope_rows=rope_rows,
             token_ids=token_ids,
             positions=positions,
             rows=rows,
@@ -144,4 +149,5 @@ class Npu310pOps(Ops):
         return attend(query, key, value, batch.attention, layer_cache, spec)
 
     def _quantises(self, spec: WeightSpec) -> bool:
-        return spec.role == "linear" and self._config.settings.quantization is not None
+        is_wanted = self._config.settings.quantization is not None
+        return is_wanted and spec.role == "linear" and spec.is_quantizable

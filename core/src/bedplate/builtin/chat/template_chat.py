@@ -10,6 +10,7 @@ from typing import Any
 
 from bedplate import ChatPrompt
 from bedplate.builtin.chat.prompt.escaping import Escaper, MarkedEncoder
+from bedplate.builtin.chat.prompt.images import expand_images
 from bedplate.builtin.chat.prompt.markers import find_markers
 from bedplate.builtin.chat.prompt.messages import read_messages
 from bedplate.builtin.chat.prompt.probes import TemplateProbe
@@ -19,7 +20,7 @@ from bedplate.builtin.chat.prompt.template import ChatTemplate
 from bedplate.builtin.chat.prompt.tool_choice import choose_tools, is_parallel
 from bedplate.builtin.chat.reply.detection import choose_format, find_reply_markers
 from bedplate.builtin.chat.reply.reader import TokenReader
-from bedplate.plugin import ReplyFormat, ReplySpec
+from bedplate.plugin import ReplyFormat, ReplySpec, RequestError
 from bedplate.plugin.experimental import Chat, ChatOptions, LoadedTokenizer
 
 
@@ -47,7 +48,11 @@ class TemplateChat(Chat):
         self, messages: Sequence[Mapping[str, Any]], options: ChatOptions, max_len: int
     ) -> ChatPrompt:
         callable_tools, is_call_forced = choose_tools(options)
-        history = read_messages(messages)
+        given: list[object] = []
+        history = read_messages(messages, given)
+        if given and not options.read_images:
+            raise RequestError("Nothing here reads images. Send only text.", "messages")
+        images = options.read_images(given) if given and options.read_images else ()
         renderer, encoder = self._renderers[bool(options.tools)], self._encoder
         escaper = Escaper(encoder.markers, max_len, is_strict=False)
         text = renderer.render(history, options, escaper)
@@ -57,6 +62,7 @@ class TemplateChat(Chat):
         strict_text = renderer.render(history, options, strict)
         if encoder.markers.ids_in(text) != encoder.markers.ids_in(strict_text):
             escaper, text = strict, strict_text
+        text, images = expand_images(text, images)
         token_ids = encoder.encode(text, escaper, max_len)
 
         last, continued = history[-1], None
@@ -78,7 +84,7 @@ class TemplateChat(Chat):
             is_prefilled=start == "content" and has_content(self.format, continued or ""),
         )
         may_reason = renderer.effort.allows_reasoning(options.reasoning_effort, options.variables)
-        return ChatPrompt(token_ids, reply, may_reason=may_reason)
+        return ChatPrompt(token_ids, reply, may_reason=may_reason, images=images)
 
     def reply_reader(
         self, reply: ReplySpec, *, skips_special: bool, thinking_budget: int | None

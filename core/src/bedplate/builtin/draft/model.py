@@ -120,6 +120,7 @@ class DraftModel:
             device=device,
             disabled_plugins=self._target.settings.disabled_plugins,
             quantization=quantization,
+            max_images=0,
             max_num_seqs=_SEQUENCES,
             block_size=_BLOCK_SIZE,
         )

@@ -10,6 +10,7 @@ from bedplate.builtin.models.glm4_moe import Glm4Moe
 from bedplate.builtin.models.gpt2 import GPT2
 from bedplate.builtin.models.gpt_oss import GptOss
 from bedplate.builtin.models.granite_hybrid import GraniteHybrid
+from bedplate.builtin.models.idefics3 import Idefics3
 from bedplate.builtin.models.lfm2 import Lfm2
 from bedplate.builtin.models.llama import Llama, Mistral, Qwen2, Qwen3
 from bedplate.builtin.models.ministral3 import Ministral3
@@ -20,6 +21,7 @@ from bedplate.builtin.models.phi3 import Phi3
 from bedplate.builtin.models.qwen3_5 import Qwen35
 from bedplate.builtin.models.qwen3_5_moe import Qwen35Moe
 from bedplate.builtin.models.qwen3_moe import Qwen3Moe
+from bedplate.builtin.models.qwen3_vl import Qwen3VL
 from bedplate.builtin.models.smollm3 import SmolLM3
 from bedplate.plugin import Manifest, Model, hookimpl
 
@@ -48,6 +50,8 @@ _FAMILIES: tuple[type[Model], ...] = (
     Glm4Moe,
     SmolLM3,
     Lfm2,
+    Idefics3,
+    Qwen3VL,
     Bert,
     Roberta,
     MPNet,

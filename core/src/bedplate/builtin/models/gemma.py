@@ -21,7 +21,16 @@ from bedplate.modeling import (
     read_decoder_spec,
     read_rope,
 )
-from bedplate.plugin import AttentionSpec, Batch, Config, Layer, ModelSpec, RopeSpec, WeightSpec
+from bedplate.plugin import (
+    AttentionSpec,
+    Batch,
+    Config,
+    ImageSpec,
+    Layer,
+    ModelSpec,
+    RopeSpec,
+    WeightSpec,
+)
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -103,10 +112,13 @@ class Gemma3(Gemma2):
             replace(x, scale=_read_scale(text), rope=local if x.sliding_window else None)
             for x in attention_of(spec)
         )
+        token_id = whole.count(whole.spelling("image_token_id", "image_token_index"), 262144)
+        images = ImageSpec(token_id=token_id, is_bidirectional=True)
         return replace(
             as_part_of(spec, whole, is_tied=True),
             layers=tuple(layers),
             head_norms=True,
+            images=images if "vision_config" in whole else None,
             max_positions=text.count("max_position_embeddings"),  # which counts the scaling
         )
 

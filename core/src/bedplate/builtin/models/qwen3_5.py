@@ -12,6 +12,7 @@ from bedplate.builtin.models.llama import (
     with_attention_bias,
     with_defaults,
 )
+from bedplate.builtin.models.qwen3_vl import read_rope_sections
 from bedplate.builtin.models.recurrent import (
     list_rates,
     list_taps,
@@ -35,6 +36,7 @@ from bedplate.plugin import (
     Batch,
     Config,
     GatedDeltaSpec,
+    ImageSpec,
     Layer,
     ModelSpec,
     Section,
@@ -78,10 +80,17 @@ class Qwen35(Balanced, Decoder):
         by_interval = [(index + 1) % interval > 0 for index in range(count)]
         delta_net = _read_delta_net(text)
         kinds = zip(spec.layers, read_recurrent_layers(text, by_interval), strict=True)
+        images = None
+        if "vision_config" in whole:
+            sections = read_rope_sections(text, [11, 11, 10])
+            images = ImageSpec(
+                token_id=whole.count("image_token_id", 248056), rope_sections=sections
+            )
         return replace(
             as_part_of(with_attention_bias(spec, text), whole),
             layers=tuple(delta_net if is_recurrent else layer for layer, is_recurrent in kinds),
             head_norms=True,
+            images=images,
         )
 
     @classmethod

@@ -10,9 +10,10 @@ from bedplate.modeling import Fields, read_architecture, read_dtype
 from bedplate.plugin import ModelSpec, WeightSpec
 
 _OTHER_MODALITY = re.compile(
-    r"(model\.)?(visual|(vision|audio)_(tower|embedder)|multi_modal_projector|embed_(vision|audio))\."
+    r"(model\.)?(visual|(vision|audio)_(tower|embedder)|multi_modal_projector|embed_(vision|audio)"
+    r"|vision_model|connector)\."
 )
-_TEXT_PREFIX = re.compile(r"^(model\.)?language_model\.(model\.)?")
+_TEXT_PREFIX = re.compile(r"^(model\.)?(language|text)_model\.(model\.)?")
 _LAYER_NUMBER = re.compile(r"model\.layers\.(\d{1,9})\.")
 _STACKED_EXPERTS = re.compile(r"model\.(layers\.\d+)\.(?:mlp\.)?experts\.(gate_up|down)_proj")
 

@@ -16,6 +16,7 @@ from bedplate.plugin.experimental.drafter import Drafter, DrafterFactory
 from bedplate.plugin.experimental.executor import Executor, Spawn, WorkerProcess
 from bedplate.plugin.experimental.pooling import PoolingConfig
 from bedplate.plugin.experimental.tokenizer import LoadedTokenizer, encode_within
+from bedplate.plugin.experimental.vision import ImageEncoder, ImageSpan, PromptImage, Vision
 
 __all__ = [
     "AdapterCheckpoint",
@@ -26,11 +27,14 @@ __all__ = [
     "Drafter",
     "DrafterFactory",
     "Executor",
+    "ImageEncoder",
+    "ImageSpan",
     "KvConnector",
     "LoadedTokenizer",
     "LowRank",
     "PoolingConfig",
     "Prefix",
+    "PromptImage",
     "Reply",
     "ReplyDelta",
     "ReplyReader",
@@ -38,6 +42,7 @@ __all__ = [
     "Spawn",
     "StoredAdapter",
     "StoredTensor",
+    "Vision",
     "WorkerProcess",
     "encode_within",
 ]

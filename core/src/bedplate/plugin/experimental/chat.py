@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import reprlib
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, TypeAlias, TypedDict
 
 from bedplate.plugin.errors import RequestError
+from bedplate.plugin.experimental.vision import PromptImage
 from bedplate.plugin.reply import ChatPrompt, ReplyFormat, ReplySpec, ToolCall, ToolCallDelta
 
 Conversation: TypeAlias = Sequence[Mapping[str, Any]]
@@ -39,6 +40,8 @@ class ChatOptions:
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
     continue_final_message: bool = False
+    read_images: Callable[[Sequence[object]], Sequence[PromptImage]] | None = None
+    """From the core. It takes all of a conversation's images, as bytes or the caller's objects."""
 
     def __post_init__(self) -> None:
         tools = () if self.tools is None else self.tools

@@ -22,6 +22,7 @@ from bedplate.plugin.experimental.drafter import Drafter
 from bedplate.plugin.experimental.executor import Executor
 from bedplate.plugin.experimental.pooling import PoolingConfig
 from bedplate.plugin.experimental.tokenizer import LoadedTokenizer
+from bedplate.plugin.experimental.vision import Vision
 from bedplate.plugin.hookspecs import hookspec
 from bedplate.plugin.model import Model
 from bedplate.plugin.reply import ReplyFormat
@@ -92,6 +93,15 @@ def bedplate_chat(
     Called once for a model that has a tokenizer, in the driver, before the weights load.
     `formats` are the answers to `bedplate_reply_formats`, in the order in which to try them.
     Honour the `chat_template` setting.
+    """
+
+
+@hookspec(firstresult=True)
+def bedplate_vision(config: Config, checkpoint: Checkpoint) -> Vision | None:
+    """Return what reads and encodes this model's images, or None if the plugin cannot.
+
+    Called for a model whose spec has `images`: in the driver, before torch is imported, and again
+    in each worker. Text is served whatever the answer, so raise only from the `Vision`'s methods.
     """
 
 

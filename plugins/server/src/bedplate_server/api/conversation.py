@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from bedplate import AsyncEngine, ChatPrompt, ContextLengthError, RequestError
 from bedplate_server.api.bodies import parse_object
@@ -22,6 +23,9 @@ _MAX_TEMPLATE_VALUES = 300_000
 _MAX_TEMPLATE_DIGITS = 1_000_000
 # Several times the ratio of ordinary text.
 _MAX_CHARACTERS_PER_TOKEN = 16
+
+_MAX_DECODING = 2
+_IMAGE_TURNS: WeakKeyDictionary[AsyncEngine, asyncio.Semaphore] = WeakKeyDictionary()
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 
@@ -53,7 +57,18 @@ class Conversation:
 
     async def encode(self, engine: AsyncEngine, max_len: int | None = None) -> ChatPrompt:
         """Check the limits, and return the prompt. `max_len` defaults to the context."""
-        await asyncio.to_thread(self._check_limits, engine.plan.max_model_len)
+        has_images = await asyncio.to_thread(self._check_limits, engine.plan.max_model_len)
+        if not has_images:
+            return await self._render(engine, max_len)
+        # A decoded image may take hundreds of megabytes, and text must still find a thread.
+        async with _IMAGE_TURNS.setdefault(engine, asyncio.Semaphore(_MAX_DECODING)):
+            rendering = asyncio.ensure_future(self._render(engine, max_len))
+            try:
+                return await asyncio.shield(rendering)
+            finally:  # Its thread goes on if the client leaves, and so keeps the turn.
+                await asyncio.gather(rendering, return_exceptions=True)
+
+    async def _render(self, engine: AsyncEngine, max_len: int | None) -> ChatPrompt:
         args, effort = dict(self.template_args), self.reasoning_effort
         if effort is None and args.get("reasoning_effort") == "none":
             effort = args.pop("reasoning_effort")  # Few templates would act on it themselves.
@@ -68,7 +83,8 @@ class Conversation:
             max_len=max_len,
         )
 
-    def _check_limits(self, max_model_len: int) -> None:
+    def _check_limits(self, max_model_len: int) -> bool:
+        """Return whether there are images."""
         if not isinstance(self.messages, list) or not 0 < len(self.messages) <= MAX_MESSAGES:
             raise RequestError(
                 f"messages must be a list of 1 to {MAX_MESSAGES} messages.", "messages"
@@ -76,6 +92,7 @@ class Conversation:
         if len(self.tools) > MAX_TOOLS:
             raise RequestError(f"There are over {MAX_TOOLS} tools. Send fewer.", "tools")
         budget = _Budget(max_model_len)
+        budget.image_urls = {id(url) for url in _image_urls(self.messages)}
         for name in ("tools", "tool_choice", "template_args", "messages"):
             budget.spend(getattr(self, name), name)
         for at, message in enumerate(self.messages):
@@ -83,12 +100,15 @@ class Conversation:
             for function in _called_functions(message, at):
                 if isinstance(function, dict) and isinstance(function.get("arguments"), str):
                     budget.spend_on_json(function["arguments"])
+        return bool(budget.image_urls)
 
 
 class _Budget:
     """Limits what one request gives the template: count of values, digits and length of a text."""
 
     def __init__(self, max_model_len: int) -> None:
+        self.image_urls: set[int] = set()
+        """The identities of the strings that are images, which no template sees."""
         self._values_left, self._digits_left = _MAX_TEMPLATE_VALUES, _MAX_TEMPLATE_DIGITS
         # The engine searches a text for the template's markers in one call, which holds the GIL.
         self._max_characters = max(MAX_TEXT_CHARACTERS, _MAX_CHARACTERS_PER_TOKEN * max_model_len)
@@ -96,7 +116,8 @@ class _Budget:
     def spend(self, value: Any, param: str) -> None:
         for part in walk(value):
             self._take(1, count_digits(part), param)
-            if isinstance(part, str) and len(part) > self._max_characters:
+            is_long = isinstance(part, str) and len(part) > self._max_characters
+            if is_long and id(part) not in self.image_urls:
                 raise ContextLengthError(
                     f"A text in the conversation has {len(part)} characters, and the limit is "
                     f"{self._max_characters}. Shorten it.",
@@ -122,6 +143,26 @@ class _Budget:
                 f"{_MAX_TEMPLATE_DIGITS} digits in numbers. Send less.",
                 param,
             )
+
+
+def image_part(url: str) -> dict[str, Any]:
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+def as_content(parts: Sequence[str | dict[str, Any]]) -> str | list[dict[str, Any]]:
+    """Return a message's content. Several texts stay parts, to be joined as the template needs."""
+    if len(parts) < 2 and all(isinstance(part, str) for part in parts):
+        return "".join(map(str, parts))
+    return [{"type": "text", "text": part} if isinstance(part, str) else part for part in parts]
+
+
+def _image_urls(messages: list[Any]) -> Iterator[str]:
+    for message in messages:
+        content = message.get("content") if isinstance(message, dict) else None
+        for part in content[:_MAX_TEMPLATE_VALUES] if isinstance(content, list) else ():
+            match part:
+                case {"type": "image_url", "image_url": {"url": str(url)} | str(url)}:
+                    yield url
 
 
 def _check_role(message: Any, at: int) -> None:

@@ -141,6 +141,12 @@ def add_admin_routes(
         lambda body: DeferredReply(partial(unload_adapter, body)),
     )
 
+    @app.post("/reset_encoder_cache")
+    async def reset_encoder_cache() -> dict[str, None]:
+        with conflict_if_refused():
+            await engine.reset_encoder_cache()
+        return {}
+
     @app.post("/start_profile")
     async def start_profile() -> dict[str, None]:
         with conflict_if_refused():

@@ -53,7 +53,7 @@ class NpuOptions(AscendOptions):
 manifest = Manifest(
     contract=1,
     options=NpuOptions,
-    features=VERSION_1_FEATURES | {"adapters"},
+    features=VERSION_1_FEATURES | {"adapters", "images", "image-attention"},
     own_process=True,
     simulator="bedplate_xlite.npu.simulator",
 )

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
+from bedplate.builtin.chat.prompt.images import as_parts, has_image
 from bedplate.builtin.chat.prompt.messages import Call, Message
 from bedplate.builtin.chat.prompt.samples import STEM, has_all, sample
 
@@ -69,6 +70,8 @@ class MessageForm:
         role, text = message.role if message.role in _ROLES else "user", message.text
         if not text and message.calls:
             return message.content if message.content in self.no_content else self.no_content[0]
+        if has_image(text):
+            return _as_parts(message)
         if role in (self.takes_parts if isinstance(message.content, tuple) else self.needs_parts):
             return _as_parts(message)
         return text or (self.blank if role == "assistant" else "")
@@ -90,6 +93,8 @@ class MessageForm:
 
 def _as_parts(message: Message) -> list[dict[str, str]]:
     texts = message.content if isinstance(message.content, tuple) else [message.text]
+    if has_image(message.text):
+        return [part for text in texts for part in as_parts(text)]
     return [{"type": "text", "text": text} for text in texts]
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
+from bedplate.builtin.chat.prompt.images import take_image
 from bedplate.plugin import RequestError
 
 _REASONING_KEYS = (
@@ -74,22 +75,22 @@ def join_texts(*texts: str) -> str:
     return "\n\n".join(filter(None, texts))
 
 
-def read_messages(messages: Any) -> list[Message]:
-    """Check a caller's messages, and put each result with its call."""
+def read_messages(messages: Any, images: list[object]) -> list[Message]:
+    """Check a caller's messages, and put each result with its call. Any images join `images`."""
     if not is_list(messages) or not messages:
         raise RequestError(
             "messages must be a list of at least one message, such as "
             "[{'role': 'user', 'content': 'Hello'}].",
             "messages",
         )
-    return _pair([_read_message(each, f"messages[{at}]") for at, each in enumerate(messages)])
+    return _pair([_read_message(x, f"messages[{at}]", images) for at, x in enumerate(messages)])
 
 
 def is_list(value: Any) -> bool:
     return isinstance(value, list | tuple)
 
 
-def _read_message(message: Any, name: str) -> Message:
+def _read_message(message: Any, name: str, images: list[object]) -> Message:
     role = message.get("role") if isinstance(message, Mapping) else None
     if not role or not isinstance(role, str):
         raise RequestError(f"{name} must be a dict with a role, such as 'user'.", "messages")
@@ -102,7 +103,7 @@ def _read_message(message: Any, name: str) -> Message:
     if is_list(content):
         thoughts = [part for part in given["content"] if role == "assistant" and _is_thought(part)]
         parts = [part for part in given["content"] if not (thoughts and _is_thought(part))]
-        content = tuple(_read_part(part, name) for part in parts) or ""
+        content = tuple(_read_part(part, name, images) for part in parts) or ""
     elif not (isinstance(content, str) or (content is None and role in ("assistant", "tool"))):
         raise RequestError(f"{name} needs content: a string or a list of text parts.", "messages")
     read = Message(
@@ -114,7 +115,7 @@ def _read_message(message: Any, name: str) -> Message:
     if role != "assistant":
         return read
     if refusal := given.get("refusal"):
-        text = _read_part({"type": "refusal", "refusal": refusal}, name)
+        text = _read_part({"type": "refusal", "refusal": refusal}, name, images)
         read = replace(read, content=join_texts(read.text, text))
     # A client may send the same reasoning in several spellings.
     spellings = map(_read_thought, [*map(given.get, _REASONING_KEYS), thoughts])
@@ -123,10 +124,12 @@ def _read_message(message: Any, name: str) -> Message:
     )
 
 
-def _read_part(part: Any, name: str) -> str:
+def _read_part(part: Any, name: str, images: list[object]) -> str:
     match part:
         case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
             return text
+        case {"type": "image" | "image_url"}:
+            return take_image(part, name, images)
         case {"type": str(kind)} if kind not in ("text", "refusal"):
             problem = f"a part of type {kind[:40]!r}, which is not supported"
         case _:

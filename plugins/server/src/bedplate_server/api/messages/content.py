@@ -1,4 +1,4 @@
-"""The content blocks of a Messages request, and their conversion to text."""
+"""The content blocks of a Messages request, and their conversion to those of a chat."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field, SkipValidation
 
 from bedplate_server.api.bodies import Body, BodyT, read_body
+from bedplate_server.api.conversation import image_part
 from bedplate_server.api.errors import ApiError
 
 Content = SkipValidation[str | list[dict[str, Any]]]
@@ -50,6 +51,22 @@ class Text(Typed):
 
     def as_text(self, path: str) -> str:
         return self.text
+
+
+class Image(Typed):
+    """An `image` block. Only its own bytes are supported as its source."""
+
+    source: dict[str, Any]
+
+    def as_part(self, path: str) -> dict[str, Any]:
+        match self.source:
+            case {"type": "base64", "data": str(data)}:
+                return image_part(f"data:;base64,{data}")
+        raise refusal(
+            f"{path}.source",
+            "An image's URL or file is never fetched. Send the image itself, as "
+            "{'type': 'base64', 'media_type': 'image/png', 'data': ...}.",
+        )
 
 
 class _Citable(Typed):
@@ -168,8 +185,6 @@ def read_blocks(
         match block:
             case {"type": str(kind)} if kind in kinds:
                 yield read_part(kinds[kind], block, where), where
-            case {"type": "image"}:
-                raise refusal(where, "Blocks of type 'image' are not supported. Send only text.")
             case {"type": str(kind)}:
                 raise refusal(
                     where,

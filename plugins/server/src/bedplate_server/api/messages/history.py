@@ -8,10 +8,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Literal
 
 from bedplate_server.api.bodies import Body
+from bedplate_server.api.conversation import as_content
 from bedplate_server.api.handler import Json
 from bedplate_server.api.messages.content import (
     Content,
     Document,
+    Image,
     RedactedThinking,
     SearchResult,
     Text,
@@ -34,13 +36,14 @@ _READABLE: dict[str, type[Text | Document | SearchResult]] = {
     "document": Document,
     "search_result": SearchResult,
 }
-_IN_RESULT: dict[str, type[Text | Document | SearchResult | ToolReference]] = {
+_IN_RESULT: dict[str, type[Text | Document | SearchResult | ToolReference | Image]] = {
     **_READABLE,
+    "image": Image,
     "tool_reference": ToolReference,
 }
 _BY_ROLE: dict[str, dict[str, type[Body]]] = {
     "system": {"text": Text, "tool_addition": ToolChange, "tool_removal": ToolChange},
-    "user": {**_READABLE, "tool_result": ToolResult},
+    "user": {**_READABLE, "image": Image, "tool_result": ToolResult},
     "assistant": {
         "text": Text,
         "thinking": Thinking,
@@ -110,7 +113,8 @@ class History:
 
     def _add_turn(self, role: str, blocks: Iterable[tuple[Body, str]]) -> None:
         """Add a user or system turn. Tool results go first, to directly follow their calls."""
-        texts, num_before = [], len(self.messages)
+        texts: list[str | Json] = []
+        num_before = len(self.messages)
         for block, path in blocks:
             if isinstance(block, ToolResult):
                 self._add_result(block, path)
@@ -118,22 +122,26 @@ class History:
                 self._tool_set.change(block, path)
             elif isinstance(block, Text | Document | SearchResult):
                 texts.append(block.as_text(path))
+            elif isinstance(block, Image):
+                texts.append(block.as_part(path))
         self._add_text(role, texts)
         if role == "user" and len(self.messages) == num_before:
             self.messages.append({"role": role, "content": ""})
 
-    def _add_text(self, role: str, texts: Sequence[str]) -> None:
+    def _add_text(self, role: str, texts: Sequence[str | Json]) -> None:
         if content := _as_content(texts):
             self.messages.append({"role": role, "content": content})
 
     def _add_result(self, result: ToolResult, path: str) -> None:
-        texts = []
+        texts: list[str | Json] = []
         for block, where in read_blocks(result.content, f"{path}.content", _IN_RESULT):
             if isinstance(block, ToolReference):
                 self._tool_set.load(block.tool_name)
-            texts.append(block.as_text(where))
+            texts.append(block.as_part(where) if isinstance(block, Image) else block.as_text(where))
         if result.is_error or result.status == "failed":  # Templates have no error flag.
-            first, *rest = texts or [""]
+            first, rest = (
+                (texts[0], texts[1:]) if texts and isinstance(texts[0], str) else ("", texts)
+            )
             is_marked = first[:5].lower() == "error"
             texts = [first if is_marked else f"Error: {first or 'the tool failed.'}", *rest]
         self.messages.append(
@@ -171,7 +179,5 @@ class History:
         return False
 
 
-def _as_content(texts: Sequence[str]) -> str | list[Json]:
-    """Return a message's content. Several texts stay parts, to be joined as the template needs."""
-    parts = [text for text in texts if text]
-    return [{"type": "text", "text": text} for text in parts] if len(parts) > 1 else "".join(parts)
+def _as_content(parts: Sequence[str | Json]) -> str | list[Json]:
+    return as_content([part for part in parts if part])

@@ -7,14 +7,15 @@ store keeps fragments, and `merge_fragments` joins those that form one assistant
 from __future__ import annotations
 
 import base64
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 from pydantic_core import from_json, to_json
 
 from bedplate_server.api.bodies import Body
+from bedplate_server.api.conversation import as_content, image_part
 from bedplate_server.api.errors import ApiError
 from bedplate_server.api.handler import Json
 from bedplate_server.api.responses.reading import read_by_type
@@ -59,25 +60,40 @@ class _Refusal(_Text):
     text: str = Field(alias="refusal")
 
 
+class _Image(Body):
+    """An `input_image` part. The model's own processor decides the detail."""
+
+    IGNORED = frozenset({"cache_control", "detail", "prompt_cache_breakpoint"})
+    UNSUPPORTED: ClassVar[dict[str, tuple[Any, ...]]] = {"file_id": ()}
+
+    type: str
+    image_url: str
+
+
 _PARTS: dict[str, type[_Text]] = {
     **dict.fromkeys(("input_text", "output_text", "reasoning_text", "summary_text", "text"), _Text),
     "refusal": _Refusal,
 }
 
 
-def _read_texts(content: Any, path: str) -> list[str]:
+def _read_parts(
+    content: Any, path: str, kinds: Mapping[str, type[_Text | _Image]]
+) -> list[str | Json]:
     if isinstance(content, str):
         return [content]
     if not isinstance(content, list):
         raise ApiError(f"{path} must be a string or a list of parts.", path)
-    advice = "The model reads only text. Send input_text parts."
-    return [
-        read_by_type(_PARTS, part, f"{path}[{at}]", advice).text for at, part in enumerate(content)
-    ]
+    advice = f"Send input_text{' or input_image' * ('input_image' in kinds)} parts here."
+    parts = (read_by_type(kinds, part, f"{path}[{at}]", advice) for at, part in enumerate(content))
+    return [part.text if isinstance(part, _Text) else image_part(part.image_url) for part in parts]
 
 
-def _as_content(texts: list[str]) -> str | list[Json]:
-    return [{"type": "text", "text": text} for text in texts] if len(texts) > 1 else "".join(texts)
+def _read_texts(content: Any, path: str) -> list[str]:
+    return list(map(str, _read_parts(content, path, _PARTS)))
+
+
+def _read_content(content: Any, path: str) -> str | list[Json]:
+    return as_content(_read_parts(content, path, {**_PARTS, "input_image": _Image}))
 
 
 class _Item(Body):
@@ -120,9 +136,11 @@ class _Message(_Item):
     content: Any
 
     def fragment(self, path: str, find_item: FindItem) -> bytes:
-        texts = _read_texts(self.content, f"{path}.content")
-        content = "".join(texts) if self.role == "assistant" else _as_content(texts)
-        return to_json({"role": self.role, "content": content})
+        if self.role == "assistant":
+            return text_fragment(self.role, "".join(_read_texts(self.content, f"{path}.content")))
+        return to_json(
+            {"role": self.role, "content": _read_content(self.content, f"{path}.content")}
+        )
 
 
 class _Reasoning(_Item):
@@ -178,7 +196,7 @@ class _Result(_Item):
     output: Any
 
     def fragment(self, path: str, find_item: FindItem) -> bytes:
-        content = _as_content(_read_texts(self.output, f"{path}.output"))
+        content = _read_content(self.output, f"{path}.output")
         if self.call_id:
             return to_json({"role": "tool", "tool_call_id": self.call_id, "content": content})
         if self.name:
