@@ -28,7 +28,7 @@ class Seeing:
             self._answer = self._with_bedplate
             return
         torch.set_num_threads(threads)
-        self._processor: Any = transformers.AutoProcessor.from_pretrained(model)  # type: ignore[no-untyped-call]
+        self._processor: Any = transformers.AutoProcessor.from_pretrained(model)
         self._network: Any = transformers.AutoModelForImageTextToText.from_pretrained(
             model, dtype=getattr(torch, engine)
         )

@@ -40,7 +40,7 @@ def measure(rig: Rig, model: str, width: int) -> list[Finding]:
         paths = {str(n): _write_adapter(model, Path(scratch, str(n))) for n in range(_COUNT)}
         with rig.start(model, width) as plain, rig.start(model, width, adapters=paths) as slotted:
             rates: list[list[float]] = [[], [], []]
-            turns = (plain, []), (slotted, list(paths)), (slotted, [])
+            turns = (plain, ()), (slotted, tuple(paths)), (slotted, ())
             for number in range(1 + rig.rounds):  # The first fills the slots.
                 for own, (engine, names) in zip(rates, turns, strict=True):
                     engine.call("use_adapters", names)

@@ -4,13 +4,14 @@ import pytest
 import torch
 
 from bedplate import Engine, RequestError, SamplingParams
+from bedplate.plugin import FEATURES
 from images.test_results import CHAT, DRAWN
 from support.marks import slow
 from support.oracle import mean_kl
 from support.seeing import asking, noise, seeing_logits
 from support.simulated import card_witness
 
-SMALL = {"max_model_len": 256, "max_num_seqs": 2, "kv_cache_memory_bytes": 1 << 20}
+SMALL = {"max_model_len": 512, "max_num_seqs": 2, "kv_cache_memory_bytes": 3 << 20}
 LAZY = {"hpu.mode": "lazy", "hpu.image_bucket_step": 16, "images.max_tokens": 64}
 
 
@@ -32,8 +33,9 @@ LAZY = {"hpu.mode": "lazy", "hpu.image_bucket_step": 16, "images.max_tokens": 64
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_device_is_as_close_as_its_rounding_allows(seeing, device, family, options):
-    settings = SMALL | {"max_model_len": 512, "block_size": 32 if device == "hpu" else 128}
-    folder, plugins = seeing(family), [card_witness()]
+    settings = SMALL | {"block_size": 32 if device == "hpu" else 128}
+    settings["dtype"] = "float16" if device == "npu310p" else "bfloat16"
+    folder, plugins = seeing(family), [card_witness(set(FEATURES))]
     with Engine(
         folder, device=device, simulate=True, options=options, plugins=plugins, **settings
     ) as engine:
@@ -43,7 +45,7 @@ def test_a_device_is_as_close_as_its_rounding_allows(seeing, device, family, opt
         if device == "hpu":
             assert any("encoder" in each.summary for each in engine.plan.warm_ups)
             assert engine.stats().counters["card"] == compiles
-        dtype = getattr(torch, engine.plan.config.dtype)
+    dtype = getattr(torch, settings["dtype"])
     prompt, exact = seeing_logits(folder, CHAT, output.token_ids[:-1])
     _, rounded = seeing_logits(folder, CHAT, output.token_ids[:-1], dtype)
     end = len(prompt)

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from bedplate import SamplingParams
-from bedplate.plugin import Runner, WarmUp, hookimpl
+from bedplate.plugin import VERSION_1_FEATURES, Manifest, Runner, WarmUp, hookimpl
 
 
 def bedplate(*arguments, **keywords):
@@ -17,7 +17,7 @@ def bedplate(*arguments, **keywords):
     return subprocess.run(command, capture_output=True, text=True, timeout=900, **keywords)
 
 
-def card_witness():
+def card_witness(features=VERSION_1_FEATURES):
     """Return an add-on that reports the card's own count, not the plugin's."""
 
     class Counting(Runner):
@@ -27,6 +27,8 @@ def card_witness():
             return {**self.inner.counters(), "card": active_device().compiles}
 
     class Witness:
+        manifest = Manifest(contract=1, features=features)
+
         @hookimpl
         def bedplate_wrap_graph(self, runner):
             return Counting(runner)

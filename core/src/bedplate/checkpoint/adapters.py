@@ -109,10 +109,10 @@ def fit_adapter(
             if source_name not in owners:
                 raise _misfit(label, f"changes {tensor!r}, which this model does not have")
             for spec in owners[source_name]:
-                source = _check_pair(label, tensor, pair, spec, source_name, is_lookup=is_lookup)
+                part = _check_pair(label, tensor, pair, spec, source_name, is_lookup=is_lookup)
                 target = "embedding" if is_lookup else spec.name
-                changes.setdefault(target, {})[source] = pair
-                digest.update(f"{target} {source} {len(pair.down)}\n".encode())
+                changes.setdefault(target, {})[part] = pair
+                digest.update(f"{target} {part} {len(pair.down)}\n".encode())
                 digest.update(pair.down.tobytes() + pair.up.tobytes())
     _check_copies(label, stored, model_class, base, config, owners)
     return Adapter(digest.digest(), changes)

@@ -125,7 +125,7 @@ class InputProcessor:
         self.adapters[name] = fit_adapter(name, stored, own.model_class, own.checkpoint, own.config)
 
     def remove_adapter(self, name: str) -> None:
-        if not (isinstance(name, str) and self.adapters.pop(name, None)):
+        if not isinstance(name, str) or self.adapters.pop(name, None) is None:
             raise self._unknown_adapter(name)
 
     def tokenize(self, text: str, add_special_tokens: bool) -> list[int]:

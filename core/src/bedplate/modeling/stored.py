@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 def read_arrays(path: Path) -> dict[str, NDArray[np.float32] | None]:
     """Return a file's tensors in float32, and None for one that is not F32, F16 or BF16."""
     try:
-        stored = safetensors.deserialize(path.read_bytes())
+        stored = safetensors.deserialize(path.read_bytes())  # type: ignore[no-untyped-call]
     except OSError as error:
         raise ModelError(f"Cannot read {path}: {error}. Check its permissions.") from error
     except safetensors.SafetensorError as error:

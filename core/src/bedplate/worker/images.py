@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from bedplate.modeling.images import first_image_id, image_specs
 from bedplate.modeling.rope import rows_in_three_axes
@@ -56,6 +57,8 @@ class ImageStore:
         if not (self._inflows and is_wanted):
             return []
         count = self._load().warm_up(progress)
+        rows = torch.zeros(len(self._inflows), 1, self._config.model.hidden_size, device="cpu")
+        self._fill(rows, [ImageRows(key=b"", rows=range(1), first_token=0, corner=0, width=1)])
         summary = f"ran the encoder in {count} bucket{'s' * (count > 1)}"
         return [WarmUp(summary=summary, seconds=time.perf_counter() - started, by="images")]
 
@@ -74,21 +77,16 @@ class ImageStore:
 
     def place(self, step: Step) -> Step:
         """Put the step's rows on the device, and return it with the indices that reach them."""
-        config, ops = self._config, self._weights.ops
+        config, rows = self._config, []
         tokens = [x.first_token + n for x in step.images for n in range(len(x.rows))]
         if self._inflows:
             parts = [self._rows[x.key][:, x.rows.start : x.rows.stop] for x in step.images]
-            for inflow, rows in zip(self._inflows, torch.cat(parts, dim=1), strict=True):
-                ops.fill(inflow, rows)
+            rows = list(torch.cat(parts, dim=1))
             token_ids = _numbered(step.token_ids, tokens, first_image_id(config))
             step = replace(step, token_ids=token_ids)
-        if step.rope_rows:
-            table, first = self._weights.weights["rotary_table"], config.max_model_len
-            # Always as many, for a device that compiles each shape.
-            rows = torch.zeros(table.spec.shape[0] - first, table.spec.shape[1], device="cpu")
-            rows[: len(tokens)] = rows_in_three_axes(config, torch.cat([*map(_axes, step.images)]))
-            ops.fill_end(table, rows)
-            step = replace(step, rope_rows=_numbered(step.rope_rows, tokens, first))
+        self._fill(rows, step.images)
+        if config.has_rope_rows:
+            step = replace(step, rope_rows=_numbered(step.rope_rows, tokens, config.max_model_len))
         return step
 
     def release(self) -> None:
@@ -96,10 +94,22 @@ class ImageStore:
         if encoder:
             encoder.close()
 
+    def _fill(self, rows: Iterable[Tensor], images: Iterable[ImageRows]) -> None:
+        config, ops = self._config, self._weights.ops
+        for inflow, own in zip(self._inflows, rows, strict=True):
+            ops.fill(inflow, own)
+        if config.has_rope_rows:
+            table = self._weights.weights["rotary_table"]
+            angles = rows_in_three_axes(config, torch.cat([*map(_axes, images)]))
+            # Always as many, for a device that compiles each shape.
+            spare = table.spec.shape[0] - config.max_model_len - len(angles)
+            ops.fill_end(table, functional.pad(angles, (0, 0, 0, spare)))
+
     def _load(self) -> ImageEncoder:
         if self._encoder is None:
             self._weights.refuse_changes()
             self._encoder = self._vision.load_encoder(self._weights.ops, self._device.image_buckets)
+            self._device.synchronize()  # Or a lazy device would make this part of its first graph.
         return self._encoder
 
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any, cast
 
 import torch
+from habana_frameworks.torch.core import mark_step
 from habana_frameworks.torch.hpex.kernels import RotaryPosEmbeddingMode, apply_rotary_pos_emb
 from habana_frameworks.torch.hpex.normalization import FusedRMSNorm
 from torch import Tensor
@@ -67,6 +68,11 @@ class HpuOps(Ops):
         whole = torch.zeros(inflow.spec.shape, dtype=inflow.data.dtype)
         whole[: len(rows)] = rows
         inflow.data.copy_(whole)
+        mark_step()  # Or the copy would join the next pass's graph, and make that a new one.
+
+    def fill_end(self, table: Weight, rows: Tensor) -> None:
+        self.fallback.fill_end(table, rows)
+        mark_step()
 
     def write_slot(self, weight: Weight, slot: int, matrix: Tensor) -> None:
         """All the slots, for the same reason."""

@@ -55,6 +55,10 @@ def replace_torch_cuda(device: SimulatedDevice, *, busy: bool) -> None:
     def mem_get_info() -> tuple[int, int]:
         return device.capacity_bytes - device.allocated_bytes, device.capacity_bytes
 
+    class CudaGraph(_CudaGraph):  # A class, since other libraries name it in annotations.
+        def __init__(self) -> None:
+            super().__init__(device)
+
     vars(torch.cuda).update(
         synchronize=synchronize,
         set_device=lambda index: None,
@@ -66,6 +70,6 @@ def replace_torch_cuda(device: SimulatedDevice, *, busy: bool) -> None:
         empty_cache=lambda: None,
         max_memory_allocated=lambda: device.peak_bytes,
         reset_peak_memory_stats=device.reset_peak,
-        CUDAGraph=lambda: _CudaGraph(device),
+        CUDAGraph=CudaGraph,
         graph=_CudaGraph.capture,
     )

@@ -61,6 +61,7 @@ def _publish(chip: Chip) -> None:
         **names_from(fused, "npu_apply_rotary_pos_emb"),
         **names_from(quantization, "npu_quantize", "npu_quant_matmul"),
         **{f"_npu_{call.__name__}": _through_atb(chip, call) for call in _ATB_CALLS},
+        "npu_fusion_attention": _only_imported,
     }
     serve_modules(
         {
@@ -71,6 +72,10 @@ def _publish(chip: Chip) -> None:
             "torch_npu.npu": ServedModule(npu, into=chip.simulated.module),
         }
     )
+
+
+def _only_imported(*args: Any, **kwargs: Any) -> None:
+    raise NotImplementedError("The stand-in has this name only because transformers imports it.")
 
 
 def _through_atb(chip: Chip, call: Callable[..., None]) -> Callable[..., None]:

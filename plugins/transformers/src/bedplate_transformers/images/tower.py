@@ -85,7 +85,7 @@ class Tower(ImageEncoder):
         raw = copy.deepcopy(dict(self._family.fields.raw))
         config = transformers.AutoConfig.for_model(raw.pop("model_type"), **raw)
         with torch.device("meta"):
-            model = transformers.AutoModel.from_config(config, dtype=torch.float32)  # type: ignore[no-untyped-call]
+            model = transformers.AutoModel.from_config(config, dtype=torch.float32)
         for part in self._family.tower_modules:
             for name, module in list(model.get_submodule(part).named_modules(prefix=part)):
                 if isinstance(module, nn.Linear):
@@ -95,14 +95,10 @@ class Tower(ImageEncoder):
         return model.eval()
 
     def _linear(self, name: str, module: nn.Linear) -> nn.Module:
-        weight, bias = (
-            None if own is None else self._pack(name, role, self._read(f"{name}.{part}", own))
-            for part, role, own in (
-                ("weight", "linear", module.weight),
-                ("bias", "bias", module.bias),
-            )
-        )
-        assert weight
+        weight = self._pack(name, "linear", self._read(f"{name}.weight", module.weight))
+        bias = None
+        if module.bias is not None:
+            bias = self._pack(name, "bias", self._read(f"{name}.bias", module.bias))
         return _Linear(self._backend, weight, bias)
 
     def _fill(self, model: Any, name: str, module: nn.Module) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 from random import Random
 
 import numpy as np
+from numpy.typing import NDArray
 from safetensors.numpy import load_file, save_file
 
 from bedplate import SamplingParams
@@ -54,8 +55,8 @@ def check_adapters(lab: Lab) -> None:
         oracles = [stack.enter_context(closing(Oracle(each))) for each in merged]
         for turn in "first", "second":  # The second finds the prompt cached, for each adapter.
             outputs = engine.generate([prompt] * len(names), params)
-            for name, oracle, output in zip(names, oracles, outputs, strict=True):
-                what = f"the adapter {name!r}" if name else "no adapter"
+            for used, oracle, output in zip(names, oracles, outputs, strict=True):
+                what = f"the adapter {used!r}" if used else "no adapter"
                 expected = f"In a mixed batch, the {turn} time, the logits with {what} are right"
                 require_reference_logprobs(oracle, output, bound, expected)
     now = engine.stats().counters.get("compiles")
@@ -77,7 +78,8 @@ def _write_base(source: Path, folder: Path, dtype: str) -> Path:
 
 def _write_adapter(base: Path, folder: Path, seed: int, rank: int, ends: tuple[str, ...]) -> None:
     """Write it as peft would, and within it the model that merging it gives."""
-    random, pairs = np.random.default_rng(seed), {}
+    random = np.random.default_rng(seed)
+    pairs: dict[str, NDArray[np.float32]] = {}
     weights = load_file(base / "model.safetensors")
     for name, weight in weights.items():
         if not (module := name.removesuffix(".weight")).endswith(ends):
