@@ -90,13 +90,41 @@ def test_a_waiting_adapter_is_not_starved(base, adapters):
     asyncio.run(main())
 
 
+def test_a_caller_does_not_wait_for_the_whole_of_anothers_batch(base, adapters):
+    async def main():
+        settings = {"adapters": adapters, "max_adapters": 1, "max_num_seqs": 4}
+        async with await AsyncEngine.start(base, **settings) as engine:
+            params = [greedy("a", 20 + n % 7) for n in range(400)]
+            batch = asyncio.create_task(engine.generate([TOKENS[:3]] * 400, params))
+            while not engine.stats().generated_tokens:
+                await asyncio.sleep(0.001)
+            await engine.generate(TOKENS, greedy("b", 1))
+            assert engine.stats().generated_tokens < 4000
+            await batch
+
+    asyncio.run(main())
+
+
+def test_an_idle_slot_is_kept_for_the_first_that_waited():
+    a, b, c = (
+        SimpleNamespace(adapter=SimpleNamespace(digest=x), arrival=0, group=x) for x in "abc"
+    )
+    pool = AdapterPool(1, lambda slot, adapter: None)
+    pool.acquire(a)
+    assert pool.must_wait(b)
+    pool.release(a)
+    assert list(map(pool.must_wait, (a, c, b))) == [True, True, False]
+    pool.forget(b)
+    assert not pool.must_wait(c)
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_the_pool_never_takes_a_slot_that_is_in_use(seed):
     draws, held, running = random.Random(seed), {}, []
     pool = AdapterPool(3, held.__setitem__)
     adapters = [SimpleNamespace(digest=bytes([n])) for n in range(6)]
     for _ in range(200):
-        sequence = SimpleNamespace(adapter=draws.choice(adapters), arrival=0)
+        sequence = SimpleNamespace(adapter=draws.choice(adapters), arrival=0, group=None)
         in_use = {each.adapter.digest for each in running}
         assert pool.must_wait(sequence) == (len(in_use | {sequence.adapter.digest}) > 3)
         if not pool.must_wait(sequence):
@@ -108,8 +136,9 @@ def test_the_pool_never_takes_a_slot_that_is_in_use(seed):
 
 
 def test_the_least_recently_used_slot_drains_and_is_refilled():
-    def sequence(digest, arrival=0):
-        return SimpleNamespace(adapter=digest and SimpleNamespace(digest=digest), arrival=arrival)
+    def sequence(digest, arrival=0, group=None):
+        adapter = digest and SimpleNamespace(digest=digest)
+        return SimpleNamespace(adapter=adapter, arrival=arrival, group=group)
 
     writes = []
     pool = AdapterPool(2, lambda slot, adapter: writes.append((slot, adapter.digest)))
@@ -117,7 +146,9 @@ def test_the_least_recently_used_slot_drains_and_is_refilled():
         pool.acquire(each)
     waiter = sequence("c", 1)
     others = sequence("a", 2), sequence("a", 1), sequence("b", 2), sequence(None, 2)
-    assert [pool.must_wait(each, waiter) for each in others] == [True, False, False, False]
+    assert pool.must_wait(waiter)
+    assert list(map(pool.must_wait, others)) == [True, False, False, False]
+    assert pool.must_wait(sequence("a", group="an earlier batch"))
     for each in map(sequence, "ba"):
         pool.release(each)
     pool.acquire(waiter)

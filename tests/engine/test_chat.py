@@ -80,13 +80,13 @@ def test_each_place_for_a_template_is_read_in_order_of_precedence(bare):
 
     with pytest.raises(RequestError, match="no default chat template"):
         rendered()
-    (bare / "chat_template.json").write_text('{"chat_template": "a"}')
-    assert rendered() == ["a", "a"]
     edit_config(bare, chat_template="b")
     assert rendered() == ["b", "b"]
     named = [{"name": "default", "template": "c"}, {"name": "tool_use", "template": "d"}]
     edit_config(bare, chat_template=named)
     assert rendered() == ["c", "d"]
+    (bare / "chat_template.json").write_text('{"chat_template": "a"}')
+    assert rendered() == ["a", "a"]
     (bare / "chat_template.jinja").write_text("e")
     (bare / "additional_chat_templates").mkdir()
     (bare / "additional_chat_templates/tool_use.jinja").write_text("f")

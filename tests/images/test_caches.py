@@ -95,7 +95,7 @@ def test_an_engine_that_takes_no_images_says_why_and_reads_text(seeing, llama, t
     with Engine(llama) as engine, pytest.raises(RequestError, match="on text alone"):
         ask(engine, noise(0))
     with (
-        Engine(folder, max_num_batched_tokens=15) as engine,
+        Engine(folder, max_num_batched_tokens=17, max_num_seqs=3) as engine,
         pytest.raises(RequestError, match="Raise max_num_batched_tokens"),
     ):
         ask(engine, noise(0))
@@ -110,3 +110,10 @@ with bedplate.Engine({str(seeing("qwen3_5"))!r}) as engine:
 assert not {{"transformers", "PIL"}} & sys.modules.keys()
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_a_prompt_that_may_not_be_cut_fits_the_cache(seeing):
+    settings = {"enable_chunked_prefill": False, "options": {"images.cache_tokens": 1}}
+    with Engine(seeing("idefics3"), **settings) as engine:
+        sizes = {item.name: item.size_bytes for item in engine.plan.budget.items}
+        assert sizes["encoder cache"] == engine.plan.config.max_model_len * 64 * 4

@@ -1,7 +1,9 @@
 """Photos as people have them, and what is refused."""
 
 import base64
+import json
 import random
+import shutil
 import struct
 import zlib
 
@@ -83,6 +85,7 @@ def by_url(url):
     [
         (asking(png_that_claims(9000, 9000)), "9,000 by 9,000 pixels.*images.max_pixels"),
         (asking(png_that_claims(90_000, 90_000)), "pixels"),
+        (asking(png_that_claims(1, 70_000)), "a side of over 65,535"),
         (asking(as_file(PHOTO) + bytes(1 << 20)), "images.max_bytes"),
         (asking(b"?", b"?", b"?"), "3 images, but max_images is 2"),
         (asking(PHOTO, as_file(PHOTO)[:-60]), "index 1.*cannot be decoded"),
@@ -130,3 +133,14 @@ def test_a_damaged_file_gives_an_image_or_a_refusal(kind):
         except RequestError:
             refusals += 1
     assert refusals
+
+
+def test_a_processors_template_comes_before_its_tokenizers(seeing, tmp_path):
+    folder = shutil.copytree(seeing("idefics3"), tmp_path / "model")
+    template, settings = folder / "chat_template.jinja", folder / "tokenizer_config.json"
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": template.read_text()}))
+    template.unlink()
+    for_text = {"chat_template": "{{ messages[0].content }}"}
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | for_text))
+    with Engine(folder) as engine:
+        assert engine.chat_prompt(asking(PHOTO)).count(300) == 80

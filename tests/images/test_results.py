@@ -5,7 +5,7 @@ import torch
 from PIL import Image, ImageDraw
 
 from bedplate import ChatPrompt, Engine, SamplingParams
-from bedplate.plugin import FEATURES, Manifest, hookimpl
+from bedplate.plugin import FEATURES, EncoderAttentionSpec, Manifest, hookimpl
 from support.marks import slow
 from support.oracle import mean_kl
 from support.published import template
@@ -18,6 +18,17 @@ CHAT = [
     *asking("And this one again?", noise(0)),
 ]
 DRAWN = SamplingParams(max_tokens=6, seed=0, ignore_eos=True, logprobs=0, logit_bias={300: -100})
+
+
+class Watcher:
+    manifest = Manifest(contract=1, features=set(FEATURES))
+
+    @hookimpl(wrapper=True)
+    def bedplate_ops(self):
+        self.ops, self.filled = (yield), []
+        fill = self.ops.fill
+        self.ops.fill = lambda inflow, rows: (self.filled.append(rows), fill(inflow, rows))
+        return self.ops
 
 
 def assert_matches_transformers(engine, folder):
@@ -63,27 +74,35 @@ def test_bits_do_not_depend_on_cuts_or_recording(seeing, family):
             assert "one native call" in engine.plan.facts["graph"] or settings
             return engine.logits(engine.chat_prompt(CHAT))
 
-    assert torch.equal(logits(), logits(enforce_eager=True, max_num_batched_tokens=17))
+    assert torch.equal(
+        logits(), logits(enforce_eager=True, max_num_batched_tokens=17, max_num_seqs=2)
+    )
+
+
+@pytest.mark.parametrize(("dtype", "error"), [("float32", 1e-5), ("bfloat16", 1e-3)])
+def test_attention_over_patches_matches_torch(seeing, dtype, error):
+    watcher = Watcher()
+    with Engine(seeing("idefics3"), dtype=dtype, plugins=[watcher]):
+        for count, size in (1, 64), (300, 72), (515, 80):
+            q, k, v = torch.randn(3, count, 3, size, generator=torch.Generator().manual_seed(0))
+            expected = torch.einsum(
+                "hab,bhd->ahd", (q.transpose(0, 1) @ k.permute(1, 2, 0) / 8).softmax(-1), v
+            )
+            spec = EncoderAttentionSpec(num_heads=3, head_size=size, scale=1 / 8)
+            actual = watcher.ops.patch_attention(
+                q.flatten(1), k.flatten(1), v.flatten(1), None, spec
+            )
+            torch.testing.assert_close(actual, expected.flatten(1), rtol=0, atol=error)
 
 
 def test_quantisation_leaves_the_tower_alone(seeing):
-    encoded = []
-
-    class Watcher:
-        manifest = Manifest(contract=1, features=set(FEATURES))
-
-        @hookimpl(wrapper=True)
-        def bedplate_ops(self):
-            ops = yield
-            fill = ops.fill
-            ops.fill = lambda inflow, rows: (encoded.append(rows), fill(inflow, rows))
-            return ops
-
-    for each in None, "int4":
-        with Engine(seeing("idefics3"), plugins=[Watcher()], quantization=each) as engine:
+    def rows(quantization):
+        watcher = Watcher()
+        with Engine(seeing("idefics3"), plugins=[watcher], quantization=quantization) as engine:
             engine.logits(engine.chat_prompt(asking(noise(0, 32, 8))))
-    half = len(encoded) // 2
-    assert torch.equal(torch.cat(encoded[:half]), torch.cat(encoded[half:]))
+        return torch.cat(watcher.filled)
+
+    assert torch.equal(rows(None), rows("int4"))
 
 
 def test_a_published_template_takes_images_from_users_and_tools(seeing, tmp_path):

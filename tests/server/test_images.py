@@ -66,6 +66,14 @@ def test_each_api_takes_its_own_form_of_image(server, answer):
     assert message.content[0].text == answer
 
 
+def test_truncation_drops_the_oldest_of_too_many_images(server):
+    url = f"data:image/png;base64,{base64.b64encode(as_file(noise(0, 32, 8))).decode()}"
+    turn = [*user({"type": "input_image", "image_url": url}), {"role": "assistant", "content": "A"}]
+    body = {"input": (turn * 17)[:-1], "max_output_tokens": 1}
+    assert "max_images" in server.http.post("/v1/responses", json=body).text
+    assert server.http.post("/v1/responses", json=body | {"truncation": "auto"}).status_code == 200
+
+
 def test_no_address_or_path_is_opened(server):
     url = f"{server.url}/health"
     for part in (

@@ -57,6 +57,19 @@ BY_FEATURE = {
     (Ops, "sample"): "sampling",
     (Step, "sequence_ids"): "sequence-ids",
     (Step, "ended_ids"): "sequence-ids",
+    (Step, "adapter_slots"): "adapters",
+    (Batch, "adapters"): "adapters",
+    (Ops, "prepare_adapters"): "adapters",
+    (Ops, "select_adapters"): "adapters",
+    (Ops, "add_adapters"): "adapters",
+    (Ops, "write_slot"): "adapters",
+    (ModelSpec, "images"): "images",
+    (Step, "images"): "images",
+    (Step, "rope_rows"): "images",
+    (Batch, "rope_rows"): "images",
+    (Ops, "fill_end"): "images",
+    (Ops, "patch_attention"): "images",
+    (Step, "last_visible"): "image-attention",
 }
 
 

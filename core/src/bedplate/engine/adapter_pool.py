@@ -12,7 +12,7 @@ from bedplate.engine.request import Sequence
 class AdapterPool:
     """Lends slots to running sequences, and refills the least recently used of the idle ones.
 
-    While a sequence waits for a slot, the least recently used one takes no later arrival. So it
+    While a sequence waits for a slot, the least recently used one takes nobody new. So it
     falls idle in the end, and meanwhile the others and the base model go on.
     """
 
@@ -20,19 +20,28 @@ class AdapterPool:
         self._num_slots, self._write = num_slots, write
         self._slots: OrderedDict[bytes, int] = OrderedDict()  # the least recently used first
         self._users: Counter[bytes] = Counter()
+        self._waiter: Sequence | None = None
 
-    def must_wait(self, sequence: Sequence, ahead: Sequence | None = None) -> bool:
-        """Whether it cannot have a slot now. `ahead` is the first in line that cannot either."""
+    def must_wait(self, sequence: Sequence) -> bool:
+        """Whether it cannot have a slot now. The first that cannot is owed the next one."""
         if (adapter := sequence.adapter) is None:
             return False
-        if adapter.digest not in self._slots:
-            return len(self._users) == self._num_slots
-        is_later = ahead is not None and sequence.arrival > ahead.arrival
-        return is_later and adapter.digest == next(iter(self._slots))
+        yields, num_idle = self._yields(sequence), self._num_slots - len(self._users)
+        if adapter.digest in self._users:
+            return yields and not num_idle and adapter.digest == next(iter(self._slots))
+        if num_idle > int(yields):
+            return False
+        self._waiter = self._waiter or sequence
+        return True
+
+    def forget(self, sequence: Sequence) -> None:
+        if sequence is self._waiter:
+            self._waiter = None
 
     def acquire(self, sequence: Sequence) -> None:
         if (adapter := sequence.adapter) is None:
             return
+        self.forget(sequence)
         if adapter.digest not in self._slots:
             slot = len(self._slots)
             if slot == self._num_slots:
@@ -55,3 +64,9 @@ class AdapterPool:
         if not any(each.adapter for each in sequences):
             return []
         return [self._slots[each.adapter.digest] if each.adapter else -1 for each in sequences]
+
+    def _yields(self, sequence: Sequence) -> bool:
+        """Not to one of its own call, which may stand behind it in the line."""
+        if (waiter := self._waiter) is None or waiter.adapter is sequence.adapter:
+            return False
+        return sequence.group is not waiter.group or sequence.arrival > waiter.arrival

@@ -36,12 +36,13 @@ def place_spans(
             "an image, or use it with another model.",
             "messages",
         )
-    most = min(config.settings.max_num_batched_tokens, MOST_UNCUT_TOKENS)
-    longest = max(span.num_tokens for span in spans)
-    if "image-attention" in config.features and longest > most:
+    settings, longest = config.settings, max(span.num_tokens for span in spans)
+    # Decodes take their tokens first, and might never leave more.
+    room = settings.max_num_batched_tokens - settings.max_num_seqs + 1
+    if "image-attention" in config.features and longest > (most := min(room, MOST_UNCUT_TOKENS)):
         raise RequestError(
-            f"This model takes an image's {longest} tokens in one step, which holds only {most} of "
-            "them. Raise max_num_batched_tokens.",
+            f"This model takes an image's {longest} tokens in one step, which is sure to have room "
+            f"for only {most}. Raise max_num_batched_tokens, or lower max_num_seqs.",
             "messages",
         )
     return placed

@@ -30,6 +30,7 @@ from bedplate.engine.tokenizer import Detokenizer, Tokenizer, Vocabulary
 from bedplate.hooks.manager import Hooks
 from bedplate.hooks.negotiation import why_no_images
 from bedplate.plugin import (
+    ContextLengthError,
     LogitsProcessor,
     ModelError,
     Progress,
@@ -332,7 +333,7 @@ class InputProcessor:
             )
             raise RequestError(f"This engine takes no images: {why}. Send only text.", "messages")
         if len(images) > (most := own.config.settings.max_images):
-            raise RequestError(
+            raise ContextLengthError(
                 f"There are {len(images)} images, but max_images is {most}. Send fewer.", "messages"
             )
         read = []

@@ -434,6 +434,7 @@ class Scheduler:
 
     def _remove(self, sequence: Sequence) -> None:
         self.callers.remove(sequence)
+        self._adapters.forget(sequence)
         if sequence.tables:
             self._release(sequence)
         self._is_full = False
@@ -455,8 +456,13 @@ class Scheduler:
         if allowance and sequence.num_uncomputed > 1:  # One token costs only what a decode does.
             end = start + allowance.take(start, end - start)
         if self.images and start < len(sequence.request.prompt) and sequence.request.spans:
+            # Other replicas' steps wait for an encoder too, since one thread drives them all.
+            has_peers = self._settings.data_parallel_size > 1
+            is_paced = allowance is not None or (
+                has_peers and self._settings.enable_chunked_prefill
+            )
             try:
-                end = self.images.reach(sequence, end, most, is_paced=allowance is not None)
+                end = self.images.reach(sequence, end, most, is_paced=is_paced)
             except Exception as error:
                 self._failed[sequence.request], end = error, start
             if sequence.awaited:
@@ -526,13 +532,11 @@ class Scheduler:
             line.put_shortest_first()
         upcoming = self._upcoming() if self.callers.num_waiting else set()
         is_open, num_reserved = not self._is_full, 0
-        first_without_slot = None
         while not (self._is_spent or (allowance and allowance.is_spent)):
             if (sequence := line.pop(with_waiting=is_open)) is None:
                 return
             is_new = not sequence.tables
-            if is_new and self._adapters.must_wait(sequence, first_without_slot):
-                first_without_slot = first_without_slot or sequence
+            if is_new and self._adapters.must_wait(sequence):
                 continue
             found = self._find(sequence, upcoming) if is_new else None
             has_seat = len(self.running) + num_reserved < self._max_running

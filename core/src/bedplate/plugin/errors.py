@@ -44,7 +44,7 @@ class RequestError(BedplateError, ValueError):
 
 
 class ContextLengthError(RequestError):
-    """A prompt, alone or with the tokens to generate, is longer than the context."""
+    """A prompt, alone or with the tokens to generate, is too long, or has too many images."""
 
 
 class PluginError(BedplateError):

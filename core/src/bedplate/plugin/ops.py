@@ -271,6 +271,20 @@ class Ops:
         """
         return self.fallback.biased_attention(query, key, value, bias, batch, spec)
 
+    def patch_attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        is_real: Tensor | None,
+        spec: EncoderAttentionSpec,
+    ) -> Tensor:
+        """Attend over all the rows, which are one image's patches. No runner records this.
+
+        `is_real`, of `[rows]`, is false for padding, which is not seen. None means there is none.
+        """
+        return self.fallback.patch_attention(query, key, value, is_real, spec)
+
     def causal_conv(
         self,
         x: Tensor,

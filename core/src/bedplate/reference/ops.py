@@ -272,6 +272,19 @@ class ReferenceOps(Ops):
     ) -> Tensor:
         return encoder_attention(query, key, value, batch, spec, bias.data)
 
+    def patch_attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        is_real: Tensor | None,
+        spec: EncoderAttentionSpec,
+    ) -> Tensor:
+        heads = (x.view(1, len(x), spec.num_heads, -1).transpose(1, 2) for x in (query, key, value))
+        mask = None if is_real is None else is_real.view(1, 1, 1, -1)
+        mixed = functional.scaled_dot_product_attention(*heads, attn_mask=mask, scale=spec.scale)
+        return mixed[0].transpose(0, 1).flatten(1)
+
     def causal_conv(
         self,
         x: Tensor,

@@ -14,6 +14,7 @@ from bedplate.plugin import (
     Cache,
     CacheCost,
     Config,
+    EncoderAttentionSpec,
     LatentAttentionSpec,
     LayerSpec,
     RecurrentSpec,
@@ -28,6 +29,8 @@ LAYOUT = "cpu-strips"
 
 _LARGEST_FLOAT8 = 448
 _LARGEST_FLOAT16 = 65504
+
+_PATCH_BLOCK = 256
 
 
 class _Paging(NamedTuple):
@@ -197,6 +200,20 @@ def _paging(config: Config, spec: LayerSpec) -> _Paging:
     if isinstance(spec, LatentAttentionSpec):
         return _Paging(KvKind.latent, element, heads, key_size + value_size)
     return _Paging(KvKind.strips, element, heads, key_size)
+
+
+def locate_patches(count: int, spec: EncoderAttentionSpec, *, is_exact: bool) -> _native.Sequences:
+    """Return one sequence whose tokens all see each other, with a cache of one layer for it.
+
+    That is twice as fast as an encoder's attention, which arranges the keys for each few queries.
+    """
+    kind = KvKind.strips if is_exact else KvKind.int16
+    paging, blocks = (kind, Element.float32), -(-count // _PATCH_BLOCK)
+    shape = spec.num_heads, spec.head_size
+    size_bytes = _native.kv_layer_bytes(*paging, blocks, _PATCH_BLOCK, *shape)
+    cache = _native.KvCache(blocks, _PATCH_BLOCK, 1)
+    cache.add_paged(*paging, *shape, map_pages(size_bytes, "an image's keys and values"))
+    return _native.Sequences(cache, [count], [0], [range(blocks)], [], [], [count - 1] * count)
 
 
 def _block_bytes(config: Config, spec: LayerSpec) -> int:

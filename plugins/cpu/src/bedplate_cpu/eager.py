@@ -11,10 +11,20 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from bedplate.plugin import Batch, Cache, Config, Ops, PortableWeight, Step, Weight, WeightSpec
+from bedplate.plugin import (
+    Batch,
+    Cache,
+    Config,
+    EncoderAttentionSpec,
+    Ops,
+    PortableWeight,
+    Step,
+    Weight,
+    WeightSpec,
+)
 from bedplate_cpu import _native
 from bedplate_cpu.adapters import SLOT_ROLES, allocate_slots, write_slot
-from bedplate_cpu.cache import CpuCache
+from bedplate_cpu.cache import CpuCache, locate_patches
 from bedplate_cpu.calls import TORCH, Call, KernelOps
 from bedplate_cpu.device import CpuDevice
 from bedplate_cpu.packing import Packer
@@ -97,6 +107,22 @@ class CpuOps(KernelOps):
 
     def fill_end(self, table: Weight, rows: Tensor) -> None:
         table.data[-len(rows) :] = rows.numpy()
+
+    def patch_attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        is_real: Tensor | None,
+        spec: EncoderAttentionSpec,
+    ) -> Tensor:
+        if is_real is not None:
+            return self.fallback.patch_attention(query, key, value, is_real, spec)
+        inputs = {"query": query, "key": key, "value": value}
+        call = Call(
+            "attention", query.shape[1], inputs, constants={"layer": 0, "scale": spec.scale}
+        )
+        return self.call(call, locate_patches(len(query), spec, is_exact=self._dtype == "float32"))
 
     def call(self, call: Call[Tensor], sequences: _native.Sequences | None = None) -> Tensor:
         if call.kernel == TORCH:

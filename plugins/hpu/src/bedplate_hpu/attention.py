@@ -10,7 +10,7 @@ import torch
 from habana_frameworks.torch.hpex.kernels import FusedSDPA
 from torch import Tensor
 
-from bedplate.plugin import AttentionSpec
+from bedplate.plugin import AttentionSpec, EncoderAttentionSpec
 from bedplate_hpu.cache import LayerCache
 from bedplate_hpu.padding import DecodeMetadata, PromptMetadata
 
@@ -33,6 +33,15 @@ def attend(
     if isinstance(metadata, DecodeMetadata):
         return _attend_decodes(query, metadata, cache, spec)
     return _attend_prompt(query, key, value, metadata, cache, spec)
+
+
+def attend_patches(
+    query: Tensor, key: Tensor, value: Tensor, is_real: Tensor | None, spec: EncoderAttentionSpec
+) -> Tensor:
+    heads = (x.view(1, len(x), spec.num_heads, -1).transpose(1, 2) for x in (query, key, value))
+    mask = None if is_real is None else is_real.view(1, 1, 1, -1)
+    output: Tensor = FusedSDPA.apply(*heads, mask, 0.0, False, spec.scale, "None", True)
+    return output[0].transpose(0, 1).flatten(1)
 
 
 def _attend_prompt(

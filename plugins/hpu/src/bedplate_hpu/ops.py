@@ -15,13 +15,14 @@ from bedplate.plugin import (
     AttentionSpec,
     Batch,
     Cache,
+    EncoderAttentionSpec,
     LatentAttentionSpec,
     Ops,
     Step,
     Weight,
     WeightSpec,
 )
-from bedplate_hpu.attention import attend
+from bedplate_hpu.attention import attend, attend_patches
 from bedplate_hpu.buckets import DecodeBucket, PromptBucket
 from bedplate_hpu.cache import HpuCache
 from bedplate_hpu.chunks import split_step
@@ -116,6 +117,16 @@ class HpuOps(Ops):
         queries, keys, values = (torch.split(x, lengths) for x in (query, key, value))
         parts = zip(queries, keys, values, batch.attention, strict=True)
         return torch.cat([attend(*part, layer_cache, spec) for part in parts])
+
+    def patch_attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        is_real: Tensor | None,
+        spec: EncoderAttentionSpec,
+    ) -> Tensor:
+        return attend_patches(query, key, value, is_real, spec)
 
     def latent_attention(
         self,

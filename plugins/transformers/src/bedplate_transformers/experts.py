@@ -12,7 +12,7 @@ from bedplate.plugin import Activation, ExpertsSpec
 
 IMPLEMENTATION = "bedplate"
 
-_ACTIVATIONS: Mapping[str, Activation] = {
+ACTIVATIONS: Mapping[str, Activation] = {
     "SiLU": "silu",
     "SiLUActivation": "silu",
     "GELUActivation": "gelu",
@@ -29,7 +29,7 @@ def is_plain_mixture(module: Any) -> bool:
         and module.has_gate
         and module.is_concatenated
         and not (module.has_bias or module.is_transposed or module.has_post_expert_norm)
-        and type(module.act_fn).__name__ in _ACTIVATIONS
+        and type(module.act_fn).__name__ in ACTIVATIONS
     )
 
 
@@ -38,7 +38,7 @@ def _mix(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights:
     (gate_up,), (down,) = module.gate_up_proj.weights, module.down_proj.weights
     count, _, inner = down.spec.shape
     spec = ExpertsSpec(num_experts=count, top_k=top_k_index.shape[1], intermediate_size=inner)
-    activation = _ACTIVATIONS[type(module.act_fn).__name__]
+    activation = ACTIVATIONS[type(module.act_fn).__name__]
 
     def mix(shares: Tensor) -> Tensor:
         routing = shares.new_zeros(len(shares), count).scatter_add_(1, top_k_index.long(), shares)

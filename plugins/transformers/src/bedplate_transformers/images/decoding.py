@@ -12,6 +12,8 @@ from bedplate_transformers.images.options import ImageOptions
 
 # Not all of Pillow's: some are rarely tested, and EPS would run Ghostscript.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
+# As in JPEG. Scaling a thin image takes memory by its length, and not by its area.
+_LONGEST_SIDE = 65_535
 
 
 def decode(given: object, options: ImageOptions) -> Image.Image:
@@ -23,6 +25,8 @@ def decode(given: object, options: ImageOptions) -> Image.Image:
                 f"has {image.width:,} by {image.height:,} pixels, and images.max_pixels is "
                 f"{options.max_pixels:,}. Scale it to fit"
             )
+        if max(image.size) > _LONGEST_SIDE:
+            raise _refusal(f"has a side of over {_LONGEST_SIDE:,} pixels. Crop it")
         return _as_rgb(ImageOps.exif_transpose(image))
     except RequestError:
         raise

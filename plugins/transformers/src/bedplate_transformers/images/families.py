@@ -63,7 +63,7 @@ class Family(ABC):
         side = self.vision.count("image_size", 224)
         return Tile(np.zeros((1, 3, side, side), np.uint8), 1, num_tokens)
 
-    def encode(self, model: Any, pixels: Tensor, tile: Tile) -> list[Tensor]:
+    def encode(self, model: Any, pixels: Tensor, tile: Tile, *, is_padded: bool) -> list[Tensor]:
         """Return the rows for the embedding, and any for the first layers, padding and all."""
         return [model.get_image_features(pixels).pooler_output[0]]
 
@@ -101,7 +101,7 @@ class Idefics3(Family):
         text = "\n".join([*lines, "", whole]) if lines else whole
         return text, [Tile(x[None].copy(), 1, self.most_tokens) for x in done["pixel_values"][0]]
 
-    def encode(self, model: Any, pixels: Tensor, tile: Tile) -> list[Tensor]:
+    def encode(self, model: Any, pixels: Tensor, tile: Tile, *, is_padded: bool) -> list[Tensor]:
         return [model.connector(model.vision_model(pixels).last_hidden_state)[0]]
 
 
@@ -171,10 +171,12 @@ class Qwen(Family):
         )
         return Tile(np.zeros((num_tokens * self._merge**2, 3, values), np.uint8), 1, num_tokens)
 
-    def encode(self, model: Any, pixels: Tensor, tile: Tile) -> list[Tensor]:
+    def encode(self, model: Any, pixels: Tensor, tile: Tile, *, is_padded: bool) -> list[Tensor]:
         from bedplate_transformers.images.qwen import encode_patches
 
-        return encode_patches(model.visual, pixels.flatten(1), tile.height, tile.width)
+        return encode_patches(
+            model.visual, pixels.flatten(1), tile.height, tile.width, is_padded=is_padded
+        )
 
 
 FAMILIES: Mapping[str, type[Family]] = {

@@ -5,15 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor
 from torch.nn import functional
 from transformers import vision_utils
 
-_ATTENTION = "bedplate_patches"
 
-
-def encode_patches(tower: Any, patches: Tensor, height: int, width: int) -> list[Tensor]:
+def encode_patches(
+    tower: Any, patches: Tensor, height: int, width: int, *, is_padded: bool
+) -> list[Tensor]:
     """`height` and `width` count tokens. Any patches beyond theirs are padding."""
     merge, count = tower.spatial_merge_size, len(patches)
     grid = torch.tensor([[1, height * merge, width * merge]])
@@ -29,29 +28,12 @@ def encode_patches(tower: Any, patches: Tensor, height: int, width: int) -> list
         "interp_indices": indices,
         "interp_weights": weights,
         "position_ids": vision_utils.get_vision_position_ids(grid, merge),
-        "is_real": torch.ones(len(indices), 1, dtype=torch.bool),
     }
+    if is_padded:  # Even with no padding, so that a bucket has one graph.
+        by_patch["is_real"] = torch.ones(len(indices), 1, dtype=torch.bool)
     padded = {
         name: functional.pad(x, (0, 0, 0, count - len(x))).to(patches.device)
         for name, x in by_patch.items()
     }
-    tower.config._attn_implementation = _ATTENTION
     done = tower(patches, grid_thw=grid, cu_seqlens=torch.tensor([0, count]), **padded)
     return [done.pooler_output, *getattr(done, "deepstack_features", ())]
-
-
-def _attend(
-    module: Any,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    is_real: Tensor,
-    scaling: float,
-    **_: Any,
-) -> tuple[Tensor, None]:
-    mask = is_real.view(1, 1, 1, -1)
-    mixed = functional.scaled_dot_product_attention(query, key, value, mask, scale=scaling)
-    return mixed.transpose(1, 2), None
-
-
-transformers.AttentionInterface.register(_ATTENTION, _attend)

@@ -1,4 +1,4 @@
-"""`Tower`: transformers' own vision modules, with their linear layers on the device's ops."""
+"""`Tower`: transformers' own vision modules, with their heavy parts on the device's ops."""
 
 from __future__ import annotations
 
@@ -20,7 +20,9 @@ from bedplate.plugin import (
     WeightSpec,
 )
 from bedplate.plugin.experimental import ImageEncoder, StoredTensor
+from bedplate_transformers.experts import ACTIVATIONS
 from bedplate_transformers.images.families import Family, Tile
+from bedplate_transformers.images.modules import Activation, Linear, attend_on_ops
 from bedplate_transformers.packed import Backend
 
 
@@ -59,7 +61,8 @@ class Tower(ImageEncoder):
         padded = torch.zeros(len(normalised) * size // count, *normalised.shape[1:])
         padded[: len(normalised)] = normalised
         with torch.no_grad():
-            rows = self._family.encode(self._model, padded.to(self._backend.device), pixels)
+            inputs = padded.to(self._backend.device)
+            rows = self._family.encode(self._model, inputs, pixels, is_padded=bool(self._sizes))
             return torch.stack(rows).cpu()[:, :count].clone()
 
     def warm_up(self, progress: Progress) -> int:
@@ -90,8 +93,13 @@ class Tower(ImageEncoder):
             for name, module in list(model.get_submodule(part).named_modules(prefix=part)):
                 if isinstance(module, nn.Linear):
                     model.set_submodule(name, self._linear(name, module))
+                elif kind := ACTIVATIONS.get(type(module).__name__):
+                    model.set_submodule(name, Activation(self._backend, kind))
                 else:
                     self._fill(model, name, module)
+                    attend_on_ops(module, self._backend)
+                if name.endswith(".embeddings"):  # It is transposed, which would slow every norm.
+                    module.register_forward_hook(lambda module, inputs, rows: rows.contiguous())
         return model.eval()
 
     def _linear(self, name: str, module: nn.Linear) -> nn.Module:
@@ -99,7 +107,7 @@ class Tower(ImageEncoder):
         bias = None
         if module.bias is not None:
             bias = self._pack(name, "bias", self._read(f"{name}.bias", module.bias))
-        return _Linear(self._backend, weight, bias)
+        return Linear(self._backend, weight, bias)
 
     def _fill(self, model: Any, name: str, module: nn.Module) -> None:
         """Give a module its own buffers, which transformers computes, and then its parameters."""
@@ -129,16 +137,6 @@ class Tower(ImageEncoder):
         )
         self._packed.append(Weight(spec=spec, data=self._ops.pack(spec, values)))
         return self._packed[-1]
-
-
-class _Linear(nn.Module):
-    def __init__(self, backend: Backend, weight: Weight, bias: Weight | None) -> None:
-        super().__init__()
-        self._backend, self._weight, self._bias = backend, weight, bias
-
-    def forward(self, x: Tensor) -> Tensor:
-        product = self._backend.ops.linear(self._backend.rows(x), self._weight, self._bias)
-        return product.float().reshape(*x.shape[:-1], -1)
 
 
 def _owner(model: Any, name: str) -> Any:

@@ -66,7 +66,8 @@ class TransformersVision(Vision):
         self, config: Config, family: Family, tensors: Mapping[str, StoredTensor], settings: Any
     ) -> None:
         self._family, self._tensors, self._settings = family, tensors, settings
-        self.cache_tokens = max(family.options.cache_tokens, family.most_tokens)
+        uncut = 0 if config.settings.enable_chunked_prefill else config.max_model_len
+        self.cache_tokens = max(family.options.cache_tokens, family.most_tokens, uncut)
         num_values = sum(math.prod(each.shape) for each in tensors.values())
         # A layer holds its MLP's inner features twice, and a few states, in float32.
         inner, hidden = (family.vision.count(f"{x}_size", 4096) for x in ("intermediate", "hidden"))

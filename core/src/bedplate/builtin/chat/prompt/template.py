@@ -127,7 +127,8 @@ def _read_sources(folder: Path) -> dict[str, str]:
         paths["default"] = default
     if paths:
         return {name: _read_text(path) for name, path in paths.items()}
-    for path in (folder / "tokenizer_config.json", folder / "chat_template.json"):
+    # The first is a processor's. A tokenizer beside it may have kept its language model's.
+    for path in (folder / "chat_template.json", folder / "tokenizer_config.json"):
         match read_json(path).get("chat_template") if path.exists() else None:
             case None:
                 continue
