@@ -33,7 +33,11 @@ class TimerOptions(Options):
     )
 
 
-manifest = Manifest(contract=1, options=TimerOptions, features=VERSION_1_FEATURES | {"sampling"})
+manifest = Manifest(
+    contract=1,
+    options=TimerOptions,
+    features=VERSION_1_FEATURES | {"sampling", "adapters", "images", "image-attention"},
+)
 _log = Logger("step-timer")
 
 

@@ -74,6 +74,17 @@ struct StackedLinear {
   Stack stack;
 };
 
+// out = x @ matrix.T + addend, where each row has the matrix of its own slot, and the addend is optional.
+struct SlottedLinear {
+  Rows out, x, addend;
+  const std::int64_t* slots;
+  std::span<const SlotMatrix> matrices;
+  Element element;
+  // In place of `x`: each row's one input that is 1, counted from `first_id`.
+  const std::int64_t* ids;
+  Size first_id;
+};
+
 // The fields are those of `ExpertsSpec`.
 struct Routing {
   Size top_k;
@@ -115,6 +126,7 @@ struct Piece {
   Size first_row, first_position, tokens;
   const std::int32_t* blocks;  // the sequence's whole table
   Size sequence_len;           // with all its new tokens
+  const Size* last_visible;    // for each of its tokens, or null if that is its own position
 };
 
 // All the new tokens of one sequence.
@@ -170,6 +182,7 @@ struct Add {
 struct SelectRows {
   Rows out, x;
   const std::int64_t* rows;
+  Size first_id = 0;  // that of the first row of `x`. An id outside it gets zeros
 };
 
 // Every tensor rank's `x`, side by side or summed.
@@ -180,7 +193,8 @@ struct Gather {
 };
 
 using Call = std::variant<Pack, PackCodes, Embed, Linear, StackedLinear, Route, Experts, Normalize,
-                          Rotary, StoreKv, Attend, Convolve, Recur, Activate, Add, SelectRows, Gather>;
+                          Rotary, StoreKv, Attend, Convolve, Recur, Activate, Add, SelectRows, Gather,
+                          SlottedLinear>;
 
 // All the kernels, compiled for one instruction set.
 struct Kernels {

@@ -99,6 +99,10 @@ NB_MODULE(_native, module) {
         return nb::ndarray<nb::numpy, std::uint8_t, nb::ndim<1>>(stored.storage.data(), {stored.storage.size()});
       });
   nb::class_<StoredStack>(module, "Stack").def(nb::init<std::vector<StoredParts>>());
+  nb::class_<StoredSlots>(module, "Slots")
+      .def(nb::init<Element, Size, Size, Size>(), "element"_a, "slots"_a, "outputs"_a, "inputs"_a)
+      .def_ro("element", &StoredSlots::element)
+      .def("write", &StoredSlots::write, "slot"_a, "bands"_a, "values"_a, "scale"_a);
   nb::class_<StoredExchange>(module, "Exchange")
       .def(nb::init<Bytes, Size, Size, double>(), "storage"_a.noconvert(), "rank"_a, "ranks"_a, "timeout_s"_a)
       .def_prop_ro("is_broken", [](const StoredExchange& stored) { return stored.exchange.is_broken(); });
@@ -114,9 +118,9 @@ NB_MODULE(_native, module) {
   nb::class_<Sequences>(module, "Sequences")
       .def(nb::init<std::shared_ptr<const KvCache>, const std::vector<Size>&,
                     const std::vector<Size>&, Sequences::Tables, const std::vector<Size>&,
-                    std::vector<Sequences::Tables>>(),
+                    std::vector<Sequences::Tables>, std::vector<Size>>(),
            "cache"_a, "query_lens"_a, "cached_lens"_a, "block_tables"_a, "state_slots"_a,
-           "group_tables"_a = std::vector<Sequences::Tables>{});
+           "group_tables"_a = std::vector<Sequences::Tables>{}, "last_visible"_a = std::vector<Size>{});
 
   nb::class_<Program>(module, "Program")
       .def(nb::init<>())
@@ -125,6 +129,8 @@ NB_MODULE(_native, module) {
            "norm"_a = nb::none(), "activation"_a = Activation::none, "gated"_a = false,
            "residual"_a = nb::none())
       .def("stacked_linear", &Program::stacked_linear, "out"_a, "x"_a, "stack"_a)
+      .def("slotted_linear", &Program::slotted_linear, "out"_a, nb::kw_only(), "x"_a = nb::none(),
+           "addend"_a = nb::none(), "slots"_a, "ids"_a = nb::none(), "matrices"_a, "first_id"_a = 0)
       .def("route", &Program::route, "out"_a, "x"_a, "bias"_a.none(), "rule"_a)
       .def("experts", &Program::experts, "out"_a, "x"_a, "routing"_a, "gate_up"_a, "down"_a,
            "activation"_a = Activation::none, "clamping"_a = nb::none())
@@ -146,6 +152,7 @@ NB_MODULE(_native, module) {
       .def("soft_cap", &Program::soft_cap, "out"_a, "x"_a, "bound"_a)
       .def("add", &Program::add, "out"_a, "x"_a, "y"_a)
       .def("select_rows", &Program::select_rows, "out"_a, "x"_a, "rows"_a)
+      .def("look_up", &Program::look_up, "out"_a, "ids"_a, "table"_a.noconvert(), "first_id"_a = nb::none())
       .def("gather", &Program::gather, "out"_a, "x"_a, "exchange"_a, "sums"_a)
       .def("run", &Program::run, "executor"_a, "buffers"_a.noconvert(), "indices"_a,
            "sequences"_a.none());

@@ -21,6 +21,8 @@ MODULE_FILE = re.compile(r"[1-9]\d*_\w+/(config\.json|model\.safetensors)", re.A
 
 NEEDS_PLUGIN = "Other formats need a plugin that reads them, such as bedplate-formats."
 
+IMAGE_FILES = ("preprocessor_config.json", "processor_config.json")
+
 _TEXT_FILES = (
     "generation_config.json",
     "tokenizer.json",
@@ -28,6 +30,7 @@ _TEXT_FILES = (
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
+    *IMAGE_FILES,
     MODULES,
     "sentence_bert_config.json",
     "config_sentence_transformers.json",
@@ -137,8 +140,8 @@ def _is_shard_name(name: str) -> bool:
 def _explain_missing_weights(label: str, names: Collection[str]) -> BedplateError:
     if "adapter_config.json" in names:
         return UnsupportedError(
-            f"{label} is a LoRA or other PEFT adapter, which Bedplate does not implement. "
-            "Merge it into its base model (merge_and_unload in peft) and load the result."
+            f"{label} is a LoRA or other PEFT adapter, not a whole model. Load its base model, "
+            "and give this in `adapters`, or with --adapter."
         )
     if strays := sorted(name for name in names if name.endswith(".safetensors")):
         return ModelError(

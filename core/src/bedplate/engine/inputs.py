@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from random import Random
 from typing import Any, TypeAlias, TypeVar
 
+from bedplate.checkpoint.adapters import fit_adapter, read_adapter
 from bedplate.checkpoint.files import list_text_files
 from bedplate.checkpoint.fingerprint import Fingerprint
 from bedplate.engine import validation
@@ -19,15 +21,19 @@ from bedplate.engine.generation_config import (
     read_suppressed_tokens,
     with_defaults,
 )
+from bedplate.engine.images import PlacedSpan, place_spans
 from bedplate.engine.pooled_inputs import PooledInputs
 from bedplate.engine.request import LogitsRequest, Request
 from bedplate.engine.sampler import Sampler, penalised_in_prompt
 from bedplate.engine.stops import TokenRules, TokenRulesCache
 from bedplate.engine.tokenizer import Detokenizer, Tokenizer, Vocabulary
 from bedplate.hooks.manager import Hooks
+from bedplate.hooks.negotiation import why_no_images
 from bedplate.plugin import (
+    ContextLengthError,
     LogitsProcessor,
     ModelError,
+    Progress,
     RequestError,
     SamplingParams,
     SequenceStart,
@@ -35,6 +41,7 @@ from bedplate.plugin import (
     Task,
 )
 from bedplate.plugin.errors import suggest
+from bedplate.plugin.experimental import PromptImage
 from bedplate.plugin.experimental.chat import Chat, ChatOptions, Conversation
 from bedplate.plugin.experimental.tokenizer import check_unicode, encode_within
 from bedplate.plugin.reply import ChatPrompt
@@ -62,7 +69,8 @@ class InputProcessor:
 
     def __init__(self, worker_config: WorkerConfig) -> None:
         """Read the checkpoint's text files. This precedes the weights, so a fault shows early."""
-        self.worker_config = worker_config
+        self.worker_config = replace(worker_config, adapters={})  # A removed one must be freed.
+        self.adapters = dict(worker_config.adapters)
         config, hooks = worker_config.config, worker_config.hooks
         folder = worker_config.checkpoint.folder
         self.text_files = list_text_files(folder)
@@ -107,6 +115,20 @@ class InputProcessor:
         # Without the plugin nobody knows, and a "no" would have chats run as plain prompts.
         return self._tokenizer is not None and self._need_chat().reply_format is not None
 
+    def add_adapter(self, name: str, path: str | os.PathLike[str], progress: Progress) -> None:
+        own = self.worker_config
+        if "adapters" not in own.config.features:
+            raise SettingsError(
+                "This engine has no slots for adapters. Start it with max_adapters set, such as "
+                "to 4, or with an adapter."
+            )
+        stored = read_adapter(name, path, own.hooks.adapter, progress)
+        self.adapters[name] = fit_adapter(name, stored, own.model_class, own.checkpoint, own.config)
+
+    def remove_adapter(self, name: str) -> None:
+        if not isinstance(name, str) or self.adapters.pop(name, None) is None:
+            raise self._unknown_adapter(name)
+
     def tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
         if not isinstance(text, str):
             raise RequestError(f"text is a {type(text).__name__}. Pass a string.", "text")
@@ -124,7 +146,9 @@ class InputProcessor:
     ) -> ChatPrompt:
         self._need_task("generate")
         max_len = max_len or self._max_model_len
-        prompt = self._need_chat().encode(messages, options, max_len)
+        prompt = self._need_chat().encode(
+            messages, replace(options, read_images=self._read_images), max_len
+        )
         validation.check_prompt_len(len(prompt), max_len, "messages")
         validation.check_token_ids(prompt, self._vocab_size, "messages")
         return prompt
@@ -150,10 +174,13 @@ class InputProcessor:
         request.is_streamed = True
         return self._as_one_call([request], group)[0]
 
-    def logits(self, prompt: Prompt, cache_salt: str | None) -> LogitsRequest:
+    def logits(self, prompt: Prompt, cache_salt: str | None, adapter: str | None) -> LogitsRequest:
         self._need_task("generate")
-        cache_salt = SamplingParams(cache_salt=cache_salt).cache_salt
-        request = LogitsRequest(self._encode(prompt), self._vocab_size, cache_salt)
+        params = SamplingParams(cache_salt=cache_salt, adapter=adapter)
+        token_ids = self._encode(prompt)
+        request = LogitsRequest(list(token_ids), self._vocab_size, params.cache_salt)
+        request.spans = self._place_spans(token_ids)
+        self._give_adapter(request, params.adapter)
         return self._as_one_call([request])[0]
 
     def embedding_prompts(
@@ -232,7 +259,9 @@ class InputProcessor:
             values = validation.as_list(prompt, "prompt", validation.KINDS_OF_PROMPT)
             token_ids = self._check_prompt(values, "prompt")
             if isinstance(prompt, ChatPrompt):
-                return ChatPrompt(token_ids, prompt.reply, may_reason=prompt.may_reason)
+                return ChatPrompt(
+                    token_ids, prompt.reply, may_reason=prompt.may_reason, images=prompt.images
+                )
             return token_ids
         encode = partial(self._need_tokenizer("prompt").encode, add_special_tokens=True)
         # An empty text is a mistake, even where a BOS token would make a prompt of it.
@@ -253,7 +282,7 @@ class InputProcessor:
         self, prompt: list[int], params: SamplingParams, rules: TokenRules
     ) -> Generation:
         max_tokens = validation.resolve_max_tokens(params, len(prompt), self._max_model_len)
-        tokenizer = self._tokenizer
+        tokenizer, spans = self._tokenizer, self._place_spans(prompt)
         reply, budget = None, params.thinking_token_budget
         if isinstance(prompt, ChatPrompt):
             reply, budget = prompt.reply, budget if prompt.may_reason else 0
@@ -273,6 +302,7 @@ class InputProcessor:
         )
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         request = Generation(prompt, params, max_tokens, rules, tokenizer)
+        request.spans = spans
         prompt_ids = penalised_in_prompt(params, prompt)
         for index in range(params.n):
             sampler = Sampler(
@@ -291,7 +321,45 @@ class InputProcessor:
                     reply, skips_special=skip, thinking_budget=budget
                 )
             request.sequences.append(CompletionSequence(request, index, sampler, text, reader))
+        self._give_adapter(request, params.adapter)
         return request
+
+    def _read_images(self, images: Sequence[object]) -> list[PromptImage]:
+        own = self.worker_config
+        if own.vision is None:
+            why = why_no_images(own.config, own.hooks.plugins) or (
+                "no plugin can encode them for this checkpoint. That takes bedplate-transformers, "
+                "and the original safetensors with their vision tower and preprocessor_config.json"
+            )
+            raise RequestError(f"This engine takes no images: {why}. Send only text.", "messages")
+        if len(images) > (most := own.config.settings.max_images):
+            raise ContextLengthError(
+                f"There are {len(images)} images, but max_images is {most}. Send fewer.", "messages"
+            )
+        read = []
+        for index, image in enumerate(images):
+            with validation.naming("Image", index, len(images)):
+                read.append(own.vision.read(image))
+        return read
+
+    def _place_spans(self, prompt: list[int]) -> list[PlacedSpan]:
+        if not (isinstance(prompt, ChatPrompt) and prompt.images):
+            return []
+        return place_spans(prompt, prompt.images, self.worker_config.config)
+
+    def _give_adapter(self, request: Request, name: str | None) -> None:
+        """The request keeps these values, whatever becomes of the name."""
+        if name is None:
+            return
+        if (adapter := self.adapters.get(name)) is None:
+            raise self._unknown_adapter(name)
+        for sequence in request.sequences:
+            sequence.use_adapter(adapter)
+
+    def _unknown_adapter(self, name: object) -> RequestError:
+        shown, names = str(name)[:100], list(self.adapters)
+        advice = suggest(shown, names) if names else "Add it first."
+        return RequestError(f"This engine has no adapter named {shown!r}. {advice}", "adapter")
 
     def _need_task(self, task: Task) -> None:
         if task not in self.tasks:

@@ -42,6 +42,7 @@ from bedplate.plugin.spec import (
     EncoderAttentionSpec,
     ExpertsSpec,
     GatedDeltaSpec,
+    ImageSpec,
     LatentAttentionSpec,
     LayerSpec,
     Mamba2Spec,
@@ -54,6 +55,7 @@ from bedplate.plugin.spec import (
 from bedplate.plugin.step import (
     Batch,
     GroupShape,
+    ImageRows,
     RowSampling,
     Sampled,
     SequenceRun,
@@ -62,6 +64,7 @@ from bedplate.plugin.step import (
     StepKind,
 )
 from bedplate.plugin.weights import (
+    AdapterSlots,
     PortableWeight,
     SavedTensor,
     Section,
@@ -81,6 +84,7 @@ __all__ = [
     "PLAIN_LAYOUT",
     "VERSION_1_FEATURES",
     "Activation",
+    "AdapterSlots",
     "Adjustment",
     "AttentionSpec",
     "BackgroundProcessor",
@@ -102,6 +106,8 @@ __all__ = [
     "ExpertsSpec",
     "GatedDeltaSpec",
     "GroupShape",
+    "ImageRows",
+    "ImageSpec",
     "LatentAttentionSpec",
     "Layer",
     "LayerSpec",

@@ -81,6 +81,29 @@ class Ops:
         """Put a step on the device. Do here all that depends on its values, not just its shape."""
         return self.fallback.prepare(step, cache)
 
+    def prepare_adapters(self, slots: Sequence[int], rows: Sequence[int]) -> tuple[Tensor, ...]:
+        """Return `Batch.adapters`, given each token's slot or -1, and the wanted rows.
+
+        The reference makes a mask of the slots for each. Without the feature, it makes nothing.
+        """
+        return self.fallback.prepare_adapters(slots, rows)
+
+    def select_adapters(self, batch: Batch) -> None:
+        """Have `embed`, `linear` and `logits` apply this batch's adapters, until the next call.
+
+        With the feature "adapters", `Model.forward` calls it first. So must a runner that calls
+        the layers itself.
+        """
+        self.fallback.select_adapters(batch)
+
+    def add_adapters(self, y: Tensor, x: Tensor, weight: Weight) -> Tensor:
+        """Return `y`, plus what each row's adapter makes of `x`. It ends a device's own product."""
+        return self.fallback.add_adapters(y, x, weight)
+
+    def write_slot(self, weight: Weight, slot: int, matrix: Tensor) -> None:
+        """Copy a float32 host matrix to one of an adapter weight's slots, in place, as `fill`."""
+        self.fallback.write_slot(weight, slot, matrix)
+
     def embed(self, ids: Tensor, table: Weight) -> Tensor:
         """Return the table's rows at `ids`, which is `batch.token_ids` or `batch.positions`."""
         return self.fallback.embed(ids, table)
@@ -94,6 +117,10 @@ class Ops:
     def fill(self, inflow: Weight, rows: Tensor) -> None:
         """Copy float32 host rows to the start of `inflow`, in place: graphs hold its address."""
         self.fallback.fill(inflow, rows)
+
+    def fill_end(self, table: Weight, rows: Tensor) -> None:
+        """As `fill`, but to all the rows at a rotary table's end that are kept for images."""
+        self.fallback.fill_end(table, rows)
 
     def linear(self, x: Tensor, weight: Weight, bias: Weight | None = None) -> Tensor:
         """Return `x @ weight.T + bias`."""
@@ -243,6 +270,20 @@ class Ops:
         The parameter `bias` is `[heads, 2 * reach + 1]`, and reaches across any sequence.
         """
         return self.fallback.biased_attention(query, key, value, bias, batch, spec)
+
+    def patch_attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        is_real: Tensor | None,
+        spec: EncoderAttentionSpec,
+    ) -> Tensor:
+        """Attend over all the rows, which are one image's patches. No runner records this.
+
+        `is_real`, of `[rows]`, is false for padding, which is not seen. None means there is none.
+        """
+        return self.fallback.patch_attention(query, key, value, is_real, spec)
 
     def causal_conv(
         self,

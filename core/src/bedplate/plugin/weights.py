@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 from bedplate.plugin.errors import ModelError
 
@@ -23,6 +23,8 @@ WeightRole = Literal[
     "rotary_table",
     "inflow",
     "tensor",
+    "adapter_down",
+    "adapter_up",
 ]
 """Which ops read a weight, and its shape. Leave a role that you don't know to the fallback.
 
@@ -35,10 +37,14 @@ WeightRole = Literal[
 - `norm`, `[size]`: `rms_norm` and `layer_norm`.
 - `parameter`, small and of any shape: the op that names it.
 - `rotary_table`, `[max_model_len, size]`: `rotary`. A row holds cosines, then sines.
+  For positions in three axes, it has `max_num_batched_tokens` more rows, for `fill_end`.
 - `inflow`, `[max_num_batched_tokens, hidden]`: `fill` and `embed`. A pipeline's later stages have
   it in place of an embedding: it holds the previous stage's output, and token ids index it.
+  With the feature "images", others hold the rows of a step's images, for `embed_share`.
 - `tensor`, of any shape: no op. With the feature "torch-models", the model's own code reads its
   `data`, so that must be a torch tensor on the device. Integers stay as they are stored.
+- `adapter_down`, `[slots, rank, inputs]`, and `adapter_up`, `[slots, rank, outputs]`: `write_slot`,
+  and the ops of the weight whose `AdapterSlots` they are. Unused rows are zeros.
 """
 
 
@@ -112,11 +118,20 @@ class WeightSpec:
     """
     sharding: Sharding | None = None
     """On several tensor ranks, only a norm or a canonical weight may leave this out."""
+    is_quantizable: bool = True
+    """If not, as in a vision tower, it should stay in `dtype` whatever `quantization` is."""
 
     @property
     def is_float32(self) -> bool:
         """Whether the weight stays in float32 whatever the settings, for the sake of accuracy."""
         return self.role in ("router", "parameter", "rotary_table", "tensor")
+
+
+class AdapterSlots(NamedTuple):
+    """A matrix's LoRA adapters. That in slot `n` adds `x @ down[n].T @ up[n]` to its outputs."""
+
+    down: Weight
+    up: Weight
 
 
 @dataclass(kw_only=True, eq=False)
@@ -126,6 +141,10 @@ class Weight:
     spec: WeightSpec
     data: Any
     """What `Ops.pack` returned. The reference ops keep a contiguous tensor on the device."""
+    adapters: AdapterSlots | None = None
+    """With the feature "adapters", what `linear` and `logits` add to their product."""
+    embedding_adapters: AdapterSlots | None = None
+    """The same for `embed`, where a token's input is 1 at its id and 0 elsewhere."""
 
 
 @dataclass(frozen=True, kw_only=True)

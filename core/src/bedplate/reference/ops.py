@@ -76,6 +76,10 @@ class ReferenceOps(Ops):
         self._group = group
         self._dtype: torch.dtype = getattr(torch, config.dtype)
         self._has_blocks, self._needs_runs = config.model.has_blocks, config.model.needs_runs
+        self._has_rope_rows = config.has_rope_rows
+        self._sees_ahead = "image-attention" in config.features
+        self._num_slots = config.settings.max_adapters
+        self._adapter_masks: tuple[Tensor, ...] = ()
 
     def describe(self) -> Mapping[str, str]:
         return {"kernels": "reference (plain torch)"}
@@ -103,22 +107,54 @@ class ReferenceOps(Ops):
         def indices(values: Sequence[int]) -> Tensor:
             return torch.tensor(values, dtype=torch.int64).to(self._device)
 
+        attention = None
+        if self._has_blocks:
+            attention = build_metadata(step, cache, self._device, sees_ahead=self._sees_ahead)
         return Batch(
             token_ids=indices(step.token_ids),
             positions=indices(step.positions()),
             rows=indices(step.rows),
-            attention=build_metadata(step, cache, self._device) if self._has_blocks else None,
+            attention=attention,
             runs=step.runs(indices) if self._needs_runs else (),
+            adapters=self.prepare_adapters(step.token_adapters(), step.rows),
+            rope_rows=indices(step.rope_rows or step.positions()) if self._has_rope_rows else None,
         )
 
+    def prepare_adapters(self, slots: Sequence[int], rows: Sequence[int]) -> tuple[Tensor, ...]:
+        if not self._num_slots:
+            return ()
+        mask = torch.tensor(slots)[:, None, None] == torch.arange(self._num_slots)[:, None]
+        return mask.to(self._device), mask[list(rows)].to(self._device)
+
+    def select_adapters(self, batch: Batch) -> None:
+        self._adapter_masks = batch.adapters
+
+    def add_adapters(self, y: Tensor, x: Tensor, weight: Weight) -> Tensor:
+        if weight.adapters is None:
+            return y
+        inner = functional.linear(x, weight.adapters.down.data.flatten(0, 1))
+        mask = self._adapter_masks[1 if weight.spec.role == "head" else 0]
+        return y + _masked_product(inner, mask, weight.adapters.up.data)
+
+    def write_slot(self, weight: Weight, slot: int, matrix: Tensor) -> None:
+        weight.data[slot].copy_(matrix.to(self._dtype))
+
     def embed(self, ids: Tensor, table: Weight) -> Tensor:
-        return torch.index_select(table.data, 0, ids)
+        rows = torch.index_select(table.data, 0, ids)
+        if (adapters := table.embedding_adapters) is None:
+            return rows
+        inner = torch.index_select(adapters.down.data.flatten(0, 1), 1, ids).T
+        return rows + _masked_product(inner, self._adapter_masks[0], adapters.up.data)
 
     def fill(self, inflow: Weight, rows: Tensor) -> None:
         inflow.data[: len(rows)].copy_(rows.to(self._dtype))
 
+    def fill_end(self, table: Weight, rows: Tensor) -> None:
+        table.data[-len(rows) :].copy_(rows)
+
     def linear(self, x: Tensor, weight: Weight, bias: Weight | None = None) -> Tensor:
-        return functional.linear(x, weight.data, None if bias is None else bias.data)
+        product = functional.linear(x, weight.data, None if bias is None else bias.data)
+        return self.add_adapters(product, x, weight)
 
     def stacked_linear(self, x: Tensor, stack: Weight) -> Tensor:
         parts = torch.unflatten(x, 1, (stack.spec.shape[0], -1)).transpose(0, 1)
@@ -154,7 +190,7 @@ class ReferenceOps(Ops):
         return experts.mix(x, routing, first, second, gating, spec)
 
     def logits(self, x: Tensor, head: Weight) -> Tensor:
-        return functional.linear(x, head.data)
+        return self.linear(x, head)
 
     def sample(self, logits: Tensor, rows: Sequence[RowSampling | None]) -> Sampled:
         return sampling.sample(logits, rows)
@@ -236,6 +272,19 @@ class ReferenceOps(Ops):
     ) -> Tensor:
         return encoder_attention(query, key, value, batch, spec, bias.data)
 
+    def patch_attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        is_real: Tensor | None,
+        spec: EncoderAttentionSpec,
+    ) -> Tensor:
+        heads = (x.view(1, len(x), spec.num_heads, -1).transpose(1, 2) for x in (query, key, value))
+        mask = None if is_real is None else is_real.view(1, 1, 1, -1)
+        mixed = functional.scaled_dot_product_attention(*heads, attn_mask=mask, scale=spec.scale)
+        return mixed[0].transpose(0, 1).flatten(1)
+
     def causal_conv(
         self,
         x: Tensor,
@@ -316,3 +365,10 @@ class ReferenceOps(Ops):
 
     def apply(self, name: str, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
         return function(*inputs)
+
+
+def _masked_product(inner: Tensor, mask: Tensor, up: Tensor) -> Tensor:
+    """Every token pays for every slot, so that no shape depends on which adapters a step has."""
+    # Not a product with the mask, or one adapter's overflow would make NaN of every token.
+    own = torch.where(mask, torch.unflatten(inner, 1, up.shape[:2]), 0)
+    return own.flatten(1) @ up.flatten(0, 1)

@@ -14,6 +14,7 @@ from bedplate.checkpoint.fingerprint import Fingerprint
 from bedplate.checkpoint.loader import Loader, Packer, fill_weights
 from bedplate.checkpoint.manifest import read_manifest
 from bedplate.checkpoint.portable import export_weight, import_weight
+from bedplate.modeling.adapters import attach_slots
 from bedplate.plugin import (
     Device,
     Model,
@@ -53,6 +54,7 @@ class WeightStore:
     ) -> None:
         self.ops = ops
         self.weights = {spec.name: Weight(spec=spec, data=None) for spec in specs}
+        attach_slots(self.weights, worker_config.config)
         self._worker_config = worker_config
         self._device = device
         self._kept: dict[str, Any] = {}
@@ -83,9 +85,9 @@ class WeightStore:
         if self._copy:
             fill_weights(self.weights, self._copy, self.ops, progress)
             return
-        self._refuse_changes()
+        self.refuse_changes()
         self._read(self._source.checkpoint, progress)
-        self._refuse_changes()
+        self.refuse_changes()
 
     def offload(self) -> None:
         """Keep a copy on the host, from which `reload` works whatever becomes of the files."""
@@ -149,11 +151,11 @@ class WeightStore:
         fill_weights(self.weights, loader, self.ops, progress)
         return {**checkpoint.describe(), **loader.describe()}
 
-    def _refuse_changes(self) -> None:
+    def refuse_changes(self) -> None:
         if changed := self._source.fingerprint.first_changed():
             raise ModelError(
-                f"{changed} has changed on disk, or is gone, since its weights were dropped. "
-                f"Waking would mix two models. Put the file back, or {_LOAD_AGAIN}."
+                f"{changed} has changed on disk, or is gone, since it was loaded. "
+                f"Reading it now would mix two models. Put the file back, or {_LOAD_AGAIN}."
             )
 
 

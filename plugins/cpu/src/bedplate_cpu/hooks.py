@@ -53,6 +53,9 @@ _FEATURES = {
         "state-snapshots",
         "sequence-ids",
         "torch-models",
+        "adapters",
+        "images",
+        "image-attention",
     ),
 }
 

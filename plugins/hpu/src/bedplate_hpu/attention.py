@@ -10,7 +10,7 @@ import torch
 from habana_frameworks.torch.hpex.kernels import FusedSDPA
 from torch import Tensor
 
-from bedplate.plugin import AttentionSpec
+from bedplate.plugin import AttentionSpec, EncoderAttentionSpec
 from bedplate_hpu.cache import LayerCache
 from bedplate_hpu.padding import DecodeMetadata, PromptMetadata
 
@@ -35,6 +35,15 @@ def attend(
     return _attend_prompt(query, key, value, metadata, cache, spec)
 
 
+def attend_patches(
+    query: Tensor, key: Tensor, value: Tensor, is_real: Tensor | None, spec: EncoderAttentionSpec
+) -> Tensor:
+    heads = (x.view(1, len(x), spec.num_heads, -1).transpose(1, 2) for x in (query, key, value))
+    mask = None if is_real is None else is_real.view(1, 1, 1, -1)
+    output: Tensor = FusedSDPA.apply(*heads, mask, 0.0, False, spec.scale, "None", True)
+    return output[0].transpose(0, 1).flatten(1)
+
+
 def _attend_prompt(
     query: Tensor,
     key: Tensor,
@@ -44,12 +53,12 @@ def _attend_prompt(
     spec: AttentionSpec,
 ) -> Tensor:
     tokens, window = query.shape[0], spec.sliding_window
-    mask = None
+    mask, last = None, metadata.last_visible
     # The kernel's own causal mask starts at the top left, which is right only without a context.
-    if metadata.context is not None or (window is not None and window < tokens):
+    if metadata.context is not None or last is not None or (window is not None and window < tokens):
         offsets = torch.arange(tokens, device=query.device)
         ages = offsets[:, None] - offsets
-        mask = ages >= 0
+        mask = ages >= 0 if last is None else offsets <= last[:, None]
         if metadata.context is not None:
             keys, values = (x.flatten(0, 1) for x in _read(cache, metadata.context))
             back = metadata.cached_len - torch.arange(keys.shape[0], device=query.device)

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any, cast
 
 import torch
+from habana_frameworks.torch.core import mark_step
 from habana_frameworks.torch.hpex.kernels import RotaryPosEmbeddingMode, apply_rotary_pos_emb
 from habana_frameworks.torch.hpex.normalization import FusedRMSNorm
 from torch import Tensor
@@ -14,13 +15,14 @@ from bedplate.plugin import (
     AttentionSpec,
     Batch,
     Cache,
+    EncoderAttentionSpec,
     LatentAttentionSpec,
     Ops,
     Step,
     Weight,
     WeightSpec,
 )
-from bedplate_hpu.attention import attend
+from bedplate_hpu.attention import attend, attend_patches
 from bedplate_hpu.buckets import DecodeBucket, PromptBucket
 from bedplate_hpu.cache import HpuCache
 from bedplate_hpu.chunks import split_step
@@ -51,12 +53,15 @@ class HpuOps(Ops):
                 )
                 for each in chunks
             ]
+        rope_rows = [part.rope_rows for part in parts if part.rope_rows is not None]
         return Batch(
+            rope_rows=torch.cat(rope_rows) if rope_rows else None,
             token_ids=torch.cat([part.token_ids for part in parts]),
             positions=torch.cat([part.positions for part in parts]),
             rows=torch.tensor(step.rows, dtype=torch.int64).to(cache.torch_device),
             attention=tuple(part.attention[0] for part in parts),
             runs=tuple(run for part in parts for run in part.runs),
+            adapters=self.prepare_adapters(step.token_adapters(), step.rows),
         )
 
     def fill(self, inflow: Weight, rows: Tensor) -> None:
@@ -64,6 +69,17 @@ class HpuOps(Ops):
         whole = torch.zeros(inflow.spec.shape, dtype=inflow.data.dtype)
         whole[: len(rows)] = rows
         inflow.data.copy_(whole)
+        mark_step()  # Or the copy would join the next pass's graph, and make that a new one.
+
+    def fill_end(self, table: Weight, rows: Tensor) -> None:
+        self.fallback.fill_end(table, rows)
+        mark_step()
+
+    def write_slot(self, weight: Weight, slot: int, matrix: Tensor) -> None:
+        """All the slots, for the same reason."""
+        whole = weight.data.cpu()
+        whole[slot] = matrix
+        weight.data.copy_(whole)
 
     def rms_norm(self, x: Tensor, weight: Weight, eps: float) -> Tensor:
         runs = x.reshape(x.shape[0], x.shape[1] // weight.spec.shape[0], weight.spec.shape[0])
@@ -101,6 +117,16 @@ class HpuOps(Ops):
         queries, keys, values = (torch.split(x, lengths) for x in (query, key, value))
         parts = zip(queries, keys, values, batch.attention, strict=True)
         return torch.cat([attend(*part, layer_cache, spec) for part in parts])
+
+    def patch_attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        is_real: Tensor | None,
+        spec: EncoderAttentionSpec,
+    ) -> Tensor:
+        return attend_patches(query, key, value, is_real, spec)
 
     def latent_attention(
         self,

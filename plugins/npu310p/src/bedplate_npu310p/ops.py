@@ -93,15 +93,25 @@ class Npu310pOps(Ops):
             if model.needs_runs
             else ()
         )
+        rope_rows = None
+        if self._config.has_rope_rows:
+            values = step.rope_rows or step.positions()
+            rope_rows = torch.tensor(values, dtype=torch.int32).to(torch_device)
         return Batch(
-            token_ids=token_ids, positions=positions, rows=rows, attention=metadata, runs=runs
+            rope_rows=rope_rows,
+            token_ids=token_ids,
+            positions=positions,
+            rows=rows,
+            attention=metadata,
+            runs=runs,
+            adapters=self.prepare_adapters(step.token_adapters(), step.rows),
         )
 
     def linear(self, x: Tensor, weight: Weight, bias: Weight | None = None) -> Tensor:
         if not isinstance(weight.data, int8.Int8Weight):
             return self.fallback.linear(x, weight, bias)
         product = int8.multiply(x, weight.data)
-        return product if bias is None else product.add_(bias.data)
+        return self.add_adapters(product if bias is None else product.add_(bias.data), x, weight)
 
     def rms_norm(self, x: Tensor, weight: Weight, eps: float) -> Tensor:
         if not len(x):
@@ -139,4 +149,5 @@ class Npu310pOps(Ops):
         return attend(query, key, value, batch.attention, layer_cache, spec)
 
     def _quantises(self, spec: WeightSpec) -> bool:
-        return spec.role == "linear" and self._config.settings.quantization is not None
+        is_wanted = self._config.settings.quantization is not None
+        return is_wanted and spec.role == "linear" and spec.is_quantizable

@@ -3,6 +3,7 @@
 A plugin that imports it should pin its version of bedplate-core.
 """
 
+from bedplate.plugin.experimental.adapter import AdapterCheckpoint, LowRank, StoredAdapter
 from bedplate.plugin.experimental.chat import Chat, ChatOptions, Reply, ReplyDelta, ReplyReader
 from bedplate.plugin.experimental.checkpoint import (
     Checkpoint,
@@ -15,8 +16,10 @@ from bedplate.plugin.experimental.drafter import Drafter, DrafterFactory
 from bedplate.plugin.experimental.executor import Executor, Spawn, WorkerProcess
 from bedplate.plugin.experimental.pooling import PoolingConfig
 from bedplate.plugin.experimental.tokenizer import LoadedTokenizer, encode_within
+from bedplate.plugin.experimental.vision import ImageEncoder, ImageSpan, PromptImage, Vision
 
 __all__ = [
+    "AdapterCheckpoint",
     "Chat",
     "ChatOptions",
     "Checkpoint",
@@ -24,16 +27,22 @@ __all__ = [
     "Drafter",
     "DrafterFactory",
     "Executor",
+    "ImageEncoder",
+    "ImageSpan",
     "KvConnector",
     "LoadedTokenizer",
+    "LowRank",
     "PoolingConfig",
     "Prefix",
+    "PromptImage",
     "Reply",
     "ReplyDelta",
     "ReplyReader",
     "Repository",
     "Spawn",
+    "StoredAdapter",
     "StoredTensor",
+    "Vision",
     "WorkerProcess",
     "encode_within",
 ]
