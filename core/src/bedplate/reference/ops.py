@@ -280,9 +280,11 @@ class ReferenceOps(Ops):
         is_real: Tensor | None,
         spec: EncoderAttentionSpec,
     ) -> Tensor:
-        heads = (x.view(1, len(x), spec.num_heads, -1).transpose(1, 2) for x in (query, key, value))
+        q, k, v = (
+            x.view(1, len(x), spec.num_heads, -1).transpose(1, 2) for x in (query, key, value)
+        )
         mask = None if is_real is None else is_real.view(1, 1, 1, -1)
-        mixed = functional.scaled_dot_product_attention(*heads, attn_mask=mask, scale=spec.scale)
+        mixed = functional.scaled_dot_product_attention(q, k, v, mask, scale=spec.scale)
         return mixed[0].transpose(0, 1).flatten(1)
 
     def causal_conv(
