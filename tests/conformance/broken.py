@@ -847,6 +847,30 @@ class PadsWithoutEndings(PassingOn):
         return replace(super().pad_for_inner(step, size), ended_ids=())
 
 
+@spoils_feature("decodes-without-adapters", "adapters")
+class DecodesWithoutAdapters(Graphs):
+    def pad(self, step, size):
+        return replace(super().pad(step, size), adapter_slots=())
+
+
+@spoils_feature("decodes-at-plain-positions", "images")
+class DecodesAtPlainPositions(Graphs):
+    def pad(self, step, size):
+        return replace(super().pad(step, size), rope_rows=())
+
+
+@spoils_feature("never-looks-ahead", "images", "image-attention")
+class NeverLooksAhead(Graphs):
+    def run(self, step):
+        return super().run(replace(step, last_visible=()))
+
+
+@spoils_feature("sees-padded-patches", "images")
+class SeesPaddedPatches(Kernels):
+    def patch_attention(self, query, key, value, is_real, spec):
+        return super().patch_attention(query, key, value, None, spec)
+
+
 @spoils_feature("captures-any-model", "torch-models")
 class CapturesAnyModel(Graphs):
     pass

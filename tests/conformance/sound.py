@@ -140,6 +140,8 @@ class Graphs(Runner):
             block_tables=[[*table, *[block] * (self.width - len(table))] for table in tables],
             rows=range(size),
             state_slots=[*step.state_slots, *[self.padding_slot()] * extra],
+            adapter_slots=step.adapter_slots and [*step.adapter_slots, *[-1] * extra],
+            rope_rows=step.rope_rows and [*step.rope_rows, *[0] * extra],
         )
 
     def padding_slot(self):

@@ -15,7 +15,15 @@ def test_the_plugin_that_the_broken_ones_come_from_passes_every_check():
         (name, None) for name in CHECKS
     ]
     untried = [r.name for r in report.results if any("Not tried" in note for note in r.notes)]
-    assert untried == ["invariance", "sampling", "torch-models", "sequence-ids", "schemes"]
+    assert untried == [
+        "invariance",
+        "sampling",
+        "adapters",
+        "images",
+        "torch-models",
+        "sequence-ids",
+        "schemes",
+    ]
 
 
 def test_a_simulated_run_is_called_so_and_uses_the_simulators_counts():
@@ -70,6 +78,14 @@ def test_the_cpu_computes_every_later_feature(check_here):
 def test_runners_that_heed_capture_and_ids_pass(check_here, device, name):
     result = check_here(device, name)
     assert (result.failure, list(result.notes)) == (None, [])
+
+
+@pytest.mark.parametrize("device", ["cpu", slow("fair-runner")])
+@pytest.mark.parametrize("name", ["adapters", "images"])
+def test_devices_that_take_adapters_and_images_pass(check_here, device, name):
+    result = check_here(device, name)
+    assert result.failure is None
+    assert "Not tried" not in result.notes[0]
 
 
 def test_the_cpu_computes_the_features_of_encoders(check_here):

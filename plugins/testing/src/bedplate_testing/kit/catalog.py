@@ -116,6 +116,12 @@ _IN_ORDER = (
         "Ops.prepare_adapters, Ops.write_slot, and where the runner calls Ops.select_adapters",
     ),
     Check(
+        "images",
+        "images:check_images",
+        "An image's rows and positions reach its tokens, if images are declared",
+        "Ops.fill, Ops.fill_end, Ops.embed_share, Batch.rope_rows and Step.last_visible",
+    ),
+    Check(
         "torch-models",
         "runners:check_torch_models",
         "A model in torch runs as its capture allows, if the plugins declare torch-models",

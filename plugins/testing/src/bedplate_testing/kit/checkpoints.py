@@ -36,6 +36,8 @@ NEAR_ENCODER = "ModernBERT"
 BIASED_ENCODER = "MPNet"
 WITNESSED = "Llama above a runner of its own"
 TORCH_WHOLE = "A torch model whose capture is 'whole'"
+SEEING = "Llama with images"
+SEEING_AHEAD = "Llama with images whose tokens see each other"
 TORCH_NONE = "A torch model whose capture is 'none'"
 
 _LLAMA = {
@@ -188,6 +190,8 @@ _OTHERS: Mapping[str, Mapping[str, Any]] = {
     BIASED_ENCODER: {**_LLAMA, "architectures": ["MPNetModel"]},
     WITNESSED: {**_LLAMA, "architectures": ["WitnessedLlama"]},
     TORCH_WHOLE: {**_LLAMA, "architectures": ["TorchLlama"], "capture": "whole"},
+    SEEING: {**_LLAMA, "architectures": ["SeeingLlama"]},
+    SEEING_AHEAD: {**_LLAMA, "architectures": ["SeeingLlama"], "sees_ahead": True},
     TORCH_NONE: {**_LLAMA, "architectures": ["TorchLlama"], "capture": "none"},
 }
 _FOR_FEATURES: Mapping[str, Mapping[str, Any]] = {

@@ -72,9 +72,11 @@ class _Host(Device):
 class Oracle:
     """It imports torch, so start the device first. Any thread may then use it."""
 
-    def __init__(self, folder: Path, weights: Mapping[str, Tensor] | None = None) -> None:
-        """`weights` take the place of the checkpoint's, by name."""
-        spy = Spy(lambda config, cost: cost.total_bytes(config.max_blocks_per_seq))
+    def __init__(
+        self, folder: Path, weights: Mapping[str, Tensor] | None = None, kind: type[Spy] = Spy
+    ) -> None:
+        """`weights` take the place of the checkpoint's, by name. A `kind` of spy may add hooks."""
+        spy = kind(lambda config, cost: cost.total_bytes(config.max_blocks_per_seq))
         with _without_our_variables():
             self._engine = Engine(
                 folder,

@@ -21,6 +21,7 @@ from bedplate.plugin import (
     Batch,
     Cache,
     Config,
+    ImageSpec,
     Layer,
     MemoryTag,
     Model,
@@ -36,6 +37,7 @@ from bedplate.plugin import (
 if TYPE_CHECKING:
     from torch import Tensor
 
+IMAGE_TOKEN = 0
 TENSOR_DTYPES = {"gains": "float32", "order": "int64"}
 """The weights of the role `tensor` that a `TorchLlama` has, and the type that each must keep."""
 
@@ -167,6 +169,20 @@ def _order(size: int) -> Tensor:
     return torch.arange(size, device="cpu").roll(5)
 
 
+class SeeingLlama(WitnessedLlama):
+    """Llama, taking images with positions in three axes, and further rows after its first layer."""
+
+    @classmethod
+    def read_spec(cls, raw: Mapping[str, Any]) -> ModelSpec:
+        images = ImageSpec(
+            token_id=IMAGE_TOKEN,
+            num_deep_layers=1,
+            rope_sections=(12, 10, 10),
+            is_bidirectional=Fields(raw).flag("sees_ahead", False),
+        )
+        return replace(super().read_spec(raw), images=images)
+
+
 OWN_MODELS: Mapping[str, type[Model]] = {
-    family.__name__: family for family in (WitnessedLlama, TorchLlama)
+    family.__name__: family for family in (WitnessedLlama, TorchLlama, SeeingLlama)
 }
