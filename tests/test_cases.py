@@ -209,7 +209,7 @@ def test_a_guest_in_a_program():
 import gc, bedplate
 from bedplate_cpu.host import read_memory
 gc.disable()  # Closing must free the memory by itself.
-for _ in range(7):
+for _ in range(13):
     with bedplate.Engine({MODEL!r}, device="cpu") as engine:
         engine.generate({P!r}, bedplate.SamplingParams(max_tokens=4))
         while_open = read_memory().used_bytes
@@ -218,5 +218,5 @@ print(while_open)
 """
     *used, while_open = map(int, subprocess.check_output([sys.executable, "-c", program]).split())
     assert while_open - used[-1] > 250 << 20
-    # The heap's size swings by 20 MiB from one engine to the next, so judge the trend.
-    assert (used[6] - used[1]) / 5 < 10 << 20
+    # The heap's size swings by tens of MiB from one engine to the next, so judge the trend.
+    assert (used[12] - used[2]) / 10 < 8 << 20
