@@ -14,6 +14,8 @@ from bedplate_testing.simulation import require
 
 _LARGEST_HEAD = 256
 _LARGEST_BLOCK_ELEMENTS = 128 * 128
+_MOST_SEQUENCES = 2000
+_WIDEST_CHUNKED_QUERY = 16384
 
 
 def reshape_and_cache(
@@ -111,7 +113,7 @@ def paged_attention_splitfuse(
     scale_value: float,
     out: Tensor,
 ) -> None:
-    lengths = _check_packed_query(query, seq_len, num_heads, num_kv_heads, out)
+    lengths = _check_chunks(query, seq_len, num_heads, num_kv_heads, out)
     _check_pages(
         query, key_cache, value_cache, num_kv_heads, block_table, context_lens, len(lengths)
     )
@@ -148,7 +150,7 @@ def paged_attention_splitfuse_v2(
 ) -> None:
     require(mask_type in (5, None), f"mask_type must be 5, not {mask_type}.")
     _check_cann("PagedAttentionOperation")
-    lengths = _check_packed_query(query, seq_len, num_heads, num_kv_heads, out)
+    lengths = _check_chunks(query, seq_len, num_heads, num_kv_heads, out)
     _check_pages(
         query, key_cache, value_cache, num_kv_heads, block_table, context_lens, len(lengths)
     )
@@ -170,7 +172,17 @@ def paged_attention_splitfuse_v2(
 
 def _check_cann(operation: str) -> None:
     # torch_npu has the call whatever CANN is installed. It is ATB that lacks the mask type.
-    require(active_chip().options.cann != "9.0", f"{operation} setup failed!")
+    if (chip := active_chip()).options.cann == "9.0":
+        chip.end_queue(f"{operation} setup failed!")
+
+
+def _check_chunks(
+    query: Tensor, seq_len: Tensor, num_heads: int, num_kv_heads: int, out: Tensor
+) -> list[int]:
+    lengths = _check_packed_query(query, seq_len, num_heads, num_kv_heads, out)
+    width = num_heads * query.shape[2]
+    require(width <= _WIDEST_CHUNKED_QUERY, f"Heads × size is {width}, above the limit of 16384.")
+    return lengths
 
 
 def _check_query(query: Tensor, num_heads: int, num_kv_heads: int, out: Tensor) -> None:
@@ -196,6 +208,7 @@ def _check_packed_query(
     _check_query(query, num_heads, num_kv_heads, out)
     lengths = expect_host_lengths("seq_len", seq_len)
     require(sum(lengths) == len(query), f"seq_len sums to {sum(lengths)}, not {len(query)}.")
+    require(len(lengths) <= _MOST_SEQUENCES, f"{len(lengths)} sequences exceed the limit of 2000.")
     return lengths
 
 

@@ -20,6 +20,7 @@ def _store(
     key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor, tiled: bool
 ) -> None:
     kept = slots >= 0
+    _count(2 * (key.nbytes + value.nbytes))
     for new, cached in ((key, key_cache), (value, value_cache)):
         by_token = _by_token(cached, tiled)
         blocks, block_size = by_token.shape[:2]
@@ -75,6 +76,7 @@ def _attend_to_cache(
             _gather(_by_token(cached, tiled), table, context).view(context, -1, query.shape[2])
             for cached in (key_cache, value_cache)
         )
+        _count(keys.nbytes + values.nbytes + 2 * query[rows].nbytes)
         if mask is None or is_fixed_mask:
             slips = mask is not None and active_chip().options.leaky_mask
             bias = _causal(length, context, slip=-context % TILE if slips else 0)
@@ -93,6 +95,10 @@ def _attend(query: Tensor, keys: Tensor, values: Tensor, bias: Tensor, scale: fl
         scores = torch.einsum("qghd,kgd->ghqk", groups[rows], keys) * scale + bias[rows]
         parts.append(torch.einsum("ghqk,kgd->qghd", scores.softmax(-1), values))
     return torch.cat(parts).flatten(1, 2)
+
+
+def _count(size_bytes: int) -> None:
+    active_chip().simulated.traffic.moved_bytes += size_bytes
 
 
 def _by_token(cached: Tensor, tiled: bool) -> Tensor:
@@ -129,6 +135,6 @@ def _fixed_chunk_mask() -> Tensor:
     return _causal(FIXED_MASK_SIZE, FIXED_MASK_SIZE, fill=-10000.0).half()
 
 
-store = define_kernel("npu", _store, writes=["key_cache", "value_cache"])
+store = define_kernel("npu", _store, writes=["key_cache", "value_cache"], counts_bytes=True)
 attend_to_prompts = define_kernel("npu", _attend_to_prompts, writes=["out"])
-attend_to_cache = define_kernel("npu", _attend_to_cache, writes=["out"])
+attend_to_cache = define_kernel("npu", _attend_to_cache, writes=["out"], counts_bytes=True)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -65,6 +66,7 @@ class Chip:
         self._held: dict[Hashable, int] = {}
         """Bytes outside torch's allocator, by who holds them."""
         simulated.out_of_memory = self._allocation_failure
+        simulated.surcharge = self._rearranging
         self.reset(AscendSimulatorOptions())
 
     def reset(self, options: AscendSimulatorOptions) -> None:
@@ -76,6 +78,10 @@ class Chip:
         self.compiles_just_in_time = self.is_310p
         self.first_rotary_table: Tensor | None = None
         self._selected = False
+        self._references = 1
+        """CANN's count of those who have set the chip. torch_npu is the first."""
+        self._queue_failure: str | None = None
+        self.simulated.launching = True
         self.simulated.watcher = None
         self.simulated.missing_dtypes = (torch.bfloat16,) if self.is_310p else ()
         self.simulated.missing_ops = ("aten::index_fill_",) if self.is_310p else ()
@@ -105,12 +111,31 @@ class Chip:
             raise OSError(None, "libatb.so is missing. Install NNAL and source its set_env.sh.")
         self.hold("atb", ATB_BYTES)
 
+    def end_queue(self, failure: str) -> None:
+        """Fail on the queue's thread, which ends it. One later call says so, and no op runs."""
+        if self.simulated.launching:
+            self._queue_failure, self.simulated.launching = failure, False
+
+    def count_references(self, index: int, change: int) -> int:
+        """`aclrtSetDevice` adds one, and `aclrtResetDevice` takes one. Return CANN's status."""
+        if index == self.index and self._references:
+            self._references += change
+        return 0
+
+    def _rearranging(self, name: str, arguments: Sequence[Any]) -> int:
+        """A 310P's matrix unit reads NZ, so a weight in any other format is converted each time."""
+        if not self.is_310p or name not in ("aten::mm", "aten::addmm"):
+            return 0
+        weight = arguments[1 if name == "aten::mm" else 2]
+        return 0 if hasattr(weight.untyped_storage(), "npu_format") else 2 * int(weight.nbytes)
+
     def _open(self, device: object = None) -> None:
         index = torch.device(device).index if isinstance(device, str | torch.device) else device
         require(
             index in (None, self.index), f"aclrtSetDevice failed with 107001: no device {index}."
         )
         require(not self.options.busy, "aclrtSetDevice failed with 507033: the device is in use.")
+        require(self._references > 0, "107002: the context is null, since the device was reset.")
 
     def _allocation_failure(self, size_bytes: int) -> Exception:
         free_bytes, total_bytes = self.mem_get_info()
@@ -136,6 +161,8 @@ class Chip:
     def synchronize(self, device: object = None) -> None:
         self._open(device)
         require(not self.simulated.capturing, "Cannot synchronize a stream during its capture.")
+        failure, self._queue_failure = self._queue_failure, None
+        require(failure is None, f"The Inner error is reported as above: {failure}")
 
     def current_stream(self, device: object = None) -> Stream:
         self._open(device)
@@ -144,6 +171,9 @@ class Chip:
     def get_soc_version(self) -> int:
         self._open()
         return self.options.soc_version
+
+    def get_cann_version(self, module: str = "CANN") -> str:
+        return "" if self.options.hides_cann else f"{self.options.cann}.0"
 
     def get_device_name(self, device_name: object = None) -> str:
         self._open(device_name)

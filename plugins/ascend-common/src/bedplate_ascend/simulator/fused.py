@@ -50,15 +50,15 @@ def npu_apply_rotary_pos_emb(
     layout: str = "BSND",
     rotary_mode: str = "half",
 ) -> tuple[Tensor, Tensor]:
-    require((layout, rotary_mode) == ("BSND", "half"), "Rotary takes only BSND in mode 'half'.")
+    require(layout == "BSND", "Rotary takes only the layout BSND.")
+    require(rotary_mode in ("half", "interleave"), f"Rotary has no mode {rotary_mode!r}.")
     expect("query", query, FLOATS, [None] * 4)
     batch, tokens, _, head_size = query.shape
     require(head_size in (64, 128), f"Rotary needs a head size of 64 or 128, not {head_size}.")
     expect("key", key, query.dtype, [batch, tokens, None, head_size])
     expect("cos", cos, query.dtype, [batch, tokens, 1, head_size])
     expect("sin", sin, query.dtype, cos.shape)
-    for heads in (query, key):
-        _launch_rotation(heads, cos, sin, True)
+    _launch_rotation([query, key], cos, sin, rotary_mode == "half")
     return query, key
 
 
@@ -81,8 +81,8 @@ def rotary_embedding(
         half.repeat(1, 1, 2) if is_neox_style else half.repeat_interleave(2, dim=-1)
         for half in chip.first_rotary_table[positions, None].chunk(2, dim=-1)
     )
-    for heads in (query, key):
-        _launch_rotation(heads.view(len(heads), -1, head_size), cos, sin, is_neox_style)
+    parts = [heads.view(len(heads), -1, head_size) for heads in (query, key)]
+    _launch_rotation(parts, cos, sin, is_neox_style)
 
 
 def matmul_add_fp32(x: Tensor, weight: Tensor, C: Tensor) -> None:  # noqa: N803
@@ -103,15 +103,16 @@ def _swiglu(gate: Tensor, up: Tensor, out: Tensor) -> None:
     out.copy_(gate.float() * gate.float().sigmoid() * up.float())
 
 
-def _rotate(heads: Tensor, cos: Tensor, sin: Tensor, pairs_halves: bool) -> None:
+def _rotate(parts: list[Tensor], cos: Tensor, sin: Tensor, pairs_halves: bool) -> None:
     """Feature i pairs with feature i + size / 2, or else with its neighbour."""
-    x = heads.float()
     sizes, axis = ((2, -1), -2) if pairs_halves else ((-1, 2), -1)
-    first, second = torch.unflatten(x, -1, sizes).unbind(axis)
-    turned = torch.stack((-second, first), axis).flatten(-2)
-    heads.copy_(x * cos.float() + turned * sin.float())
+    for heads in parts:
+        x = heads.float()
+        first, second = torch.unflatten(x, -1, sizes).unbind(axis)
+        turned = torch.stack((-second, first), axis).flatten(-2)
+        heads.copy_(x * cos.float() + turned * sin.float())
 
 
 _launch_norm = define_kernel("npu", _norm, writes=["normed", "rstd"])
 _launch_swiglu = define_kernel("npu", _swiglu, writes=["out"])
-_launch_rotation = define_kernel("npu", _rotate, writes=["heads"])
+_launch_rotation = define_kernel("npu", _rotate, writes=["parts"])

@@ -18,6 +18,7 @@ class AscendSimulatorOptions(SimulatorOptions):
     cann: Literal["9.0", "9.1"] = Field(
         default="9.1", description="CANN's version. Attention with fixed-size masks needs 9.1."
     )
+    hides_cann: bool = Field(default=False, description="CANN's version cannot be read.")
     leaky_mask: bool = Field(
         default=False, description="The fixed chunk mask slips when a context ends inside a tile."
     )

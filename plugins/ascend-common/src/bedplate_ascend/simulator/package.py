@@ -1,12 +1,15 @@
-"""Serves the stand-in as `torch_npu`, whose import adds the vendor's calls to `torch.npu`."""
+"""Serves the stand-in as `torch_npu`, whose import adds the vendor's calls to `torch.npu`.
+
+It has one call of `acl` too, which is CANN's own package.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from typing import Any
 
-from bedplate_ascend.simulator import attention, formats, fused, graphs, profiler, quantization
+from bedplate_ascend.simulator import attention, compression, formats, fused, graphs, profiler, quantization
 from bedplate_ascend.simulator.chip import Chip, InternalFormatSwitch, active_chip
 from bedplate_ascend.simulator.options import AscendSimulatorOptions
 from bedplate_testing.simulation import ServedModule, names_from, serve_modules
@@ -59,7 +62,9 @@ def _publish(chip: Chip) -> None:
         **names_from(formats, "empty_with_format", "get_npu_format", "npu_format_cast"),
         **names_from(fused, "npu_rms_norm", "npu_add_rms_norm", "npu_swiglu"),
         **names_from(fused, "npu_apply_rotary_pos_emb"),
-        **names_from(quantization, "npu_quantize", "npu_quant_matmul"),
+        **names_from(quantization, "npu_quantize", "npu_dynamic_quant", "npu_quant_matmul"),
+        **names_from(quantization, "npu_quant_grouped_matmul_dequant"),
+        **names_from(compression, "npu_matmul_compress_dequant"),
         **{f"_npu_{call.__name__}": _through_atb(chip, call) for call in _ATB_CALLS},
         "npu_fusion_attention": _only_imported,
     }
@@ -70,6 +75,9 @@ def _publish(chip: Chip) -> None:
                 names_from(profiler, "ProfilerActivity", "profile", "tensorboard_trace_handler")
             ),
             "torch_npu.npu": ServedModule(npu, into=chip.simulated.module),
+            "torch_npu.npu.utils": ServedModule(names_from(chip, "get_cann_version")),
+            "acl": ServedModule(imports=["acl.rt"]),
+            "acl.rt": ServedModule({"set_device": partial(chip.count_references, change=1)}),
         }
     )
 

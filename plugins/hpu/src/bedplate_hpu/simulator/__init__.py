@@ -6,19 +6,22 @@ Importing it does not import torch.
 from __future__ import annotations
 
 from collections.abc import Generator
+from typing import Literal
+
+from pydantic import Field
 
 from bedplate.plugin import Config, Device, Manifest, hookimpl
 from bedplate_testing.simulation import SimulatedDevice, SimulatorOptions, install_device
 
 
 class GaudiSimulatorOptions(SimulatorOptions):
-    pass
+    card: Literal["gaudi2", "gaudi3"] = Field(default="gaudi2", description="Which card it is.")
 
 
 manifest = Manifest(contract=1, options=GaudiSimulatorOptions)
 
 
-def install_stand_in(options: SimulatorOptions | None = None) -> SimulatedDevice:
+def install_stand_in(options: GaudiSimulatorOptions | None = None) -> SimulatedDevice:
     """Make `habana_frameworks.torch` importable, in the mode that `PT_HPU_LAZY_MODE` now names.
 
     A repeat applies the options and the mode again. Tensors and compiled graphs are kept.
@@ -27,7 +30,7 @@ def install_stand_in(options: SimulatorOptions | None = None) -> SimulatedDevice
     device = install_device("hpu", options.memory)
     from bedplate_hpu.simulator.package import install_package
 
-    install_package(device, busy=options.busy)
+    install_package(device, name=options.card.upper(), busy=options.busy)
     return device
 
 

@@ -13,15 +13,19 @@ from bedplate_testing.simulation import define_kernel, require
 
 P = ParamSpec("P")
 
+MASK_LIMIT_BYTES = 2**31
 
-def _fused(check: Callable[P, Tensor], compute: Callable[P, Tensor]) -> Callable[P, Tensor]:
+
+def fused(
+    check: Callable[P, Tensor], compute: Callable[P, Tensor], name: str | None = None
+) -> Callable[P, Tensor]:
     """Make an op. `check` returns an empty result; `compute` gets host views, and may use fp32."""
 
     @wraps(compute)
     def on_device(*args: P.args, **kwargs: P.kwargs) -> Tensor:
         return check(*args, **kwargs).copy_(compute(*args, **kwargs))
 
-    return define_kernel("hpu", on_device, predict=check)
+    return define_kernel("hpu", on_device, predict=check, name=name)
 
 
 def _check_attention(
@@ -76,6 +80,8 @@ def _attention(
     padding: str,
 ) -> Tensor:
     """A row with nothing to attend to is NaN, and so is one with NaN in a masked value."""
+    if mask is not None and q.shape[2] * k.shape[2] * q.itemsize >= MASK_LIMIT_BYTES:
+        return torch.full((), torch.nan)
     k, v = (kv.float().repeat_interleave(q.shape[1] // kv.shape[1], dim=1) for kv in (k, v))
     scores = q.float() @ k.mT * (q.shape[3] ** -0.5 if scale is None else scale)
     queries, keys = torch.arange(q.shape[2])[:, None], torch.arange(k.shape[2])
@@ -120,6 +126,6 @@ def _rotary(x: Tensor, cos: Tensor, sin: Tensor, mode: int) -> Tensor:
     return x * cos + torch.stack([-second, first], dim=axis).flatten(-2) * sin
 
 
-attention = _fused(_check_attention, _attention)
-rms_norm = _fused(_check_rms_norm, _rms_norm)
-rotary = _fused(_check_rotary, _rotary)
+attention = fused(_check_attention, _attention)
+rms_norm = fused(_check_rms_norm, _rms_norm)
+rotary = fused(_check_rotary, _rotary)

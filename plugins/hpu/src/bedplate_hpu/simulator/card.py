@@ -6,7 +6,7 @@ import os
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 
-from bedplate_testing.simulation import SimulatedDevice
+from bedplate_testing.simulation import SimulatedDevice, require
 
 
 class LazyQueue:
@@ -23,6 +23,7 @@ class LazyQueue:
     def awaited(self) -> None:
         graph = tuple(self._pending)
         self._pending.clear()
+        self._device.traffic.launches += bool(graph) and self._device.launching
         if graph and graph not in self._compiled:
             self._compiled.add(graph)
             self._device.compiles += 1
@@ -36,13 +37,29 @@ class Card:
         self._queue = LazyQueue(simulated)
         self._busy = False
         self._lazy = False
+        self._is_in_graph = False
+        self._ops_at_mark = 0
+        self._claim: object = None
+        self.name = "GAUDI2"
         simulated.out_of_memory = self._allocation_failure
+        simulated.before_collective = self._check_collective
+        simulated.widens_products = True
 
-    def reset(self, *, busy: bool) -> None:
+    @contextmanager
+    def using_workspace(self) -> Iterator[None]:
+        """What is allocated in the block is a graph's scratch memory."""
+        self._is_in_graph = True
+        try:
+            yield
+        finally:
+            self._is_in_graph = False
+
+    def reset(self, *, name: str, busy: bool) -> None:
         """Read the mode, as the real bridge does only once, when it is imported."""
-        self._busy = busy
+        self.name, self._busy = name, busy
         self._lazy = os.environ.get("PT_HPU_LAZY_MODE", "0") != "0"
         self.simulated.watcher = self._queue if self._lazy else None
+        self.simulated.is_fusing = self._lazy
         if busy:
             # The first tensor takes the card too, if `init` has not.
             self.simulated.capacity_bytes = 0
@@ -57,16 +74,25 @@ class Card:
         return 1
 
     def init(self) -> None:
+        # Without a list of visible modules, the real one takes any free card instead.
+        module = os.environ.get("HABANA_VISIBLE_MODULES") and os.environ.get("HLS_MODULE_ID")
+        if module and self._claim is None and int(os.environ.get("WORLD_SIZE", "1")) > 1:
+            self._claim = self.simulated.claim(f"gaudi-{int(module)}")
+            self._busy = self._busy or self._claim is None
         if self._busy:
             raise RuntimeError("synStatus=8 [Device not found] Device acquire failed.")
 
     def get_device_name(self, device: object = None) -> str:
         self.init()
-        return "GAUDI2"
+        return self.name
 
     def mark_step(self, device_str: str = "", sync: bool = False) -> None:
+        self._ops_at_mark = self.simulated.num_ops
         if self._lazy:
             self._queue.awaited()
+
+    def hpu_inference_set_env(self, model: object = None) -> None:
+        """The real one turns on the compiler's passes for inference."""
 
     def synchronize(self) -> None:
         self.init()
@@ -123,8 +149,15 @@ class Card:
             os.environ["HLS_MODULE_ID"] = modules[local_rank]
         return world_size, rank, local_rank
 
+    def _check_collective(self) -> None:
+        """The real bridge goes wrong without a word."""
+        is_marked = self._ops_at_mark == self.simulated.num_ops
+        require(is_marked or not self._lazy, "A lazy collective needs a mark_step just before it.")
+
     def _allocation_failure(self, size_bytes: int) -> Exception:
         self.init()
+        if self._is_in_graph:
+            return RuntimeError(f"workspace Allocation of size ::{size_bytes} failed!")
         return RuntimeError(
             f"[Rank:0] FATAL ERROR :: MODULE:PT_DEVMEM Allocation failed for size::{size_bytes} "
             f"({size_bytes / 2**20:g})MB"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
@@ -20,17 +21,19 @@ class _HpuGraph:
     def __init__(
         self, card: Card, forward: Callable[[], Any], inputs: list[Tensor], *, caches_tensors: bool
     ) -> None:
+        self._card = card
         self._device = device = card.simulated
         self._cached_inputs = inputs if caches_tensors else None
         self._graph = Graph(device, keeps_operands=True, freezes_uploads=True)
-        with self._graph.capture(() if caches_tensors else inputs):
+        with card.using_workspace(), self._graph.capture(() if caches_tensors else inputs):
             self._outputs = forward()
         device.compiles += 1
         self._workspace = device.reserve(self._graph.workspace_bytes if caches_tensors else 0)
 
     def replay(self, inputs: list[Tensor]) -> Any:
         if self._cached_inputs is None:
-            workspace = self._device.reserve(self._graph.workspace_bytes)
+            with self._card.using_workspace():
+                workspace = self._device.reserve(self._graph.workspace_bytes)
             self._graph.replay(inputs)
             del workspace
         else:
@@ -57,6 +60,8 @@ def wrap_in_hpu_graph(
     dry_run: bool = False,
     max_graphs: int | None = None,
 ) -> torch.nn.Module:
+    if (variable := os.environ.get("PT_HPUGRAPH_DISABLE_TENSOR_CACHE")) is not None:
+        disable_tensor_cache = variable == "1"
     original = module.forward
     graphs: dict[Hashable, _HpuGraph] = {}
 

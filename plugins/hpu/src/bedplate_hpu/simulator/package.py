@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from bedplate_hpu.simulator import kernels
+from bedplate_hpu.simulator import experts, kernels  # noqa: F401 (it defines torch ops)
 from bedplate_hpu.simulator.card import Card
 from bedplate_hpu.simulator.compiler import register_backend
 from bedplate_hpu.simulator.graphs import wrap_in_hpu_graph
@@ -29,9 +29,9 @@ _CARD_CALLS = (
 )
 
 
-def install_package(device: SimulatedDevice, *, busy: bool) -> None:
+def install_package(device: SimulatedDevice, *, name: str, busy: bool) -> None:
     card = _publish(device)
-    card.reset(busy=busy)
+    card.reset(name=name, busy=busy)
     hpu = vars(device.module)
     if card.is_lazy():
         hpu["wrap_in_hpu_graph"] = partial(wrap_in_hpu_graph, card)
@@ -55,7 +55,7 @@ def _publish(device: SimulatedDevice) -> Card:
 def _contents(card: Card) -> dict[str, dict[str, Any]]:
     """Return each module's names, by its path under the root."""
     return {
-        "core": names_from(card, "mark_step"),
+        "core": names_from(card, "mark_step", "hpu_inference_set_env"),
         "distributed": {},
         "distributed.hccl": names_from(card, "initialize_distributed_hpu"),
         "hpex": {},

@@ -11,6 +11,7 @@ from bedplate_testing.simulation.device import SimulatedDevice, active_device, i
 from bedplate_testing.simulation.kernels import define_kernel, require
 from bedplate_testing.simulation.modules import ServedModule, names_from, serve_modules
 from bedplate_testing.simulation.options import SimulatorOptions
+from bedplate_testing.simulation.traffic import Traffic
 
 if TYPE_CHECKING:
     from bedplate_testing.simulation.graph import Graph
@@ -29,6 +30,7 @@ __all__ = [
     "ServedModule",
     "SimulatedDevice",
     "SimulatorOptions",
+    "Traffic",
     "active_device",
     "define_kernel",
     "install_device",

@@ -64,6 +64,12 @@ class Call(NamedTuple):
             return any(index.dtype == torch.bool for index in tensors_in(self.args[1]))
         return traits_of(self.op).needs_values
 
+    def is_widening(self) -> bool:
+        """Whether it is a product of 16-bit matrices whose `out` is float32."""
+        if self.op is not torch.ops.aten.bmm.out:
+            return False
+        return bool(self.args[0].itemsize == 2 and self.kwargs["out"].dtype == torch.float32)
+
     def replacing(self, kind: type, replace: Callable[[Any], Any]) -> Call:
         """Return the call with each argument of this kind replaced, in lists too."""
         kwargs = {name: replaced(value, kind, replace) for name, value in self.kwargs.items()}
@@ -83,6 +89,8 @@ class Call(NamedTuple):
             kwargs = kwargs | {"generator": generator}
         if any(at < len(args) and not torch.is_tensor(args[at]) for at in traits.tensor_positions):
             op = op.overloadpacket
+        if self.is_widening():
+            return op(*(factor.float() for factor in args), **kwargs)
         if op in _PRODUCTS and device_type == "cpu" and _is_slow_on_host(args):
             return op(*(factor.float() for factor in args), **kwargs).to(args[0].dtype)
         if op is torch.ops.aten.index_copy_.default and args[0].element_size() == 1:

@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from bedplate_testing.simulation.device import active_device
 from bedplate_testing.simulation.kernels import define_kernel, require
 
 _serials = itertools.count()
@@ -86,6 +87,8 @@ class _Group(dist.ProcessGroup):
 
 
 def _checked(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    if device := active_device():
+        device.before_collective()
     for x in tensors:
         require(not x.is_cpu, "The device's collectives take no host tensor.")
         require(x.is_contiguous(), "The device's collectives take contiguous tensors.")

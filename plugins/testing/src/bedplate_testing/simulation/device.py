@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable
+import os
+import tempfile
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from bedplate.plugin import DeviceError, format_bytes
+from bedplate_testing.simulation.traffic import Traffic
 
 if TYPE_CHECKING:
     from torch import Generator, Tensor, dtype
@@ -52,6 +57,17 @@ class SimulatedDevice:
         """Making a device tensor of one of these is an error."""
         self.missing_ops: Collection[str] = ()
         """Calling one of these, named as in `aten::index_fill_`, is an error."""
+        self.widens_products = False
+        """Whether a product of 16-bit matrices may be written to a float32 `out`."""
+        self.traffic = Traffic()
+        self.is_fusing = False
+        """While true, ops are parts of a graph, whose launch the stand-in counts."""
+        self.surcharge: Callable[[str, Sequence[Any]], int] = lambda name, arguments: 0
+        """Returns the bytes that the vendor's kernel moves besides its operands."""
+        self.num_ops = 0
+        """How many ops have been asked for, whether they were launched or captured."""
+        self.before_collective: Callable[[], None] = lambda: None
+        """May refuse a collective."""
         self.watcher: Watcher | None = None
         self.capturing: Graph | None = None
 
@@ -63,6 +79,29 @@ class SimulatedDevice:
         if self.allocated_bytes + size_bytes > self.capacity_bytes:
             raise self.out_of_memory(size_bytes)
         return _Reservation(self, size_bytes)
+
+    @contextmanager
+    def one_launch(self) -> Iterator[None]:
+        """Count the ops of the block as one graph."""
+        was_fusing, self.is_fusing = self.is_fusing, True
+        self.traffic.launches += self.launching and not was_fusing
+        try:
+            yield
+        finally:
+            self.is_fusing = was_fusing
+
+    def claim(self, resource: str) -> object | None:
+        """Take a card or a port until the result dies. Return None if another rank has it."""
+        import fcntl
+
+        # The ranks of an engine are children of one process.
+        path = Path(tempfile.gettempdir(), f"bedplate-simulated-{os.getppid()}-{resource}")
+        claim = _Claim(path)
+        try:
+            fcntl.flock(claim.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return None
+        return claim
 
     def host_view(self, tensor: Tensor) -> Tensor:
         """Return a host tensor on a device tensor's memory, for a runtime that takes pointers."""
@@ -94,6 +133,14 @@ class _Reservation:
 
     def __del__(self) -> None:
         self._device.allocated_bytes -= self._size_bytes
+
+
+class _Claim:
+    def __init__(self, path: Path) -> None:
+        self.descriptor = os.open(path, os.O_CREAT | os.O_NOFOLLOW, 0o600)
+
+    def __del__(self) -> None:
+        os.close(self.descriptor)
 
 
 _installed: SimulatedDevice | None = None

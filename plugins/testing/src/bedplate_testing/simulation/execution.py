@@ -11,10 +11,12 @@ from torch import Tensor
 from bedplate_testing.simulation.calls import Call, replaced, tensors_in, traits_of
 from bedplate_testing.simulation.device import SimulatedDevice
 from bedplate_testing.simulation.memory import CPU_KERNELS, host_view, place
+from bedplate_testing.simulation.traffic import bytes_of, moved_by
 
 aten = torch.ops.aten
 
 _INDEXING = (aten.index.Tensor, aten._index_put_impl_.default)
+_TRANSFERS = (aten.copy_.default, aten._to_copy.default)
 _MOST_PREDICTIONS = 16384
 
 
@@ -35,10 +37,15 @@ class Executor:
     def compute(self, call: Call) -> Any:
         if call.op._schema.name in self._device.missing_ops:
             raise RuntimeError(f"This {self._device.name} device has no kernel for {call.op}.")
+        if call.is_widening() and not self._device.widens_products:
+            raise RuntimeError(f"This {self._device.name} device needs one dtype in {call.op}.")
         uploads = self._check_devices(call)
+        self._device.num_ops += 1
         if call.needs_values():
             self._await_values(call)
-            return self._deliver(call, self._launch(call))
+            results = self._deliver(call, self._launch(call))
+            self._count(call, list(tensors_in(results)))
+            return results
         self._announce(call)
         return self._run(call, uploads=uploads, launch=self._device.launching)
 
@@ -51,6 +58,7 @@ class Executor:
             target = call.kwargs.get("device") or source.device
         if target.type != self._device.name:
             self._await_values(call)
+            self._device.traffic.host_bytes += bytes_of([source])
             return _to_host(call).run_on(target.type)
         if isinstance(source, Tensor) and source.is_cpu:
             return self._run(call, uploads=True, launch=True)
@@ -62,7 +70,9 @@ class Executor:
             return place(self._device, call.run_on("meta"))
         self._announce(call)
         if self._device.launching and not self._device.capturing:
-            return place(self._device, call.run_on("meta"), zeroed=True)
+            zeros = place(self._device, call.run_on("meta"), zeroed=True)
+            self._count(call, [zeros])
+            return zeros
         return self._run(call, uploads=False, launch=False)  # type: ignore[no-any-return]
 
     def view(self, call: Call) -> Any:
@@ -72,12 +82,21 @@ class Executor:
 
     def _run(self, call: Call, *, uploads: bool, launch: bool) -> Any:
         graph = self._device.capturing
-        if graph is None:
-            return self._deliver(call, self._launch(call) if launch else self._predict(call))
-        results = self._deliver(call, self._predict(call))
+        is_launched = launch and graph is None
+        results = self._deliver(call, self._launch(call) if is_launched else self._predict(call))
         fresh = [] if traits_of(call.op).returns_written else list(tensors_in(results))
-        graph._record(call, fresh, uploads=uploads)
+        if graph:
+            graph._record(call, fresh, uploads=uploads, moved_bytes=self._moved(call, fresh))
+        elif is_launched and not (uploads and call.op in _TRANSFERS):
+            self._count(call, fresh)
         return results
+
+    def _count(self, call: Call, results: list[Tensor]) -> None:
+        self._device.traffic.launches += not self._device.is_fusing
+        self._device.traffic.moved_bytes += self._moved(call, results)
+
+    def _moved(self, call: Call, results: list[Tensor]) -> int:
+        return moved_by(call, results) + self._device.surcharge(call.op._schema.name, call.args)
 
     def _launch(self, call: Call) -> _Outcome:
         on_host = _to_host(call)

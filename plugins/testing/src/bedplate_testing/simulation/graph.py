@@ -71,7 +71,7 @@ class Graph:
         self._inputs: list[_Place] = []
         self._kept: list[Allocation] = []
         self._first_serial: int | None = None
-        self._peak_bytes = 0
+        self._peak_bytes = self._moved_bytes = 0
         self._complete = False
 
     @contextmanager
@@ -103,6 +103,8 @@ class Graph:
         memory = self._resolve(inputs)
         if not self._device.launching:
             return
+        self._device.traffic.launches += 1
+        self._device.traffic.moved_bytes += self._moved_bytes
 
         def view(place: _Place) -> Tensor:
             if place.address not in memory:
@@ -136,8 +138,11 @@ class Graph:
                 )
         return memory
 
-    def _record(self, call: Call, results: Sequence[Tensor], *, uploads: bool) -> None:
+    def _record(
+        self, call: Call, results: Sequence[Tensor], *, uploads: bool, moved_bytes: int
+    ) -> None:
         """The device calls this for each op during the capture."""
+        self._moved_bytes += moved_bytes
         if uploads and not self._freezes_uploads:
             raise RuntimeError(
                 f"{call.op} copies from the host, which is not permitted during a capture."

@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, ParamSpec, TypeVar
 
+from bedplate_testing.simulation.traffic import self_counting
+
 P = ParamSpec("P")
 R = TypeVar("R")
 
@@ -16,20 +18,28 @@ def define_kernel(
     *,
     predict: Callable[P, R] | None = None,
     writes: Sequence[str] = (),
+    name: str | None = None,
+    counts_bytes: bool = False,
 ) -> Callable[P, R]:
     """Return an op that runs `compute` on host views of its arguments, which must be annotated.
 
     `writes` names the arguments that it changes. If it returns tensors, `predict` returns empty
-    ones like them, for when nothing is launched.
+    ones like them, for when nothing is launched. `name`, with any overload after a dot, is for an
+    op that callers find in `torch.ops`. With `counts_bytes`, `compute` adds to `moved_bytes`.
     """
     import torch
 
-    name = f"stand_in_{compute.__name__.lstrip('_')}"
+    name = name or f"stand_in_{compute.__name__.lstrip('_')}"
     library = _library(namespace)
     library.define(name + torch.library.infer_schema(compute, mutates_args=writes))
     library.impl(name, predict or (lambda *args, **kwargs: None), "Meta")
     library.impl(name, compute, "CPU")
-    op: Callable[P, R] = getattr(getattr(torch.ops, namespace), name).default
+    packet, _, overload = name.partition(".")
+    if counts_bytes:
+        self_counting.add(f"{namespace}::{packet}")
+    op: Callable[P, R] = getattr(
+        getattr(getattr(torch.ops, namespace), packet), overload or "default"
+    )
     return op
 
 

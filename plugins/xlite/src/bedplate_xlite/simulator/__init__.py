@@ -14,9 +14,14 @@ from bedplate.plugin import Config, Device, Manifest, Options, hookimpl
 
 
 class XliteSimulatorOptions(Options):
-    version: Literal["rc0", "rc4"] = Field(default="rc0", description="Which 0.2.0 release it is.")
+    version: Literal["rc0", "rc4", "installed"] = Field(
+        default="rc0", description="Which 0.2.0 release it is. 'installed' leaves the real one."
+    )
     lacks: str | None = Field(
         default=None, description="An attribute that this build does not have, such as qk_norm."
+    )
+    compiled_for: str | None = Field(
+        default=None, description="A version of torch, such as 2.10. With any other it crashes."
     )
 
 
@@ -27,7 +32,8 @@ def install_stand_in(options: XliteSimulatorOptions) -> None:
     """Make the next import of `xlite._C` give this build. Only using it needs the chip."""
     from bedplate_xlite.simulator.package import install_package
 
-    install_package(options.version, options.lacks)
+    if options.version != "installed":
+        install_package(options.version, options.lacks, options.compiled_for)
 
 
 @hookimpl(wrapper=True)

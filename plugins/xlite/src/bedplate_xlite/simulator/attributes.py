@@ -47,7 +47,6 @@ SIZES = (
     "hidden_size",
     "intermediate_size",
     "n_layers",
-    "n_dense_layers",
     "n_heads",
     "n_kv_heads",
     "head_dim",
@@ -58,17 +57,30 @@ SIZES = (
     "block_size",
     *PARALLEL_SIZES,
 )
+EXPERT_SIZES = ("n_routed_experts", "n_act_experts", "moe_intermediate_size")
+MATRICES = ("mha_qkv", "attn_out", "mlp_up_gate", "mlp_down")
+QUANTISATION = ("deq_scale", "input_scale", "input_offset", "quant_bias")
+NORMS = ("attn_norm", "mlp_norm", "mha_q_norm", "mha_k_norm")
+_FLAGS = (
+    *("qkv_bias", "qk_norm", "weight_nz", "norm_topk_prob", "experts_weight_transpose"),
+    *("quant_attn_weight_transpose", "quant_attn_weight_nz"),
+)
+_LISTS = (
+    *MATRICES,
+    *(f"{matrix}_{part}" for matrix in MATRICES for part in QUANTISATION),
+    *NORMS,
+    *(f"{norm}_bias" for norm in NORMS),
+    *("mha_qkv_bias", "gate", "re_up_gate", "re_down"),
+)
 CONFIG_ATTRIBUTES = {
-    **dict.fromkeys(SIZES, _COUNT),
+    **dict.fromkeys((*SIZES, *EXPERT_SIZES, "n_dense_layers", "n_shared_experts"), _COUNT),
     **dict.fromkeys(("norm_eps", "rope_theta", "softmax_scale"), _scalar((int, float), 0.0)),
-    **dict.fromkeys(("qkv_bias", "qk_norm", "weight_nz"), _scalar(bool, False)),
+    **dict.fromkeys(_FLAGS, _scalar(bool, False)),
     "attn_type": _scalar(AttnType, AttnType.AttnMHA),
 }
 MODEL_ATTRIBUTES = {
-    **dict.fromkeys(("embed", "head", "norm"), _TENSOR),
-    **dict.fromkeys(("attn_norm", "mha_qkv", "mha_qkv_bias", "attn_out"), _list_of(_TENSOR)),
-    **dict.fromkeys(("mha_q_norm", "mha_k_norm"), _list_of(_TENSOR)),
-    **dict.fromkeys(("mlp_norm", "mlp_up_gate", "mlp_down"), _list_of(_TENSOR)),
+    **dict.fromkeys(("embed", "head", "norm", "norm_bias"), _TENSOR),
+    **dict.fromkeys(_LISTS, _list_of(_TENSOR)),
 }
 META_ATTRIBUTES = {
     **dict.fromkeys(("lens", "cached_lens"), _list_of(_COUNT)),

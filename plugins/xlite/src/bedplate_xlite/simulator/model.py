@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from dataclasses import astuple
 from functools import partial
@@ -15,22 +16,29 @@ from bedplate_ascend.simulator.chip import active_chip
 from bedplate_testing.simulation import require
 from bedplate_xlite.simulator.attributes import Bound
 from bedplate_xlite.simulator.forward_pass import Sequences, run_forward_pass
-from bedplate_xlite.simulator.ranks import Ranks
+from bedplate_xlite.simulator.ranks import Links, Ranks
 from bedplate_xlite.simulator.runtime import Runtime
 from bedplate_xlite.simulator.weights import Weights, raw_memory, take_weights
 
 Caches = Sequence[Sequence[Tensor]]
 
 
-def model_methods(version: str) -> dict[str, Any]:
+def model_methods(version: str, compiled_for: str | None) -> dict[str, Any]:
     # rc4 refuses a tensor that is not contiguous, where rc0 misreads it.
     checks_strides = version == "rc4"
 
     def init(self: Bound, config: Bound, rank: int = 0) -> None:
-        settings = SimpleNamespace(**config.fields, rank=rank)
+        if compiled_for and not torch.__version__.startswith(f"{compiled_for}."):
+            os.abort()  # It reads a tensor's fields where that torch had them.
+        settings = SimpleNamespace(**config.fields, rank=rank, version=version)
         self.fields["weights"] = take_weights(settings, self.fields, checks_strides=checks_strides)
 
-    def forward_rc0(
+    def get_tensor_pool_size(self: Bound, dbg: int = 0) -> int:
+        active_chip().count_references(0, -1)  # It drops a runtime that never set the chip.
+        return _pool_mib(self)
+
+    # rc4 has `aux_outputs` before the stream only in its overload for `ModelAttnMeta`.
+    def forward(
         self: Bound,
         rt: Runtime,
         input: Tensor,
@@ -41,36 +49,13 @@ def model_methods(version: str) -> dict[str, Any]:
         curr_stream: int = 0,
     ) -> None:
         _check_runtime(self, rt, curr_stream)
-        _forward(
-            _weights_of(self),
-            rt.ranks,
-            input,
-            attn_meta,
-            kv_cache,
-            freqs_cis,
-            output,
-            checks_strides,
-        )
+        weights, device = _weights_of(self), active_chip().simulated
+        with device.one_launch():
+            _forward(
+                weights, rt.ranks, input, attn_meta, kv_cache, freqs_cis, output, checks_strides
+            )
 
-    def forward_rc4(
-        self: Bound,
-        rt: Runtime,
-        input: Tensor,
-        attn_meta: Bound,
-        kv_cache: Caches,
-        freqs_cis: Tensor,
-        output: Tensor,
-        aux_outputs: Sequence[Tensor] | None = None,
-        curr_stream: int = 0,
-    ) -> None:
-        if aux_outputs is not None:
-            if not isinstance(aux_outputs, Sequence):
-                raise TypeError("forward(): incompatible function arguments: aux_outputs")
-            raise NotImplementedError("The stand-in Xlite captures no aux_outputs.")
-        forward_rc0(self, rt, input, attn_meta, kv_cache, freqs_cis, output, curr_stream)
-
-    forward = forward_rc4 if version == "rc4" else forward_rc0
-    return {"init": init, "get_tensor_pool_size": _pool_mib, "forward": forward}
+    return {"init": init, "get_tensor_pool_size": get_tensor_pool_size, "forward": forward}
 
 
 def _weights_of(model: Bound) -> Weights:
@@ -79,9 +64,9 @@ def _weights_of(model: Bound) -> Weights:
     return weights
 
 
-def _pool_mib(self: Bound, dbg: int = 0) -> int:
+def _pool_mib(model: Bound) -> int:
     """Room for the widest activations of `max_m` tokens, and for a tile of attention scores."""
-    config = _weights_of(self).config
+    config = _weights_of(model).config
     qkv = (config.n_heads + 2 * config.n_kv_heads) * config.head_dim
     per_token = 2 * config.hidden_size + max(2 * qkv, 3 * config.intermediate_size)
     size_bytes: int = 2 * (config.max_m * per_token + 128 * config.max_seq_len)
@@ -92,6 +77,8 @@ def _check_runtime(model: Bound, runtime: Runtime, stream: int) -> None:
     chip, config = active_chip(), _weights_of(model).config
     wanted = config.rank, config.def_tp_size, config.def_dp_size
     require(astuple(runtime.ranks) == wanted, "The runtime's ranks are not the model's.")
+    sizes = config.moe_tp_size, config.moe_ep_size
+    require(runtime.expert_sizes == sizes, "The runtime shares the experts otherwise.")
     require(runtime.pool_mib > 0, "xlite runtime not inited: it has no tensor pool.")
     require(runtime.pool_mib >= _pool_mib(model), "The tensor pool is too small for this model.")
     require(stream in (0, chip.current_stream().npu_stream), f"{stream!r} is not a stream.")
@@ -128,8 +115,8 @@ def _forward(
     shape = [None, config.block_size, config.n_kv_heads, config.head_dim]
     caches = [[read("kv_cache", half, dtype, shape) for half in pair] for pair in kv_cache]
     ranks.check_in_step(len(hidden))
-    add_up = partial(ranks.sum, padded_rows=len(hidden))
-    hidden[:count] = run_forward_pass(weights, ids, table[positions], sequences, caches, add_up)
+    links = Links(ranks, padded_rows=len(hidden))
+    hidden[:count] = run_forward_pass(weights, ids, table[positions], sequences, caches, links)
 
 
 def _plan(config: SimpleNamespace, meta: Bound) -> Sequences:

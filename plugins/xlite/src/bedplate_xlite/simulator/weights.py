@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from bedplate_ascend.simulator.chip import active_chip
+from bedplate_ascend.simulator.formats import Format
 from bedplate_ascend.simulator.operands import HALVES, Shape, expect
-from bedplate_xlite.simulator.attributes import SIZES
+from bedplate_xlite.simulator.attributes import EXPERT_SIZES, NORMS, SIZES
 
 _LARGEST_BLOCK = 128
 
@@ -24,8 +25,9 @@ class Weights:
     """With this rank's vocabulary, MLP width and heads."""
     embed: Tensor
     norm: Tensor
-    layers: Sequence[Mapping[str, Tensor]]
-    """Each layer's weights, by attribute."""
+    norm_bias: Tensor | None
+    layers: Sequence[Mapping[str, Any]]
+    """Each layer's weights, by attribute. Those of experts are lists."""
 
 
 def raw_memory(
@@ -35,11 +37,12 @@ def raw_memory(
     shape: Shape,
     *,
     checks_strides: bool,
+    stored: Format = Format.ND,
 ) -> Tensor:
     """Return the memory from the tensor's first element on, as if the tensor were contiguous."""
     if not isinstance(tensor, Tensor):
         raise RuntimeError(f"{name} is not set.")
-    expect(name, tensor, dtypes, shape, contiguous=checks_strides)
+    expect(name, tensor, dtypes, shape, stored=stored, contiguous=checks_strides)
     strides = [math.prod(tensor.shape[axis + 1 :]) for axis in range(tensor.ndim)]
     memory = active_chip().simulated.host_view(tensor).as_strided(tensor.shape, strides)
     # The host view alone would not keep the memory counted against the chip.
@@ -51,31 +54,112 @@ def take_weights(
     config: SimpleNamespace, given: Mapping[str, Any], *, checks_strides: bool
 ) -> Weights:
     _check_config(config)
-    config = _share_of_rank(config)
+    taker = _Taker(_share_of_rank(config), given, checks_strides)
+    config, hidden = taker.config, config.hidden_size
+    embed = raw_memory(
+        "embed", given["embed"], HALVES, (config.vocab_size, hidden), checks_strides=checks_strides
+    )
+    taker.take("head", given["head"], config.vocab_size, hidden)
+    for name, shape in _vector_shapes(config).items():
+        taker.take_each(name, shape, is_optional=name.endswith("norm_bias"))
+    for name, shape in _matrix_shapes(config).items():
+        taker.take_matrices(name, *shape)
+    taker.take_experts()
+    bias = given["norm_bias"]
+    norm_bias = None if bias is None else taker.take("norm_bias", bias, hidden)
+    return Weights(config, embed, taker.take("norm", given["norm"], hidden), norm_bias, taker.layers)
 
-    def take(name: str, tensor: Tensor, *shape: int) -> Tensor:
-        dtypes = HALVES if name == "embed" else given["embed"].dtype
-        return raw_memory(name, tensor, dtypes, shape, checks_strides=checks_strides)
 
-    embed = take("embed", given["embed"], config.vocab_size, config.hidden_size)
-    take("head", given["head"], config.vocab_size, config.hidden_size)
-    layers: list[dict[str, Tensor]] = [{} for _ in range(config.n_layers)]
-    for name, shape in _layer_shapes(config).items():
-        if len(given[name]) != len(layers):
+class _Taker:
+    """Checks the lists of weights, and deals them out to the layers."""
+
+    def __init__(
+        self, config: SimpleNamespace, given: Mapping[str, Any], checks_strides: bool
+    ) -> None:
+        self.config = config
+        self.layers: list[dict[str, Any]] = [{} for _ in range(config.n_layers)]
+        self._given, self._checks_strides = given, checks_strides
+
+    def take(
+        self, name: str, tensor: Tensor, *shape: int, dtype: torch.dtype | None = None
+    ) -> Tensor:
+        is_nz = dtype == torch.int8 and self.config.quant_attn_weight_nz
+        return raw_memory(
+            name,
+            tensor,
+            dtype or self._given["embed"].dtype,
+            shape,
+            checks_strides=self._checks_strides,
+            stored=Format.FRACTAL_NZ if is_nz else Format.ND,
+        )
+
+    def take_each(self, name: str, shape: tuple[int, ...], *, is_optional: bool) -> None:
+        tensors = self._list(name, len(self.layers), is_optional=is_optional)
+        for layer, tensor in zip(self.layers, tensors, strict=False):
+            layer[name] = self.take(name, tensor, *shape)
+
+    def take_matrices(self, name: str, outputs: int, inputs: int) -> None:
+        """A matrix's method follows from what it has. A tensor with no memory is not had."""
+        config = self.config
+        count = config.n_dense_layers if name.startswith("mlp") else config.n_layers
+        parts = {
+            "deq_scale": (2 * outputs, torch.float32),
+            "input_scale": (inputs, torch.bfloat16),
+            "input_offset": (inputs, torch.bfloat16),
+            "quant_bias": (outputs, torch.int32),
+        }
+        lists = {part: self._list(f"{name}_{part}", count, is_optional=True) for part in parts}
+        if name in ("attn_out", "mlp_down") and config.rank % config.def_tp_size:
+            lists["quant_bias"] = []
+        for index, tensor in enumerate(self._list(name, count)):
+            layer = self.layers[index]
+            if tensor.dtype != torch.int8:
+                layer[name] = self.take(name, tensor, outputs, inputs)
+                continue
+            if not lists["deq_scale"]:
+                raise ValueError(f"{name}: dequant scale parameters are required when quantized")
+            if config.quant_attn_weight_transpose:
+                layer[name] = self.take(name, tensor, inputs, outputs, dtype=torch.int8).T
+            else:
+                layer[name] = self.take(name, tensor, outputs, inputs, dtype=torch.int8)
+            for part, (size, dtype) in parts.items():
+                if lists[part] and lists[part][index].numel():
+                    full = f"{name}_{part}"
+                    layer[full] = self.take(full, lists[part][index], size, dtype=dtype)
+
+    def take_experts(self) -> None:
+        config, sparse = self.config, self.layers[self.config.n_dense_layers :]
+        count, hidden = config.n_routed_experts // config.moe_ep_size, config.hidden_size
+        for layer, gate in zip(sparse, self._list("gate", len(sparse)), strict=True):
+            layer["gate"] = self.take("gate", gate, config.n_routed_experts, hidden)
+        width = config.moe_intermediate_size // config.moe_tp_size
+        for name, shape in {"re_up_gate": (2 * width, hidden), "re_down": (hidden, width)}.items():
+            tensors = [self.take(name, x, *shape) for x in self._list(name, len(sparse) * count)]
+            for index, layer in enumerate(sparse):
+                layer[name] = tensors[index * count : (index + 1) * count]
+
+    def _list(self, name: str, count: int, *, is_optional: bool = False) -> Sequence[Tensor]:
+        tensors: Sequence[Tensor] = self._given[name]
+        if len(tensors) != count and (tensors or not is_optional):
             raise ValueError(
-                f"Mismatched number of layers: {name} has {len(given[name])}, not {len(layers)}."
+                f"Mismatched number of layers: {name} has {len(tensors)}, not {count}."
             )
-        for layer, tensor in zip(layers, given[name], strict=True):
-            layer[name] = take(name, tensor, *shape)
-    return Weights(config, embed, take("norm", given["norm"], config.hidden_size), layers)
+        return tensors
 
 
 def _check_config(config: SimpleNamespace) -> None:
-    if unset := [name for name in SIZES if not getattr(config, name)]:
+    has_experts = config.n_dense_layers < config.n_layers
+    sizes = (*SIZES, *EXPERT_SIZES) if has_experts else SIZES
+    if unset := [name for name in sizes if not getattr(config, name)]:
         raise ValueError(f"{', '.join(unset)} must be set.")
-    is_plain = config.n_dense_layers == config.n_layers and not config.weight_nz
-    if not is_plain or (config.moe_tp_size, config.moe_ep_size) != (1, 1):
-        raise NotImplementedError("The stand-in Xlite runs dense, plain weights.")
+    if config.weight_nz or config.experts_weight_transpose or config.n_shared_experts:
+        raise NotImplementedError("The stand-in Xlite has plain floats, and no shared experts.")
+    if config.n_routed_experts % config.moe_ep_size:
+        raise ValueError("num of routed experts must be divisible by moe expert parallel size")
+    # Every rank's result is added, so the experts must be shared out among just these.
+    ranks = config.def_tp_size * config.def_dp_size
+    if has_experts and config.moe_tp_size * config.moe_ep_size != ranks:
+        raise ValueError("moe_tp_size × moe_ep_size must be the number of ranks.")
     # The real one checks neither, and its kernels overrun their buffers.
     if config.head_dim not in (64, 128) or config.rope_head_dim != config.head_dim:
         raise ValueError("head_dim and rope_head_dim must both be 64, or both 128.")
@@ -93,17 +177,22 @@ def _share_of_rank(config: SimpleNamespace) -> SimpleNamespace:
     return share
 
 
-def _layer_shapes(config: SimpleNamespace) -> dict[str, tuple[int, ...]]:
+def _vector_shapes(config: SimpleNamespace) -> dict[str, tuple[int, ...]]:
     """A weight whose flag is off is ignored, even if it was given."""
+    shapes: dict[str, tuple[int, ...]] = {}
+    for name in NORMS if config.qk_norm else NORMS[:2]:
+        size = config.head_dim if name.startswith("mha") else config.hidden_size
+        shapes[name] = shapes[f"{name}_bias"] = (size,)
+    if config.qkv_bias:
+        shapes["mha_qkv_bias"] = _matrix_shapes(config)["mha_qkv"][:1]
+    return shapes
+
+
+def _matrix_shapes(config: SimpleNamespace) -> dict[str, tuple[int, int]]:
     hidden, width, head = config.hidden_size, config.intermediate_size, config.head_dim
-    qkv = (config.n_heads + 2 * config.n_kv_heads) * head
     return {
-        "attn_norm": (hidden,),
-        "mha_qkv": (qkv, hidden),
-        **({"mha_qkv_bias": (qkv,)} if config.qkv_bias else {}),
-        **({"mha_q_norm": (head,), "mha_k_norm": (head,)} if config.qk_norm else {}),
+        "mha_qkv": ((config.n_heads + 2 * config.n_kv_heads) * head, hidden),
         "attn_out": (hidden, config.n_heads * head),
-        "mlp_norm": (hidden,),
         "mlp_up_gate": (2 * width, hidden),
         "mlp_down": (hidden, width),
     }
