@@ -82,7 +82,7 @@ def write_model(name: str, folder: Path) -> Path:
     family, sizes = _MODELS[name]
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family, **_SIZES, **sizes)
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)  # type: ignore[no-untyped-call]
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     model.save_pretrained(folder / name)
     return folder / name
 
@@ -101,7 +101,11 @@ def measure(case: Case, folder: Path) -> Iterator[tuple[str, Mapping[str, int]]]
         [(7 * first + index * index) % _VOCABULARY for index in range(_PROMPT_TOKENS)]
         for first in range(_SEQUENCES)
     ]
-    limits = {"max_model_len": 256, "max_num_seqs": 32, "kv_cache_memory_bytes": "64MiB"}
+    limits: dict[str, Any] = {
+        "max_model_len": 256,
+        "max_num_seqs": 32,
+        "kv_cache_memory_bytes": "64MiB",
+    }
     with Engine(
         folder, simulate=True, plugins=[counting()], warm_up=False, **limits, **case.settings
     ) as engine:
@@ -111,7 +115,11 @@ def measure(case: Case, folder: Path) -> Iterator[tuple[str, Mapping[str, int]]]
 
 
 def count_traces(folder: Path) -> str:
-    limits = {"max_model_len": 512, "max_num_seqs": 8, "kv_cache_memory_bytes": "64MiB"}
+    limits: dict[str, Any] = {
+        "max_model_len": 512,
+        "max_num_seqs": 8,
+        "kv_cache_memory_bytes": "64MiB",
+    }
     with Engine(folder, device="hpu", simulate=True, plugins=[counting()], **limits) as engine:
         return f"{engine.stats().counters['traces']} traces for {engine.plan.facts['shapes']}"
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from loguru import logger
 
-from bedplate import DeviceError, Engine, OutOfMemoryError
+from bedplate import DeviceError, Engine, OutOfMemoryError, SamplingParams, UnsupportedError
 from bedplate_npu310p.host_memory import read_host_memory
 from support.checkpoints import make_checkpoint
 from support.marks import slow
@@ -50,7 +50,8 @@ def test_the_conformance_kit_passes(flags):
     ("family", "sizes", "options", "masks"),
     [
         ("llama", {"head_dim": 256}, {}, "fixed"),
-        slow("qwen3", {"head_dim": 64}, {"simulator.cann": "9.0"}, "tiled"),
+        ("qwen3", {"head_dim": 64}, {"simulator.cann": "9.0"}, "tiled"),
+        slow("llama", {"tie_word_embeddings": True}, {"simulator.hides_cann": True}, "tiled"),
         slow("qwen2", {}, {"simulator.leaky_mask": True}, "tiled"),
         slow("mistral", {}, {}, "fixed"),
         slow("gpt2", {}, {"npu310p.masks": "tiled"}, "tiled"),
@@ -92,6 +93,21 @@ def test_the_cache_and_the_weights_are_in_the_nz_format(tmp_path):
     folder = make_checkpoint(tmp_path, head_dim=256, num_key_value_heads=4, num_hidden_layers=1)
     engine = simulate(folder, plugins=[inspecting(inspect)], kv_cache_memory_bytes="2MiB")
     assert report_of(engine) == [[200, 64, 64, 16], [[19, 18, 8, 5]], [29] * 4]
+
+
+@pytest.mark.slow
+def test_a_step_takes_no_more_sequences_than_atb_does(llama):
+    limits = {"max_num_seqs": 2001, "max_num_batched_tokens": 4096, "block_size": 64}
+    with simulate(llama, enforce_eager=True, enable_prefix_caching=False, **limits) as engine:
+        outputs = engine.generate([[5, 6]] * 2001, SamplingParams(max_tokens=1, temperature=0))
+    assert engine.plan.config.settings.max_num_seqs == 2000
+    assert len({output.token_ids[0] for output in outputs}) == 1
+
+
+def test_more_query_features_than_atb_takes_are_refused(tmp_path):
+    folder = make_checkpoint(tmp_path, num_attention_heads=66, hidden_size=66, head_dim=256)
+    with pytest.raises(UnsupportedError, match=r"66 heads of 256.*Raise tensor_parallel_size"):
+        simulate(folder)
 
 
 def test_int8_halves_the_weights_and_stays_close(tmp_path):
@@ -161,6 +177,11 @@ def test_in_rc_mode_the_host_memory_in_use_comes_off(llama):
         slow({"simulator.nnal": False}, DeviceError, "Install NNAL"),
         slow({"simulator.cann": "9.0", "npu310p.masks": "fixed"}, DeviceError, "needs CANN 9.1"),
         slow({"simulator.leaky_mask": True, "npu310p.masks": "fixed"}, DeviceError, "a later one"),
+        slow(
+            {"simulator.cann": "9.0", "simulator.hides_cann": True, "npu310p.masks": "fixed"},
+            DeviceError,
+            "Set npu310p.masks to tiled",
+        ),
         ({"simulator.neighbour": 1 << 30}, OutOfMemoryError, r"memory_utilization to 0\.4\d or"),
         (
             {"simulator.neighbour": 150 << 20, "simulator.neighbour_leaves": True},

@@ -311,10 +311,16 @@ def test_fixed_masks_are_checked_and_need_cann_9_1():
     ]:
         with pytest.raises(RuntimeError, match=problem):
             call(mask)
-    sdk(cann="9.0")
     for call, mask in [(prompt, tiled), (chunk, plain)]:
+        sdk(cann="9.0")
+        count = npu(torch.zeros(1))
+        call(mask)
         with pytest.raises(RuntimeError, match="setup failed"):
-            call(mask)
+            torch.npu.synchronize()
+        # The queue's thread has ended, and that is not said again.
+        count += 1
+        torch.npu.synchronize()
+        assert active_device().host_view(count).item() == 0
 
 
 @child.runs
@@ -375,6 +381,10 @@ def test_rotary_turns_heads_of_64_or_128_in_place():
     torch_npu.npu_apply_rotary_pos_emb(*operands)
     assert_close(operands[0], turned(query, cos, sin))
     assert_close(operands[1], turned(key, cos, sin))
+    pairs = [npu(query), npu(key), *(npu(x.repeat_interleave(2, -1)) for x in (cos, sin))]
+    torch_npu.npu_apply_rotary_pos_emb(*pairs, rotary_mode="interleave")
+    order = [*range(0, 64, 2), *range(1, 64, 2)]
+    assert_close(pairs[0].cpu()[..., order], turned(query[..., order], cos, sin))
     with pytest.raises(RuntimeError, match="64 or 128"):
         torch_npu.npu_apply_rotary_pos_emb(*(operand[..., :32] for operand in operands))
 

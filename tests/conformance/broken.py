@@ -747,6 +747,12 @@ class SharesTheWrongLayer(Blocks):
         self.layers = [layer or self.layers[n - 1] for n, layer in enumerate(self.layers)]
 
 
+@spoils_feature("adds-no-bias", "added-biases")
+class AddsNoBias(Kernels):
+    def add_bias(self, x, bias):
+        return x
+
+
 @spoils_feature("scales-no-features", "learned-scales")
 class ScalesNoFeatures(Kernels):
     def scale_features(self, x, factors):

@@ -96,6 +96,7 @@ FLAWS = [
     ("blind-to-memory", "close", r"a leak would not show.*Device\.memory"),
 ]
 SLOW_FLAWS = [
+    ("adds-no-bias", "features", r"a model that needs 'added-biases' match"),
     ("has-no-sinks", "features", r"The logits of gpt-oss match"),
     ("clamps-nothing", "features", r"The logits of gpt-oss match"),
     ("shares-the-wrong-layer", "features", r"The logits of Gemma 4 match"),

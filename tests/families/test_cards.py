@@ -81,7 +81,7 @@ def test_each_family_sleeps_swaps_and_saves_or_is_refused(checkpoint, llama, tmp
             assert torch.equal(answer(TOKEN_IDS[:40]), before), family
 
 
-@pytest.mark.parametrize("family", [*RICHER_FAMILIES, "bert"])
+@pytest.mark.parametrize("family", [*(x for x in RICHER_FAMILIES if x != "qwen3_moe"), "bert"])
 def test_xlite_refuses_them_by_name(checkpoint, family):
     (architecture,) = transformers.AutoConfig.from_pretrained(checkpoint(family)).architectures
     with pytest.raises(UnsupportedError, match=f"'xlite' does not declare .*'ops'.*{architecture}"):

@@ -77,7 +77,7 @@ def test_an_unknown_scheme_is_refused_before_its_weights_download(hub, config, c
 @pytest.mark.parametrize(
     ("scheme", "path", "value"),
     [
-        ("awq", "quant_method", "modelopt"),
+        ("awq", "quant_method", "hqq"),
         ("awq", "version", "marlin"),
         ("awq", "format", "gemv_fast"),
         ("awq", "backend", "llm-awq"),

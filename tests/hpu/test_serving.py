@@ -77,10 +77,11 @@ def test_a_miss_and_its_compile_are_counted_and_warned_of_once(llama, warnings):
         engine.generate([[5] * 30], params)
         engine.generate([[6] * 30], params)
         counters = engine.stats().counters
-    assert (counters["missed_buckets"], counters["compiles_while_serving"]) == (1, 1)
+    # One graph makes the masks, and another is the layers'.
+    assert (counters["missed_buckets"], counters["compiles_while_serving"]) == (1, 2)
     miss, compiled = warnings
     assert "DecodeBucket(batch=1, blocks=64) was added" in miss
-    assert "waited for 1 graph" in compiled
+    assert "waited for 2 graphs" in compiled
 
 
 def test_warm_up_goes_largest_first_without_launching_and_survives_a_failure(llama):
@@ -122,7 +123,7 @@ def test_warm_up_goes_largest_first_without_launching_and_survives_a_failure(lla
         "compiled 11 buckets (6 prompt, 5 decode)",
         "11 buckets (6 prompt, 5 decode) were warm already",
     ]
-    assert progress == [["Compiling", done, 10] for done in range(11)]
+    assert progress == [["Compiling", done, 12] for done in range(13)]
 
 
 @pytest.mark.slow

@@ -111,7 +111,7 @@ def test_a_reserve_that_is_no_number_warns_and_gives_the_default(make_config, mo
         ("VLLM_BUCKETING_STRATEGY", "pad", SettingsError),
         ("VLLM_DECODE_BS_BUCKET_STEP", "0", SettingsError),
         ("VLLM_SKIP_WARMUP", "perhaps", SettingsError),
-        ("QUANT_CONFIG", "fp8.json", UnsupportedError),
+        ("QUANT_CONFIG", "absent.json", SettingsError),
     ],
 )
 def test_variables_are_refused_by_name(llama, monkeypatch, name, text, kind):
@@ -128,10 +128,18 @@ def test_an_fp8_cache_for_latent_attention_is_refused(make_config):
         hooks.bedplate_adjust_config(dataclasses.replace(config, model=model))
 
 
+def test_the_older_name_of_the_prompts_axis_is_read(make_config, monkeypatch):
+    monkeypatch.setenv("VLLM_PROMPT_SEQ_BUCKET_STEP", "64")
+    assert read_options(make_config()).prompt_query_step == 64
+    monkeypatch.setenv("VLLM_PROMPT_QUERY_BUCKET_STEP", "32")
+    assert read_options(make_config()).prompt_query_step == 32
+
+
 def test_the_environment(make_config, tmp_path, monkeypatch):
     assert hooks.bedplate_environment(make_config(), Placement()) == {
         "PT_HPU_LAZY_MODE": "0",
         "PT_HPU_WEIGHT_SHARING": "0",
+        "FUSER_ENABLE_MULTI_THREADED_INVOCATIONS": "1",
     }
     monkeypatch.setenv("PT_HPU_WEIGHT_SHARING", "1")
     config = make_config({"mode": "lazy", "recipe_cache": tmp_path, "recipe_cache_mb": 100})

@@ -75,7 +75,7 @@ def test_lazy_gaudi_with_graphs_refuses_to_sleep_but_swaps_and_rolls_back(first,
         assert engine.memory().used_bytes == 0
 
 
-@pytest.mark.parametrize(("quantization", "kind"), [slow(None, "FLOAT"), ("int8", "W8A8")])
+@pytest.mark.parametrize(("quantization", "kind"), [slow(None, "FLOAT"), ("int8", "W8A8_DYNAMIC")])
 def test_the_310p_adds_its_type_map(first, tmp_path, quantization, kind):
     with Engine(first, device="npu310p", quantization=quantization, **TINY) as engine:
         engine.save_sharded_state(tmp_path)

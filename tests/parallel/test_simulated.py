@@ -1,11 +1,15 @@
 """Two ranks of each simulated device, in its graphs."""
 
+import contextlib
+import os
+import signal
+
 import pytest
 import torch
 
-from bedplate import Engine, SamplingParams
+from bedplate import Engine, EngineError, SamplingParams, SettingsError
 from models.harness import TOKEN_IDS
-from parallel.helpers import PROMPTS, SCORED, answers
+from parallel.helpers import PROMPTS, SCORED, answers, pids_of
 from support.checkpoints import make_checkpoint
 from support.marks import slow
 from support.oracle import mean_kl, oracle_logits
@@ -64,22 +68,43 @@ def test_two_ranks_match_transformers_and_compile_nothing_after_warm_up(wide, de
 
 @pytest.mark.slow
 @pytest.mark.parametrize("device", ["hpu", "npu310p"])
-def test_mamba_gathers_in_a_graph(checkpoint, device):
-    folder = checkpoint("granitemoehybrid", "bfloat16")
+def test_mamba_gathers_in_a_graph(tmp_path, device):
+    # Every expert is chosen, since rounding could turn a near tie.
+    experts = {"num_local_experts": 4, "num_experts_per_tok": 4}
+    folder = make_checkpoint(tmp_path, "granitemoehybrid", dtype="bfloat16", **experts)
     with Engine(folder, device=device, warm_up=False, **TENSOR, **SMALL) as engine:
         assert logprob_error(folder, engine.generate(PROMPTS[:2], SCORED)) < 0.05
 
 
-def test_xlites_replicas_keep_in_step(wide):
+@pytest.mark.parametrize("ranks", [1, slow(2)])
+def test_xlites_replicas_keep_in_step_for_experts(tmp_path, wide, ranks):
     """Its stand-in waits for every replica in every pass, and checks the sizes of their outputs."""
-    with Engine(
-        wide, data_parallel_size=2, distributed_timeout_seconds=30, **XLITE, **SMALL
-    ) as engine:
+    # Every expert is chosen, since rounding could turn a near tie.
+    folder = make_checkpoint(
+        tmp_path, "qwen3_moe", dtype="bfloat16", head_dim=64, num_experts_per_tok=8
+    )
+    sizes = {"data_parallel_size": 2, "tensor_parallel_size": ranks}
+    with Engine(folder, distributed_timeout_seconds=30, **sizes, **XLITE, **SMALL) as engine:
         for _ in range(10):  # Either replica may be the first to finish the last step.
             before = engine.stats().counters["xlite_steps"]
             outputs = engine.generate(PROMPTS[1], SCORED)
-            assert engine.stats().counters["xlite_steps"] == before + 2 * (SCORED.max_tokens - 1)
+            steps = engine.stats().counters["xlite_steps"] - before
+            assert steps == 2 * ranks * (SCORED.max_tokens - 1)
         # One replica decodes while the other takes a prompt, and then has fewer sequences.
         lengths = [SamplingParams(**{**dict(SCORED), "max_tokens": n}) for n in (9, 2, 5, 3, 7)]
         outputs += engine.generate(PROMPTS, lengths)
-        assert logprob_error(wide, outputs) < 0.05
+        assert logprob_error(folder, outputs) < 0.05
+        with pytest.raises(SettingsError, match="step together"):
+            engine.load(wide)
+
+
+@pytest.mark.slow
+def test_xlites_replicas_of_a_dense_model_run_and_fail_apart(wide):
+    with Engine(wide, data_parallel_size=2, **XLITE, **SMALL) as engine:
+        before = engine.stats().counters["xlite_steps"]
+        engine.generate(PROMPTS[1], SCORED)
+        assert engine.stats().counters["xlite_steps"] == before + SCORED.max_tokens - 1
+        os.kill(pids_of(engine)[0], signal.SIGKILL)
+        with contextlib.suppress(EngineError):  # This one may still go to the lost replica.
+            engine.generate(PROMPTS[1], SCORED)
+        assert logprob_error(wide, engine.generate(PROMPTS, SCORED)) < 0.05

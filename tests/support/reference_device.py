@@ -16,7 +16,7 @@ from bedplate.plugin import (
 _FEATURES = {
     *("soft-capping", "attention-sinks", "shared-kv", "clamped-experts", "learned-scales"),
     *("encoder-window", "relative-bias", "state-snapshots", "sequence-ids", "torch-models"),
-    *("adapters", "images", "image-attention"),
+    *("adapters", "images", "image-attention", "added-biases"),
 }
 
 

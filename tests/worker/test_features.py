@@ -41,7 +41,8 @@ PLAIN_NAMES = {
     Ops: "describe pack unpack drop export adopt prepare embed embed_share fill linear "
     "stacked_linear route experts logits rms_norm grouped_rms_norm layer_norm rotary attention "
     "latent_attention encoder_attention causal_conv gated_delta selective_scan activation "
-    "gated_activation gate scale add split select_rows all_reduce all_gather apply",
+    "gated_activation gate scale add split select_rows all_reduce all_gather apply rotate_heads "
+    "delta_rule",
 }
 """What version 1 had, and what a plugin can ignore and still be right."""
 BY_FEATURE = {
@@ -53,6 +54,7 @@ BY_FEATURE = {
     (Ops, "shared_attention"): "shared-kv",
     (Ops, "clamped_experts"): "clamped-experts",
     (Ops, "scale_features"): "learned-scales",
+    (Ops, "add_bias"): "added-biases",
     (Step, "sampling"): "sampling",
     (Ops, "sample"): "sampling",
     (Step, "sequence_ids"): "sequence-ids",
@@ -115,7 +117,7 @@ def test_what_version_1_had_never_grows():
     ("family", "changes", "settings", "feature"),
     [
         ("gpt2", {}, {}, "ops"),
-        ("qwen3_moe", {}, {}, "ops"),
+        ("deepseek_v2", {}, {}, "ops"),
         ("llama", {"tie_word_embeddings": True}, {}, "tied-embeddings"),
         ("qwen2", {}, {}, "qkv-bias"),
         ("llama", {"attention_bias": True}, {}, "output-bias"),
@@ -138,6 +140,16 @@ def test_a_needed_feature_is_refused_by_name_before_any_weight(
     with pytest.raises(UnsupportedError, match=f"'wrapper' does not declare .* '{feature}'"):
         Engine(tmp_path, plugins=plugins, progress=lambda *args: heard.append(args), **settings)
     assert heard == []
+
+
+def test_experts_need_ops_or_their_own_feature(tmp_path):
+    make_checkpoint(tmp_path, "qwen3_moe", tokenizer=False)
+    without_ops = VERSION_1_FEATURES - {"ops"}
+    with pytest.raises(UnsupportedError, match=r"'wrapper' does not declare .* 'experts'"):
+        Engine(tmp_path, plugins=[device(), Wrapper(without_ops)])
+    for features in VERSION_1_FEATURES, without_ops | {"experts"}:
+        with Engine(tmp_path, plugins=[device(), Wrapper(features)]) as engine:
+            assert engine.logits([5, 6]).shape == (2, 300)
 
 
 def test_a_window_that_covers_the_context_needs_no_feature(tmp_path):

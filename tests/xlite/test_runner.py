@@ -2,7 +2,7 @@
 
 import pytest
 
-from bedplate import Engine, OutOfMemoryError, SamplingParams, UnsupportedError
+from bedplate import DeviceError, Engine, OutOfMemoryError, SamplingParams, UnsupportedError
 from support.checkpoints import make_checkpoint
 from support.marks import slow
 from support.simulated import (
@@ -52,6 +52,7 @@ def test_the_conformance_kit_passes(mode):
     ("family", "config", "options"),
     [
         ("llama", {"head_dim": 64, "rope_parameters": SCALED}, {"xlite.mode": "full"}),
+        ("qwen3_moe", {"head_dim": 64, "num_experts_per_tok": 8, "mlp_only_layers": [0]}, {}),
         slow("qwen2", {"hidden_size": 256, "tie_word_embeddings": True}, {}),
         slow("qwen3", {"head_dim": 128}, {"xlite.mode": "full", "xlite-simulator.version": "rc4"}),
     ],
@@ -104,6 +105,23 @@ def test_its_pool_is_in_the_budget(wide):
     assert outside_torch(with_xlite) - outside_torch(without) == pool_mib << 20 > 0
 
 
+def test_loads_and_wakes_do_not_reset_the_chip(wide):
+    with simulate(wide, {"xlite.mode": "full"}, warm_up=False) as engine:
+        logits = engine.logits([5, 6, 7])
+        for sequences in 2, 3:
+            engine.sleep()
+            engine.wake()
+            engine.load(wide, max_num_seqs=sequences)
+        assert engine.logits([5, 6, 7]).equal(logits)
+
+
+@pytest.mark.slow
+def test_ranks_that_cannot_meet_are_not_out_of_memory(wide, monkeypatch):
+    monkeypatch.setenv("XLITE_PORT", "80")
+    with pytest.raises(DeviceError, match=r"HCCL initialization failed.*XLITE_PORT"):
+        simulate(wide, tensor_parallel_size=2)
+
+
 def test_a_pool_that_does_not_fit_is_explained(wide):
     options = {"xlite.mode": "full", "simulator.memory": "16MiB"}
     with pytest.raises(OutOfMemoryError, match=r"pool of .* Lower max_num_seqs"):
@@ -121,6 +139,14 @@ def test_a_pool_that_does_not_fit_is_explained(wide):
             {"head_dim": 64, "hidden_act": "gelu"},
             {},
             "does not declare the feature 'activations'",
+        ),
+        ("qwen3_moe", {"head_dim": 64, "mlp_only_layers": [1]}, {}, "only after all the dense"),
+        ("qwen3_moe", {"head_dim": 64}, {"data_parallel_size": 3}, "8 experts among 3 replicas"),
+        (
+            "llama",
+            {"head_dim": 64},
+            {"options": {"xlite-simulator.compiled_for": "2.10"}},
+            r"compiled for torch 2\.10.*Install the CPU build of torch 2\.10",
         ),
         ("llama", {"head_dim": 64}, {"block_size": 256}, "up to 128 tokens.*not 256"),
         (

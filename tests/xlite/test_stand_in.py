@@ -114,6 +114,7 @@ class Decoder:
         self.model = filled(xlite.Model(), weights)
         self.model.init(filled(xlite.ModelConfig(), config | settings))
         self.runtime = xlite.Runtime(0)
+        importlib.import_module("acl").rt.set_device(0)
         assert self.runtime.init_tensor_pool(self.model.get_tensor_pool_size()) == 0
         self.caches = [[empty(5, 16, 2, 64) for _ in "kv"] for _ in range(2)]
 
@@ -252,18 +253,25 @@ def test_forward_refuses_a_bad_step(models):
 
 
 @child.runs
-def test_only_rc0_takes_the_stream_by_position(models):
+@pytest.mark.parametrize("version", ["rc0", "rc4"])
+def test_the_stream_follows_the_output(models, version):
     path, (expected, _) = models["llama"]
-
-    def run_positionally(version):
-        decoder = Decoder(sdk(version=version), weights_in(path))
-        assert error(decoder.run(range(8)), expected[:8]) < TOLERANCE
-        stream = torch.npu.current_stream().npu_stream
-        decoder.model.forward(*decoder.arguments(range(8)).values(), stream)
-
-    run_positionally("rc0")
+    decoder = Decoder(sdk(version=version), weights_in(path))
+    arguments = decoder.arguments(range(8))
+    decoder.model.forward(*arguments.values(), torch.npu.current_stream().npu_stream)
+    assert error(arguments["output"][:8].cpu(), expected[:8]) < TOLERANCE
     with pytest.raises(TypeError, match="aux_outputs"):
-        run_positionally("rc4")
+        decoder.model.forward(**arguments, aux_outputs=[])
+
+
+@child.runs
+def test_asking_the_pools_size_resets_the_chip(models):
+    decoder = Decoder(sdk(), weights_in(models["llama"][0]))
+    for _ in range(2):  # One for torch_npu's set, and one for the runtime's.
+        torch.npu.synchronize()
+        decoder.model.get_tensor_pool_size()
+    with pytest.raises(RuntimeError, match="the device was reset"):
+        torch.npu.synchronize()
 
 
 @child.runs
@@ -291,7 +299,7 @@ def test_the_pool_lies_outside_torch_and_dies_with_its_runtime():
     xlite = sdk()
     free, reserved = torch.npu.mem_get_info()[0], torch.npu.memory_reserved()
     runtime = xlite.Runtime(0)
-    with pytest.raises(RuntimeError, match="pool initialization failed"):
+    with pytest.raises(RuntimeError, match="aclError:207001"):
         runtime.init_tensor_pool(64)
     runtime.init_tensor_pool(8)
     assert (torch.npu.mem_get_info()[0], torch.npu.memory_reserved()) == (free - 8 * MIB, reserved)

@@ -7,11 +7,11 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
-from bedplate.checkpoint.headers import FLOAT_DTYPES, read_floats
 from bedplate.checkpoint.manifest import read_manifest
 from bedplate.checkpoint.source import find_checkpoint
 from bedplate.modeling import Fields, read_dtype
 from bedplate.modeling.adapters import matrix_shape, takes_adapters
+from bedplate.modeling.headers import FLOAT_DTYPES, read_floats
 from bedplate.plugin import (
     Config,
     Model,

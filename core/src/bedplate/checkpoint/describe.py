@@ -10,12 +10,21 @@ from dataclasses import replace
 from typing import Any, TypeAlias
 
 from bedplate.checkpoint.files import NEEDS_PLUGIN, POOLING
-from bedplate.checkpoint.headers import FLOAT_DTYPES, have_equal_bytes
 from bedplate.checkpoint.manifest import ShardManifest, read_manifest
 from bedplate.modeling.config import CLASSIFIER_SUFFIX, read_dtype, read_labels
 from bedplate.modeling.fields import Fields
-from bedplate.modeling.weights import STORED_HEAD
-from bedplate.plugin import BedplateError, DType, Model, ModelError, ModelSpec, UnsupportedError
+from bedplate.modeling.headers import FLOAT_DTYPES, have_equal_bytes
+from bedplate.modeling.weights import STORED_HEAD, stored_bias
+from bedplate.plugin import (
+    BedplateError,
+    Config,
+    DType,
+    Model,
+    ModelError,
+    ModelSpec,
+    Settings,
+    UnsupportedError,
+)
 from bedplate.plugin.experimental import Checkpoint, DescribedModel, StoredTensor
 
 Describer: TypeAlias = Callable[
@@ -79,7 +88,24 @@ def _describe(
             else _has_own_head(checkpoint, model_class, spec)
         )
         spec = replace(spec, tied_embeddings=not is_untied)
-    return model_class, spec
+    added = manifest.added_biases if manifest else _added_biases(checkpoint, model_class, spec)
+    return model_class, replace(spec, added_biases=frozenset(added)) if added else spec
+
+
+def _added_biases(checkpoint: Checkpoint, model_class: type[Model], spec: ModelSpec) -> list[str]:
+    """Return the weights that have a bias in the checkpoint, and none in the architecture."""
+    if not (stored := checkpoint.biases()):
+        return []
+    biases = {*stored, *(model_class.source_name(name, spec) for name in stored)}
+    specs = model_class.weight_specs(Config(model=spec, settings=Settings.model_construct()))
+    names = {each.name for each in specs}
+    return [
+        each.name
+        for each in specs
+        if each.role != "stack"
+        and f"{each.name}_bias" not in names
+        and not biases.isdisjoint([f"{each.name}_bias", *map(stored_bias, each.sources)])
+    ]
 
 
 def _ask(

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from bedplate.checkpoint.assembly import assemble, values_of
-from bedplate.checkpoint.headers import FLOAT_DTYPES
 from bedplate.checkpoint.manifest import read_manifest
 from bedplate.checkpoint.portable import (
     COMMON_SCHEMES,
@@ -21,6 +20,7 @@ from bedplate.checkpoint.portable import (
     portable_values,
 )
 from bedplate.checkpoint.saved import ShardReader
+from bedplate.modeling.headers import FLOAT_DTYPES
 from bedplate.modeling.sharding import rank_in_replica, saved_name, weights_of_rank, whole_config
 from bedplate.plugin import (
     Config,
@@ -30,6 +30,7 @@ from bedplate.plugin import (
     PortableWeight,
     Progress,
     QuantizedWeight,
+    UnsupportedError,
     Weight,
     WeightSource,
     WeightSpec,
@@ -59,7 +60,9 @@ class Loader:
     ) -> None:
         """`schemes` are those of the device's `Capabilities`."""
         self._config, self._ops = config, ops
-        self._is_taken = QuantizedWeight.SCHEME in schemes
+        offers = (x for x in (checkpoint.scheme, QuantizedWeight.SCHEME) if x in schemes)
+        self._scheme = next(offers, None)
+        """The name under which the device takes quantised weights, if it does."""
         self._decoded: dict[str, tuple[int, int]] = {}
         """For each quantised weight that did not stay so: its stored bytes, and its values."""
         ours = [spec for spec in weights_of_rank(model_class, config) if spec.compute is None]
@@ -72,12 +75,23 @@ class Loader:
             self._read = lambda spec: shards.read(saved_name(spec.name, config))
             is_quantized = QuantizedWeight.SCHEME in manifest.schemes.values()
             is_decodable = set(manifest.schemes.values()) <= set(COMMON_SCHEMES)
+        elif checkpoint.tensor_parallel_size:
+            if checkpoint.scheme not in schemes:
+                raise UnsupportedError(
+                    f"{checkpoint.path} is in the scheme {checkpoint.scheme!r}, which device "
+                    f"{config.settings.device!r} cannot decode. Use the checkpoint that it was "
+                    "made from, or the device that it was made for."
+                )
+            named = [replace(spec, name=saved_name(spec.name, config)) for spec in ours]
+            readers = checkpoint.read_shard(config, named)
+            self._read = lambda spec: readers[saved_name(spec.name, config)]()
+            is_quantized, is_decodable = True, False
         else:
             tensors = checkpoint.tensors()
             self._read = _open_sources(checkpoint, tensors, model_class, config)
             is_quantized, is_decodable = any(tensor.is_decoded for tensor in tensors), True
         # Balancing changes values, so it is only for weights that are packed anew.
-        is_kept = is_quantized and self._is_taken and not config.settings.quantization
+        is_kept = is_quantized and self._scheme and not config.settings.quantization
         if config.dtype == "float16" != config.model.dtype and is_decodable and not is_kept:
             read = self._read
             balanced = model_class.balance_weights(
@@ -91,8 +105,8 @@ class Loader:
             if stored.scheme != QuantizedWeight.SCHEME:
                 return import_weight(self._ops, spec, stored)
             stored = parse_quantized(spec, stored)
-        if isinstance(stored, QuantizedWeight) and self._may_keep(stored):
-            adopted = self._ops.adopt(spec, stored.to_portable())
+        if isinstance(stored, QuantizedWeight) and self._scheme and self._may_keep(stored):
+            adopted = self._ops.adopt(spec, replace(stored.to_portable(), scheme=self._scheme))
             if adopted is not None:
                 return adopted
         return self._ops.pack(spec, self._values(spec, stored))
@@ -108,7 +122,7 @@ class Loader:
         stored_bytes, num_values = map(sum, zip(*self._decoded.values(), strict=True))
         if form := config.settings.quantization:
             why = "the setting `quantization` rounds them a second time"
-        elif self._is_taken:
+        elif self._scheme:
             form, why = config.dtype, f"they have no packed form, such as {min(self._decoded)}"
         else:
             form, why = config.dtype, f"the device {config.settings.device} takes no such scheme"
@@ -120,7 +134,7 @@ class Loader:
     def _may_keep(self, weight: QuantizedWeight) -> bool:
         """Whether to offer the device a weight as it is stored. The user's settings come first."""
         is_retyped = weight.is_plain and "dtype" in self._config.given
-        return self._is_taken and not self._config.settings.quantization and not is_retyped
+        return self._config.settings.quantization in (None, self._scheme) and not is_retyped
 
     def _values(
         self, spec: WeightSpec, stored: Tensor | QuantizedWeight | PortableWeight
@@ -200,7 +214,7 @@ def _check_sources(
     is_one_file = checkpoint.path != checkpoint.folder
     config = "its metadata" if is_one_file else "config.json"
     advice = f"Check that {config} and the weights belong to the same model."
-    unused = [tensor for name, tensor in stored.items() if name not in shapes]
+    unused = [x for name, x in stored.items() if name not in shapes and not x.is_optional]
     if missing := [name for name in shapes if name not in stored]:
         near = get_close_matches(missing[0], [tensor.name for tensor in unused], n=1, cutoff=0.9)
         raise ModelError(

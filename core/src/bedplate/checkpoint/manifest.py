@@ -45,6 +45,7 @@ class ShardManifest(BaseModel, frozen=True, defer_build=True):
     pipeline_parallel_size: int
     described: bool = False
     """Whether `bedplate_describe_model` gave the class, whose own names the weights then have."""
+    added_biases: list[str] = []
     schemes: dict[str, str]
     """Each weight's storage scheme, by the weight's name."""
     parts: dict[Annotated[str, AfterValidator(_check_name)], Part]

@@ -15,9 +15,9 @@ from bedplate.checkpoint.files import (
     small_files,
     weight_files,
 )
-from bedplate.checkpoint.headers import MappedReader, read_header
 from bedplate.checkpoint.manifest import MANIFEST
 from bedplate.modeling.fields import read_json
+from bedplate.modeling.headers import read_safetensors
 from bedplate.plugin import ModelError
 from bedplate.plugin.experimental import Checkpoint, Repository, StoredTensor
 
@@ -38,9 +38,7 @@ class PlainCheckpoint(Checkpoint):
         return [self.folder / name for name in [CONFIG, *names]]
 
     def tensors(self) -> Sequence[StoredTensor]:
-        reader = MappedReader()
-        paths = [self.folder / name for name in weight_files(self.folder)]
-        return [tensor for path in paths for tensor in read_header(path, reader)]
+        return read_safetensors(self.folder / name for name in weight_files(self.folder))
 
 
 def open_plain(repository: Repository) -> PlainCheckpoint:

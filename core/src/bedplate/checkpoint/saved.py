@@ -20,8 +20,8 @@ from safetensors import SafetensorError
 
 from bedplate.checkpoint.files import WEIGHTS, list_text_files
 from bedplate.checkpoint.fingerprint import checksum
-from bedplate.checkpoint.headers import MappedReader, read_header
 from bedplate.checkpoint.manifest import MANIFEST, SAVE_AGAIN, Part, ShardManifest, is_plain_name
+from bedplate.modeling.headers import MappedReader, read_header
 from bedplate.plugin import ModelError, PortableWeight, Progress, RequestError, SavedTensor
 from bedplate.plugin.experimental import StoredTensor
 

@@ -194,6 +194,7 @@ class AsyncEngine(BaseEngine):
         model: str | os.PathLike[str],
         *,
         adapters: AdapterPaths | None = None,
+        options: Mapping[str, Any] | None = None,
         progress: Progress | None = None,
         **settings: Any,
     ) -> None:
@@ -201,7 +202,9 @@ class AsyncEngine(BaseEngine):
         cancelled = threading.Event()
         try:
             report = commands.cancellable(progress, cancelled.is_set)
-            inputs = await asyncio.to_thread(self._prepare_load, model, adapters, settings, report)
+            inputs = await asyncio.to_thread(
+                self._prepare_load, model, adapters, options, settings, report
+            )
         finally:
             cancelled.set()
         await self._core.send(commands.load(inputs, progress)).awaited_result()

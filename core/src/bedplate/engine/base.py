@@ -129,6 +129,7 @@ class BaseEngine:
         self,
         model: str | os.PathLike[str],
         adapters: AdapterPaths | None,
+        options: Mapping[str, Any] | None,
         settings: Mapping[str, Any],
         progress: Progress | None,
     ) -> InputProcessor:
@@ -140,11 +141,16 @@ class BaseEngine:
         elif adapters is None:
             adapters = self._first_adapters
         settings, progress = {**inherited, **settings}, progress or ignore_progress
+        first = self._first_config
+        if loaded := self._core.model:
+            kept = loaded.inputs.worker_config.config.plugin_options
+            first = replace(first, config=replace(first.config, plugin_options=kept))
         config = configure_swap(
-            self._first_config,
+            first,
             model,
             settings,
             progress,
+            options=options,
             reads_environment=self._reads_environment,
             adapters=adapters,
         )

@@ -170,6 +170,7 @@ class Engine(BaseEngine):
         model: str | os.PathLike[str],
         *,
         adapters: AdapterPaths | None = None,
+        options: Mapping[str, Any] | None = None,
         progress: Progress | None = None,
         **settings: Any,
     ) -> None:
@@ -177,8 +178,9 @@ class Engine(BaseEngine):
 
         `settings` go on top of those that the engine was created with; None clears one. Its
         adapters are `adapters` or, for the model that it was created with, those that it had then.
+        `options` change those of the present model, where a plugin allows that.
         """
-        inputs = self._prepare_load(model, adapters, settings, progress)
+        inputs = self._prepare_load(model, adapters, options, settings, progress)
         self._core.send(commands.load(inputs, progress)).result()
 
     def unload(self) -> None:

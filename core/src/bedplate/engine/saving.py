@@ -161,6 +161,7 @@ def _write_manifest(inputs: InputProcessor, shard: Shard, folder: Path) -> None:
         tensor_parallel_size=config.settings.tensor_parallel_size,
         pipeline_parallel_size=config.settings.pipeline_parallel_size,
         described=inputs.worker_config.is_described,
+        added_biases=sorted(config.model.added_biases),
         schemes=shard.schemes,
         parts=shard.parts,
     )

@@ -86,6 +86,8 @@ def _shortest_window(config: Config) -> int | None:
 def _needs_of_model(model: ModelSpec) -> Iterator[str]:
     if not model.is_standard:
         yield "ops"
+    elif model.experts:
+        yield "experts"
     if model.activation != "silu":
         yield "activations"
     if model.rope and model.rope.scaling != "default":
@@ -122,4 +124,6 @@ def _require(needs: Mapping[str, str], plugins: Sequence[Plugin], asker: str = "
 
 def _first_without(feature: str, plugins: Sequence[Plugin]) -> Plugin | None:
     asked = (plugin for plugin in plugins if plugin.negotiates and not plugin.error)
-    return next((plugin for plugin in asked if feature not in plugin.manifest.features), None)
+    # Through `Ops`, experts are ops like any other.
+    enough = {feature, "ops"} if feature == "experts" else {feature}
+    return next((plugin for plugin in asked if enough.isdisjoint(plugin.manifest.features)), None)

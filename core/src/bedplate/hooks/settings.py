@@ -63,13 +63,22 @@ class OptionValues:
         """Whether any option was given for this plugin."""
         return _as_in_variables(plugin_name) in self._values
 
+    def check_per_load(self, present: Mapping[str, Options]) -> None:
+        allowed = {_as_in_variables(name): each.per_load for name, each in present.items()}
+        for plugin, values in self._values.items():
+            for option in sorted(values.keys() - set(allowed.get(plugin, ()))):
+                raise SettingsError(
+                    f"A load cannot set the option {plugin}.{option}. Give it to a new engine."
+                )
+
     def validate(self, plugins: Sequence[Plugin]) -> dict[str, Options]:
-        """Return the typed options of each plugin that was given any, by its name."""
+        """Return the typed options of each plugin that has some `per_load`, or was given any."""
         kinds = {p.name: p.manifest.options for p in plugins if p.manifest.options and not p.error}
         names = {_as_in_variables(name): name for name in kinds}
+        unasked: dict[str, Any] = {key: {} for key, name in names.items() if kinds[name].per_load}
         typed = {}
-        for key, values in self._values.items():
-            sources = self._sources[key]
+        for key, values in (unasked | self._values).items():
+            sources = self._sources.get(key, {})
             if key not in names:
                 origin = f" in {', '.join(sources.values())}" if sources else ""
                 raise SettingsError(
@@ -79,6 +88,19 @@ class OptionValues:
             name = names[key]
             typed[name] = _validate(kinds[name], values, "option", sources, prefix=f"{name}.")
         return typed
+
+
+def options_of_load(
+    present: Mapping[str, Options], plugins: Sequence[Plugin], given: Mapping[str, Any]
+) -> dict[str, Options]:
+    """Return `present`, with the values that a load gives in place of its own."""
+    values = OptionValues(given, reads_environment=False)
+    values.check_per_load(present)
+    changed = dict(present)
+    for name, fresh in values.validate([p for p in plugins if values.addresses(p.name)]).items():
+        changes = {option: getattr(fresh, option) for option in fresh.model_fields_set}
+        changed[name] = present[name].model_copy(update=changes)
+    return changed
 
 
 def _as_in_variables(plugin_name: str) -> str:

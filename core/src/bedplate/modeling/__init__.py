@@ -14,6 +14,7 @@ from bedplate.modeling.config import (
 )
 from bedplate.modeling.decoder import Decoder, DecoderLayer
 from bedplate.modeling.fields import Fields, read_json, read_json_value
+from bedplate.modeling.headers import read_safetensors
 from bedplate.modeling.layers import (
     Attention,
     Experts,
@@ -51,6 +52,7 @@ __all__ = [
     "read_json_value",
     "read_labels",
     "read_rope",
+    "read_safetensors",
     "refuse_unimplemented",
     "rotary_table_specs",
 ]

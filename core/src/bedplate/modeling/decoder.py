@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from bedplate.modeling.images import ImageRowsAdder
 from bedplate.modeling.layers import LayerContext, RmsNorm, rms_norm
 from bedplate.modeling.rope import rotary_table_specs
-from bedplate.modeling.weights import STORED_HEAD, WeightList
+from bedplate.modeling.weights import STORED_HEAD, WeightList, added_bias
 from bedplate.plugin import Batch, Config, Layer, Model, ModelSpec, Ops, WeightSpec
 
 if TYPE_CHECKING:
@@ -79,7 +79,8 @@ class Decoder(Model):
         if model.labels:
             outputs = {"score": len(model.labels)}
             inner.linear("classifier", outputs, model.hidden_size, sharding="replicated")
-        return [*outer.specs, *rotary_table_specs(config), *inner.specs]
+        added = [added_bias(spec) for spec in inner.specs if spec.name in model.added_biases]
+        return [*outer.specs, *rotary_table_specs(config), *inner.specs, *added]
 
     @classmethod
     def without_head(cls, spec: ModelSpec, labels: tuple[str, ...]) -> ModelSpec:
@@ -112,8 +113,8 @@ class Decoder(Model):
         return ImageRowsAdder(self, 0)(tokens, batch)
 
     def final_norm(self, hidden: Tensor) -> Tensor:
-        model = self.config.model
-        normed = rms_norm(self.ops, hidden, self.weights["final_norm"], model.norm_eps)
+        model, bias = self.config.model, self.weights.get("final_norm_bias")
+        normed = rms_norm(self.ops, hidden, self.weights["final_norm"], bias, model.norm_eps)
         # The head has no bias, so scaling its input scales the logits, and is far less work.
         return _scaled(self.ops, normed, model.logits_scale)
 

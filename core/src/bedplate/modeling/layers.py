@@ -95,11 +95,11 @@ class RmsNorm:
     """An RMS norm. Its `eps` defaults to the model's."""
 
     def __init__(self, layer: LayerContext, name: str, *, eps: float | None = None) -> None:
-        self._ops, self._weight = layer.ops, layer.weight(name)
+        self._ops, self._weight, self._bias = layer.ops, layer.weight(name), layer.bias(name)
         self._eps = layer.config.model.norm_eps if eps is None else eps
 
     def __call__(self, x: Tensor) -> Tensor:
-        return rms_norm(self._ops, x, self._weight, self._eps)
+        return rms_norm(self._ops, x, self._weight, self._bias, self._eps)
 
 
 class GatheredRmsNorm:
@@ -129,11 +129,13 @@ class GatheredRmsNorm:
         return ops.split(self._norm(whole), [width] * num_parts)[self._rank // copies]
 
 
-def rms_norm(ops: Ops, x: Tensor, weight: Weight, eps: float) -> Tensor:
+def rms_norm(ops: Ops, x: Tensor, weight: Weight, bias: Weight | None, eps: float) -> Tensor:
     # A norm that is stored less 1 is a parameter, so that the sum stays in float32.
     if weight.spec.role == "parameter":
-        return ops.grouped_rms_norm(x, weight, eps, 1)
-    return ops.rms_norm(x, weight, eps)
+        normed = ops.grouped_rms_norm(x, weight, eps, 1)
+    else:
+        normed = ops.rms_norm(x, weight, eps)
+    return normed if bias is None else ops.add_bias(normed, bias)
 
 
 class LayerNorm:
@@ -196,9 +198,7 @@ class Attention:
         if self.q_norm is not None and self.k_norm is not None:
             query, key = self.q_norm(query), self.k_norm(key)
         if self.rotary_table is not None:
-            rows = batch.positions if batch.rope_rows is None else batch.rope_rows
-            query = ops.rotary(query, rows, self.rotary_table, spec.head_size)
-            key = ops.rotary(key, rows, self.rotary_table, spec.head_size)
+            query, key = ops.rotate_heads((query, key), batch, self.rotary_table, spec.head_size)
         if self.sinks is not None:
             return ops.sink_attention(query, key, value, self.sinks, batch, layer_cache, spec)
         return ops.attention(query, key, value, batch, layer_cache, spec)

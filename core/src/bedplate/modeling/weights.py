@@ -138,6 +138,22 @@ class WeightList:
         self.tensor("head", "head", stored_head, shape, sharding="vocabulary")
 
 
+def stored_bias(source: WeightSource) -> str:
+    return source.name.removesuffix("weight") + "bias"
+
+
+def added_bias(spec: WeightSpec) -> WeightSpec:
+    """Return the bias that one of `ModelSpec.added_biases` has."""
+    return WeightSpec(
+        name=f"{spec.name}_bias",
+        role="bias" if spec.role == "linear" else "parameter",
+        shape=spec.shape[:1],
+        sources=tuple(WeightSource(name=stored_bias(x), shape=x.shape[:1]) for x in spec.sources),
+        row_order=spec.row_order,
+        sharding=spec.sharding and bias_sharding(spec.sharding),
+    )
+
+
 def bias_sharding(matrix: Sharding) -> Sharding:
     """Return how the bias of a matrix is sharded."""
     # The outputs of a matrix that is split by its inputs are summed, so one rank adds the bias.

@@ -71,14 +71,15 @@ class Config:
     """In a worker, that worker's position among the ranks."""
     folder: Path | None = None
     """For a runtime that reads the files itself. None unless they are unquantised safetensors."""
+    scheme: str | None = None
+    """The kernels that a quantised checkpoint was published for, such as `fp8` or `w8a8`."""
     features: frozenset[str] = frozenset()
     """The `FEATURES` in use. Empty until `bedplate_adjust_config` is done."""
 
     def options(self, kind: type[OptionsT]) -> OptionsT:
         """Return the user's options of the class that a plugin's `Manifest` names."""
-        return next(
-            (found for found in self.plugin_options.values() if type(found) is kind), kind()
-        )
+        given = (found for found in self.plugin_options.values() if type(found) is kind)
+        return next(given, None) or kind()
 
     def is_default(self, setting: str) -> bool:
         """Whether neither the user nor any plugin has chosen this setting."""

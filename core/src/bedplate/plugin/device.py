@@ -34,9 +34,10 @@ class Capabilities:
     kv_cache_dtypes: tuple[str, ...] = ("float32", "bfloat16", "float16")
     quantizations: tuple[str, ...] = ()
     schemes: tuple[str, ...] = ()
-    """The schemes of published weights that `Ops.adopt` takes: so far, `QuantizedWeight.SCHEME`.
+    """The schemes of published weights that `Ops.adopt` takes.
 
-    Without one, `Ops.pack` gets the values of such a weight.
+    `QuantizedWeight.SCHEME` is any, kept exactly. Others are values of `Config.scheme`. Without
+    one, `Ops.pack` gets the values of such a weight.
     """
     layers: tuple[type[LayerSpec], ...] = (AttentionSpec,)
     """The supported kinds of layer, subclasses included. The reference supports `ALL_LAYERS`."""
@@ -109,6 +110,9 @@ class Device(ABC):
 
     def synchronize(self) -> None:
         """Return once all queued work is done."""
+
+    def flush(self) -> None:
+        """Launch the queued work, without waiting for it. Called just before each collective."""
 
     def trim(self) -> None:
         """Release the freed memory that an allocator holds.

@@ -31,6 +31,8 @@ FEATURES: Mapping[str, str] = {
     "relative-bias": "a bias on an encoder's scores, by the distance between two tokens",
     "cache-groups": "a block table for each group of layers, so that windows free their blocks",
     "state-snapshots": "copies of recurrent state, for prefix caching",
+    "added-biases": "biases that a quantiser has given to norms and matrices",
+    "experts": "a mixture of experts in a standard model",
     "torch-models": "a model that is written in torch, and cannot be run layer by layer",
     "adapters": "LoRA adapters, with one or none for each sequence of a step",
     "images": "rows from an image encoder in place of some tokens, with positions of their own",

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Set
+from collections.abc import Callable, Set
 from dataclasses import dataclass
 
 from loguru import logger
 
+from bedplate.plugin.config import Config
 from bedplate.plugin.features import VERSION_1_FEATURES
 from bedplate.plugin.settings import Options
 
@@ -33,8 +34,11 @@ class Manifest:
     """The `Cache.layout` tags that the plugin's runner can use. None means any."""
     own_process: bool = False
     """The plugin has process-wide state, so by default the worker gets a process of its own."""
-    replicas_in_step: bool = False
-    """All replicas must step together: see `Step.group`. If one fails, they all do."""
+    replicas_in_step: bool | Callable[[Config], bool] = False
+    """All replicas must step together: see `Step.group`. If one fails, they all do.
+
+    A function decides for each model.
+    """
     enforces_tools: bool = False
     """The plugin's logits processors constrain tool calls as `SequenceStart.reply` asks."""
     simulator: str | None = None

@@ -195,6 +195,16 @@ class Ops:
         """
         return self.fallback.rotary(x, positions, table, head_size)
 
+    def rotate_heads(
+        self, parts: Sequence[Tensor], batch: Batch, table: Weight, head_size: int
+    ) -> Sequence[Tensor]:
+        """Return `rotary` of each part, such as a query and a key, at the batch's positions.
+
+        A device overrides it to rotate them together, by rows that it looks up once a step.
+        """
+        rows = batch.positions if batch.rope_rows is None else batch.rope_rows
+        return [self.rotary(x, rows, table, head_size) for x in parts]
+
     def attention(
         self,
         query: Tensor,
@@ -325,6 +335,23 @@ class Ops:
             query, key, value, interval, strength, rates, batch, layer_cache, spec
         )
 
+    def delta_rule(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        interval: Tensor,
+        strength: Tensor,
+        rates: Weight,
+        batch: Batch,
+        layer_cache: Any,
+        spec: GatedDeltaSpec,
+    ) -> Tensor:
+        """The rest of `gated_delta`, for a device that has normalised the query and key itself."""
+        return self.fallback.delta_rule(
+            query, key, value, interval, strength, rates, batch, layer_cache, spec
+        )
+
     def selective_scan(
         self,
         query: Tensor,
@@ -366,6 +393,10 @@ class Ops:
     def scale_features(self, x: Tensor, factors: Weight) -> Tensor:
         """Return `x * factors`, which is a parameter with an entry for each feature."""
         return self.fallback.scale_features(x, factors)
+
+    def add_bias(self, x: Tensor, bias: Weight) -> Tensor:
+        """Return `x` with the parameter `bias` added to each run of `len(bias)` features."""
+        return self.fallback.add_bias(x, bias)
 
     def soft_cap(self, x: Tensor, bound: float) -> Tensor:
         """Return `bound * tanh(x / bound)`."""

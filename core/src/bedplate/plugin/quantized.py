@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, ClassVar
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from bedplate.plugin.errors import ModelError
 from bedplate.plugin.weights import PortableWeight
@@ -21,6 +21,7 @@ _FACTORS = {
     "offsets": _FLOATS,
     "suboffsets": _INTEGERS,
 }
+_EXTRA = "extra_"
 # Decoding makes several copies of what it works on, so it takes this many values at a time.
 _VALUES_AT_ONCE = 1 << 20
 
@@ -71,6 +72,8 @@ class QuantizedMatrix:
     """int8."""
     positions: Tensor | None = None
     """int64, `[inputs]`: the stored column of each input, if they are not the same. No repeats."""
+    extras: Mapping[str, Tensor] = field(default_factory=dict)
+    """For the kernels that `Config.scheme` names: vectors with an entry for each output."""
 
     def __post_init__(self) -> None:
         if problem := next(self._problems(), None):
@@ -109,9 +112,12 @@ class QuantizedMatrix:
 
     def select_rows(self, rows: slice | Tensor) -> QuantizedMatrix:
         """Return the matrix of these outputs. A slice copies nothing."""
-        if isinstance(rows, slice):
-            return self._changed(lambda x: x[rows], self.positions)
-        return self._changed(lambda x: x.index_select(0, rows), self.positions)
+
+        def select(x: Tensor) -> Tensor:
+            return x[rows] if isinstance(rows, slice) else x.index_select(0, rows)
+
+        extras = {name: select(x) for name, x in self.extras.items()}
+        return self._changed(select, extras=extras)
 
     def select_columns(self, columns: Tensor) -> QuantizedMatrix:
         """Return the matrix of these inputs. It keeps every block that holds one of them."""
@@ -121,14 +127,12 @@ class QuantizedMatrix:
         positions = places * size + stored % size
         is_plain = len(positions) == len(blocks) * size and _is_run(positions)
         kept = _as_slice(blocks)
-        return self._changed(lambda x: x[:, kept], None if is_plain else positions)
+        return self._changed(lambda x: x[:, kept], positions=None if is_plain else positions)
 
-    def _changed(
-        self, change: Callable[[Tensor], Tensor], positions: Tensor | None
-    ) -> QuantizedMatrix:
+    def _changed(self, change: Callable[[Tensor], Tensor], **others: Any) -> QuantizedMatrix:
         planes = tuple(replace(plane, data=change(plane.data)) for plane in self.planes)
-        factors = {name: change(x) for name, x in self.factors.items()}
-        return QuantizedMatrix(planes=planes, levels=self.levels, positions=positions, **factors)
+        others |= {name: change(x) for name, x in self.factors.items()}
+        return replace(self, planes=planes, **others)
 
     def _decode(self) -> Tensor:
         def spread(factor: Tensor) -> Tensor:
@@ -166,6 +170,8 @@ class QuantizedMatrix:
             size = 1 if _FACTORS[name] is _FLOATS else self.block_size
             if str(x.dtype) not in _FACTORS[name] or size % x.shape[2]:
                 yield f"{name} of another type or number than {x.dtype}, {x.shape[2]} in a block"
+        if any(x.shape != self.scales.shape[:1] for x in self.extras.values()):
+            yield "extras with an entry for each output"
         if self.suboffsets is not None and self.offsets is None:
             yield "offsets for its suboffsets"
         if (at := self.positions) is not None:
@@ -271,6 +277,7 @@ def _name_tensors(matrix: QuantizedMatrix) -> dict[str, Tensor]:
         **{f"plane{number}": plane.data for number, plane in enumerate(matrix.planes)},
         "levels": empty.float().new_tensor(matrix.levels),
         **matrix.factors,
+        **{_EXTRA + name: x for name, x in matrix.extras.items()},
         **({} if matrix.positions is None else {"positions": matrix.positions}),
     }
 
@@ -283,4 +290,5 @@ def _read_part(tensors: dict[str, Tensor]) -> QuantizedMatrix | Tensor:
         for number, (bits, span) in enumerate(tensors.pop("layout").long().tolist())
     )
     levels = tuple(map(float, tensors.pop("levels").tolist()))
-    return QuantizedMatrix(planes=planes, levels=levels, **tensors)
+    extras = {x.removeprefix(_EXTRA): tensors.pop(x) for x in [*tensors] if x.startswith(_EXTRA)}
+    return QuantizedMatrix(planes=planes, levels=levels, extras=extras, **tensors)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import reprlib
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import (
     AfterValidator,
@@ -72,6 +72,9 @@ class Options(UserInput):
 
     Name the subclass in the plugin's `Manifest`; read it with `Config.options`.
     """
+
+    per_load: ClassVar[tuple[str, ...]] = ()
+    """The fields that a load may set. The others last as the device does."""
 
 
 class Settings(UserInput):

@@ -256,7 +256,8 @@ class ModelSpec:
     """Whether the model is Llama but for what these fields say, so that a runtime can rebuild it.
 
     That means canonical weights, RMS norms before attention and before a gated MLP, RoPE over
-    whole heads, and layers that differ only in their windows.
+    whole heads, and layers that differ only in their windows. With the feature "experts", they
+    may stand in for MLPs: chosen by a softmax, with no bias, groups or shared expert.
     """
     tied_embeddings: bool = field(default=False, metadata={"feature": "tied-embeddings"})
     qkv_bias: bool = field(default=False, metadata={"feature": "qkv-bias"})
@@ -264,6 +265,8 @@ class ModelSpec:
     mlp_bias: bool = field(default=False, metadata={"feature": "mlp-bias"})
     head_norms: bool = field(default=False, metadata={"feature": "head-norms"})
     """Whether each query and key head has an RMS norm before it is rotated."""
+    added_biases: frozenset[str] = field(default=frozenset(), metadata={"feature": "added-biases"})
+    """The whole model's norms and matrices that have a bias only in this checkpoint."""
     embedding_scale: float = field(default=1, metadata={"feature": "multipliers"})
     residual_scale: float = field(default=1, metadata={"feature": "multipliers"})
     """Multiplies each block's output, before it is added to the residual stream."""

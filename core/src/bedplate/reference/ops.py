@@ -53,18 +53,22 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 class TensorGroup:
     """The tensor-parallel ranks' collectives. `process_group` is replaced after a failure."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, flush: Callable[[], None]) -> None:
         self.size = size
+        self._flush = flush
         self.process_group: dist.ProcessGroup | None = None
 
     def all_reduce(self, x: Tensor) -> Tensor:
         total = x.clone(memory_format=torch.contiguous_format)
+        self._flush()
         dist.all_reduce(total, group=self.process_group)
         return total
 
     def all_gather(self, x: Tensor) -> Tensor:
         parts = [x.new_empty(x.shape) for _ in range(self.size)]
-        dist.all_gather(parts, x.contiguous(), group=self.process_group)
+        own = x.contiguous()
+        self._flush()
+        dist.all_gather(parts, own, group=self.process_group)
         return torch.cat(parts, dim=1)
 
 
@@ -311,7 +315,24 @@ class ReferenceOps(Ops):
         layer_cache: Any,
         spec: GatedDeltaSpec,
     ) -> Tensor:
-        return recurrence.gated_delta(
+        query, key = (recurrence.normalise(x, spec) for x in (query, key))
+        return self.delta_rule(
+            query, key, value, interval, strength, rates, batch, layer_cache, spec
+        )
+
+    def delta_rule(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        interval: Tensor,
+        strength: Tensor,
+        rates: Weight,
+        batch: Batch,
+        layer_cache: Any,
+        spec: GatedDeltaSpec,
+    ) -> Tensor:
+        return recurrence.delta_rule(
             query, key, value, interval, strength, rates.data, batch, layer_cache[1], spec
         )
 
@@ -346,6 +367,10 @@ class ReferenceOps(Ops):
     def scale_features(self, x: Tensor, factors: Weight) -> Tensor:
         scaled: Tensor = x * factors.data
         return scaled.to(x.dtype)
+
+    def add_bias(self, x: Tensor, bias: Weight) -> Tensor:
+        shifted: Tensor = torch.unflatten(x, 1, (-1, bias.spec.shape[0])) + bias.data
+        return shifted.flatten(1).to(x.dtype)
 
     def soft_cap(self, x: Tensor, bound: float) -> Tensor:
         return ((x.float() / bound).tanh() * bound).to(x.dtype)

@@ -59,7 +59,13 @@ def convolve(x: Tensor, taps: Tensor, batch: Batch, histories: Tensor) -> Tensor
     return torch.cat(outputs)
 
 
-def gated_delta(
+def normalise(x: Tensor, spec: GatedDeltaSpec) -> Tensor:
+    """Return queries or keys of unit length, in float32."""
+    groups = torch.unflatten(x.float(), 1, (-1, spec.key_size))
+    return (groups * torch.rsqrt(groups.square().sum(dim=-1, keepdim=True) + 1e-6)).flatten(1)
+
+
+def delta_rule(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -70,13 +76,9 @@ def gated_delta(
     states: Tensor,
     spec: GatedDeltaSpec,
 ) -> Tensor:
-    def unit(x: Tensor) -> Tensor:
-        heads = _by_head(x, spec)
-        return heads * torch.rsqrt(heads.square().sum(dim=-1, keepdim=True) + 1e-6)
-
     tokens = _Tokens(
-        query=unit(query) * spec.key_size**-0.5,
-        key=unit(key),
+        query=_by_head(query, spec) * spec.key_size**-0.5,
+        key=_by_head(key, spec),
         value=torch.unflatten(value.float(), 1, (spec.num_heads, -1)),
         log_decay=(-rates[0].exp() * functional.softplus(interval.float() + rates[1]))[:, :, None],
         gain=strength.float().sigmoid()[:, :, None],

@@ -25,7 +25,7 @@ from bedplate.hooks.defaults import CORE
 from bedplate.hooks.manager import CORE_EXECUTORS, NAMING_SETTINGS, Hooks
 from bedplate.hooks.negotiation import check_model, negotiate, why_no_images
 from bedplate.hooks.selection import select_plugins
-from bedplate.hooks.settings import OptionValues, read_settings
+from bedplate.hooks.settings import OptionValues, options_of_load, read_settings
 from bedplate.modeling.sharding import check_division
 from bedplate.plugin import (
     Adjustment,
@@ -65,7 +65,8 @@ class WorkerConfig:
     @property
     def replicas_in_step(self) -> bool:
         """Whether there are several replicas, and a plugin needs them to step together."""
-        wanted = any(p.manifest.replicas_in_step for p in self.hooks.plugins if not p.error)
+        needs = (p.manifest.replicas_in_step for p in self.hooks.plugins if not p.error)
+        wanted = any(need(self.config) if callable(need) else need for need in needs)
         return wanted and self.config.settings.data_parallel_size > 1
 
 
@@ -98,10 +99,11 @@ def configure_swap(
     settings: Mapping[str, Any],
     progress: Progress,
     *,
+    options: Mapping[str, Any] | None = None,
     reads_environment: bool = True,
     adapters: AdapterPaths | None = None,
 ) -> WorkerConfig:
-    """Return the config for another model on the device and plugins of `first`."""
+    """Return the config for another model on the device, plugins and options of `first`."""
     chosen = read_settings(settings, reads_environment=reads_environment)
     for name in FIXED_BY_THE_WORKERS:
         value, fixed = getattr(chosen, name), getattr(first.config.settings, name)
@@ -115,10 +117,18 @@ def configure_swap(
         name: getattr(first.config.settings, name)
         for name in first.config.given.intersection(FIXED_BY_THE_WORKERS)
     }
-    plugin_options = first.config.plugin_options
+    plugin_options = options_of_load(
+        first.config.plugin_options, first.hooks.plugins, options or {}
+    )
     _check_named(chosen, first.hooks, with_options=())  # The options stay, for a later load.
     chosen = chosen.model_copy(update=kept)
-    return _configure(model, chosen, first.hooks, plugin_options, adapters, progress)
+    new = _configure(model, chosen, first.hooks, plugin_options, adapters, progress)
+    if new.replicas_in_step != first.replicas_in_step:
+        raise SettingsError(
+            "The replicas of one of these two models step together, and those of the other do "
+            "not, which a load cannot change. Create a new engine."
+        )
+    return new
 
 
 def runs_in_process(settings: Settings, hooks: Hooks) -> bool:
@@ -165,6 +175,11 @@ def _configure(
     model_class, spec, pooling = describe(checkpoint)
     if manifest := read_manifest(checkpoint.folder):
         chosen = _as_saved(chosen, manifest, checkpoint.folder)
+    if (size := checkpoint.tensor_parallel_size) not in (None, chosen.tensor_parallel_size):
+        raise ModelError(
+            f"{checkpoint.path} is already cut for tensor_parallel_size={size}, but this engine "
+            f"has {chosen.tensor_parallel_size}. Use the same, or the original model."
+        )
     is_plain = isinstance(checkpoint, PlainCheckpoint) and not manifest
     config = Config(
         model=spec,
@@ -172,6 +187,7 @@ def _configure(
         given=frozenset(chosen.model_fields_set),
         plugin_options=plugin_options,
         folder=checkpoint.folder if is_plain else None,
+        scheme=checkpoint.scheme,
     )
     config = _with_trained_context(config, pooling) if pooling else config
     config = settle(config, hooks, [rank_of(each) for each in stored.values()])

@@ -35,7 +35,7 @@ class Groups:
         self._num_joins = 0
         self._stages: dist.ProcessGroup | None = None
         self._sending: dist.Work | None = None
-        self.tensor = TensorGroup(settings.tensor_parallel_size)
+        self.tensor = TensorGroup(settings.tensor_parallel_size, device.flush)
         if rendezvous.address == LOOPBACK:
             os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
         self._store = dist.TCPStore(  # type: ignore[attr-defined]
@@ -87,6 +87,7 @@ class Groups:
 
     def _check(self) -> None:
         total = torch.ones(1, dtype=torch.float32).to(self._device.torch_device)
+        self._device.flush()
         dist.all_reduce(total)
         if (found := total.cpu().item()) != self._size:
             raise DeviceError(

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 _FEATURES = {
     *("soft-capping", "attention-sinks", "shared-kv", "clamped-experts", "learned-scales"),
     *("encoder-window", "relative-bias", "sampling", "state-snapshots", "adapters"),
-    *("images", "image-attention"),
+    *("images", "image-attention", "added-biases"),
 }
 
 manifest = Manifest(

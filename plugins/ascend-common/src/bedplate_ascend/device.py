@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Container, Mapping
+from importlib import import_module
 from typing import Any
 
 from bedplate.plugin import (
@@ -51,6 +52,8 @@ class AscendDevice(Device):
         _confirm_chip(npu, str(config.settings.device), soc_versions)
         # Some chips would otherwise compile a kernel for each new shape.
         npu.set_compile_mode(jit_compile=False)
+        npu.config.allow_internal_format = True
+        self.cann_version: str = import_module("torch_npu.npu.utils").get_cann_version()
         npu.empty_cache()
         opening = self.memory()
         self.opening_free_bytes = opening.free_bytes
@@ -80,7 +83,7 @@ class AscendDevice(Device):
         self.npu.manual_seed(seed)
 
     def describe(self) -> Mapping[str, str]:
-        return {"chip": self.npu.get_device_name()}
+        return {"chip": self.npu.get_device_name(), "CANN": self.cann_version or "unknown"}
 
     def close(self) -> None:
         self.npu.empty_cache()

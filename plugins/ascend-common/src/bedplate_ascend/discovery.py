@@ -10,7 +10,10 @@ from pathlib import Path
 from bedplate.plugin import Probe
 
 PCI_ID_OF_310P = 0xD500
-INSTALL_ADVICE = "Install the driver, CANN and NNAL, then the torch-npu that matches your torch."
+INSTALL_ADVICE = (
+    "Install the driver, CANN and NNAL, then the CPU build of torch, and the torch-npu of the "
+    "same version."
+)
 
 _HUAWEI = 0x19E5
 _ACCELERATOR_CLASS = 0x12

@@ -272,6 +272,10 @@ class KernelOps(Ops, ABC):
         constants = {"factors": factors.data}
         return self.call(Call("scale_features", x.shape[1], {"x": x}, constants=constants))
 
+    def add_bias(self, x: Any, bias: Weight) -> Any:
+        offsets = torch.from_numpy(bias.data).repeat(x.shape[1] // bias.spec.shape[0])
+        return self.apply("a norm's bias", offsets.add, x)
+
     def soft_cap(self, x: Any, bound: float) -> Any:
         return self.call(Call("soft_cap", x.shape[1], {"x": x}, constants={"bound": bound}))
 

@@ -113,6 +113,7 @@ class Coding:
             ),
             levels=self._levels(),
             positions=torch.frombuffer(bytearray(at), dtype=torch.int32).long() if at else None,
+            extras={},
             **factors,
         )
 

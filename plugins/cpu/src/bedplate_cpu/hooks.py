@@ -56,6 +56,7 @@ _FEATURES = {
         "adapters",
         "images",
         "image-attention",
+        "added-biases",
     ),
 }
 

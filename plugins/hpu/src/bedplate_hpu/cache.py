@@ -11,7 +11,8 @@ from torch import Tensor
 from bedplate.plugin import Cache, CacheCost, Config, LatentAttentionSpec, LayerSpec
 from bedplate_hpu.defragmenter import SWAP_SIZES, BlockPlaces
 from bedplate_hpu.device import LAYOUT
-from bedplate_hpu.slots import Slots, make_slots, slot_bytes
+from bedplate_hpu.fp8.plan import Fp8Plan, cache_scaling
+from bedplate_hpu.slots import STATIC_SCALE_BYTES, Slots, make_slots, slot_bytes
 
 
 class LayerCache(NamedTuple):
@@ -27,11 +28,15 @@ def _stored_shapes(spec: LayerSpec) -> Sequence[tuple[int, int]]:
 
 
 def cache_cost(config: Config) -> CacheCost:
-    is_scaled = config.kv_cache_dtype == "fp8"
-    shapes = (shape for spec in config.model.layers for shape in _stored_shapes(spec))
-    token_bytes = sum(slot_bytes(*shape, is_scaled=is_scaled) for shape in shapes)
+    token_bytes = scale_bytes = 0
+    for layer, spec in enumerate(config.model.layers):
+        scaling = cache_scaling(config, layer)
+        for shape in _stored_shapes(spec):
+            token_bytes += slot_bytes(*shape, scaling)
+            scale_bytes += STATIC_SCALE_BYTES * (scaling == "static")
     block_bytes = config.settings.block_size * token_bytes
-    return CacheCost(fixed_bytes=block_bytes + config.state_bytes, bytes_per_block=block_bytes)
+    fixed_bytes = block_bytes + scale_bytes + config.state_bytes
+    return CacheCost(fixed_bytes=fixed_bytes, bytes_per_block=block_bytes)
 
 
 class HpuCache(Cache):
@@ -40,18 +45,20 @@ class HpuCache(Cache):
     A recurrent layer has the plain layout: a row for each sequence, and a last one for padding.
     """
 
-    def __init__(self, config: Config, torch_device: str, num_blocks: int) -> None:
-        settings, is_scaled = config.settings, config.kv_cache_dtype == "fp8"
-        self.config = config
+    def __init__(
+        self, config: Config, torch_device: str, num_blocks: int, plan: Fp8Plan | None = None
+    ) -> None:
+        """`plan` has the static scales, if the config asks for any."""
+        self.config, settings = config, config.settings
         num_slots, rows = (num_blocks + 1) * settings.block_size, config.num_state_slots + 1
         state_dtype = getattr(torch, settings.mamba_cache_dtype)
 
-        def layer(spec: LayerSpec) -> LayerCache | tuple[Tensor, ...]:
+        def layer(index: int, spec: LayerSpec) -> LayerCache | tuple[Tensor, ...]:
+            shapes, scaling = _stored_shapes(spec), cache_scaling(config, index)
+            scales = (plan.cache_scales(index) if plan and shapes else None) or (1, 1)
             paged = [
-                make_slots(
-                    (num_slots, *shape), settings.block_size, torch_device, is_scaled=is_scaled
-                )
-                for shape in _stored_shapes(spec)
+                make_slots((num_slots, *shape), settings.block_size, torch_device, scaling, scale)
+                for shape, scale in zip(shapes, scales, strict=False)
             ]
             states = (
                 torch.zeros(rows, *shape, dtype=state_dtype, device=torch_device)
@@ -59,12 +66,12 @@ class HpuCache(Cache):
             )
             return LayerCache(*paged) if paged else tuple(states)
 
-        layers = [layer(spec) for spec in config.model.layers]
+        layers = [layer(index, spec) for index, spec in enumerate(config.model.layers)]
         super().__init__(
             config,
             layout=LAYOUT,
             num_blocks=num_blocks,
-            size_bytes=sum(tensor.nbytes for layer in layers for tensor in _tensors_of(layer)),
+            size_bytes=sum(map(_size_of, layers)),
             layers=layers,
         )
         self.model = config.model
@@ -107,14 +114,14 @@ class HpuCache(Cache):
     def _move(self, pairs: Sequence[tuple[int, int]]) -> None:
         sources, targets = (self._indices(places) for places in zip(*pairs, strict=True))
         for layer in self.paged_layers:
-            for blocks in _tensors_of(self.layers[layer]):
+            for blocks in (x for slots in self.layers[layer] if slots for x in slots.by_block()):
                 blocks.index_copy_(0, targets, blocks.index_select(0, sources))
 
     def _indices(self, places: Sequence[int]) -> Tensor:
         return torch.tensor(places).to(self.torch_device)
 
 
-def _tensors_of(layer: LayerCache | tuple[Tensor, ...]) -> Sequence[Tensor]:
+def _size_of(layer: LayerCache | tuple[Tensor, ...]) -> int:
     if isinstance(layer, LayerCache):
-        return [blocks for slots in layer if slots is not None for blocks in slots.by_block()]
-    return layer
+        return sum(slots.size_bytes for slots in layer if slots is not None)
+    return sum(state.nbytes for state in layer)

@@ -29,6 +29,8 @@ class HpuDevice(Device):
     capabilities = Capabilities(
         dtypes=("bfloat16",),
         kv_cache_dtypes=("bfloat16", "fp8"),
+        quantizations=("fp8",),
+        schemes=("fp8",),
         layers=(
             AttentionSpec,
             LatentAttentionSpec,
@@ -44,7 +46,8 @@ class HpuDevice(Device):
     def __init__(self, options: HpuOptions, placement: Placement) -> None:
         step = options.image_bucket_step
         self.image_buckets = tuple(range(step, step + _MOST_IMAGE_TOKENS, step))
-        self._hpu = _import_sdk(options).hpu
+        sdk = _import_sdk(options)
+        self._hpu, self._core, self._is_lazy = sdk.hpu, sdk.core, options.mode == "lazy"
         if not self._hpu.is_available():
             raise DeviceError(
                 "The Gaudi software sees no card. Check hl-smi and HABANA_VISIBLE_MODULES; in "
@@ -63,6 +66,15 @@ class HpuDevice(Device):
                 "No Gaudi card is free: a card serves one process at a time. Stop the process "
                 "that hl-smi lists, or choose another card with HABANA_VISIBLE_MODULES."
             ) from error
+        self.card: str = self._hpu.get_device_name()
+
+    def prepare_for_fp8(self) -> None:
+        """Call it before any weight reaches the card. Release 1.19 has the second name."""
+        (getattr(self._core, "hpu_inference_set_env", None) or self._core.hpu_set_inference_env)()
+
+    def flush(self) -> None:
+        if self._is_lazy:  # Without it, the bridge gets a lazy collective wrong.
+            self._core.mark_step()
 
     def memory(self) -> MemoryReading:
         free_bytes, total_bytes = self._hpu.mem_get_info()
@@ -83,7 +95,7 @@ class HpuDevice(Device):
         self._hpu.random.manual_seed_all(seed)
 
     def describe(self) -> Mapping[str, str]:
-        return {"card": self._hpu.get_device_name()}
+        return {"card": self.card}
 
 
 def _import_sdk(options: HpuOptions) -> Any:
@@ -91,9 +103,10 @@ def _import_sdk(options: HpuOptions) -> Any:
         import habana_frameworks.torch as ht
         from habana_frameworks.torch.utils.internal import is_lazy
     except (ImportError, OSError, AssertionError, RuntimeError) as error:
+        of_lazy = ", and in lazy mode only with Intel's own" if options.mode == "lazy" else ""
         raise DeviceError(
             f"habana_frameworks.torch does not load: {str(error).rstrip('.')}. It works only with "
-            f"the torch that it was built for. {INSTALL_ADVICE}"
+            f"the torch that it was built for{of_lazy}. {INSTALL_ADVICE}"
         ) from error
     if is_lazy() != (options.mode == "lazy"):
         raise DeviceError(

@@ -33,7 +33,8 @@ from bedplate_hpu.variables import bridge_environment, ignored_variables, read_o
 manifest = Manifest(
     contract=1,
     options=HpuOptions,
-    features=VERSION_1_FEATURES | {"adapters", "images", "image-attention"},
+    features=VERSION_1_FEATURES
+    | {"adapters", "images", "image-attention", "sampling", "added-biases"},
     own_process=True,
     simulator="bedplate_hpu.simulator",
 )
@@ -63,10 +64,10 @@ def bedplate_init_device(config: Config, placement: Placement) -> Device:
 
 
 @hookimpl
-def bedplate_ops(fallback: Ops) -> Ops:
+def bedplate_ops(config: Config, device: HpuDevice, fallback: Ops) -> Ops:
     from bedplate_hpu.ops import HpuOps
 
-    return HpuOps(fallback)
+    return HpuOps(fallback, config, device)
 
 
 @hookimpl
@@ -111,12 +112,13 @@ def bedplate_limit_memory(config: Config, cost: CacheCost) -> MemoryLimit | None
 
 
 @hookimpl
-def bedplate_allocate_cache(config: Config, device: Device, num_blocks: int) -> Cache:
+def bedplate_allocate_cache(config: Config, device: HpuDevice, num_blocks: int) -> Cache:
     from bedplate_hpu.cache import HpuCache
+    from bedplate_hpu.fp8.plan import Fp8Plan
 
     remedy = "Lower memory_utilization." if num_blocks else "Use a smaller model."
     with explaining_memory("for the KV cache", remedy):
-        return HpuCache(config, device.torch_device, num_blocks)
+        return HpuCache(config, device.torch_device, num_blocks, Fp8Plan(config, device.card))
 
 
 @hookimpl

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
 import torch
@@ -12,31 +12,35 @@ from habana_frameworks.torch.hpex.normalization import FusedRMSNorm
 from torch import Tensor
 
 from bedplate.plugin import (
+    Activation,
     AttentionSpec,
     Batch,
     Cache,
     EncoderAttentionSpec,
+    ExpertsSpec,
+    GatedDeltaSpec,
     LatentAttentionSpec,
-    Ops,
     Step,
     Weight,
-    WeightSpec,
 )
 from bedplate_hpu.attention import attend, attend_patches
 from bedplate_hpu.buckets import DecodeBucket, PromptBucket
 from bedplate_hpu.cache import HpuCache
 from bedplate_hpu.chunks import split_step
-from bedplate_hpu.errors import explaining_memory
-from bedplate_hpu.padding import pad_decodes, pad_prompt
+from bedplate_hpu.experts import mix_experts
+from bedplate_hpu.fp8.modules import FUSED_ACTIVATIONS
+from bedplate_hpu.fp8.weights import Fp8Weight, multiply
+from bedplate_hpu.masks import look_up_rotation
+from bedplate_hpu.packing import PackingOps
+from bedplate_hpu.padding import PromptMetadata, pad_decodes, pad_prompt
+
+_L2_EPS = 1e-6
 
 
-class HpuOps(Ops):
+class HpuOps(PackingOps):
     def describe(self) -> Mapping[str, str]:
-        return {"kernels": "FusedSDPA, flat paged attention, fused norm and rotary; else torch"}
-
-    def pack(self, spec: WeightSpec, tensor: Tensor) -> Any:
-        with explaining_memory(f"for the weight {spec.name}", "Use a smaller model."):
-            return self.fallback.pack(spec, tensor)
+        kernels = "FusedSDPA, flat paged attention, fused norm, rotary and experts; else torch"
+        return {"kernels": kernels, **super().describe()}
 
     def prepare(self, step: Step, cache: Cache) -> Batch:
         """Keep the step's own shape. The runner does not come this way, since it pads."""
@@ -86,21 +90,59 @@ class HpuOps(Ops):
         normed: Tensor = FusedRMSNorm.apply(runs, weight.data, eps)
         return normed.reshape(x.shape)
 
+    def linear(self, x: Tensor, weight: Weight, bias: Weight | None = None) -> Tensor:
+        if self.recorder:
+            self.recorder.observe(weight.spec, x)
+        if not isinstance(weight.data, Fp8Weight):
+            return self.fallback.linear(x, weight, bias)
+        product = multiply(x, weight.data, None if bias is None else bias.data)
+        return self.add_adapters(product, x, weight)
+
+    def logits(self, x: Tensor, head: Weight) -> Tensor:
+        return self.linear(x, head)
+
+    def experts(
+        self,
+        x: Tensor,
+        routing: Tensor,
+        gate_up: Weight,
+        down: Weight,
+        activation: Activation,
+        spec: ExpertsSpec,
+    ) -> Tensor:
+        if activation not in FUSED_ACTIVATIONS:
+            return self.fallback.experts(x, routing, gate_up, down, activation, spec)
+        return mix_experts(x, routing, (gate_up, down), activation, spec, self.recorder)
+
     def rotary(self, x: Tensor, positions: Tensor, table: Weight, head_size: int) -> Tensor:
-        size = table.spec.shape[1]
-        if size != head_size:
-            return self.fallback.rotary(x, positions, table, head_size)
-        cos, sin = torch.index_select(table.data, 0, positions)[:, None].chunk(2, dim=-1)
-        rotated: Tensor = apply_rotary_pos_emb(
-            x.reshape(x.shape[0], -1, head_size),
-            torch.cat([cos, cos], dim=-1),
-            torch.cat([sin, sin], dim=-1),
-            None,
-            0,
-            RotaryPosEmbeddingMode.BLOCKWISE,
+        return _rotate(x, *look_up_rotation(table, positions), head_size)
+
+    def rotate_heads(
+        self, parts: Sequence[Tensor], batch: Batch, table: Weight, head_size: int
+    ) -> Sequence[Tensor]:
+        if (shared := batch.attention[0].shared) is None:
+            return super().rotate_heads(parts, batch, table, head_size)
+        cos, sin = shared.rotations[table.spec.name]
+        return [_rotate(x, cos, sin, head_size) for x in parts]
+
+    def gated_delta(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        interval: Tensor,
+        strength: Tensor,
+        rates: Weight,
+        batch: Batch,
+        layer_cache: Any,
+        spec: GatedDeltaSpec,
+    ) -> Tensor:
+        is_prompt = isinstance(batch.attention[0], PromptMetadata)
+        normalise = _normalise_outside_graphs if is_prompt else _normalise
+        query, key = normalise(query, key, spec.key_size)
+        return self.delta_rule(
+            query, key, value, interval, strength, rates, batch, layer_cache, spec
         )
-        # The table is float32, and so the result is.
-        return rotated.flatten(1).to(x.dtype)
 
     def attention(
         self,
@@ -111,6 +153,8 @@ class HpuOps(Ops):
         layer_cache: Any,
         spec: AttentionSpec,
     ) -> Tensor:
+        if self.recorder:
+            self.recorder.observe_cache(layer_cache, key, value)
         if len(batch.attention) == 1:
             return attend(query, key, value, batch.attention[0], layer_cache, spec)
         lengths = [len(metadata.slots) for metadata in batch.attention]
@@ -145,3 +189,30 @@ class HpuOps(Ops):
         key = torch.cat([latent, rope_key], dim=-1)
         mixed = self.attention(queries.flatten(1), key, key, batch, layer_cache, shared)
         return mixed.reshape(tokens, heads, size)[..., : spec.latent_size].flatten(1)
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor, head_size: int) -> Tensor:
+    heads, size = x.reshape(x.shape[0], -1, head_size), cos.shape[2]
+    turning = heads if size == head_size else heads[..., :size]
+    rotated: Tensor = apply_rotary_pos_emb(
+        turning, cos, sin, None, 0, RotaryPosEmbeddingMode.BLOCKWISE
+    )
+    # The table is float32, and so the result is.
+    rotated = rotated.to(x.dtype)
+    return (rotated if size == head_size else torch.cat([rotated, heads[..., size:]], -1)).flatten(
+        1
+    )
+
+
+def _normalise(query: Tensor, key: Tensor, size: int) -> tuple[Tensor, Tensor]:
+    """An L2 norm, by the fused RMS norm."""
+    gain = torch.full((size,), size**-0.5, dtype=torch.float32, device=key.device)
+    query, key = (
+        FusedRMSNorm.apply(x.float().reshape(x.shape[0], -1, size), gain, _L2_EPS / size).flatten(1)
+        for x in (query, key)
+    )
+    return query, key
+
+
+# The backend miscompiles the norm in a prompt's graph.
+_normalise_outside_graphs = torch.compiler.disable(_normalise)  # type: ignore[no-untyped-call]

@@ -2,17 +2,33 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field, PlainValidator, field_validator
 
 from bedplate.plugin import Options
+from bedplate_hpu.fp8.config import QuantConfig, read_quant_config
 
 Size = Annotated[int, Field(ge=1, le=2**24)]
 
 
+def _read_quant_config(given: object) -> QuantConfig | None:
+    if given is None or isinstance(given, QuantConfig):
+        return given
+    if not isinstance(given, str | os.PathLike):
+        raise ValueError("it should be the path of a JSON file")
+    try:
+        return read_quant_config(Path(given).expanduser().absolute()) if given else None
+    except (OSError, ValueError, RuntimeError) as error:
+        is_inherited = given == os.environ.get("QUANT_CONFIG", "").strip()
+        raise ValueError(f"{error}{'. It comes from QUANT_CONFIG' * is_inherited}") from None
+
+
 class HpuOptions(Options):
+    per_load = ("quant_config",)
+
     mode: Literal["compile", "lazy", "eager"] = Field(
         "compile", description="torch.compile, HPU graphs in lazy mode, or op by op."
     )
@@ -26,6 +42,18 @@ class HpuOptions(Options):
     layers_per_launch: Size = Field(1, description="In lazy mode, layers for each `mark_step`.")
     recipe_cache: Path | None = Field(None, description="A folder that keeps compiled graphs.")
     recipe_cache_mb: Size = Field(8192, description="The most that the folder may hold.")
+
+    quant_config: Annotated[QuantConfig | None, PlainValidator(_read_quant_config)] = Field(
+        default_factory=lambda: os.environ.get("QUANT_CONFIG", "").strip(),
+        validate_default=True,
+        description="Neural Compressor's JSON file, which says to measure or to quantise to FP8.",
+    )
+    dynamic_kv_scales: bool = Field(
+        False, description="Give an fp8 cache a scale for each token, even if it was measured."
+    )
+    halve_fp8: bool = Field(
+        True, description="On a Gaudi 2, halve a checkpoint's FP8 values, made for a range of 448."
+    )
 
     bucketing: Literal["exponential", "linear"] = Field(
         "exponential", description="How the sizes on each axis are spaced."

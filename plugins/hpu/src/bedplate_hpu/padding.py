@@ -14,6 +14,18 @@ from bedplate_hpu.cache import HpuCache
 from bedplate_hpu.chunks import Chunk
 
 
+class Shared(NamedTuple):
+    """What all the layers of a pass read, made once on the card."""
+
+    masks: dict[int | None, Tensor | None]
+    """By sliding window. A prompt's is `[queries, keys]`, true where a query sees a key, or None
+    if it is causal. That of decodes is `[blocks, block_size]`, true where a slot is hidden."""
+    owned_by: Tensor | None
+    """For decodes, `[blocks, batch]`: 1 at each block's sequence."""
+    rotations: dict[str, tuple[Tensor, Tensor]]
+    """By rotary table: cosines and sines, each `[tokens, 1, size]`."""
+
+
 class PromptMetadata(NamedTuple):
     slots: Tensor
     context: Tensor | None
@@ -22,6 +34,7 @@ class PromptMetadata(NamedTuple):
     """A tensor, since a graph would be compiled again for each value of an int."""
     last_visible: Tensor | None = None
     """With "image-attention", for each token: the last of the pass's tokens that it sees."""
+    shared: Shared | None = None
 
 
 class DecodeMetadata(NamedTuple):
@@ -34,6 +47,7 @@ class DecodeMetadata(NamedTuple):
     """For each block, its sequence's row. Padding belongs to the row after the last."""
     usage: Tensor
     """For each block, the owner's tokens from the block's start on, later blocks' included."""
+    shared: Shared | None = None
 
 
 def pad_prompt(chunk: Chunk | None, bucket: PromptBucket, num_rows: int, cache: HpuCache) -> Batch:

@@ -28,5 +28,7 @@ def measure_activations(
     with explaining_memory("in the largest step", SMALLER_STEPS):
         for bucket in {str(bucket): bucket for bucket in largest}.values():
             runner.run_pass(Pass(bucket), is_scoring=True)
+        for num_rows in runner.sampled_sizes[:1]:
+            runner.run_sampler(num_rows)
         run_step()
     return max(0, device.peak_bytes() - used_bytes)

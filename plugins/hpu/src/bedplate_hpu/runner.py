@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import cast
 
 import torch
+from habana_frameworks.torch import hpu
 from habana_frameworks.torch.core import mark_step
 from habana_frameworks.torch.hpu.metrics import metric_localcontext
 from torch import Tensor
@@ -19,19 +20,25 @@ from bedplate.plugin import (
     EncoderAttentionSpec,
     Logger,
     MemoryTag,
+    RowSampling,
     Runner,
+    Sampled,
     Step,
     UnsupportedError,
 )
 from bedplate_hpu.buckets import Bucket, Buckets, DecodeBucket, Limits
 from bedplate_hpu.cache import HpuCache
 from bedplate_hpu.chunks import Chunk, split_step
+from bedplate_hpu.compiler import Compiler
 from bedplate_hpu.defragmenter import plan_swaps
 from bedplate_hpu.errors import MORE_RESERVE, SMALLER_STEPS, explaining_memory
-from bedplate_hpu.graphs import CompiledCall, CompiledLayers, EagerLayers, GraphedLayers
+from bedplate_hpu.graphs import CompiledLayers, EagerLayers, GraphedLayers
 from bedplate_hpu.options import HpuOptions
+from bedplate_hpu.packing import find_recorder
 from bedplate_hpu.padding import pad_decodes, pad_prompt
 from bedplate_hpu.passes import Pass, decode_passes, prompt_passes
+from bedplate_hpu.results import Results
+from bedplate_hpu.sampling import choose, fetch_row
 
 _log = Logger("hpu")
 
@@ -48,7 +55,7 @@ class BucketRunner(Runner):
         self._counters = Counter(compiles=0, compiles_while_serving=0, missed_buckets=0)
         self._is_encoder = any(isinstance(x, EncoderAttentionSpec) for x in config.model.layers)
         self._is_bound = False
-        self._compiled: CompiledCall | None = None
+        self._compiler = Compiler(options)
         self._warmed_blocks = 0
         self.warmed: set[str] = set()
         """The warm-up tasks that have finished, for a cache of `_warmed_blocks`."""
@@ -89,7 +96,7 @@ class BucketRunner(Runner):
             is_encoder=self._is_encoder,
         )
         self.buckets = Buckets(limits, self._options)
-        self._layers.expect(len(self.buckets))
+        self._expect_buckets()
 
     def check_sleep(self) -> None:
         if self._has_hpu_graphs:
@@ -111,8 +118,7 @@ class BucketRunner(Runner):
 
     def close(self) -> None:
         self.release({"kv_cache"})
-        if self._compiled:
-            self._compiled.close()
+        self._compiler.close()
         self.inner.close()
 
     def counters(self) -> Mapping[str, int]:
@@ -127,22 +133,29 @@ class BucketRunner(Runner):
         }
 
     def run(self, step: Step) -> Tensor:
-        logits = torch.empty(len(step.rows), self._config.model.output_size)
+        return self.sample(replace(step, sampling=())).logits
+
+    def sample(self, step: Step) -> Sampled:
+        results = Results(step, self._config.model.output_size, self._layers.compiler)
         remedy = SMALLER_STEPS if self._is_profiling else MORE_RESERVE
+        recorder = find_recorder(self.model.ops) if step.kind == "real" else None
+        recording = recorder.recording(self.cache) if recorder else nullcontext()
         before = self._counters["compiles"]
-        with explaining_memory("in a step", remedy), self.counting_compiles():
+        with explaining_memory("in a step", remedy), self.counting_compiles(), recording:
             if self.is_contiguous:
                 self._defragment(step)
             for each in self._plan(step):
                 if each.is_miss and not self._is_profiling:
                     self._note_miss(each.bucket)
-                _collect(each, self.run_pass(each), logits)
+                if (logits := self.run_pass(each)) is not None:
+                    results.collect(each, logits)
+            hpu.synchronize()
         if step.kind == "real" and (count := self._counters["compiles"] - before):
             self._note_compiles(count, step)
-        return logits
+        return results.finish()
 
-    def run_pass(self, each: Pass, *, is_scoring: bool = False) -> Tensor:
-        """Return the logits, padding and all. They are on the host, where slicing is free."""
+    def run_pass(self, each: Pass, *, is_scoring: bool = False) -> Tensor | None:
+        """Return the logits on the card, padding and all, or None if no sequence wants any."""
         bucket, chunks, _ = each
         if isinstance(bucket, DecodeBucket):
             batch = pad_decodes(chunks, bucket, self.cache, contiguous=self.is_contiguous)
@@ -154,13 +167,29 @@ class BucketRunner(Runner):
             num_rows = max(most, wanted) if is_scoring or wanted > 1 else 1
             batch = pad_prompt(chunk, bucket, num_rows, self.cache)
             rows = [0] * num_rows  # They all have the prompt's adapter.
-        model = self.model
         slots = [chunk.adapter_slot for chunk in chunks for _ in chunk.token_ids]
         slots += [-1] * (len(batch.token_ids) - len(slots))
-        batch = replace(batch, adapters=model.ops.prepare_adapters(slots, rows))
-        hidden = model.ops.select_rows(self._layers.run(batch), batch.rows)
-        model.ops.select_adapters(batch)  # A replayed graph has not, and the head is outside it.
-        return model.logits(model.final_norm(hidden)).cpu()
+        batch = replace(batch, adapters=self.model.ops.prepare_adapters(slots, rows))
+        hidden = self._layers.run(batch)
+        if chunks and not any(chunk.rows for chunk in chunks):
+            return None
+        self._layers.compiler.mark([batch.rows, *batch.adapters])
+        return self._layers.logits(hidden, batch)
+
+    @property
+    def sampled_sizes(self) -> list[int]:
+        """The numbers of rows that passes may sample, largest first."""
+        if "sampling" not in self._config.features or self._config.model.feeds_stage:
+            return []
+        return sorted({1, *(bucket.batch for bucket in self.buckets.decodes)}, reverse=True)
+
+    def run_sampler(self, num_rows: int) -> None:
+        """Run each of its graphs once."""
+        shape, compiler = (num_rows, self._config.model.output_size), self._layers.compiler
+        logits = torch.zeros(shape, dtype=torch.bfloat16).to(self.cache.torch_device)
+        for temperature in 0, 1:
+            choose(logits, [RowSampling(temperature=temperature)] * num_rows, compiler)
+        fetch_row(logits, 0, compiler)
 
     def swap(self, pairs: Sequence[tuple[int, int]]) -> None:
         self.cache.swap(pairs)
@@ -178,8 +207,11 @@ class BucketRunner(Runner):
             return EagerLayers(self.model, cache, self._options)
         if self._has_hpu_graphs:
             return GraphedLayers(self.model, cache, self._options)
-        self._compiled = self._compiled or CompiledCall(self._options)
-        return CompiledLayers(self.model, cache, self._options, self._compiled)
+        return CompiledLayers(self.model, cache, self._options, self._compiler)
+
+    def _expect_buckets(self) -> None:
+        if isinstance(self._layers, CompiledLayers):
+            self._compiler.expect(len(self.buckets))
 
     def _plan(self, step: Step) -> Iterator[Pass]:
         chunks = split_step(step, self.cache.block_size, self.cache.places)
@@ -207,7 +239,7 @@ class BucketRunner(Runner):
 
     def _note_miss(self, bucket: Bucket) -> None:
         self._counters["missed_buckets"] += 1
-        self._layers.expect(len(self.buckets))
+        self._expect_buckets()
         _log.warning(
             f"No bucket held a sequence, so {bucket} was added. "
             "Raise or unset hpu.prompt_context_max and hpu.decode_blocks_max."
@@ -221,10 +253,3 @@ class BucketRunner(Runner):
             f"A step of {len(step.token_ids)} tokens in {len(step.query_lens)} sequences waited "
             f"for {count} graph{'s' * (count > 1)} to compile."
         )
-
-
-def _collect(each: Pass, padded: Tensor, logits: Tensor) -> None:
-    """A prompt's rows come first in its pass, and each decode has the row of its index."""
-    for index, chunk in enumerate(each.chunks):
-        count = len(chunk.rows)
-        logits[chunk.first_result : chunk.first_result + count] = padded[index : index + count]

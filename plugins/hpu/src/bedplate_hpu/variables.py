@@ -7,12 +7,13 @@ from collections.abc import Iterator
 
 from pydantic import TypeAdapter, ValidationError
 
-from bedplate.plugin import Config, Placement, SettingsError
+from bedplate.plugin import Config, DeviceError, Placement, SettingsError
 from bedplate_hpu.options import HpuOptions
 
 _RESERVE = "VLLM_GRAPH_RESERVED_MEM"
 _BOUNDS = ("min", "step", "max")
 _AXES = {
+    "PROMPT_SEQ": "prompt_query",  # Its newer name comes later, and so wins.
     "PROMPT_QUERY": "prompt_query",
     "PROMPT_CTX": "prompt_context",
     "DECODE_BS": "decode_batch",
@@ -22,6 +23,8 @@ ALIASES = {
     _RESERVE: "graph_reserve",
     "VLLM_CONTIGUOUS_PA": "contiguous",
     "VLLM_CONFIG_HIDDEN_LAYERS": "layers_per_launch",
+    "VLLM_DYNAMIC_KV_QUANT": "dynamic_kv_scales",
+    "VLLM_SCALE_ADJUSTMENT": "halve_fp8",
     "VLLM_BUCKETING_STRATEGY": "bucketing",
     **{
         f"VLLM_{theirs}_BUCKET_{bound.upper()}": f"{ours}_{bound}"
@@ -46,7 +49,8 @@ def is_switched_on(name: str) -> bool:
 
 def read_options(config: Config) -> HpuOptions:
     """Return the options, with variables in place of those that the user did not give."""
-    given = config.options(HpuOptions).model_dump(exclude_unset=True)
+    own = config.options(HpuOptions)
+    given = {name: getattr(own, name) for name in own.model_fields_set | {"quant_config"}}
     sources = {
         option: name
         for name, option in ALIASES.items()
@@ -92,15 +96,31 @@ def bridge_environment(options: HpuOptions, placement: Placement) -> dict[str, s
     """Return what the Gaudi software reads when torch is imported."""
     is_lazy = options.mode == "lazy"
     variables = {"PT_HPU_LAZY_MODE": "1" if is_lazy else "0"}
-    if not read_variable("PT_HPU_WEIGHT_SHARING"):
-        variables["PT_HPU_WEIGHT_SHARING"] = "0"
-    # Without a module's id, the software takes any free card, whether it is visible or not.
-    modules = (read_variable("HABANA_VISIBLE_MODULES") or "").replace(",", " ").split()
-    if placement.local_rank < len(modules) and not read_variable("HLS_MODULE_ID"):
-        variables["HLS_MODULE_ID"] = modules[placement.local_rank]
+    defaults = {"PT_HPU_WEIGHT_SHARING": "0"}
+    if not is_lazy:
+        defaults["FUSER_ENABLE_MULTI_THREADED_INVOCATIONS"] = "1"  # It compiles in parallel.
+    variables |= {name: value for name, value in defaults.items() if not read_variable(name)}
+    if module := _module_of(placement):
+        variables["HLS_MODULE_ID"] = module
     if is_lazy and placement.world_size > 1:
         variables["PT_HPU_ENABLE_LAZY_COLLECTIVES"] = "true"
     if options.recipe_cache:
         setting = f"{options.recipe_cache},false,{options.recipe_cache_mb}"
         variables["PT_HPU_RECIPE_CACHE_CONFIG"] = setting
     return variables
+
+
+def _module_of(placement: Placement) -> str | None:
+    """Without a module's id, the software takes any free card, whether it is visible or not."""
+    is_inherited, rank = bool(read_variable("HLS_MODULE_ID")), placement.local_rank
+    if is_inherited and placement.local_world_size == 1:
+        return None
+    modules = read_variable("HABANA_VISIBLE_MODULES").replace(",", " ").split()
+    if not modules:
+        return str(rank) if is_inherited else None
+    if rank >= len(modules):
+        raise DeviceError(
+            f"HABANA_VISIBLE_MODULES lists {len(modules)} of the {placement.local_world_size} "
+            "cards that this machine's ranks need. List more, or use fewer ranks."
+        )
+    return modules[rank]

@@ -52,6 +52,8 @@ def _tasks(runner: BucketRunner) -> Iterator[tuple[str, Callable[[], object]]]:
             yield f"scoring in {prompt}", partial(runner.run_pass, Pass(prompt), is_scoring=True)
     for decode in reversed(runner.buckets.decodes):
         yield str(decode), partial(runner.run_pass, Pass(decode))
+    for num_rows in runner.sampled_sizes:
+        yield f"the sampler of {num_rows} rows", partial(runner.run_sampler, num_rows)
 
 
 @contextmanager

@@ -7,6 +7,9 @@ from collections.abc import Iterator
 from bedplate.plugin import Adjustment, Config, LatentAttentionSpec, UnsupportedError
 from bedplate_npu310p.blocks import KERNEL_BLOCK_SIZES, LANES, LARGEST_HEAD, attention_specs
 
+_MOST_SEQUENCES = 2000
+_MOST_QUERY_FEATURES = 16384
+
 
 def refuse_unsupported(config: Config) -> None:
     for layer in config.model.layers:
@@ -21,9 +24,18 @@ def refuse_unsupported(config: Config) -> None:
                 f"This model's head size is {layer.head_size}, but attention on the 310P takes "
                 f"multiples of {LANES} up to {LARGEST_HEAD}. Choose another model or device."
             )
+        heads = layer.num_heads // config.settings.tensor_parallel_size
+        if heads * layer.head_size > _MOST_QUERY_FEATURES:
+            raise UnsupportedError(
+                f"A chip would have {heads} heads of {layer.head_size} features, but attention on "
+                f"the 310P takes {_MOST_QUERY_FEATURES} in all. Raise tensor_parallel_size."
+            )
 
 
 def adjustments(config: Config) -> Iterator[Adjustment]:
+    if config.settings.max_num_seqs > _MOST_SEQUENCES and attention_specs(config):
+        reason = "the 310P's attention takes no more in a step"
+        yield Adjustment(setting="max_num_seqs", value=_MOST_SEQUENCES, reason=reason)
     if config.dtype != "float16":
         reason = "the 310P's attention takes only float16"
         if config.dtype == "bfloat16":

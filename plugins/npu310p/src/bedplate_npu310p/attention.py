@@ -25,6 +25,8 @@ class Metadata(NamedTuple):
     is_mask_fixed: bool
     window_masks: Mapping[int, Tensor]
     """For each sliding window that some sequence has outgrown."""
+    angles: tuple[tuple[str, Tensor], ...] = ()
+    """Each rotary table's name, and its rows for this step."""
 
 
 def build_metadata(

@@ -10,8 +10,8 @@ import torch_npu
 from torch import Tensor
 
 from bedplate.plugin import Cache, Config
+from bedplate_ascend.formats import NZ
 from bedplate_npu310p.blocks import LANES, kernel_block_size
-from bedplate_npu310p.formats import NZ
 
 LAYOUT = "ascend-nz"
 

@@ -33,6 +33,8 @@ class Npu310pDevice(AscendDevice):
         self.is_rc_mode = is_on_board if options.rc_mode is None else options.rc_mode
         super().__init__(config, placement, SOC_VERSIONS_310P)
         # These import torch_npu, which is now known to load.
+        from bedplate_ascend import w8a8
+        from bedplate_npu310p import compressed
         from bedplate_npu310p.cache import LAYOUT
         from bedplate_npu310p.trials import choose_masks
 
@@ -40,12 +42,14 @@ class Npu310pDevice(AscendDevice):
             dtypes=("float16",),
             kv_cache_dtypes=("float16",),
             quantizations=("int8",),
+            schemes=(w8a8.PUBLISHED, compressed.SCHEME),
             layers=(AttentionSpec, EncoderAttentionSpec, GatedDeltaSpec, Mamba2Spec),
             cache_layout=LAYOUT,
         )
-        self.npu.config.allow_internal_format = True
         with explaining_memory("for the attention masks", "Set npu310p.masks to tiled."):
-            self.fixed_masks: FixedMasks | None = choose_masks(options.masks, self.torch_device)
+            self.fixed_masks: FixedMasks | None = choose_masks(
+                options.masks, self.cann_version, self.torch_device
+            )
 
     def memory(self) -> MemoryReading:
         memory = super().memory()

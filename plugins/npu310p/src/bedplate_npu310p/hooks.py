@@ -39,7 +39,7 @@ from bedplate_npu310p.type_map import TYPE_MAP, type_map
 manifest = Manifest(
     contract=1,
     options=Npu310pOptions,
-    features=VERSION_1_FEATURES | {"adapters", "images"},
+    features=VERSION_1_FEATURES | {"adapters", "images", "added-biases"},
     own_process=True,
     simulator="bedplate_npu310p.simulator",
 )
@@ -123,6 +123,5 @@ def bedplate_warm_up(runner: Runner, run_step: RunStep, progress: Progress) -> W
 
 
 @hookimpl
-def bedplate_shard_metadata(config: Config, tensors: Sequence[SavedTensor]) -> dict[str, bytes]:
-    types = type_map(tensors, is_quantised=config.settings.quantization is not None)
-    return {TYPE_MAP: json.dumps(types, indent=2).encode()}
+def bedplate_shard_metadata(tensors: Sequence[SavedTensor]) -> dict[str, bytes]:
+    return {TYPE_MAP: json.dumps(type_map(tensors), indent=2).encode()}

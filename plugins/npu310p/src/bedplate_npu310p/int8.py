@@ -15,10 +15,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from bedplate.plugin import PortableWeight
-from bedplate_npu310p.formats import ND, NZ
+from bedplate_ascend.formats import ND, NZ
+from bedplate_ascend.w8a8 import DYNAMIC, packed
 
-_SCHEME = "equalised-rotated-int8"
-_UNROTATED_SCHEME = "row-scaled"
+SCHEME = "equalised-rotated-int8"
 
 _BLOCK = 64
 _LARGEST = 127
@@ -60,31 +60,25 @@ def quantise(weight: Tensor, torch_device: str) -> Int8Weight:
     )
     scales = scales.clamp(min=1e-20)
     values = (rotated / scales[:, None]).round().to(torch.int8)
-    return _upload(values, scales, input_scales, torch_device)
+    return upload(values, scales, input_scales, torch_device)
 
 
-def adopt(portable: PortableWeight, shape: tuple[int, ...], torch_device: str) -> Int8Weight | None:
-    """Return None unless it is in one of the two schemes that are multiplied as they are."""
-    values = portable.tensors.get("weight")
-    is_ours = portable.scheme in (_SCHEME, _UNROTATED_SCHEME)
-    if not is_ours or values is None or values.dtype != torch.int8:
-        return None
-    (outputs, inputs), input_scales = shape, None
-    if portable.scheme == _SCHEME:
-        input_scales = portable.tensor("input_scales", "float32", inputs)
-        inputs += -inputs % _BLOCK
-    values = portable.tensor("weight", "int8", outputs, inputs)
-    return _upload(
-        values, portable.tensor("scales", "float32", outputs), input_scales, torch_device
+def adopt(portable: PortableWeight, shape: tuple[int, ...], torch_device: str) -> Int8Weight:
+    outputs, inputs = shape
+    return upload(
+        portable.tensor("weight", "int8", outputs, inputs + -inputs % _BLOCK),
+        portable.tensor("scales", "float32", outputs),
+        portable.tensor("input_scales", "float32", inputs),
+        torch_device,
     )
 
 
 def export(weight: Int8Weight) -> PortableWeight:
     tensors = {"weight": _download(weight), "scales": weight.scales.clone()}
     if weight.rotation is None:
-        return PortableWeight(scheme=_UNROTATED_SCHEME, tensors=tensors)
+        return PortableWeight(scheme=DYNAMIC, tensors=tensors)
     tensors["input_scales"] = weight.rotation.input_scales.cpu()
-    return PortableWeight(scheme=_SCHEME, tensors=tensors)
+    return PortableWeight(scheme=SCHEME, tensors=tensors)
 
 
 def dequantise(weight: Int8Weight) -> Tensor:
@@ -142,7 +136,7 @@ def _rotate(rows: Tensor, matrix: Tensor) -> Tensor:
     return (rows.reshape(-1, _BLOCK) @ matrix).view(rows.shape)
 
 
-def _upload(
+def upload(
     values: Tensor, scales: Tensor, input_scales: Tensor | None, torch_device: str
 ) -> Int8Weight:
     zeros, rotation = torch.zeros(values.shape[1], dtype=torch.float16), None
@@ -152,7 +146,7 @@ def _upload(
         rotation = Rotation(input_scales.to(torch_device), matrix)
     return Int8Weight(
         values=torch_npu.npu_format_cast(values.to(torch_device), NZ),
-        output_scales=(scales / _LARGEST).view(torch.int32).long().to(torch_device),
+        output_scales=packed(scales / _LARGEST).to(torch_device),
         gains=(zeros + _LARGEST).to(torch_device),
         zero_points=zeros.to(torch_device),
         scales=scales.clone(),

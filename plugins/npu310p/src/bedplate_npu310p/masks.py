@@ -8,8 +8,8 @@ import torch
 import torch_npu
 from torch import Tensor
 
+from bedplate_ascend.formats import NZ
 from bedplate_npu310p.blocks import LANES
-from bedplate_npu310p.formats import NZ
 
 _FIXED_LENGTH = 2048
 _FINITE_FILL = -10000.0

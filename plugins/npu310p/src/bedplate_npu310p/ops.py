@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import torch
 import torch_npu
@@ -15,21 +18,33 @@ from bedplate.plugin import (
     Batch,
     Cache,
     Config,
+    ExpertsSpec,
     Ops,
     PortableWeight,
     Step,
+    UnsupportedError,
     Weight,
     WeightSpec,
 )
+from bedplate_ascend import w8a8
 from bedplate_ascend.errors import explaining_memory
-from bedplate_npu310p import int8
+from bedplate_ascend.formats import NZ
+from bedplate_ascend.products import ChipMatrix, upload_matrix
+from bedplate_npu310p import compressed, int8, rotary
 from bedplate_npu310p.attention import attend, build_metadata
 from bedplate_npu310p.blocks import attention_specs, kernel_block_size
 from bedplate_npu310p.device import Npu310pDevice
-from bedplate_npu310p.formats import NZ
+from bedplate_npu310p.experts import in_floats, mix_experts
 
-_ROTARY_HEAD_SIZES = (64, 128)
 _SWIGLU_MULTIPLE = 32
+_STACKS_OF_EXPERTS = (".experts_gate_up", ".experts_down", ".shared_gate_up", ".shared_down")
+
+
+class _TiedHead(NamedTuple):
+    """Looking up rows wants the plain format, and a product NZ."""
+
+    plain: Tensor
+    tiled: Tensor
 
 
 class Npu310pOps(Ops):
@@ -39,9 +54,13 @@ class Npu310pOps(Ops):
         self._device = device
         self._kernel_block_size = kernel_block_size(config)
         self._windows = {s.sliding_window for s in attention_specs(config) if s.sliding_window}
+        head_sizes = {spec.head_size for spec in attention_specs(config)}
+        self._rotary_sizes = head_sizes.intersection(rotary.HEAD_SIZES)
+        self._rotary_tables: WeakValueDictionary[str, Tensor] = WeakValueDictionary()
+        self._has_w8a8 = config.settings.quantization is not None
 
     def describe(self) -> Mapping[str, str]:
-        linear = "W8A8" if self._config.settings.quantization else "float16"
+        linear = "W8A8" if self._has_w8a8 else "float16"
         return {
             "kernels": f"ATB attention, the vendor's norm, SwiGLU and rotary; {linear} linears",
             "kernel blocks": f"{self._kernel_block_size} tokens",
@@ -51,26 +70,43 @@ class Npu310pOps(Ops):
         with explaining_memory(f"for the weight {spec.name}", "Use int8, or a smaller model."):
             if self._quantises(spec):
                 return int8.quantise(tensor, self._device.torch_device)
-            packed = self.fallback.pack(spec, tensor)
-            # A tied head is also looked up by row, which wants the plain format.
-            is_own_head = spec.role == "head" and not self._config.model.tied_embeddings
-            if (spec.role == "linear" or is_own_head) and 1 not in spec.shape:
-                return torch_npu.npu_format_cast(packed, NZ)
-            return packed
+            plain = self.fallback.pack(spec, tensor)
+            if spec.role == "rotary_table" and spec.shape[1] in self._rotary_sizes:
+                self._rotary_tables[spec.name] = plain
+            if spec.role not in ("linear", "head") or 1 in spec.shape:
+                return plain
+            tiled = torch_npu.npu_format_cast(plain, NZ)
+            is_tied = spec.role == "head" and self._config.model.tied_embeddings
+            return _TiedHead(plain, tiled) if is_tied else tiled
 
     def unpack(self, weight: Weight) -> Tensor:
-        if isinstance(weight.data, int8.Int8Weight):
-            return int8.dequantise(weight.data)
-        return self.fallback.unpack(weight)
+        match weight.data:
+            case int8.Int8Weight() as data:
+                return int8.dequantise(data)
+            case ChipMatrix() as data:
+                return data.download().dequantise()
+            case compressed.CompressedMatrix():
+                raise UnsupportedError(
+                    f"The weight {weight.spec.name} is compressed, and only the chip can decode "
+                    "it. Use the checkpoint that it was made from."
+                )
+        return self.fallback.unpack(_by_rows(weight))
 
     def export(self, weight: Weight) -> PortableWeight | None:
-        return int8.export(weight.data) if isinstance(weight.data, int8.Int8Weight) else None
+        match weight.data:
+            case int8.Int8Weight() as data:
+                return int8.export(data)
+            case ChipMatrix() as data:
+                return data.download().export()
+            case compressed.CompressedMatrix() as data:
+                return data.export()
+        return None
 
-    def adopt(self, spec: WeightSpec, portable: PortableWeight) -> int8.Int8Weight | None:
-        if not self._quantises(spec):
-            return None
+    def adopt(self, spec: WeightSpec, portable: PortableWeight) -> Any | None:
         with explaining_memory(f"for the weight {spec.name}", "Use a smaller model."):
-            return int8.adopt(portable, spec.shape, self._device.torch_device)
+            adopted = self._adopt(spec, portable)
+        self._has_w8a8 |= adopted is not None
+        return adopted
 
     def prepare(self, step: Step, cache: Cache) -> Batch:
         torch_device = self._device.torch_device
@@ -97,6 +133,11 @@ class Npu310pOps(Ops):
         if self._config.has_rope_rows:
             values = step.rope_rows or step.positions()
             rope_rows = torch.tensor(values, dtype=torch.int32).to(torch_device)
+        if metadata:
+            at = positions if rope_rows is None else rope_rows
+            tables = sorted(self._rotary_tables.items())
+            angles = tuple((name, rotary.look_up(table, at)) for name, table in tables)
+            metadata = metadata._replace(angles=angles)
         return Batch(
             rope_rows=rope_rows,
             token_ids=token_ids,
@@ -107,11 +148,45 @@ class Npu310pOps(Ops):
             adapters=self.prepare_adapters(step.token_adapters(), step.rows),
         )
 
+    def embed(self, ids: Tensor, table: Weight) -> Tensor:
+        return self.fallback.embed(ids, _by_rows(table))
+
     def linear(self, x: Tensor, weight: Weight, bias: Weight | None = None) -> Tensor:
-        if not isinstance(weight.data, int8.Int8Weight):
-            return self.fallback.linear(x, weight, bias)
-        product = int8.multiply(x, weight.data)
-        return self.add_adapters(product if bias is None else product.add_(bias.data), x, weight)
+        match weight.data:
+            case int8.Int8Weight() as data:
+                product = int8.multiply(x, data)
+                product = product if bias is None else product.add_(bias.data)
+            case ChipMatrix() as data:
+                product = data.multiply(x, bias.data if bias else None)
+            case compressed.CompressedMatrix() as data:
+                product = data.multiply(x)
+            case _:
+                return self.fallback.linear(x, weight, bias)
+        return self.add_adapters(product, x, weight)
+
+    def logits(self, x: Tensor, head: Weight) -> Tensor:
+        is_tied = isinstance(head.data, _TiedHead)
+        return self.fallback.logits(x, replace(head, data=head.data.tiled) if is_tied else head)
+
+    def experts(
+        self,
+        x: Tensor,
+        routing: Tensor,
+        gate_up: Weight,
+        down: Weight,
+        activation: Activation,
+        spec: ExpertsSpec,
+    ) -> Tensor:
+        if isinstance(gate_up.data, ChipMatrix) and isinstance(down.data, ChipMatrix):
+            gating = partial(self.gated_activation, kind=activation)
+            return mix_experts(x, routing, gate_up.data, down.data, gating, spec.top_k)
+        gate_up, down = (
+            replace(stack, data=in_floats(stack.data))
+            if isinstance(stack.data, ChipMatrix)
+            else stack
+            for stack in (gate_up, down)
+        )
+        return self.fallback.experts(x, routing, gate_up, down, activation, spec)
 
     def rms_norm(self, x: Tensor, weight: Weight, eps: float) -> Tensor:
         if not len(x):
@@ -121,15 +196,17 @@ class Npu310pOps(Ops):
         return normed.reshape(x.shape)
 
     def rotary(self, x: Tensor, positions: Tensor, table: Weight, head_size: int) -> Tensor:
-        # `_npu_rotary_embedding` takes more sizes, but keeps the first table that it sees for good.
-        if head_size not in _ROTARY_HEAD_SIZES or table.spec.shape[1] != head_size:
+        if head_size not in rotary.HEAD_SIZES or table.spec.shape[1] != head_size:
             return self.fallback.rotary(x, positions, table, head_size)
-        halves = table.data.index_select(0, positions).to(x.dtype)[None, :, None].chunk(2, dim=-1)
-        cos, sin = (torch.cat([half, half], dim=-1) for half in halves)
-        # It works in place, and wants a key as well.
-        heads = x.reshape(1, len(x), -1, head_size).clone(memory_format=torch.contiguous_format)
-        torch_npu.npu_apply_rotary_pos_emb(heads, torch.zeros_like(cos), cos, sin)
-        return heads.view(len(x), -1)
+        return rotary.rotate([x], rotary.look_up(table.data, positions))[0]
+
+    def rotate_heads(
+        self, parts: Sequence[Tensor], batch: Batch, table: Weight, head_size: int
+    ) -> Sequence[Tensor]:
+        angles = dict(batch.attention.angles if batch.attention else ()).get(table.spec.name)
+        if angles is None or angles.shape[-1] != head_size or len(parts) > 2:
+            return super().rotate_heads(parts, batch, table, head_size)
+        return rotary.rotate(parts, angles)
 
     def gated_activation(self, x: Tensor, kind: Activation) -> Tensor:
         if kind != "silu" or x.shape[1] % _SWIGLU_MULTIPLE:
@@ -148,6 +225,24 @@ class Npu310pOps(Ops):
     ) -> Tensor:
         return attend(query, key, value, batch.attention, layer_cache, spec)
 
+    def _adopt(self, spec: WeightSpec, portable: PortableWeight) -> Any | None:
+        device, rank = self._device.torch_device, self._config.placement.tensor_rank
+        if portable.scheme == int8.SCHEME:
+            return int8.adopt(portable, spec.shape, device) if self._quantises(spec) else None
+        if spec.role != "linear" and not spec.name.endswith(_STACKS_OF_EXPERTS):
+            return None
+        if portable.scheme == compressed.SCHEME:
+            return compressed.adopt(spec, portable, rank, device)
+        if (matrix := w8a8.read_matrix(spec, portable, rank)) is None:
+            return None
+        if spec.role == "linear" and matrix.calibration is None:
+            return int8.upload(matrix.values, matrix.scales, None, device)
+        return upload_matrix(matrix, torch.float16, device, is_for_310p=True)
+
     def _quantises(self, spec: WeightSpec) -> bool:
         is_wanted = self._config.settings.quantization is not None
         return is_wanted and spec.role == "linear" and spec.is_quantizable
+
+
+def _by_rows(weight: Weight) -> Weight:
+    return replace(weight, data=weight.data.plain) if isinstance(weight.data, _TiedHead) else weight

@@ -17,7 +17,7 @@ class Npu310pOptions(AscendOptions):
         description="Share of the spare memory that is kept for kernels and graphs.",
     )
     masks: Literal["auto", "fixed", "tiled"] = Field(
-        "auto", description="Attention masks. 'auto' takes the fixed ones if CANN has them."
+        "auto", description="Attention masks. 'auto' takes the fixed ones from CANN 9.1 on."
     )
     rc_mode: bool | None = Field(
         None, description="The chip shares the host's memory. Default: if it is on no PCI card."

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 import torch
 import torch_npu
 
@@ -10,13 +12,15 @@ from bedplate_npu310p.attention import attend, build_metadata
 from bedplate_npu310p.cache import make_pages
 from bedplate_npu310p.masks import FixedMasks, make_fixed_masks
 
+_LEAST_CANN = (9, 1)
+_FIXED_MASK_CALLS = ("_npu_flash_attention_v3", "_npu_paged_attention_splitfuse_v2")
 _ROWS = 128
 _UNALIGNED_CONTEXT = 17 * _ROWS + 70
 """Longer than the fixed mask, and no multiple of a tile."""
 _SPEC = AttentionSpec(num_heads=1, num_kv_heads=1, head_size=128, scale=1)
 
 
-def choose_masks(wanted: str, torch_device: str) -> FixedMasks | None:
+def choose_masks(wanted: str, cann_version: str, torch_device: str) -> FixedMasks | None:
     """Return the fixed masks if they are wanted and work. Attention has run, in any case."""
     try:
         _try_attention(None, torch_device)
@@ -27,19 +31,35 @@ def choose_masks(wanted: str, torch_device: str) -> FixedMasks | None:
         ) from error
     if wanted == "tiled":
         return None
-    try:
+    problem = _why_no_fixed_masks(cann_version, is_demanded=wanted == "fixed")
+    if problem is None:
         masks = make_fixed_masks(torch_device)
-        _try_attention(masks, torch_device)
-        _check_causality(masks, torch_device)
-    except (AttributeError, RuntimeError) as error:
-        if wanted == "fixed":
+        try:
+            _try_attention(masks, torch_device)
+            if _is_causal(masks, torch_device):
+                return masks
+        except RuntimeError as error:
             raise DeviceError(
-                f"npu310p.masks=fixed does not work here ({error}). "
-                "It needs CANN 9.1 or later. Upgrade, or leave the option out."
+                f"The 310P's attention refused the fixed masks ({error}). "
+                "Set npu310p.masks to tiled."
             ) from error
-        Logger("npu310p").info(f"Masks are tiled, since the fixed ones failed: {error}")
-        return None
-    return masks
+        problem = "a token attended to a later one"
+    if wanted == "fixed":
+        raise DeviceError(
+            f"npu310p.masks=fixed does not work here ({problem}). "
+            "It needs CANN 9.1 or later. Upgrade, or leave the option out."
+        )
+    Logger("npu310p").info(f"Masks are tiled: {problem}")
+    return None
+
+
+def _why_no_fixed_masks(cann_version: str, *, is_demanded: bool) -> str | None:
+    """They cannot be tried: a refusal ends the queue's thread, and no later op runs."""
+    if not all(hasattr(torch_npu, name) for name in _FIXED_MASK_CALLS):
+        return "this torch_npu lacks the calls for fixed ones"
+    if not (found := re.search(r"(\d+)\.(\d+)", cann_version)):
+        return None if is_demanded else "CANN's version cannot be read"
+    return f"CANN is {cann_version}" if (int(found[1]), int(found[2])) < _LEAST_CANN else None
 
 
 def _try_attention(masks: FixedMasks | None, torch_device: str) -> None:
@@ -57,7 +77,7 @@ def _try_attention(masks: FixedMasks | None, torch_device: str) -> None:
     torch_npu.npu.synchronize()
 
 
-def _check_causality(masks: FixedMasks, torch_device: str) -> None:
+def _is_causal(masks: FixedMasks, torch_device: str) -> bool:
     """On some CANN releases, a long chunk that ends inside a tile has seen later tokens."""
     size, (whole_blocks, count) = _SPEC.head_size, divmod(_UNALIGNED_CONTEXT, _ROWS)
     cache = make_pages(2, _ROWS, size, torch_device), make_pages(2, _ROWS, size, torch_device)
@@ -75,5 +95,4 @@ def _check_causality(masks: FixedMasks, torch_device: str) -> None:
     zeros = values.to(torch_device)
     values[-1] = 1000
     mixed = attend(zeros, zeros, values.to(torch_device), metadata, cache, _SPEC).cpu()
-    if mixed[:-1].any():
-        raise RuntimeError("a token attended to a later one")
+    return not mixed[:-1].any()

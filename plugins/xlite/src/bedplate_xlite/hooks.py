@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import time
 from collections.abc import Generator, Sequence
 
@@ -13,23 +14,31 @@ from bedplate.plugin import (
     Device,
     Manifest,
     Ops,
+    Placement,
     Runner,
     RunStep,
     SequenceShape,
+    SettingsError,
     WarmUp,
     WeightSpec,
     hookimpl,
 )
+from bedplate_xlite.description import has_experts
 from bedplate_xlite.options import XliteOptions
 from bedplate_xlite.refusals import check_config, check_device, check_installed, import_xlite
+
+_DEFAULT_PORT = "10266"
 
 manifest = Manifest(
     contract=1,
     options=XliteOptions,
-    features={"tied-embeddings", "qkv-bias", "head-norms", "scaled-rope", "tensor-parallel"},
+    features={
+        *("tied-embeddings", "qkv-bias", "head-norms", "scaled-rope", "tensor-parallel"),
+        *("added-biases", "experts"),
+    },
     cache_layouts=(PLAIN_LAYOUT,),
     own_process=True,
-    replicas_in_step=True,
+    replicas_in_step=has_experts,
     simulator="bedplate_xlite.simulator",
 )
 
@@ -39,10 +48,24 @@ def bedplate_adjust_config(config: Config) -> list[Adjustment]:
     check_config(config)
     if config.dtype == "float32":
         return [Adjustment(setting="dtype", value="bfloat16", reason="Xlite has no float32")]
+    if config.dtype == "float16" and (has_experts(config) or config.scheme == "w8a8"):
+        reason = "Xlite runs experts and W8A8 only in bfloat16"
+        return [Adjustment(setting="dtype", value="bfloat16", reason=reason)]
     if config.kv_cache_dtype in DTYPE_BYTES.keys() - {config.dtype}:
         reason = "Xlite caches keys and values in the type of the weights"
         return [Adjustment(setting="kv_cache_dtype", value=config.dtype, reason=reason)]
     return []
+
+
+@hookimpl
+def bedplate_environment(config: Config, placement: Placement) -> dict[str, str] | None:
+    """Each replica of a dense model is a runtime by itself, whose ranks need ports of their own."""
+    if not placement.data_rank or has_experts(config):
+        return None
+    first = os.environ.get("XLITE_PORT", _DEFAULT_PORT)
+    if not first.strip().isdecimal():
+        raise SettingsError(f"XLITE_PORT is {first!r}. Give a port's number, or unset it.")
+    return {"XLITE_PORT": str(int(first) + placement.data_rank)}
 
 
 @hookimpl(wrapper=True)

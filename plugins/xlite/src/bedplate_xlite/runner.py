@@ -9,18 +9,8 @@ import torch
 import torch_npu
 from torch import Tensor
 
-from bedplate.plugin import (
-    Cache,
-    Config,
-    Device,
-    GroupShape,
-    MemoryTag,
-    OutOfMemoryError,
-    Runner,
-    Step,
-    UnsupportedError,
-)
-from bedplate_xlite.description import config_attributes, most_tokens, weight_attributes
+from bedplate.plugin import Cache, Config, Device, GroupShape, MemoryTag, Runner, Step
+from bedplate_xlite.binding import Binding
 from bedplate_xlite.options import XliteOptions
 
 
@@ -35,11 +25,13 @@ class XliteRunner(Runner):
         self._is_full = config.options(XliteOptions).mode == "full"
         self._caches: list[tuple[Tensor, Tensor]] | None = None
         self._num_steps = 0
-        self._binding: _Binding | None = self._open()
+        binding = Binding(xlite, config, self.model.weights, None)
+        self._binding: Binding | None = binding
+        self._pool_mib = binding.pool_mib
 
     def run(self, step: Step) -> Tensor:
         binding = self._binding
-        # Xlite's collectives span the replicas, so all must enter it, or none.
+        # With experts, Xlite's collectives span the replicas, so all must enter it, or none.
         group = step.group or GroupShape(most_tokens=len(step.token_ids), is_decode=step.is_decode)
         # The profile measures torch's activations. Xlite's are in its pool, which is counted.
         if binding is None or step.kind == "profile" or not (self._is_full or group.is_decode):
@@ -79,7 +71,7 @@ class XliteRunner(Runner):
     def restore(self, tags: Collection[MemoryTag]) -> None:
         self.inner.restore(tags)
         if "weights" in tags and self._binding is None:
-            self._binding = self._open()
+            self._binding = Binding(self._xlite, self._config, self.model.weights, self._pool_mib)
 
     def describe(self) -> Mapping[str, str]:
         steps = "every step" if self._is_full else "decode steps"
@@ -94,54 +86,5 @@ class XliteRunner(Runner):
         self._binding = self._caches = None
         self.inner.close()
 
-    def _open(self) -> _Binding:
-        weights = {name: weight.data for name, weight in self.model.weights.items()}
-        return _Binding(self._xlite, self._config, weights, self._device)
-
     def _upload(self, values: Sequence[int], dtype: torch.dtype) -> Tensor:
         return torch.tensor(values, dtype=dtype).to(self._device)
-
-
-class _Binding:
-    """All that Xlite holds for one placing of the weights, whose addresses it keeps."""
-
-    def __init__(
-        self, xlite: Any, config: Config, weights: Mapping[str, Any], device: torch.device
-    ) -> None:
-        dtype = getattr(torch, config.dtype)
-
-        def borrow(name: str) -> Tensor:
-            data = weights[name]
-            if not (isinstance(data, Tensor) and data.is_contiguous() and data.dtype == dtype):
-                raise UnsupportedError(
-                    f"Xlite reads plain {config.dtype} tensors, but the device packed {name} "
-                    "otherwise. Use device 'npu', or leave out the runner."
-                )
-            return data
-
-        model_config, self.model = xlite.ModelConfig(), xlite.Model()
-        for name, value in config_attributes(config, xlite.AttnMHA).items():
-            setattr(model_config, name, value)
-        for name, ours in weight_attributes(config, weights).items():
-            setattr(
-                self.model, name, borrow(ours) if isinstance(ours, str) else [*map(borrow, ours)]
-            )
-        place = config.placement
-        self.model.init(model_config, place.rank)
-
-        sizes = config.settings.tensor_parallel_size, config.settings.data_parallel_size
-        self.runtime = xlite.Runtime(place.local_rank, 0, place.rank, *sizes)
-        self.pool_mib: int = self.model.get_tensor_pool_size()
-        try:
-            # It has a status to return, though the releases so far raise instead.
-            if status := self.runtime.init_tensor_pool(self.pool_mib):
-                raise RuntimeError(f"status {status}")
-        except RuntimeError as error:
-            raise OutOfMemoryError(
-                f"Xlite cannot get its pool of {self.pool_mib} MiB. Lower max_num_seqs or, in full "
-                "mode, max_num_batched_tokens."
-            ) from error
-        # The model's own table has its RoPE scaling, which `rope_theta` alone would lose.
-        self.rotary_table = weights["rotary_table"].to(dtype)
-        shape = most_tokens(config), config.model.hidden_size
-        self.output = torch.empty(shape, dtype=dtype, device=device)

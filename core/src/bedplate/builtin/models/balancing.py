@@ -93,7 +93,8 @@ def _balance_attention(weights: Mapping[str, Tensor], spec: AttentionSpec) -> No
     parts = (x[: sum(sizes)].split_with_sizes(sizes) for x in _with_bias(weights, "qkv"))
     queries, keys, values = zip(*parts, strict=True)
     if "k_norm" in weights:
-        _balance([weights["k_norm"][None]], [weights["q_norm"][None]])
+        of_keys, of_queries = ([x[None] for x in _with_bias(weights, f"{n}_norm")] for n in "kq")
+        _balance(of_keys, of_queries)
     else:  # A head's features are rotated into each other, so they share a factor.
         _balance([x.view(heads, -1) for x in keys], [x.view(heads, -1) for x in queries])
     output = weights["attention_output"]

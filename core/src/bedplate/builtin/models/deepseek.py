@@ -151,11 +151,14 @@ class LatentAttention:
             x = self.q_norm(self.q_down(x))
         sizes = [spec.num_heads * size for size in (self.key_up.spec.shape[2], spec.rope_size)]
         query, rope_query = ops.split(self.query(x), sizes)
+        rope_query, rope_key = ops.rotate_heads(
+            (rope_query, rope_key), batch, self.rotary_table, spec.rope_size
+        )
         mixed = ops.latent_attention(
             ops.stacked_linear(query, self.key_up),
-            ops.rotary(rope_query, batch.positions, self.rotary_table, spec.rope_size),
+            rope_query,
             self.latent_norm(latent),
-            ops.rotary(rope_key, batch.positions, self.rotary_table, spec.rope_size),
+            rope_key,
             batch,
             layer_cache,
             spec,

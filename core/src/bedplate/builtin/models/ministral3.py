@@ -104,8 +104,8 @@ class GrowingAttention(Attention):
     ) -> Tensor:
         ops, spec = self.ops, self.spec
         assert self.rotary_table is not None
-        query = ops.rotary(query, batch.positions, self.query_table, spec.head_size)
-        key = ops.rotary(key, batch.positions, self.rotary_table, spec.head_size)
+        [query] = ops.rotate_heads([query], batch, self.query_table, spec.head_size)
+        [key] = ops.rotate_heads([key], batch, self.rotary_table, spec.head_size)
         return ops.attention(query, key, value, batch, layer_cache, spec)
 
 

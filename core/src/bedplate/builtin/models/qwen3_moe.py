@@ -54,7 +54,8 @@ class Qwen3Moe(Balanced, Decoder):
             normalises=fields.flag("norm_topk_prob", False),
             dense_layers=tuple(n for n in range(len(spec.layers)) if (n + 1) % step or n in dense),
         )
-        return replace(with_attention_bias(spec, fields), experts=experts, head_norms=True)
+        spec = with_attention_bias(spec, fields)
+        return replace(spec, is_standard=cls is Qwen3Moe, experts=experts, head_norms=True)
 
     @classmethod
     def list_layer_weights(cls, weights: WeightList, model: ModelSpec, index: int) -> None:

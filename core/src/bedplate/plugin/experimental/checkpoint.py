@@ -11,9 +11,11 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from bedplate.plugin.config import Config
     from bedplate.plugin.model import Model
     from bedplate.plugin.quantized import QuantizedWeight
     from bedplate.plugin.spec import ModelSpec
+    from bedplate.plugin.weights import PortableWeight, WeightSpec
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +55,8 @@ class StoredTensor:
     """`name` is that of a `WeightSpec`, and this is that whole weight, fused and in its order."""
     is_transposed: bool = False
     """`read` gives `shape` with its last two axes exchanged, as the format has them."""
+    is_optional: bool = False
+    """It is a bias of zeros, which the model may leave unused."""
 
     def __str__(self) -> str:
         return f"{self.name!r} in {self.path}"
@@ -74,6 +78,11 @@ class Checkpoint(ABC):
     folder: Path
     """Holds `config.json`, the tokenizer and the like, as transformers saves them. Only the driver
     reads it, and `bedplate save` copies them."""
+    scheme: str | None = None
+    """The kernels that it was published for. A device that has this in `Capabilities.schemes` is
+    offered each `QuantizedWeight` under that name, with its `extras`."""
+    tensor_parallel_size: int | None = None
+    """Set if its files are already cut among so many ranks. `read_shard` then gives the weights."""
 
     @abstractmethod
     def config(self) -> Mapping[str, Any]:
@@ -90,6 +99,19 @@ class Checkpoint(ABC):
     @abstractmethod
     def tensors(self) -> Sequence[StoredTensor]:
         """List the tensors as the files now are, without importing torch. Raise `ModelError`."""
+
+    def biases(self) -> Collection[str]:
+        """Name the biases that a quantiser may have added, if their files are there yet.
+
+        Those that the architecture lacks become `ModelSpec.added_biases`.
+        """
+        return ()
+
+    def read_shard(
+        self, config: Config, specs: Sequence[WeightSpec]
+    ) -> Mapping[str, Callable[[], PortableWeight]]:
+        """Return a reader for each of this rank's weights, by its name in the whole model."""
+        raise NotImplementedError
 
     def describe(self) -> Mapping[str, str]:
         """Return labelled facts for `bedplate plan`."""

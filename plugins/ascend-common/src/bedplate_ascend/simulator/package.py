@@ -9,7 +9,15 @@ from collections.abc import Callable
 from functools import cache, partial, wraps
 from typing import Any
 
-from bedplate_ascend.simulator import attention, compression, formats, fused, graphs, profiler, quantization
+from bedplate_ascend.simulator import (
+    attention,
+    compression,
+    formats,
+    fused,
+    graphs,
+    profiler,
+    quantization,
+)
 from bedplate_ascend.simulator.chip import Chip, InternalFormatSwitch, active_chip
 from bedplate_ascend.simulator.options import AscendSimulatorOptions
 from bedplate_testing.simulation import ServedModule, names_from, serve_modules

@@ -14,7 +14,7 @@ from bedplate_formats.quantized.config import without_scheme
 from bedplate_formats.quantized.parts import FLOATS, Listing, Parts
 from bedplate_formats.quantized.scheme import Scheme
 
-# These say how to round activations and the cache, which we leave to the device.
+# These say how to round activations and the cache. Only FP8's `input_scale` is passed on.
 _NOT_OF_WEIGHTS = re.compile(
     r"[._](input|output|activation)_(scale|zero_point|global_scale|scale_ub)$"
     r"|\.(q|k|v|kv|prob)_(scale|zero_point)$"
@@ -31,6 +31,7 @@ class QuantizedCheckpoint(Checkpoint):
     def __init__(self, inner: Checkpoint, scheme: Scheme) -> None:
         self.path, self.folder = inner.path, inner.folder
         self._inner, self._scheme = inner, scheme
+        self.scheme = scheme.kernels
 
     def config(self) -> Mapping[str, Any]:
         return without_scheme(self._inner.config())
@@ -43,8 +44,8 @@ class QuantizedCheckpoint(Checkpoint):
 
     def tensors(self) -> Sequence[StoredTensor]:
         config, stored = self.config(), self._inner.tensors()
-        stored = [tensor for tensor in stored if not _NOT_OF_WEIGHTS.search(tensor.name)]
         listing = Listing(stored)
+        stored = [tensor for tensor in stored if not _NOT_OF_WEIGHTS.search(tensor.name)]
         merged, spent = [], set[str]()
         for tensor in stored:
             if parts := self._scheme.claim(tensor, listing):

@@ -32,6 +32,8 @@ class CompressedTensors(Scheme):
         self._layouts = read_layouts(fields)
         labels = dict.fromkeys(layout.label for layout in self._layouts)
         self.label = f"compressed-tensors, {' and '.join(labels) or 'with plain weights'}"
+        if any(layout.dtype == "F8_E4M3" for layout in self._layouts):
+            self.kernels = "fp8"
 
     def claim(self, tensor: StoredTensor, listing: Listing) -> Parts | None:
         name = tensor.name.removesuffix("_packed")

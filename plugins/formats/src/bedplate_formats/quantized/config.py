@@ -8,7 +8,7 @@ from typing import Any
 from bedplate.modeling import Fields
 from bedplate_formats.quantized.awq import Awq
 from bedplate_formats.quantized.compressed import CompressedTensors
-from bedplate_formats.quantized.fp8 import Fp8
+from bedplate_formats.quantized.fp8 import Fp8, model_optimizer
 from bedplate_formats.quantized.gptq import Gptq
 from bedplate_formats.quantized.mxfp4 import Mxfp4
 from bedplate_formats.quantized.scheme import OTHER_FILE, Scheme, choose
@@ -21,6 +21,7 @@ _METHODS: dict[str, Callable[[Fields], Scheme]] = {
     "fbgemm_fp8": Fp8,
     "fp8": Fp8,
     "gptq": Gptq,
+    "modelopt": model_optimizer,
     "mxfp4": Mxfp4,
 }
 

@@ -13,6 +13,8 @@ _DEFAULT_BLOCK = (128, 128)  # that of transformers
 
 
 class Fp8(Scheme):
+    kernels = "fp8"
+
     def __init__(self, fields: Fields) -> None:
         choose(fields, "fmt", ("e4m3", "float8_e4m3fn"), "e4m3")
         choose(fields, "scale_fmt", ("float", "ue8m0"), "float")
@@ -42,3 +44,9 @@ class Fp8(Scheme):
         _, scale = parts.suffixes
         grid = find_grid(stack_shape(parts.codes), self._cells, parts.require(scale))
         return matrix.from_bytes(parts, grid, scale, None)
+
+
+def model_optimizer(fields: Fields) -> Fp8:
+    """NVIDIA's ModelOpt stores FP8 in the same tensors."""
+    choose(fields, "quant_algo", ("fp8", "fp8_per_channel_per_token"))
+    return Fp8(fields)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 
@@ -54,7 +54,17 @@ def from_bytes(parts: Parts, grid: Grid, suffix: str, zeros: Tensor | None) -> Q
     is_power = stored.dtype in _EXPONENTS and codes.is_floating_point()
     scales = (read_powers if is_power else read_scales)(parts, suffix, stored.shape)
     plane = Plane(data=codes.view(torch.uint8).reshape(-1, 1, grid.shape[-1]), bits=8)
-    return _cut([plane], _byte_levels(codes.dtype), grid, scales, zeros)
+    matrix = _cut([plane], _byte_levels(codes.dtype), grid, scales, zeros)
+    if not codes.is_floating_point():
+        return matrix
+    return replace(matrix, extras=_input_scale(parts, len(plane.data)))
+
+
+def by_channel(codes: Tensor, scales: Tensor, extras: Mapping[str, Tensor]) -> QuantizedMatrix:
+    """Return a matrix of int8 that has a scale for each output."""
+    plane = Plane(data=codes.view(torch.uint8)[:, None], bits=8)
+    grid = Grid(tuple(codes.shape), (1, codes.shape[1]))
+    return replace(_cut([plane], _byte_levels(codes.dtype), grid, scales, None), extras=extras)
 
 
 def from_words(
@@ -108,6 +118,16 @@ def _cut(
         scales=spread(scales),
         zeros=spread(zeros.to(torch.int8)) if zeros is not None and zeros.any() else None,
     )
+
+
+def _input_scale(parts: Parts, num_rows: int) -> dict[str, Tensor]:
+    """Return the static scale of a matrix's inputs, or those of a stack's, for each row."""
+    inputs = replace(parts, stem=parts.name.removesuffix("weight"))
+    stored, count = inputs.get("input_scale"), math.prod(parts.codes.shape[:-2])
+    if stored is None or math.prod(stored.shape) not in (1, count):
+        return {}
+    scales = read_scales(inputs, "input_scale", stored.shape).float().flatten()
+    return {"input_scale": scales.repeat_interleave(num_rows // len(scales))}
 
 
 def _finite(parts: Parts, suffix: str, scales: Tensor) -> Tensor:

@@ -25,8 +25,8 @@ class Listing:
         self.tensors = {tensor.name: tensor for tensor in tensors}
         self._headers: dict[Path, tuple[int, dict[str, Any]]] = {}
 
-    def read_bytes(self, tensor: StoredTensor) -> bytes:
-        """Return the content of a small tensor, without torch."""
+    def read_bytes(self, tensor: StoredTensor, most: int | None = None) -> bytes:
+        """Return the content of a small tensor, or the start of any, without torch."""
         try:
             with tensor.path.open("rb") as file:
                 if tensor.path not in self._headers:  # The core has validated it.
@@ -35,7 +35,7 @@ class Listing:
                 base, header = self._headers[tensor.path]
                 start, end = header[tensor.name]["data_offsets"]
                 file.seek(base + start)
-                return file.read(end - start)
+                return file.read(min(end - start, most or end))
         except (OSError, ValueError, KeyError) as error:
             raise ModelError(f"Cannot read {tensor}: {error}. Download it again.") from error
 

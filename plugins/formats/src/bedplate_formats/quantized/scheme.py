@@ -21,6 +21,8 @@ class Scheme(ABC):
 
     label: str
     """What the plan calls it."""
+    kernels: str | None = None
+    """Its `Checkpoint.scheme`."""
     packs_by_input: ClassVar[bool] = False
     """It packs a layer by its inputs and outputs, whichever way round the plain weight lay."""
 

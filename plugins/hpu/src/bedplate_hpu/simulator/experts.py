@@ -89,10 +89,9 @@ def _dynamic(
     experts_min: int,
     experts_max: int,
 ) -> Tensor:
-    return _static(
-        *(hidden_states, expert_routing_table, router_weights, w12, w3, d_scale_hidden_states),
-        *((), d_scale_w12, d_scale_w3, permuted_weights, activation, experts_min, experts_max),
-    )
+    routed = hidden_states, expert_routing_table, router_weights, w12, w3
+    scales = d_scale_hidden_states, (), d_scale_w12, d_scale_w3
+    return _static(*routed, *scales, permuted_weights, activation, experts_min, experts_max)
 
 
 class _Mixture:

@@ -79,7 +79,7 @@ def add_admin_routes(
         return await is_sleeping()
 
     async def load(body: LoadBody) -> dict[str, str]:
-        for name in body.settings.keys() & {"self", "model", "progress", "adapters"}:
+        for name in body.settings.keys() & {"self", "model", "progress", "adapters", "options"}:
             raise ApiError(f"Unknown setting {name!r}. Leave it out.", "settings")
         if body.settings.get("chat_template") is not None:
             # Any file is a valid template, so /tokenize would reveal the file's text.

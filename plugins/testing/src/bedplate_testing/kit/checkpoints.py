@@ -214,9 +214,23 @@ _FOR_FEATURES: Mapping[str, Mapping[str, Any]] = {
     },
     "scaled-rope": {"rope_scaling": {"rope_type": "yarn", "factor": 4.0}},
     "sliding-window": {"architectures": ["MistralForCausalLM"], "sliding_window": 13},
+    "added-biases": {
+        "architectures": ["ShiftedLlama"],
+        "added_biases": {
+            "layers.0.attention_norm": "model.layers.0.input_layernorm.bias",
+            "layers.1.mlp_norm": "model.layers.1.post_attention_layernorm.bias",
+            "final_norm": "model.norm.bias",
+        },
+    },
+    "experts": {
+        **_EXPERTS,
+        "architectures": ["Qwen3MoeForCausalLM"],
+        "num_experts": 4,
+        "mlp_only_layers": [0],
+    },
 }
 BY_FEATURE = {feature: f"a model that needs {feature!r}" for feature in _FOR_FEATURES}
-"""Each needs only its own feature, but that for "output-bias" needs "qkv-bias" too."""
+"""Each needs one feature, but "output-bias" brings "qkv-bias", and "experts" "head-norms"."""
 _ALL = {
     **MODELS,
     TWIN: _LLAMA,

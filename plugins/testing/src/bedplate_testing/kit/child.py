@@ -14,6 +14,7 @@ from loguru import logger
 from bedplate.plugin import BedplateError
 from bedplate_testing.kit.catalog import CHECKS
 from bedplate_testing.kit.lab import Lab
+from bedplate_testing.kit.real_model import measure_model
 from bedplate_testing.kit.target import Target
 from bedplate_testing.kit.verdict import run_check
 
@@ -33,6 +34,13 @@ def main() -> None:
         send("result", asdict(run_check(CHECKS[name], lab)))
 
     job = json.loads(sys.argv[1])
+    if "model" in job:
+        try:
+            send("model", measure_model(Target(**job["target"]), job["model"]))
+        except BedplateError as error:
+            send("model", {"error": str(error)})
+        send("end")
+        return
     lab = Lab(Target(**job["target"]), Path(job["folder"]))
     names = job["names"]
     if "probe" in names:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -73,7 +74,7 @@ def run_checks(
                 if subject is None and running is None:
                     raise DeviceError(
                         f"Device {target.device!r} could not start: {how}. "
-                        f"Its last output:\n{output[-_LOG_TAIL_CHARS // 4 :] or '(none)'}"
+                        f"Its last output:\n{_tail(output, _LOG_TAIL_CHARS // 4) or '(none)'}"
                     ) from None
                 if running is None:
                     results += _abandon(waiting, f"{how}.")
@@ -86,6 +87,18 @@ def run_checks(
                 )
                 results.append(Result(name=running.name, promise=running.promise, failure=failure))
     return Report(subject=subject, results=results)
+
+
+def run_model(target: Target, model: str, timeout_s: float) -> dict[str, Any]:
+    """Return what `measure_model` finds, or else why it found nothing."""
+    with tempfile.TemporaryDirectory(prefix="bedplate-check-") as folder:
+        job = {"target": asdict(target), "model": model}
+        try:
+            findings: dict[str, Any] = dict(_messages(job, Path(folder), timeout_s))["model"]
+        except _ChildError as error:
+            how, output = error.args
+            return {"error": f"No result: {how}.", "trace": output}
+    return findings
 
 
 def _next_job(target: Target, waiting: list[Check], subject: Subject | None) -> dict[str, Any]:
@@ -140,7 +153,12 @@ def _messages(
         child.kill()
         child.wait()
         child.stdin.close()
-    raise _ChildError(how, log.read_text("utf-8", "replace")[-_LOG_TAIL_CHARS:].strip())
+    raise _ChildError(how, _tail(log.read_text("utf-8", "replace").strip(), _LOG_TAIL_CHARS))
+
+
+def _tail(text: str, most_chars: int) -> str:
+    """Keep whole words, since a report would not know the half of a secret."""
+    return text if len(text) <= most_chars else re.sub(r"^\S*\s*", "", text[-most_chars:])
 
 
 def _forward(stream: IO[bytes], lines: SimpleQueue[bytes]) -> None:

@@ -73,7 +73,12 @@ class Oracle:
     """It imports torch, so start the device first. Any thread may then use it."""
 
     def __init__(
-        self, folder: Path, weights: Mapping[str, Tensor] | None = None, kind: type[Spy] = Spy
+        self,
+        folder: Path | str,
+        weights: Mapping[str, Tensor] | None = None,
+        kind: type[Spy] = Spy,
+        *,
+        has_add_ons: bool = False,
     ) -> None:
         """`weights` take the place of the checkpoint's, by name. A `kind` of spy may add hooks."""
         spy = kind(lambda config, cost: cost.total_bytes(config.max_blocks_per_seq))
@@ -81,7 +86,7 @@ class Oracle:
             self._engine = Engine(
                 folder,
                 plugins=[_Host(weights or {}), spy],
-                disabled_plugins=add_on_names(),
+                disabled_plugins=() if has_add_ons else add_on_names(),
                 dtype="float32",
                 max_num_seqs=1,
                 enable_prefix_caching=False,

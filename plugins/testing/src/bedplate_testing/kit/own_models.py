@@ -75,6 +75,14 @@ class WitnessedLlama(Decoder):
         return Witness(runner)
 
 
+class ShiftedLlama(WitnessedLlama):
+    """Llama with the biases that the config lists, as a quantiser's smoothing leaves them."""
+
+    @classmethod
+    def read_spec(cls, raw: Mapping[str, Any]) -> ModelSpec:
+        return replace(super().read_spec(raw), added_biases=frozenset(raw["added_biases"]))
+
+
 class TorchLlama(WitnessedLlama):
     """Llama with torch code after each layer. It refuses the calls that its `capture` rules out."""
 
@@ -184,5 +192,5 @@ class SeeingLlama(WitnessedLlama):
 
 
 OWN_MODELS: Mapping[str, type[Model]] = {
-    family.__name__: family for family in (WitnessedLlama, TorchLlama, SeeingLlama)
+    family.__name__: family for family in (WitnessedLlama, ShiftedLlama, TorchLlama, SeeingLlama)
 }

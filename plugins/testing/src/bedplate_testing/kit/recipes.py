@@ -10,7 +10,7 @@ _Config = Mapping[str, Any]
 _Recipe = tuple[str, tuple[int, ...], float, float]
 
 # Gemma 4 leaves the scale of its scores to these.
-_MEAN_OF_HEAD_NORMS = {"Qwen3": 1, "Qwen3_5": 0, "Gemma3": 0, "Gemma4": 0.3}
+_MEAN_OF_HEAD_NORMS = {"Qwen3": 1, "Qwen3Moe": 1, "Qwen3_5": 0, "Gemma3": 0, "Gemma4": 0.3}
 
 
 def list_tensors(config: _Config) -> Iterator[_Recipe]:
@@ -52,6 +52,8 @@ def _decoder(config: _Config) -> Iterator[_Recipe]:
         for name, shape, mean, spread in (*own, *mixer, *_feed_forward(config, family, index)):
             yield f"model.layers.{index}.{name}", shape, mean, spread
     yield "model.norm.weight", (hidden,), centre, 0.2
+    for name in config.get("added_biases", {}).values():
+        yield name, (hidden,), 0, 0.3
 
 
 def _attention(config: _Config, family: str) -> Iterator[_Recipe]:
@@ -131,6 +133,10 @@ def _feed_forward(config: _Config, family: str, index: int) -> Iterator[_Recipe]
     if family == "DeepseekV2" and index >= config["first_k_dense_replace"]:
         count, inner = config["n_routed_experts"], config["moe_intermediate_size"]
         modules = ["mlp.shared_experts", *(f"mlp.experts.{n}" for n in range(count))]
+        yield from _linear("mlp.gate", count, hidden)
+    if family == "Qwen3Moe" and index not in config["mlp_only_layers"]:
+        count, inner = config["num_experts"], config["moe_intermediate_size"]
+        modules = [f"mlp.experts.{n}" for n in range(count)]
         yield from _linear("mlp.gate", count, hidden)
     bias = config.get("mlp_bias", False)
     for module in modules:

@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from bedplate_testing.kit.catalog import CHECKS
+
 _WIDTH = 100
 _MARGIN = " " * 6
 
@@ -81,8 +83,8 @@ class Report:
         notes = {result.name: " ".join(result.notes) for result in self.results}
         if untried := [name for name, note in notes.items() if note.startswith("Not tried")]:
             verdict += f"\nOf those, these had nothing to try: {', '.join(untried)}."
-        if failed and not subject.model:
-            verdict += f"\nTo run only those that failed, add: --only {','.join(failed)}"
+        if (again := [name for name in failed if name in CHECKS]) and not subject.model:
+            verdict += f"\nTo run only those that failed, add: --only {','.join(again)}"
         lines = [
             f"Checked {subject}",
             *(_hanging(f"  {label}: ", fact) for label, fact in facts.items()),

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Generator
-from typing import TYPE_CHECKING, Any
 
 from pydantic import Field
 
@@ -25,7 +24,6 @@ from bedplate.plugin import (
     Runner,
     RunStep,
     WarmUp,
-    WeightSpec,
     hookimpl,
 )
 from bedplate_ascend.budget import itemise_memory, measure_use
@@ -34,9 +32,6 @@ from bedplate_ascend.discovery import PCI_ID_OF_310P, find_hardware, probe_chips
 from bedplate_ascend.errors import explaining_memory
 from bedplate_ascend.graphs import GraphRunner, warm_up
 from bedplate_ascend.options import AscendOptions
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 _BEST_BLOCK_SIZE = 128
 
@@ -53,16 +48,11 @@ class NpuOptions(AscendOptions):
 manifest = Manifest(
     contract=1,
     options=NpuOptions,
-    features=VERSION_1_FEATURES | {"adapters", "images", "image-attention"},
+    features=VERSION_1_FEATURES
+    | {"adapters", "images", "image-attention", "added-biases", "experts"},
     own_process=True,
     simulator="bedplate_xlite.npu.simulator",
 )
-
-
-class NpuOps(Ops):
-    def pack(self, spec: WeightSpec, tensor: Tensor) -> Any:
-        with explaining_memory(f"for the weight {spec.name}", "Use a smaller model."):
-            return self.fallback.pack(spec, tensor)
 
 
 @hookimpl
@@ -90,13 +80,17 @@ def bedplate_environment(config: Config) -> dict[str, str]:
 @hookimpl
 def bedplate_init_device(config: Config, placement: Placement) -> Device:
     device = AscendDevice(config, placement, SOC_VERSIONS_A2_A3)
-    device.capabilities = Capabilities(layers=ALL_LAYERS)
+    from bedplate_ascend.w8a8 import PUBLISHED
+
+    device.capabilities = Capabilities(layers=ALL_LAYERS, schemes=(PUBLISHED,))
     return device
 
 
 @hookimpl
-def bedplate_ops(fallback: Ops) -> Ops:
-    return NpuOps(fallback)
+def bedplate_ops(config: Config, device: Device, fallback: Ops) -> Ops:
+    from bedplate_xlite.npu.ops import NpuOps
+
+    return NpuOps(fallback, config, device.torch_device)
 
 
 @hookimpl

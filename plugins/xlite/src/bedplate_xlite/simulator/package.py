@@ -18,7 +18,9 @@ def install_package(version: str, lacks: str | None, compiled_for: str | None) -
     names: dict[str, object] = {
         "AttnMHA": AttnType.AttnMHA,
         "AttnMeta": bound_class("AttnMeta", META_ATTRIBUTES, {}, lacks),
-        "Model": bound_class("Model", MODEL_ATTRIBUTES, model_methods(version, compiled_for), lacks),
+        "Model": bound_class(
+            "Model", MODEL_ATTRIBUTES, model_methods(version, compiled_for), lacks
+        ),
         "ModelConfig": bound_class("ModelConfig", CONFIG_ATTRIBUTES, {}, lacks),
         "Runtime": Runtime,
     }

@@ -67,7 +67,9 @@ def take_weights(
     taker.take_experts()
     bias = given["norm_bias"]
     norm_bias = None if bias is None else taker.take("norm_bias", bias, hidden)
-    return Weights(config, embed, taker.take("norm", given["norm"], hidden), norm_bias, taker.layers)
+    return Weights(
+        config, embed, taker.take("norm", given["norm"], hidden), norm_bias, taker.layers
+    )
 
 
 class _Taker:

@@ -19,6 +19,7 @@ _NEEDS = {
     SINKS: {"attention-sinks", "clamped-experts"},
     SHARING: {"shared-kv", "learned-scales"},
     UNSHARED: {"learned-scales"},
+    BY_FEATURE["added-biases"]: {"added-biases"},
 }
 _WAYS: tuple[dict[str, Any], ...] = (
     {"temperature": 0},

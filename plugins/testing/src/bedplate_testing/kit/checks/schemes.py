@@ -79,7 +79,7 @@ def _weights() -> Iterator[tuple[str, QuantizedWeight]]:
             for bits, span in planes
         )
         numbers = tuple(torch.as_tensor(levels).tolist())
-        return QuantizedMatrix(planes=codes, levels=numbers, scales=floats(), **fields)
+        return QuantizedMatrix(planes=codes, levels=numbers, scales=floats(), extras={}, **fields)
 
     def with_zeros(**fields: Tensor) -> QuantizedMatrix:
         return matrix(range(-8, 8), (4, 1), zeros=factor(1, -2, 3), **fields)

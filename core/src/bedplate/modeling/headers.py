@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -24,8 +24,13 @@ _CHUNK_BYTES = 1 << 20
 _MOST_MAPPED_BYTES = 16 << 20
 
 
+def read_safetensors(paths: Iterable[Path]) -> list[StoredTensor]:
+    """List the files' tensors. Raise `ModelError` if a file is missing or truncated."""
+    reader = MappedReader()
+    return [tensor for path in paths for tensor in read_header(path, reader)]
+
+
 def read_header(path: Path, reader: MappedReader) -> list[StoredTensor]:
-    """Return a file's tensors. Raise `ModelError` if it is missing or truncated."""
     if not path.is_file():
         raise ModelError(f"{path} is missing. Copy or download the checkpoint again.")
     try:
