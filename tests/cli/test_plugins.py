@@ -17,9 +17,9 @@ def test_each_plugin_is_listed_with_its_state_and_reason(bedplate):
     assert text["host"] == (
         "host (device) state active found the host, on plain torch version 1.5 (samples) "
         "hooks probe, init_device, determine_memory features those of version 1, "
-        "adapters, attention-sinks, clamped-experts, encoder-window, image-attention, images, "
-        "learned-scales, relative-bias, sequence-ids, shared-kv, soft-capping, state-snapshots, "
-        "torch-models"
+        "adapters, added-biases, attention-sinks, clamped-experts, encoder-window, "
+        "image-attention, images, learned-scales, relative-bias, sequence-ids, shared-kv, "
+        "soft-capping, state-snapshots, torch-models"
     )
     assert "state absent reason no card: [bold]x[/red] :smile: \\x1b[2J" in text["card"]
     assert "state broken reason failed to import" in text["wreck"]

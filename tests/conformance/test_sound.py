@@ -70,7 +70,8 @@ def test_a_device_may_take_only_some_quantised_weights(check_here):
 
 def test_the_cpu_computes_every_later_feature(check_here):
     result = check_here("cpu", "features")
-    assert (result.failure, list(result.notes)) == (None, ["Gemma 3, Gemma 2, gpt-oss, Gemma 4"])
+    tried = "Gemma 3, Gemma 2, gpt-oss, Gemma 4, a model that needs 'added-biases'"
+    assert (result.failure, list(result.notes)) == (None, [tried])
 
 
 @pytest.mark.parametrize("device", ["cpu", slow("fair-runner")])

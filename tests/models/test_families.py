@@ -172,6 +172,8 @@ class SymbolicOps:
 
         def op(*arguments):
             self.calls.append(name)
+            if name == "rotate_heads":
+                return [Symbol() for _ in arguments[0]]
             return [Symbol() for _ in arguments[1]] if name == "split" else Symbol()
 
         return op
