@@ -63,8 +63,13 @@ def test_a_device_without_the_scheme_gets_the_values_and_the_plan_says_so(model,
 @pytest.mark.parametrize("device", ["npu310p", "hpu"])
 def test_a_simulated_card_runs_it(model, exact, device):
     with Engine(model, device=device, simulate=True, max_model_len=64, max_num_seqs=2) as engine:
-        assert mean_kl(exact, engine.logits(TOKEN_IDS)) < 0.004
-        assert device in engine.plan.facts["dequantised"]
+        if (device, engine.plan.config.scheme) == ("hpu", "fp8"):
+            # Its activations are rounded too, which tests/hpu/test_fp8.py judges.
+            assert "FP8" in engine.plan.facts
+            assert "dequantised" not in engine.plan.facts
+        else:
+            assert mean_kl(exact, engine.logits(TOKEN_IDS)) < 0.004
+            assert device in engine.plan.facts["dequantised"]
 
 
 def test_the_setting_quantization_rounds_again_and_the_plan_says_so(model, exact, logits):
