@@ -15,8 +15,9 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from bedplate import Engine, SamplingParams
-from benchmarks.models import SMALL
+from benchmarks.models import SMALL, TEXT
 from benchmarks.peers.store import checkpoint
+from benchmarks.quality import mean_kl
 from benchmarks.table import markdown_row, markdown_table
 
 _TOKENS, _MEASURED_TEXTS = 256, 4
@@ -65,11 +66,10 @@ def publish_in_fp8(source: Path, target: Path) -> Path:
 
 def measure(card: str, folder: Path, published: Path, scratch: Path) -> Iterator[str]:
     """Yield each mode's KL divergence, on text that the measuring did not see."""
-    text = Path(__file__).with_name("text.txt").read_text(encoding="utf-8")
-    token_ids = transformers.AutoTokenizer.from_pretrained(folder).encode(text)
+    token_ids = transformers.AutoTokenizer.from_pretrained(folder).encode(TEXT)
     judged, *measured = torch.tensor(token_ids).split(_TOKENS)[: 1 + _MEASURED_TEXTS]  # type: ignore[no-untyped-call]
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    wanted = model(judged[None]).logits[0].detach().log_softmax(-1)
+    wanted = model(judged[None]).logits[0].detach().numpy()
     for mode in _MODES:
         options = {"simulator.card": card, **mode.options}
         if mode.recipe:
@@ -83,10 +83,10 @@ def measure(card: str, folder: Path, published: Path, scratch: Path) -> Iterator
                 for each in measured:
                     engine.logits(each.tolist())
                 shutil.copyfile(file := scratch / f"{card}_hooks_maxabs_0_1.json", scratch / "kept")
-            found = engine.logits(judged.tolist()).log_softmax(-1)
+            found = engine.logits(judged.tolist()).numpy()
             [reply] = engine.chat([_QUESTION], SamplingParams(temperature=0, max_tokens=10))
         shutil.copyfile(scratch / "kept", file)
-        kl = (wanted.exp() * (wanted - found)).sum(-1).mean()
+        kl = mean_kl(wanted, found)
         yield f"{kl:.2g}" + ("" if "Paris" in reply.text else f", and it answers {reply.text!r}")
 
 

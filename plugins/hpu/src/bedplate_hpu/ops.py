@@ -199,9 +199,9 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor, head_size: int) -> Tensor:
     )
     # The table is float32, and so the result is.
     rotated = rotated.to(x.dtype)
-    return (rotated if size == head_size else torch.cat([rotated, heads[..., size:]], -1)).flatten(
-        1
-    )
+    if size < head_size:
+        rotated = torch.cat([rotated, heads[..., size:]], dim=-1)
+    return rotated.flatten(1)
 
 
 def _normalise(query: Tensor, key: Tensor, size: int) -> tuple[Tensor, Tensor]:

@@ -27,21 +27,19 @@ class Choice(NamedTuple):
 
 def cache_scaling(config: Config, layer: int) -> Scaling:
     """Return "none" for a layer whose keys and values stay in bfloat16."""
+    if config.kv_cache_dtype != "fp8":
+        return "none"
     options = read_options(config)
-    if config.kv_cache_dtype != "fp8" or not options.quant_config:
-        return "dynamic" if config.kv_cache_dtype == "fp8" else "none"
+    if options.quant_config is None:
+        return "dynamic"
     recipe, modules = options.quant_config.recipe, cache_modules(layer, config)
     if not all(map(recipe.covers, modules)):
         return "none"
     if options.dynamic_kv_scales or recipe.dynamic_quantization:
         return "dynamic"
-    is_measured = {module.name for module in modules} <= options.quant_config.nodes_of(
-        config
-    ).keys()
-    is_left_out = (
-        recipe.needs_measurements and recipe.ignore_modules_wo_measures and not is_measured
-    )
-    return "none" if is_left_out else "static"
+    nodes = options.quant_config.nodes_of(config)
+    is_unmeasured = recipe.needs_measurements and any(x.name not in nodes for x in modules)
+    return "none" if is_unmeasured and recipe.ignore_modules_wo_measures else "static"
 
 
 class Fp8Plan:
