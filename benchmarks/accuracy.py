@@ -12,7 +12,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from bedplate import Engine
-from bedplate.cli.calibration import calibration_texts
+from bedplate.builtin.commands.calibration import calibration_texts
 from benchmarks.contenders.process import ContenderError
 from benchmarks.engines import launch_gguf, launch_transformers, llama_cpp_entrant
 from benchmarks.models import LARGE, MEDIUM, short_name

@@ -10,7 +10,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
-from bedplate.cli.workloads import PREFILL, Workload
+from bedplate.builtin.commands.workloads import PREFILL, Workload
 from bedplate_cpu.host import processor_name
 from benchmarks.contenders.process import ContenderError
 from benchmarks.engines import (

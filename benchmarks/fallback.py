@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from statistics import median
 
-from bedplate.cli.workloads import BATCH, DECODE, format_spread
+from bedplate.builtin.commands.workloads import BATCH, DECODE, format_spread
 from bedplate_cpu.host import processor_name
 from benchmarks.contenders.process import ContenderError, Launch, Process
 from benchmarks.engines import launch_bedplate

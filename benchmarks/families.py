@@ -15,7 +15,7 @@ from statistics import median
 
 import numpy as np
 
-from bedplate.cli.workloads import DECODE, format_spread
+from bedplate.builtin.commands.workloads import DECODE, format_spread
 from bedplate_cpu.host import processor_name
 from benchmarks.contenders.process import SETTLE_S, ContenderError, Launch, Process
 from benchmarks.engines import launch_bedplate

@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
 
-from bedplate.cli.workloads import DECODE, PREFILL, format_figure, format_spread
+from bedplate.builtin.commands.workloads import DECODE, PREFILL, format_figure, format_spread
 from bedplate_cpu.host import processor_name
 from benchmarks.contenders.process import ContenderError, Launch, Process
 from benchmarks.engines import OURS, Entrant, launch_gguf, launch_transformers, llama_cpp_entrant

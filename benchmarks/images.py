@@ -14,7 +14,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 from PIL import Image
 
-from bedplate.cli.workloads import format_spread
+from bedplate.builtin.commands.workloads import format_spread
 from bedplate_cpu.host import processor_name
 from benchmarks.contenders.process import ContenderError, Launch, Process
 from benchmarks.limits.check import ratios

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from bedplate import Engine
-from bedplate.cli.workloads import BATCH, DECODE, PREFILL, time_requests
+from bedplate.builtin.commands.workloads import BATCH, DECODE, PREFILL, time_requests
 from bedplate.plugin import Runner, hookimpl
 from benchmarks.models import LARGE, short_name, vocab_size
 from benchmarks.options import common_parser

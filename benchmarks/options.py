@@ -6,7 +6,7 @@ import argparse
 from collections.abc import Sequence
 from typing import Any
 
-from bedplate.cli.workloads import WORKLOADS, Workload
+from bedplate.builtin.commands.workloads import WORKLOADS, Workload
 from bedplate.plugin import Placement
 from bedplate_cpu.host import find_cores
 from benchmarks.models import QUANTIZATIONS

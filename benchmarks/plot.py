@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from html import escape
 from statistics import median
 
-from bedplate.cli.workloads import format_figure
+from bedplate.builtin.commands.workloads import format_figure
 from benchmarks.engines import is_ours
 from benchmarks.models import short_name
 from benchmarks.results import Cell, Results

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from itertools import groupby
 from typing import Self
 
-from bedplate.cli.workloads import Timing, Workload, format_figure
+from bedplate.builtin.commands.workloads import Timing, Workload, format_figure
 from benchmarks.contenders.process import Process
 from benchmarks.engines import Entrant, Settings, is_ours
 from benchmarks.models import short_name, vocab_size

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from itertools import product
 from pathlib import Path
 
-from bedplate.cli.workloads import Workload, format_spread
+from bedplate.builtin.commands.workloads import Workload, format_spread
 from benchmarks.contenders.process import ContenderError, Launch
 from benchmarks.engines import OURS, Entrant, Settings, launch_bedplate
 from benchmarks.limits.check import ratios

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from bedplate.cli.workloads import Timing, Workload
+from bedplate.builtin.commands.workloads import Timing, Workload
 from benchmarks.contenders.process import Process
 from benchmarks.models import config_of
 

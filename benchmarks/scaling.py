@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from statistics import median
 from typing import Any
 
-from bedplate.cli.workloads import Workload, format_spread
+from bedplate.builtin.commands.workloads import Workload, format_spread
 from bedplate_cpu.host import processor_name
 from benchmarks.contenders.process import ContenderError, Process
 from benchmarks.engines import launch_bedplate

@@ -10,7 +10,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from bedplate import Engine
-from bedplate.cli.workloads import WORKLOADS, Workload, time_requests
+from bedplate.builtin.commands.workloads import WORKLOADS, Workload, time_requests
 from benchmarks.models import MEDIUM, QUANTIZATIONS, short_name, vocab_size
 from benchmarks.options import common_parser
 from benchmarks.table import markdown_table

@@ -9,7 +9,7 @@ import time
 from collections.abc import Sequence
 from statistics import median
 
-from bedplate.cli.workloads import format_spread
+from bedplate.builtin.commands.workloads import format_spread
 from benchmarks.contenders.process import clean_environment
 from benchmarks.models import SMALL
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
-from bedplate.cli.workloads import format_spread
+from bedplate.builtin.commands.workloads import format_spread
 from benchmarks.engines import IK_LLAMA, Settings, is_ours
 from benchmarks.models import short_name
 from benchmarks.quality import KL_TOKENS

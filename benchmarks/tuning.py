@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from statistics import median
 
-from bedplate.cli.workloads import Timing, Workload, format_spread
+from bedplate.builtin.commands.workloads import Timing, Workload, format_spread
 from benchmarks.contenders.process import ContenderError, Process
 from benchmarks.engines import Entrant, Settings
 from benchmarks.models import vocab_size

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from bedplate.cli.workloads import BATCH, DECODE, PREFILL, Workload
+from bedplate.builtin.commands.workloads import BATCH, DECODE, PREFILL, Workload
 
 # Those of `bedplate bench`, shortened so that large models fit in an hour.
 SHORT = (replace(DECODE, new_tokens=48), PREFILL, replace(BATCH, prompt_tokens=48, new_tokens=48))

@@ -19,7 +19,7 @@ import typer
 from fastapi import FastAPI
 
 import bedplate.plugin
-from bedplate.cli.app import BUILT_IN, find_add_ons
+from bedplate.cli.app import find_commands
 from bedplate.plugin import Settings, hookspecs
 from bedplate_server.web.app import Access, make_app
 
@@ -105,7 +105,7 @@ def plugins():
 def flags():
     """Those of settings, which most commands have, are pinned once."""
     app = typer.Typer(add_completion=False)
-    for name, command in {**BUILT_IN, **find_add_ons()}.items():
+    for name, command in find_commands().items():
         app.command(name)(command.load())
     for name, command in typer.main.get_command(app).commands.items():
         for index, each in enumerate(command.params):

@@ -14,7 +14,7 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any, Self
 
-from bedplate.cli.workloads import Timing, Workload
+from bedplate.builtin.commands.workloads import Timing, Workload
 from benchmarks.peers.store import NO_TELEMETRY, ROOT
 
 SETTLE_S = 0.2  # for the last engine's threads to stop spinning

@@ -9,7 +9,7 @@ from typing import Any
 import bedplate
 from benchmarks.contenders.serving import serve
 
-_WORKLOADS = Path(__file__).parents[2] / "core" / "src" / "bedplate" / "cli" / "workloads.py"
+_WORKLOADS = Path(__file__).parents[2] / "core/src/bedplate/builtin/commands/workloads.py"
 
 
 class Baseline:

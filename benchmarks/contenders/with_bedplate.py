@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 import bedplate
+from bedplate.builtin.commands.workloads import Timing, time_requests
 from bedplate.builtin.models import BUILTIN_MODELS
-from bedplate.cli.workloads import Timing, time_requests
 from benchmarks.contenders.serving import serve
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from itertools import product
 from statistics import median
 
-from bedplate.cli.workloads import format_spread
+from bedplate.builtin.commands.workloads import format_spread
 from bedplate_cpu.host import processor_name
 from benchmarks.contenders.process import ContenderError
 from benchmarks.limits import adapters, draft, memory, scale, speculation, stall, start

@@ -10,7 +10,7 @@ import numpy as np
 from safetensors import safe_open
 from safetensors.numpy import save_file
 
-from bedplate.cli.workloads import BATCH, format_spread
+from bedplate.builtin.commands.workloads import BATCH, format_spread
 from benchmarks.limits.check import Check, Finding, Rig, ratios
 from benchmarks.models import MEDIUM, vocab_size
 from benchmarks.peers.store import checkpoint

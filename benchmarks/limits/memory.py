@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from bedplate.cli.workloads import PREFILL
+from bedplate.builtin.commands.workloads import PREFILL
 from benchmarks.limits.check import Check, Finding, Rig
 from benchmarks.models import LARGE, vocab_size
 

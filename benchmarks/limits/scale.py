@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from bedplate.cli.workloads import BATCH, format_spread
+from bedplate.builtin.commands.workloads import BATCH, format_spread
 from benchmarks.limits.check import Check, Finding, Rig, ratios
 from benchmarks.models import SMALL, vocab_size
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from bedplate.cli.workloads import DECODE, format_spread
+from bedplate.builtin.commands.workloads import DECODE, format_spread
 from benchmarks.limits.check import Check, Finding, Rig, ratios
 from benchmarks.models import MEDIUM, TEXT
 

@@ -9,7 +9,7 @@ from itertools import islice, pairwise
 from statistics import median
 
 from bedplate import SamplingParams
-from bedplate.cli.workloads import DECODE, PREFILL, format_spread
+from bedplate.builtin.commands.workloads import DECODE, PREFILL, format_spread
 from benchmarks.contenders.process import Process
 from benchmarks.contenders.serving import serve
 from benchmarks.contenders.with_bedplate import Bedplate

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from bedplate.cli.workloads import format_spread
+from bedplate.builtin.commands.workloads import format_spread
 from benchmarks.limits.check import Check, Finding, Rig, ratios
 from benchmarks.models import MEDIUM, QUANTIZATIONS
 from benchmarks.startup import first_token_command, time_in_turns

@@ -10,7 +10,7 @@ from itertools import pairwise, product
 
 import numpy as np
 
-from bedplate.cli.workloads import BATCH, Timing, format_figure, format_spread
+from bedplate.builtin.commands.workloads import BATCH, Timing, format_figure, format_spread
 from bedplate_cpu.host import processor_name
 from benchmarks.contenders.process import SETTLE_S, ContenderError, Process
 from benchmarks.engines import launch_bedplate

@@ -11,7 +11,7 @@ from contextlib import closing, contextmanager
 from http.client import HTTPConnection
 from tempfile import TemporaryFile
 
-from bedplate.cli.workloads import Workload
+from bedplate.builtin.commands.workloads import Workload
 from benchmarks.contenders.process import ContenderError, clean_environment
 from benchmarks.engines import GGUF_TYPES
 from benchmarks.models import QUANTIZATIONS

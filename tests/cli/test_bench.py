@@ -1,6 +1,6 @@
 import pytest
 
-from bedplate.cli.workloads import BATCH, DECODE, PREFILL, Timing
+from bedplate.builtin.commands.workloads import BATCH, DECODE, PREFILL, Timing
 
 
 @pytest.fixture

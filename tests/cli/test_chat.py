@@ -1,7 +1,7 @@
 import pytest
 
 from bedplate import Engine
-from bedplate.cli import generate
+from bedplate.builtin.commands import generate
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from bedplate import Engine, SamplingParams
-from bedplate.cli.workloads import time_requests
+from bedplate.builtin.commands.workloads import time_requests
 from bedplate.plugin import Manifest, hookimpl
 from support.reference_device import ReferenceDevice
 

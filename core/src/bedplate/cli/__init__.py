@@ -1,18 +1,43 @@
-"""The `bedplate` command. Only the names exported here are public."""
+"""The `bedplate` command, and what a command needs. Only the names exported here are public."""
 
 import pkgutil
 from typing import TYPE_CHECKING
 
-from bedplate.cli.process import main
+from bedplate.cli.process import main, raise_on_first_interrupt
 
-__all__ = ["EngineFlags", "ModelChecksum", "main"]
+__all__ = [
+    "AsJson",
+    "EngineFlags",
+    "ModelChecksum",
+    "ModelName",
+    "main",
+    "note",
+    "printable",
+    "raise_on_first_interrupt",
+    "read_lines",
+    "showing_progress",
+    "write",
+    "write_json",
+]
 
 # These load on first use, so that `main` handles Ctrl-C before any slow import begins.
-_HOMES = {"EngineFlags": "bedplate.cli.flags", "ModelChecksum": "bedplate"}
+_HOMES = {
+    **dict.fromkeys(__all__, "bedplate.cli.terminal"),
+    **dict.fromkeys(["AsJson", "EngineFlags", "ModelName"], "bedplate.cli.flags"),
+    "ModelChecksum": "bedplate",
+}
 
 if TYPE_CHECKING:
     from bedplate import ModelChecksum
-    from bedplate.cli.flags import EngineFlags
+    from bedplate.cli.flags import AsJson, EngineFlags, ModelName
+    from bedplate.cli.terminal import (
+        note,
+        printable,
+        read_lines,
+        showing_progress,
+        write,
+        write_json,
+    )
 else:
 
     def __getattr__(name: str) -> object:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import inspect
-import pkgutil
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Annotated, NamedTuple
 
 import typer
-from importlib_metadata import EntryPoint, entry_points
+from importlib_metadata import EntryPoint, distribution, entry_points
 from loguru import logger
 
 import bedplate
@@ -27,18 +26,16 @@ class Command(NamedTuple):
     load: Callable[[], Callable[..., None]]
 
 
-def _built_in(target: str, summary: str) -> Command:
-    return Command(summary, lambda: bind(pkgutil.resolve_name(f"bedplate.cli.{target}")))
-
-
-BUILT_IN = {
-    "run": _built_in("generate:run", "Answer one prompt."),
-    "chat": _built_in("generate:chat", "Talk with a model."),
-    "embed": _built_in("embed:embed", "Turn texts into vectors."),
-    "plan": _built_in("plan:plan", "Show how a model is set up, and its memory."),
-    "bench": _built_in("bench:bench", "Measure a model's speed on this machine."),
-    "save": _built_in("save:save", "Save a model as the device packs it."),
-    "plugins": _built_in("plugins:plugins", "List the installed plugins."),
+_CORE = "bedplate-core"
+# An entry point has no room for a summary, and `--help` imports no command to read its docstring.
+_BUILT_IN = {
+    "run": "Answer one prompt.",
+    "chat": "Talk with a model.",
+    "embed": "Turn texts into vectors.",
+    "plan": "Show how a model is set up, and its memory.",
+    "bench": "Measure a model's speed on this machine.",
+    "save": "Save a model as the device packs it.",
+    "plugins": "List the installed plugins.",
 }
 
 
@@ -65,8 +62,7 @@ def _make_app(arguments: Sequence[str]) -> typer.Typer:
     app.callback()(_root)
     # No flag of the root takes a value, so the first word is the command.
     typed = next((word for word in arguments if not word.startswith("-")), None)
-    commands = BUILT_IN if typed in BUILT_IN else BUILT_IN | find_add_ons()
-    for name, command in commands.items():
+    for name, command in find_commands(typed).items():
         function = command.load() if name == typed else _only_listed
         app.command(name, short_help=command.summary)(function)
     return app
@@ -91,11 +87,13 @@ def _root(
     """Run language models on whatever hardware a plugin supplies."""
 
 
-def find_add_ons() -> dict[str, Command]:
-    """Return the commands of other packages, without importing them."""
+def find_commands(typed: str | None = None) -> dict[str, Command]:
+    """Return the commands, built-in ones first, without importing them."""
     claims = defaultdict(list)
-    for entry in entry_points(group="bedplate.commands"):
-        if entry.name in BUILT_IN:
+    # A built-in command has no need to read every distribution's metadata.
+    installed = distribution(_CORE).entry_points if typed in _BUILT_IN else entry_points()
+    for entry in installed.select(group="bedplate.commands"):
+        if entry.name in _BUILT_IN and _providers([entry]) != _CORE:
             logger.warning(
                 "The command {!r} of {} is ignored, since a built-in one has that name.",
                 entry.name,
@@ -103,13 +101,17 @@ def find_add_ons() -> dict[str, Command]:
             )
         else:
             claims[entry.name].append(entry)
+    added = {
+        name: f"Added by {_providers(claims[name])}." for name in sorted({*claims} - {*_BUILT_IN})
+    }
     return {
-        name: Command(f"Added by {_providers(claims[name])}.", partial(_load_add_on, claims[name]))
-        for name in sorted(claims)
+        name: Command(summary, partial(_load, claims[name]))
+        for name, summary in (_BUILT_IN | added).items()
+        if name in claims
     }
 
 
-def _load_add_on(entries: Sequence[EntryPoint]) -> Callable[..., None]:
+def _load(entries: Sequence[EntryPoint]) -> Callable[..., None]:
     entry, providers = entries[0], _providers(entries)
     if len(entries) > 1:
         raise PluginError(entry.name, f"is a command of {providers}. Uninstall all but one.")

@@ -53,10 +53,9 @@ class EngineFlags:
             given = {**self.settings, "adapters": self.adapters} if self.adapters else self.settings
             return make(model, options=self.options, progress=progress, **given)
 
-
-def with_defaults(flags: EngineFlags, **settings: object) -> EngineFlags:
-    """Return the flags with these settings added, except where the user typed their own."""
-    return replace(flags, settings={**settings, **flags.settings})
+    def with_defaults(self, **settings: object) -> EngineFlags:
+        """Return the flags with these settings added, except where the user typed their own."""
+        return replace(self, settings={**settings, **self.settings})
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 import sys
 import traceback
 from collections.abc import Iterator
@@ -35,20 +34,13 @@ def write(text: str) -> None:
 
 
 def write_json(value: object) -> None:
+    """Write a line of JSON to stdout."""
     write(json.dumps(value, allow_nan=False) + "\n")
 
 
 def note(message: str) -> None:
     """Write a line to stderr."""
     print(printable(message), file=sys.stderr, flush=True)
-
-
-def write_dimmed(text: str) -> None:
-    """Write to stderr, faintly if that is a terminal."""
-    shown = printable(text)
-    if sys.stderr.isatty() and not os.environ.get("NO_COLOR"):
-        shown = typer.style(shown, dim=True)
-    print(shown, end="", file=sys.stderr, flush=True)
 
 
 def read_lines() -> Iterator[str]:

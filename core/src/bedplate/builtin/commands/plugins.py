@@ -7,9 +7,8 @@ from contextlib import redirect_stdout
 from dataclasses import asdict
 
 from bedplate import PluginStatus, list_plugins
-from bedplate.cli.flags import AsJson
-from bedplate.cli.report import CORE_DISTRIBUTION, Section, Styled, print_report
-from bedplate.cli.terminal import write_json
+from bedplate.builtin.commands.report import CORE_DISTRIBUTION, Section, Styled, print_report
+from bedplate.cli import AsJson, write_json
 from bedplate.plugin import VERSION_1_FEATURES
 
 _STYLES = {"active": "green", "absent": "yellow", "broken": "red", "disabled": "dim"}

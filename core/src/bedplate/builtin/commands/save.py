@@ -8,9 +8,8 @@ from typing import Annotated
 import typer
 
 from bedplate import check_save_path
-from bedplate.cli.calibration import calibration_texts, read_text
-from bedplate.cli.flags import EngineFlags, ModelName, with_defaults
-from bedplate.cli.terminal import note, showing_progress
+from bedplate.builtin.commands.calibration import calibration_texts, read_text
+from bedplate.cli import EngineFlags, ModelName, note, showing_progress
 
 
 def save(
@@ -44,7 +43,7 @@ def save(
     """Load a model, quantise it if asked to, and write it as a saved checkpoint."""
     target = check_save_path(folder, pattern, max_size, overwrite=overwrite)  # before the long load
     text = None if calibration_text is None else read_text(calibration_text)
-    flags = with_defaults(flags, warm_up=False)
+    flags = flags.with_defaults(warm_up=False)
     with flags.start(model) as engine, showing_progress() as progress:
         texts = calibration_texts(engine, text, progress) if calibrate or text else None
         engine.save_sharded_state(

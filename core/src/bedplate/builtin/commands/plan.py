@@ -8,16 +8,22 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from bedplate import Plan
-from bedplate.cli.flags import AsJson, EngineFlags, ModelName, with_defaults
-from bedplate.cli.report import CORE_DISTRIBUTION, Bar, Section, Styled, device_label, print_report
-from bedplate.cli.terminal import write_json
+from bedplate.builtin.commands.report import (
+    CORE_DISTRIBUTION,
+    Bar,
+    Section,
+    Styled,
+    device_label,
+    print_report,
+)
+from bedplate.cli import AsJson, EngineFlags, ModelName, write_json
 from bedplate.plugin import format_bytes
 
 
 def plan(model: ModelName, *, as_json: AsJson = False, flags: EngineFlags) -> None:
     """Load a model, and show its device, the settings that plugins changed, and its memory."""
     # Compiling can take an hour, and the plan is how one learns that beforehand.
-    with with_defaults(flags, warm_up=False).start(model) as engine:
+    with flags.with_defaults(warm_up=False).start(model) as engine:
         decided = engine.plan
     if as_json:
         write_json(to_jsonable_python(_describe(model, decided), inf_nan_mode="null", fallback=str))

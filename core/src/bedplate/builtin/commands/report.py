@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
-from bedplate.cli.terminal import printable
+from bedplate.cli import printable
 
 if TYPE_CHECKING:
     from rich.console import Console, ConsoleOptions

@@ -9,16 +9,15 @@ from typing import Annotated, Any
 import typer
 
 from bedplate import Engine, Plan, SettingsError, UnsupportedError
-from bedplate.cli.flags import AsJson, EngineFlags, ModelName, with_defaults
-from bedplate.cli.report import Section, print_report
-from bedplate.cli.terminal import note, showing_progress, write_json
-from bedplate.cli.workloads import (
+from bedplate.builtin.commands.report import Section, print_report
+from bedplate.builtin.commands.workloads import (
     SHORTEST_CONTEXT,
     WORKLOADS,
     Workload,
     format_spread,
     time_requests,
 )
+from bedplate.cli import AsJson, EngineFlags, ModelName, note, showing_progress, write_json
 
 Rates = dict[Workload, list[float]]
 
@@ -35,7 +34,7 @@ def bench(
     flags: EngineFlags,
 ) -> None:
     """Measure tokens per second in decode, in prefill and in a batch of requests."""
-    with with_defaults(flags, enable_prefix_caching=False).start(model) as engine:
+    with flags.with_defaults(enable_prefix_caching=False).start(model) as engine:
         plan = engine.plan
         if plan.config.settings.simulate:
             raise UnsupportedError(

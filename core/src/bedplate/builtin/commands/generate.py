@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import sys
 import time
@@ -14,10 +15,18 @@ from typing import Annotated, Any
 import typer
 
 from bedplate import Delta, Engine, Output, Plan, RequestError, SamplingParams, prepare_profile_dir
-from bedplate.cli.flags import AsJson, EngineFlags, ModelName
-from bedplate.cli.process import raise_on_first_interrupt
-from bedplate.cli.report import device_label
-from bedplate.cli.terminal import note, read_lines, write, write_dimmed, write_json
+from bedplate.builtin.commands.report import device_label
+from bedplate.cli import (
+    AsJson,
+    EngineFlags,
+    ModelName,
+    note,
+    printable,
+    raise_on_first_interrupt,
+    read_lines,
+    write,
+    write_json,
+)
 
 SystemMessage = Annotated[
     str | None, typer.Option("--system", metavar="TEXT", help="The system message.")
@@ -265,7 +274,7 @@ class _Printer:
             earlier = self.message.get("reasoning_content", "")
             self.message["reasoning_content"] = earlier + delta.reasoning
             self._is_reasoning = True
-            write_dimmed(delta.reasoning)
+            _write_dimmed(delta.reasoning)
         if delta.content:
             if self._is_reasoning:
                 self._is_reasoning = False
@@ -311,3 +320,11 @@ def _end_answer(answer: _Answer, engine: Engine, params: SamplingParams) -> None
         note(f"The answer was cut at --max-tokens {params.max_tokens}.")
     else:
         note(f"The answer was cut where the context of {engine.plan.max_model_len} tokens ends.")
+
+
+def _write_dimmed(text: str) -> None:
+    """Write to stderr, faintly if that is a terminal."""
+    shown = printable(text)
+    if sys.stderr.isatty() and not os.environ.get("NO_COLOR"):
+        shown = typer.style(shown, dim=True)
+    print(shown, end="", file=sys.stderr, flush=True)

@@ -10,8 +10,7 @@ from typing import Annotated
 import typer
 
 from bedplate import Engine, RequestError
-from bedplate.cli.flags import EngineFlags, ModelName
-from bedplate.cli.terminal import read_lines, write_json
+from bedplate.cli import EngineFlags, ModelName, read_lines, write_json
 
 _TEXTS_AT_ONCE = 256
 

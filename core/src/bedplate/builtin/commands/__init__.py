@@ -1,0 +1,1 @@
+"""The commands that ship with the core. Each is an entry point in `bedplate.commands`."""
