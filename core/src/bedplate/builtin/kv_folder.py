@@ -9,12 +9,12 @@ from __future__ import annotations
 
 import fcntl
 import hashlib
-import json
 import math
 import os
 import re
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, Literal
@@ -22,7 +22,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO, Literal
 from pydantic import ByteSize, Field, field_validator
 
 from bedplate.plugin import Cache, Config, Logger, Manifest, Options, SettingsError, hookimpl
-from bedplate.plugin.experimental import KvConnector, Prefix
+from bedplate.plugin.experimental import KvConnector, KvEntries, Prefix, Transfer
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -30,13 +30,13 @@ if TYPE_CHECKING:
 VERSION = 2
 """The format's version, which is part of every key. Raise it if a checkpoint's entries change."""
 _ENTRY_TOKENS = 16
-_CACHE_BITS = {"float32": 32, "bfloat16": 16, "float16": 16, "int16": 16, "int8": 8, "fp8": 8}
 
 _ENTRY_NAME = re.compile(r"[0-9a-f]{64}\.kv")
 _LEDGER = ".bedplate-kv-size"
 """The file that writers lock. It has a bound on the entries' size, which saves most listings."""
 _PARTIAL = ".bedplate-kv-partial"
 _LOCK_WAIT_S = 2.0
+_CLOSE_WAIT_S = 5.0
 _SPARE_SHARE = 0.1
 """How much of a full folder is emptied at once."""
 
@@ -77,12 +77,15 @@ def bedplate_kv_connector(config: Config, checksum: str) -> KvConnector:
 
 
 class FolderConnector(KvConnector):
-    """Copies one rank's cache blocks to entries in the folder, and back."""
+    """Copies one rank's cache blocks to entries in the folder, and back.
+
+    Only its two threads touch the folder, so a slow disk holds up no step.
+    """
 
     supports_salt = True
 
     def __init__(self, config: Config, checksum: str) -> None:
-        options, settings, place = config.options(FolderOptions), config.settings, config.placement
+        options, block_size = config.options(FolderOptions), config.settings.block_size
         assert options.path
         self._role = options.role
         try:
@@ -92,67 +95,66 @@ class FolderConnector(KvConnector):
             raise SettingsError(
                 f"Cannot keep KV entries in {options.path}: {error}. Choose another folder.path."
             ) from error
-        self._tokens = math.gcd(settings.block_size, _ENTRY_TOKENS)
-        self._per_block = settings.block_size // self._tokens
-        self._identity = {
-            "version": VERSION,
-            "checkpoint": checksum,
-            "dtype": config.dtype,
-            "quantization": settings.quantization,
-            "cache_bits": _CACHE_BITS[config.kv_cache_dtype],
-            "entry_tokens": self._tokens,
-            "stage": [place.pipeline_rank, settings.pipeline_parallel_size],
-            "share": [place.tensor_rank, settings.tensor_parallel_size],
-        }
-        self._shapes = {
-            f"{layer}.{half}": (self._tokens, *shape)
-            for layer, spec in enumerate(config.model.layers)
-            for half, shape in zip(("keys", "values"), spec.token_shapes, strict=False)
-        }
+        tokens = math.gcd(block_size, _ENTRY_TOKENS)
+        self._per_block = block_size // tokens
+        self._entries = KvEntries(config, checksum, version=VERSION, entry_tokens=tokens)
+        self._shapes = self._entries.shapes
+        self._reader = ThreadPoolExecutor(1, "bedplate-folder-reader")
+        self._writer = ThreadPoolExecutor(1, "bedplate-folder-writer")
 
     def handshake(self) -> Mapping[str, Any]:
-        return {"path": str(self._folder.path), "role": self._role, **self._identity}
+        return {"path": str(self._folder.path), "role": self._role, **self._entries.identity}
 
-    def load(self, prefix: Prefix, num_present: int, cache: Cache) -> int:
+    def load(self, prefix: Prefix, num_present: int, cache: Cache) -> Transfer[int]:
         if self._role == "producer":
             return 0
-        keys, end = self._keys(prefix), num_present
-        for block in prefix.blocks[num_present:]:
-            if (tensors := self._read_block(self._keys_of_block(keys, end))) is None:
-                break
-            for layer in cache.paged_layers:
-                cache.write_block(
-                    layer, block, tensors[f"{layer}.keys"], tensors[f"{layer}.values"]
-                )
-            end += 1
-        return end - num_present
+        keys = self._entries.keys(prefix)
 
-    def save(self, prefix: Prefix, cache: Cache) -> None:
+        def fetch(indices: range) -> Future[list[Mapping[str, Tensor]]]:
+            return self._reader.submit(self._read_blocks, keys, indices)
+
+        return (yield from self._entries.fill(prefix, num_present, cache, fetch))
+
+    def save(self, prefix: Prefix, cache: Cache) -> Transfer[None]:
         if self._role == "consumer":
             return
-        keys, now_ns = self._keys(prefix), time.time_ns()
+        keys, now_ns = self._entries.keys(prefix), time.time_ns()
         # A prompt's end is useless without its start, so it is dated earlier, to be evicted first.
         dates = {key: now_ns - 1000 * index for index, key in enumerate(keys)}
-        missing = {key for key in keys if not self._folder.touch(key, dates[key])}
-        for index, block in enumerate(prefix.blocks):
-            if missing.isdisjoint(own := self._keys_of_block(keys, index)):
-                continue
-            for key, tensors in zip(own, self._split_block(cache, block), strict=True):
-                if key in missing and not self._folder.write(
-                    key, _encode(key, tensors), dates[key]
-                ):
+        future: Future[Any] = self._writer.submit(self._touch, dates)
+        try:
+            yield future
+            missing = future.result()
+            indices = sorted({n // self._per_block for n, key in enumerate(keys) if key in missing})
+            for first in range(0, len(indices), self._entries.batch_blocks):
+                batch: dict[str, dict[str, Tensor]] = {}
+                for index in indices[first : first + self._entries.batch_blocks]:
+                    pieces = self._split_block(cache, prefix.blocks[index])
+                    own = zip(self._keys_of_block(keys, index), pieces, strict=True)
+                    batch |= {key: tensors for key, tensors in own if key in missing}
+                    yield None
+                yield future  # The last batch was being written while this one was read.
+                if not future.result():
                     return
+                future = self._writer.submit(self._write, batch, dates)
+            yield future
+            future.result()
+        finally:
+            future.cancel()
 
-    def _keys(self, prefix: Prefix) -> list[str]:
-        """Return each entry's key: a hash of the model, settings, salt and all tokens so far."""
-        identity, token_ids = self._identity, prefix.token_ids
-        if prefix.salt_digest is not None:
-            identity = {**identity, "salt": prefix.salt_digest.hex()}
-        digest, keys = hashlib.sha256(json.dumps(identity).encode()), []
-        for start in range(0, len(token_ids), self._tokens):
-            digest.update(json.dumps(list(token_ids[start : start + self._tokens])).encode())
-            keys.append(digest.hexdigest())
-        return keys
+    def close(self) -> None:
+        for thread in self._reader, self._writer:
+            # A thread that is stuck in a dead mount cannot be joined.
+            is_idle = bool(wait([thread.submit(lambda: None)], _CLOSE_WAIT_S).done)
+            thread.shutdown(wait=is_idle, cancel_futures=True)
+
+    def _touch(self, dates: Mapping[str, int]) -> set[str]:
+        """Date these entries, and return the keys of those that are missing."""
+        return {key for key, date_ns in dates.items() if not self._folder.touch(key, date_ns)}
+
+    def _write(self, batch: Mapping[str, Mapping[str, Tensor]], dates: Mapping[str, int]) -> bool:
+        """Write entries for as long as they fit, and return whether all did."""
+        return all(self._folder.write(key, _encode(key, x), dates[key]) for key, x in batch.items())
 
     def _keys_of_block(self, keys: Sequence[str], index: int) -> Sequence[str]:
         return keys[index * self._per_block : (index + 1) * self._per_block]
@@ -161,6 +163,14 @@ class FolderConnector(KvConnector):
         halves = (half for layer in cache.paged_layers for half in cache.read_block(layer, block))
         pieces = zip(*(half.chunk(self._per_block) for half in halves), strict=True)
         return [dict(zip(self._shapes, each, strict=True)) for each in pieces]
+
+    def _read_blocks(self, keys: Sequence[str], indices: range) -> list[Mapping[str, Tensor]]:
+        blocks: list[Mapping[str, Tensor]] = []
+        for index in indices:
+            if (tensors := self._read_block(self._keys_of_block(keys, index))) is None:
+                break
+            blocks.append(tensors)
+        return blocks
 
     def _read_block(self, keys: Sequence[str]) -> dict[str, Tensor] | None:
         import torch

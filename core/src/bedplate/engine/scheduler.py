@@ -6,8 +6,8 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import FIRST_COMPLETED, wait
 from functools import partial
-from itertools import compress, count, islice
-from typing import Any, NamedTuple
+from itertools import count, islice
+from typing import NamedTuple
 
 from loguru import logger
 
@@ -16,6 +16,7 @@ from bedplate.engine.adapter_pool import AdapterPool
 from bedplate.engine.cache_manager import CacheManager, Hit
 from bedplate.engine.callers import Callers, Line
 from bedplate.engine.encoder_cache import EncoderCache
+from bedplate.engine.kv_transfer import KvTransfers
 from bedplate.engine.outputs import Stats
 from bedplate.engine.pacing import Allowance, Pacer
 from bedplate.engine.request import Request, RequestOutput, Sequence
@@ -23,12 +24,11 @@ from bedplate.engine.sampler import Floats
 from bedplate.engine.speculative import Speculator
 from bedplate.engine.tracing import StepTimer
 from bedplate.plugin import BedplateError, Config, EngineError, RowSampling, Step
-from bedplate.plugin.experimental import Prefix
 
-# A step waits this long for a grammar that has just begun, since most are far quicker than a step.
-_GRAMMAR_GRACE_S = 0.001
-# With nothing to do but wait for grammars, the engine still has to notice new requests.
-_GRAMMAR_POLL_S = 0.005
+# A step waits this long for a sequence that has just been parked: most grammars are that quick.
+_PARKED_GRACE_S = 0.001
+# With nothing to do but wait for other threads, the engine still has to notice new requests.
+_PARKED_POLL_S = 0.005
 
 
 class Chunk(NamedTuple):
@@ -69,15 +69,14 @@ class Scheduler:
         outputs: list[RequestOutput],
         *,
         speculator: Speculator | None = None,
-        kv_transfer: Callable[..., Iterable[Any]] | None = None,
+        transfers: KvTransfers | None = None,
         max_idle_blocks: int | None = None,
         write_adapter: Callable[[int, Adapter], object] = lambda slot, adapter: None,
         images: EncoderCache | None = None,
     ) -> None:
-        """`kv_transfer` is `ModelExecutor.call` for this replica, if it has KV connectors."""
         self._outputs = outputs
         self._speculator = speculator
-        self._kv_transfer = kv_transfer
+        self._transfers = transfers
         self.images = images
         self._failed: dict[Request, Exception] = {}
         """Requests whose image could not be encoded. They end once the step is picked."""
@@ -100,9 +99,9 @@ class Scheduler:
         self.callers = Callers()
         self.in_flight: deque[_ScheduledStep] = deque()
         self._requests: dict[Request, None] = {}
-        self._new_grammars: list[Sequence] = []
-        self._slow_grammars: list[Sequence] = []
-        """Sequences that wait for a grammar, or for other work of a logits processor."""
+        self._newly_parked: list[Sequence] = []
+        self._parked: list[Sequence] = []
+        """Sequences that wait for another thread: for a grammar, a logits processor or pixels."""
         self._pacer = Pacer()
         self._lockstep: list[Scheduler] = []
         self.num_scheduled = self.num_finished = self.num_preemptions = 0
@@ -121,7 +120,7 @@ class Scheduler:
 
     @property
     def is_idle(self) -> bool:
-        return not (self._requests or self.in_flight)
+        return not (self._requests or self.in_flight or (self._transfers and self._transfers.open))
 
     @property
     def num_sequences(self) -> int:
@@ -167,7 +166,7 @@ class Scheduler:
         num_decoding = sum(each.num_decoding for each in held_up)
         # A lone caller holds up only itself, so its steps are full, and the same in every run.
         is_paced = num_decoding and sum(len(each.callers) for each in held_up) > 1
-        self._check_grammars()
+        self._unpark()
         if self.images:
             self.images.begin_step()
         chunks = self._pick_chunks(self._pacer.allowance(num_decoding) if is_paced else None)
@@ -176,6 +175,8 @@ class Scheduler:
             self._fail(request, error, "Reading an image")
             chunks = [chunk for chunk in chunks if chunk.sequence.request is not request]
         if not chunks:
+            if self._transfers and not self.in_flight:
+                self._transfers.advance(_PARKED_POLL_S)
             return None
         if self._speculator and self._speculator.pays_for(len(chunks)):
             self._add_drafts(chunks, self._speculator)
@@ -199,28 +200,30 @@ class Scheduler:
         if timer:
             timer.end_phase("forward")
         # A sequence may have been aborted or preempted since.
-        are_wanted = [chunk.sequence.in_flight is chunk for chunk in chunks]
-        self._commit(compress(chunks, are_wanted))
-        if self._kv_transfer:
-            self._save_prompts(compress(chunks, are_wanted), self._kv_transfer)
+        for chunk in chunks:
+            if chunk.sequence.in_flight is chunk:
+                self.cache.commit(chunk.sequence, chunk.start, chunk.end)
         first_row, chosen = 0, iter(tokens or ())
-        for chunk, draft_len, is_wanted in zip(chunks, draft_lens, are_wanted, strict=True):
+        for chunk, draft_len in zip(chunks, draft_lens, strict=True):
             num_rows = chunk.num_rows + draft_len
             # Only a chunk of one row can have a token, which then takes the place of its logits.
             token, *_ = [*islice(chosen, num_rows), None]
             end_row = first_row + (num_rows if token is None else 0)
-            if is_wanted:
-                self._finish_chunk(chunk, logits[first_row:end_row, : self._row_size], token)
+            if chunk.sequence.in_flight is chunk:
+                self._save_and_finish(chunk, logits[first_row:end_row, : self._row_size], token)
             first_row = end_row
         self.num_finished += 1
+        # Only once in each round of a pipeline, since a call waits for the steps in flight.
+        if self._transfers and not self.num_finished % self._settings.pipeline_parallel_size:
+            self._transfers.advance()
         if timer:
             timer.end_phase("sample")
             timer.end_step(*shape)
 
-    def wait_for_grammars(self) -> None:
-        """Wait briefly for any sequence's grammar, when nothing else can run."""
-        futures = [future for each in self._slow_grammars for future in each.awaited]
-        wait(futures, _GRAMMAR_POLL_S, FIRST_COMPLETED)
+    def wait_for_parked(self) -> None:
+        """Wait briefly for any parked sequence, when nothing else can run."""
+        futures = [future for each in self._parked for future in each.awaited]
+        wait(futures, _PARKED_POLL_S, FIRST_COMPLETED)
 
     def take_unstarted(self) -> list[Request]:
         """Hand over the requests that have been in no step. Only `fail_all` may follow."""
@@ -265,15 +268,15 @@ class Scheduler:
             encoded_tokens=self.images.encoded_tokens if self.images else 0,
         )
 
-    def _check_grammars(self) -> None:
-        """Let the sequences whose grammars are ready be scheduled again."""
-        if not (self._new_grammars or self._slow_grammars):
+    def _unpark(self) -> None:
+        """Let the sequences whose awaited work is done be scheduled again."""
+        if not (self._newly_parked or self._parked):
             return
-        wait([future for each in self._new_grammars for future in each.awaited], _GRAMMAR_GRACE_S)
-        waiting, self._new_grammars = self._slow_grammars + self._new_grammars, []
+        wait([future for each in self._newly_parked for future in each.awaited], _PARKED_GRACE_S)
+        waiting, self._newly_parked = self._parked + self._newly_parked, []
         for sequence in waiting:
             sequence.awaited = [future for future in sequence.awaited if not future.done()]
-        self._slow_grammars = [sequence for sequence in waiting if sequence.awaited]
+        self._parked = [sequence for sequence in waiting if sequence.awaited]
 
     def _pick_chunks(self, allowance: Allowance | None) -> list[Chunk]:
         """Choose the next step's chunks. `allowance` limits the prompts, if they may be cut."""
@@ -354,32 +357,25 @@ class Scheduler:
             sequence.id = next(self._next_ids)
         return sequence.id
 
-    def _commit(self, chunks: Iterable[Chunk]) -> None:
-        """Record that the step ran."""
-        for sequence, start, end, num_rows in chunks:
-            sequence.in_flight = None
-            sequence.next_row += num_rows
-            self.cache.commit(sequence, start, end)
-
-    def _save_prompts(self, chunks: Iterable[Chunk], transfer: Callable[..., object]) -> None:
-        """Offer finished prompts to the KV connectors.
-
-        This comes before a caller sees a token, so that it can turn to another engine at once.
-        """
-        for sequence, start, end, _ in chunks:
-            if start < (length := len(sequence.request.prompt)) <= end:
-                prefix = self._prefix_of(sequence, length)
-                if prefix.blocks:
-                    transfer("save_blocks", prefix)
+    def _save_and_finish(self, chunk: Chunk, rows: Floats, token: int | None) -> None:
+        """Save a finished prompt before its caller sees a token, and turns to another engine."""
+        length = len(chunk.sequence.request.prompt)
+        if self._transfers and max(chunk.start + 1, self._block_size) <= length <= chunk.end:
+            kept = rows.copy()  # The next step overwrites them.
+            self._transfers.save(chunk.sequence, lambda _: self._finish_chunk(chunk, kept, token))
+        else:
+            self._finish_chunk(chunk, rows, token)
 
     def _finish_chunk(self, chunk: Chunk, rows: Floats, token: int | None) -> None:
         sequence, _, end, num_rows = chunk
+        sequence.in_flight = None
+        sequence.next_row += num_rows
         request = sequence.request
         if not request.has_run:
             request.has_run = True
             self._prompt_tokens += len(request.prompt)
             self._cached_tokens += sequence.num_reused or 0
-        if num_rows and request.sequences:  # A sibling may just have failed the request.
+        if num_rows:
             self._feed(sequence, end - num_rows, rows[:num_rows], token)
         if len(rows) > num_rows:
             self._verify_draft(sequence, rows[num_rows:])
@@ -396,7 +392,8 @@ class Scheduler:
                 break
             self._accepted_tokens += 1
             position = sequence.num_computed
-            self._commit([Chunk(sequence, position, position + 1, 1)])
+            sequence.next_row += 1
+            self.cache.commit(sequence, position, position + 1)
             self._feed(sequence, position, rows[index : index + 1])
         # Free the blocks that hold only rejected tokens, before anybody is preempted for them.
         sequence.draft = []
@@ -418,7 +415,7 @@ class Scheduler:
             return
         self._generated_tokens += len(sequence.token_ids) - num_before
         if sequence.awaited:
-            self._new_grammars.append(sequence)
+            self._newly_parked.append(sequence)
         if delta:
             self._outputs.append((request, delta))
         if sequence.is_finished:
@@ -438,12 +435,6 @@ class Scheduler:
         if sequence.tables:
             self._release(sequence)
         self._is_full = False
-
-    def _prefix_of(self, sequence: Sequence, num_tokens: int) -> Prefix:
-        """Return the whole blocks among its first tokens. With a connector there is one group."""
-        blocks = sequence.tables[0][: num_tokens // self._block_size]
-        token_ids = sequence.token_ids[: len(blocks) * self._block_size]
-        return Prefix(token_ids=token_ids, blocks=blocks, salt_digest=sequence.shared_salt)
 
     @property
     def _is_spent(self) -> bool:
@@ -466,7 +457,7 @@ class Scheduler:
             except Exception as error:
                 self._failed[sequence.request], end = error, start
             if sequence.awaited:
-                self._new_grammars.append(sequence)
+                self._newly_parked.append(sequence)
             if end == start:
                 return
         num_rows = max(0, end - sequence.next_row)
@@ -493,7 +484,7 @@ class Scheduler:
         self.num_preemptions += 1
 
     def _preempt_for_fairness(self) -> None:
-        """Preempt for fairness, if a caller has at least two more running than the first in line.
+        """Preempt for the first in line, if a caller is less urgent or has two more running.
 
         Only a caller with nothing running takes blocks, since that may preempt many for one.
         """
@@ -508,7 +499,7 @@ class Scheduler:
         own = self.callers.of(sequence)
 
         def is_owed() -> bool:
-            return self.callers.of(self.callers.first_to_yield()).num_running > own.num_running + 1
+            return bool(self.running) and self.callers.of(self.callers.first_to_yield()).owes(own)
 
         if not is_owed() or (found := self._find(sequence, self._upcoming())) is None:
             return
@@ -556,7 +547,8 @@ class Scheduler:
             if found is not None:
                 self._admit(sequence, found)
                 upcoming.update(self.cache.upcoming_hashes(sequence))
-            self._take_chunk(sequence, allowance)
+            if not sequence.in_flight:  # A KV connector may be filling its blocks.
+                self._take_chunk(sequence, allowance)
             chunk = sequence.in_flight
             if isinstance(chunk, Chunk) and chunk.end == len(sequence.token_ids):
                 self.callers.end_turn(self.callers.of(sequence))
@@ -584,21 +576,18 @@ class Scheduler:
     def _admit(self, sequence: Sequence, found: Hit) -> None:
         self._adapters.acquire(sequence)
         self.cache.admit(sequence, found)
-        if self._kv_transfer:
-            self._load_blocks(sequence, found.num_blocks, self._kv_transfer)
-        if sequence.num_reused is None:
-            sequence.num_reused = sequence.num_computed
         self.callers.start(sequence)
+        is_first, start = sequence.num_reused is None, sequence.num_computed
 
-    def _load_blocks(
-        self, sequence: Sequence, num_present: int, transfer: Callable[..., Iterable[int]]
-    ) -> None:
-        """Have the KV connectors fill its blocks. Only those that every rank filled count."""
-        prefix = self._prefix_of(sequence, sequence.next_row)
-        if len(prefix.blocks) > num_present:
-            num_loaded = min(transfer("load_blocks", prefix, num_present), default=0)
-            end = (num_present + num_loaded) * self._block_size
-            self._commit([Chunk(sequence, sequence.num_computed, end, 0)])
+        def take_loaded(num_blocks: int) -> None:
+            self.cache.commit(sequence, start, start + num_blocks * self._block_size)
+            if is_first:
+                sequence.num_reused = sequence.num_computed
+
+        if is_first:
+            sequence.num_reused = start
+        if self._transfers:
+            self._transfers.load(sequence, take_loaded)
 
     def _leaves_room(self, num_spare: int) -> bool:
         """Whether every running sequence could grow by a block. If not, a new one won't last."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gc
-import hashlib
 import os
 import secrets
 import socket
@@ -12,9 +11,6 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING
 
-from loguru import logger
-
-from bedplate.checkpoint.fingerprint import Fingerprint
 from bedplate.hooks.guard import clean_up
 from bedplate.hooks.negotiation import why_sampling_on_host
 from bedplate.hooks.selection import status_of
@@ -28,7 +24,6 @@ from bedplate.plugin import (
     MemoryBudget,
     MemoryTag,
     Model,
-    ModelError,
     PluginError,
     Progress,
     Runner,
@@ -40,10 +35,10 @@ from bedplate.plugin import (
     WarmUp,
     format_bytes,
 )
-from bedplate.plugin.errors import summarise
-from bedplate.plugin.experimental import Checkpoint, Prefix
+from bedplate.plugin.experimental import Checkpoint
 from bedplate.reference.ops import ReferenceOps
 from bedplate.worker.config import WorkerConfig
+from bedplate.worker.connector import GuardedConnector
 from bedplate.worker.images import ImageStore
 from bedplate.worker.phases import Phases
 from bedplate.worker.plan import ALL_TAGS, Plan
@@ -105,7 +100,7 @@ class LoadedModel:
                     undo.callback(images.release)
                 if self.config.settings.kv_connector:
                     connector = GuardedConnector(self.worker_config, source.fingerprint)
-                    undo.callback(clean_up, connector.inner.close)
+                    undo.callback(clean_up, connector.close)
             with self._peers.all_or_none(computes=True):
                 weights_bytes = max(0, self.phases.done[-1].memory_bytes)
                 plan = self._prepare(source, weights_bytes, connector, images, progress)
@@ -169,7 +164,7 @@ class LoadedModel:
         connector, self.connector = self.connector, None
         self.store.settle()
         if connector:
-            clean_up(connector.inner.close)
+            clean_up(connector.close)
 
     def close(self) -> None:
         with ExitStack() as undo:
@@ -355,53 +350,6 @@ class LoadedModel:
             runner, self.runner = self.runner, None
             if runner:
                 runner.close()
-
-
-class GuardedConnector:
-    """Calls a rank's KV connector. A fault there is logged, and harms no request."""
-
-    def __init__(self, worker_config: WorkerConfig, fingerprint: Fingerprint) -> None:
-        fingerprint.learn_contents()
-        if changed := fingerprint.first_changed():
-            raise ModelError(f"{changed} changed while it was being loaded. Load it again.")
-        config, checksum = worker_config.config, fingerprint.checksum()
-        short = config.model.rope.short_context if config.model.rope else None
-        if short and short < config.max_model_len:  # Its keys differ from a short context's.
-            checksum = hashlib.sha256(f"{checksum} long".encode()).hexdigest()
-        self.inner = worker_config.hooks.kv_connector(config, checksum)
-        self._name = config.settings.kv_connector
-        self._reported: set[tuple[str, type]] = set()
-
-    def load(self, prefix: Prefix, num_present: int, cache: Cache) -> int:
-        if not self._may_see(prefix):
-            return 0
-        try:
-            count = self.inner.load(prefix, num_present, cache)
-            if not (isinstance(count, int) and 0 <= count <= len(prefix.blocks) - num_present):
-                raise ValueError(f"it claims to have filled {count!r} blocks")
-        except Exception as error:
-            self._report("load", error)
-            return 0
-        return count
-
-    def save(self, prefix: Prefix, cache: Cache) -> None:
-        if not self._may_see(prefix):
-            return
-        try:
-            self.inner.save(prefix, cache)
-        except Exception as error:
-            self._report("save", error)
-
-    def _may_see(self, prefix: Prefix) -> bool:
-        """Keep salted prompts from a connector that matches by tokens alone."""
-        return prefix.salt_digest is None or self.inner.supports_salt
-
-    def _report(self, task: str, error: Exception) -> None:
-        """Warn only once of each kind of error, since it may recur for every request."""
-        level = "DEBUG" if (task, type(error)) in self._reported else "WARNING"
-        self._reported.add((task, type(error)))
-        message = "The KV connector {!r} failed to {} a prompt: {}. Requests go on without it."
-        logger.log(level, message, self._name, task, summarise(error))
 
 
 class EagerRunner(Runner):

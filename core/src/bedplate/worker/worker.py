@@ -145,16 +145,15 @@ class Worker:
         is_duplicate = config.model.task == "embed" and config.placement.tensor_rank
         return None if is_duplicate else StepResult(logits.numpy(), tokens)
 
-    def load_blocks(self, prefix: Prefix, num_present: int) -> int:
-        """Have the KV connector fill the blocks after `num_present`, and return how many it did."""
+    def start_transfer(self, number: int, prefix: Prefix, present: int | None) -> dict[int, int]:
         assert self._model
         assert self._model.connector
-        return self._model.connector.load(prefix, num_present, self._cache)
+        return self._model.connector.start(number, prefix, present, self._cache)
 
-    def save_blocks(self, prefix: Prefix) -> None:
+    def advance_transfers(self, wanted: set[int], turn_s: float, wait_s: float) -> dict[int, int]:
         assert self._model
         assert self._model.connector
-        self._model.connector.save(prefix, self._cache)
+        return self._model.connector.advance(wanted, turn_s, wait_s)
 
     def write_adapter(self, slot: int, adapter: Adapter) -> None:
         assert self._model

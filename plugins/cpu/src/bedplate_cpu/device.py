@@ -31,11 +31,16 @@ from bedplate_cpu.levels import choose_level
 from bedplate_cpu.options import CpuOptions
 from bedplate_cpu.profiler import KernelProfiler
 
+_CORES_TO_SPARE_ONE = 8
+"""With fewer, a core left to a KV connector would cost every step too much."""
+
 _log = Logger("cpu")
 
 
 class CpuDevice(Device):
-    def __init__(self, options: CpuOptions, placement: Placement) -> None:
+    def __init__(
+        self, options: CpuOptions, placement: Placement, has_connector: bool = False
+    ) -> None:
         self._architecture = find_architecture()
         self.capabilities = Capabilities(
             dtypes=tuple(name for name in DTYPE_BYTES if name not in self._architecture.refusals),
@@ -57,7 +62,7 @@ class CpuDevice(Device):
         # If OpenMP binds threads, it has already cut this one's mask down to a single place.
         mask = _native.cpus_of_places() or None
         cores = self._cores = find_cores(placement, options.numa_nodes, mask=mask)
-        self._threads, self._threads_reason = _choose_threads(options, cores)
+        self._threads, self._threads_reason = _choose_threads(options, cores, has_connector)
         self.executor = _native.Executor(self.level, self._threads)
 
         torch.get_num_threads()  # Its first call on a thread resets OpenMP, so let that come first.
@@ -109,10 +114,12 @@ class CpuDevice(Device):
         return True
 
 
-def _choose_threads(options: CpuOptions, cores: Cores) -> tuple[int, str]:
+def _choose_threads(options: CpuOptions, cores: Cores, has_connector: bool) -> tuple[int, str]:
     if options.threads:
         return options.threads, "cpu.threads"
     outermost = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     if outermost.isdecimal() and 0 < int(outermost) < cores.threads:
         return int(outermost), "OMP_NUM_THREADS"
+    if has_connector and cores.threads >= _CORES_TO_SPARE_ONE:
+        return cores.threads - 1, f"{cores.reason}, less one for the KV connector"
     return cores.threads, cores.reason

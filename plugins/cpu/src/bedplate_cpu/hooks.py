@@ -82,7 +82,7 @@ def bedplate_init_device(config: Config, placement: Placement) -> Device:
     _import_torch_alone()
     from bedplate_cpu.device import CpuDevice
 
-    return CpuDevice(config.options(CpuOptions), placement)
+    return CpuDevice(config.options(CpuOptions), placement, bool(config.settings.kv_connector))
 
 
 def _import_torch_alone() -> None:

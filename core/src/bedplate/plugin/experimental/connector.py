@@ -3,11 +3,20 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias, TypeVar
 
 from bedplate.plugin.cache import Cache
+
+_ResultT = TypeVar("_ResultT")
+Transfer: TypeAlias = Generator[Future[Any] | None, None, _ResultT]
+"""A `load` or `save` that is a generator, so that other requests' steps run wherever it yields.
+
+It yields a future to be resumed once that is done, or None between two pieces of work. It runs on
+the worker's thread, and no other may touch the cache. If it is no longer wanted, it is closed.
+"""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,18 +38,20 @@ class KvConnector(ABC):
 
     supports_salt: bool = False
     """Whether it keys its entries by `Prefix.salt_digest` too. If not, it gets no salted prefix."""
+    timeout_s: float = 30
+    """How long a `Transfer` may wait for one future, before it is closed and counts as failed."""
 
     def handshake(self) -> Mapping[str, Any] | None:
         """Return plain data that a peer needs to reach this rank. It goes into `Plan`."""
         return None
 
     @abstractmethod
-    def load(self, prefix: Prefix, num_present: int, cache: Cache) -> int:
+    def load(self, prefix: Prefix, num_present: int, cache: Cache) -> int | Transfer[int]:
         """Fill the blocks after the first `num_present`, in order, and return how many it could."""
 
     @abstractmethod
-    def save(self, prefix: Prefix, cache: Cache) -> None:
-        """Offer these blocks to other engines. They may be overwritten once it returns."""
+    def save(self, prefix: Prefix, cache: Cache) -> Transfer[None] | None:
+        """Offer these blocks to other engines. They may be overwritten once it has ended."""
 
     def close(self) -> None:
         """Free the connector's resources. No call follows."""
