@@ -1,0 +1,1 @@
+"""The `nixl` KV connector for Bedplate."""
