@@ -81,6 +81,24 @@ def test_the_family_in_the_docs_matches_transformers(tmp_path, arcee, changes, s
 def olmo2():
     """Return a family that normalises all its heads together. A local class can go to a rank."""
 
+    def norm_over_heads(layer, name):
+        ops, norm = layer.ops, modeling.RmsNorm(layer, name)
+        size, rank = layer.weight(name).spec.shape[0], layer.config.placement.tensor_rank
+        ranks = layer.config.settings.tensor_parallel_size
+
+        def forward(x):
+            whole, width = ops.all_gather(x), x.shape[1]
+            # With more ranks than KV heads, neighbouring ranks have copies of one head.
+            copies = ranks * width // size
+            whole = ops.apply(
+                "drop copies of heads",
+                lambda every: every.unflatten(1, (-1, copies, width))[:, :, 0].flatten(1),
+                whole,
+            )
+            return ops.split(norm(whole), [width] * (size // width))[rank // copies]
+
+        return forward
+
     class Olmo2(modeling.Decoder):
         @classmethod
         def read_spec(cls, raw):
@@ -98,7 +116,7 @@ def olmo2():
 
         def make_layer(self, layer):
             ops, attention, mlp = layer.ops, Attention(layer), GatedMlp(layer)
-            q_norm, k_norm = (modeling.GatheredRmsNorm(layer, f"{x}_norm") for x in "qk")
+            q_norm, k_norm = (norm_over_heads(layer, f"{x}_norm") for x in "qk")
             first, second = (modeling.RmsNorm(layer, f"{x}_norm") for x in ("attention", "mlp"))
 
             def forward(hidden, batch, layer_cache):

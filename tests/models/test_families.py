@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from bedplate.builtin.hub import bedplate_remote
 from bedplate.checkpoint.source import find_checkpoint
 from bedplate.plugin import Batch, Cache, Ops
 from models.harness import TOKEN_IDS, TOLERANCE, distance, edit_config, ignore, load, run
@@ -201,6 +202,7 @@ def test_a_model_computes_only_through_its_ops(tmp_path, family):
 def test_a_real_model_matches(name):
     token_ids = prose_tokens(name, 160)
     expected = oracle_logits(name, token_ids)
-    actual = run(load(find_checkpoint(name, None, ignore, ignore).folder), token_ids, [101, 1, 58])
+    found = find_checkpoint(name, None, ignore, ignore, find_remote=bedplate_remote)
+    actual = run(load(found.folder), token_ids, [101, 1, 58])
     assert mean_kl(expected, actual) < 1e-8
     assert torch.equal(actual.argmax(dim=1), expected.argmax(dim=1))

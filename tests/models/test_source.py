@@ -18,12 +18,14 @@ from huggingface_hub import (
 )
 from loguru import logger
 
-from bedplate import ModelChecksum
+from bedplate import Engine, ModelChecksum
+from bedplate.builtin.hub import bedplate_remote
 from bedplate.builtin.models import BUILTIN_MODELS
 from bedplate.checkpoint.describe import describe_model
 from bedplate.checkpoint.files import list_text_files
 from bedplate.checkpoint.source import find_checkpoint
-from bedplate.plugin import ModelError, SettingsError, UnsupportedError
+from bedplate.plugin import ModelError, SettingsError, UnsupportedError, hookimpl
+from bedplate.plugin.experimental import Remote, Repository
 from models.harness import ignore, load, run
 from models.stub_hub import COMMIT, REPOSITORY, serve_hub
 from support.checkpoints import make_checkpoint
@@ -32,10 +34,12 @@ CLUTTER = ("consolidated.safetensors", "pytorch_model.bin", "onnx/config.json", 
 TEMPLATE = "chat_template.jinja"
 
 
-def find(model=REPOSITORY, revision=None, progress=ignore):
-    return find_checkpoint(
-        model, revision, progress, lambda found: describe_model(found, BUILTIN_MODELS)
-    ).folder
+def describe(found):
+    return describe_model(found, BUILTIN_MODELS)
+
+
+def find(model=REPOSITORY, revision=None, progress=ignore, vet=describe):
+    return find_checkpoint(model, revision, progress, vet, find_remote=bedplate_remote).folder
 
 
 def files_in(folder):
@@ -300,7 +304,7 @@ def test_a_stall_ends_by_the_clients_timeouts(hub, pauses, monkeypatch, stalled,
 
     monkeypatch.setattr(transport, "handle_request", send_or_time_out)
     if stalled == "tree":
-        assert find_checkpoint(REPOSITORY, None, ignore, lambda found: None).folder.name == COMMIT
+        assert find(vet=ignore).name == COMMIT
     else:
         with pytest.raises(ModelError, match=f"connection to {hub.url}"):
             find()
@@ -447,6 +451,30 @@ def test_a_hub_that_is_down_is_named_without_a_wait(hub, monkeypatch):
     hub.server_close()
     with pytest.raises(ModelError, match=f"connection to {hub.url}"):
         find()
+
+
+def test_without_the_hubs_plugin_nothing_is_downloaded(hub):
+    with pytest.raises(ModelError, match=r"no folder or file.*'builtin-hub'.*disabled_plugins"):
+        Engine(REPOSITORY, disabled_plugins="builtin-hub")
+    assert hub.requests == []
+
+
+@pytest.mark.parametrize("name", ["shelf://models/tiny", REPOSITORY])
+def test_a_plugin_fetches_names_of_its_own_and_comes_before_the_hub(hub, published, name):
+    class Shelf(Remote):
+        @hookimpl
+        def bedplate_remote(self, name):
+            self.name = name
+            return self
+
+        def download(self, revision, read, vet, progress):
+            self.revision = revision
+            return read(Repository(name=self.name, folder=published, files=files_in(published)))
+
+    shelf = Shelf()
+    with Engine(name, revision="v7", plugins=[shelf]) as engine:
+        assert engine.plan.folder == published
+    assert (shelf.name, shelf.revision, hub.requests) == (name, "v7", [])
 
 
 def test_a_model_that_is_no_name_is_refused():

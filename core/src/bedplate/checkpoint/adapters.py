@@ -25,6 +25,7 @@ from bedplate.plugin.experimental import (
     AdapterCheckpoint,
     Checkpoint,
     LowRank,
+    Remote,
     Repository,
     StoredAdapter,
 )
@@ -48,6 +49,7 @@ def read_adapter(
     name: object,
     path: str | os.PathLike[str],
     open_any: Callable[[Repository], AdapterCheckpoint],
+    find_remote: Callable[[str], Remote | None],
     progress: Progress,
 ) -> StoredAdapter:
     """Return the values in a folder or on the hub. Later changes to its files do not matter."""
@@ -55,7 +57,7 @@ def read_adapter(
         raise SettingsError(
             f"{name!r:.100} cannot name an adapter. Give 1 to 1,024 printable characters."
         )
-    found = find_checkpoint(path, None, progress, lambda _: None, open_any)
+    found = find_checkpoint(path, None, progress, lambda _: None, open_any, find_remote)
     if not isinstance(found, AdapterCheckpoint):
         raise ModelError(f"{path} is a whole model, not an adapter. Load it as the model.")
     return found.read()

@@ -3,25 +3,21 @@
 from __future__ import annotations
 
 import re
-import secrets
 from collections.abc import Collection
-from pathlib import Path, PurePosixPath, PureWindowsPath
+from pathlib import Path, PurePosixPath
 
 from bedplate.checkpoint.manifest import MANIFEST, read_manifest
-from bedplate.modeling.fields import read_json
+from bedplate.modeling.headers import read_index
 from bedplate.plugin import BedplateError, ModelError, UnsupportedError
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
-MODULES = "modules.json"
 POOLING = "1_Pooling/config.json"
 # The files of sentence-transformers' modules, such as 2_Dense. Module 0 is the model itself.
 MODULE_FILE = re.compile(r"[1-9]\d*_\w+/(config\.json|model\.safetensors)", re.ASCII)
 
 NEEDS_PLUGIN = "Other formats need a plugin that reads them, such as bedplate-formats."
-
-IMAGE_FILES = ("preprocessor_config.json", "processor_config.json")
 
 _TEXT_FILES = (
     "generation_config.json",
@@ -30,8 +26,9 @@ _TEXT_FILES = (
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
-    *IMAGE_FILES,
-    MODULES,
+    "preprocessor_config.json",
+    "processor_config.json",
+    "modules.json",
     "sentence_bert_config.json",
     "config_sentence_transformers.json",
 )
@@ -108,33 +105,7 @@ def weight_files(folder: Path) -> list[str]:
     index = folder / INDEX
     if (folder / WEIGHTS).exists() or not index.exists():
         return [WEIGHTS]
-    weight_map = read_json(index).get("weight_map")
-    if not isinstance(weight_map, dict) or not weight_map:
-        raise ModelError(f"{index} has no weight_map. Download it again.")
-    for name in weight_map.values():
-        if not isinstance(name, str) or not _is_shard_name(name):
-            raise ModelError(
-                f"{index} names {name!r}, which is not a safetensors file inside its folder. "
-                "Correct it or download it again."
-            )
-    return sorted(set(weight_map.values()))
-
-
-def write_text(path: Path, text: str) -> None:
-    """Write a file atomically, even if another process is writing it too."""
-    partial = path.with_name(f".{secrets.token_hex(8)}.partial")
-    try:
-        partial.write_text(text, encoding="utf-8")
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def _is_shard_name(name: str) -> bool:
-    # Check the name, not the real path: a hub snapshot's files all link to somewhere else.
-    # PureWindowsPath understands both kinds of slash, and drive letters.
-    path = PureWindowsPath(name)
-    return path.suffix == ".safetensors" and not path.anchor and ".." not in path.parts
+    return read_index(index)
 
 
 def _explain_missing_weights(label: str, names: Collection[str]) -> BedplateError:

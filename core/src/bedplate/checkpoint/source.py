@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Callable
 from pathlib import Path
 
 from bedplate.checkpoint.manifest import MANIFEST
 from bedplate.checkpoint.plain import open_plain
 from bedplate.plugin import ModelError, Progress, SettingsError
-from bedplate.plugin.experimental import Checkpoint, Repository
-
-_HUB_NAME = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
+from bedplate.plugin.experimental import Checkpoint, Remote, Repository
 
 
 def find_checkpoint(
@@ -21,8 +18,9 @@ def find_checkpoint(
     progress: Progress,
     vet: Callable[[Checkpoint], object],
     open_any: Callable[[Repository], Checkpoint] = open_plain,
+    find_remote: Callable[[str], Remote | None] = lambda name: None,
 ) -> Checkpoint:
-    """Return a local checkpoint or a hub model, downloading what is not cached.
+    """Return a local checkpoint, or one that `find_remote` knows and downloads.
 
     `open_any` tells the files' format. `vet` is called before the rest of them are downloaded.
     """
@@ -43,16 +41,12 @@ def find_checkpoint(
     place, _, choice = path.rpartition(":") if ":" in path else (path, "", "")
     if os.path.isdir(place):  # noqa: PTH112
         return open_repository(_local(Path(place).absolute(), choice or None, revision))
-    if not isinstance(model, str) or not _HUB_NAME.fullmatch(place):
+    if not isinstance(model, str) or not (remote := find_remote(name)):
         raise ModelError(
             f"There is no folder or file {path!r}. Give a checkpoint's path, "
             "or a hub name such as HuggingFaceTB/SmolLM2-135M-Instruct."
         )
-    # Importing the hub's client would slow a start from a folder.
-    from bedplate.checkpoint.hub import Request, find_snapshot
-
-    request = Request(place, revision or "main", choice or None, progress, open_repository)
-    return find_snapshot(request, vet)
+    return remote.download(revision, open_repository, vet, progress)
 
 
 def _local(path: Path, choice: str | None, revision: str | None) -> Repository:

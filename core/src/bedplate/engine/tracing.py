@@ -14,10 +14,9 @@ from typing import TYPE_CHECKING, Any
 
 from loguru import logger
 
-from bedplate.checkpoint.files import write_text
 from bedplate.engine.validation import as_path
 from bedplate.executor.base import ModelExecutor
-from bedplate.plugin import BedplateError, EngineError, RequestError, Settings
+from bedplate.plugin import BedplateError, EngineError, RequestError, Settings, write_atomically
 from bedplate.worker.ranks import world_size
 
 if TYPE_CHECKING:
@@ -62,7 +61,7 @@ class Tracer:
         name = f"bedplate-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}.trace.json"
         path = self._folder / name
         try:
-            write_text(path, json.dumps({"traceEvents": events, **trace}))
+            write_atomically(path, json.dumps({"traceEvents": events, **trace}))
         except OSError as error:
             raise EngineError(
                 f"Cannot write {path}: {error.strerror}. The profile is lost."

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from bedplate.plugin import ContextLengthError, RequestError, SamplingParams
+from bedplate.plugin.sampling import as_plain
 
 KINDS_OF_PROMPT = "a string or a list of token ids; several go in a list"
 
@@ -27,9 +28,9 @@ def naming(noun: str, index: int, count: int) -> Iterator[None]:
 
 def split_prompts(prompts: Any) -> list[Any]:
     """Return one prompt, or a list of them, as a list."""
-    prompts = _plain(prompts)
+    prompts = as_plain(prompts)
     if _is_list(prompts) and prompts:
-        first = _plain(prompts[0])
+        first = as_plain(prompts[0])
         # After a missing value, such as None or NaN, the last still shows what they are.
         if (
             isinstance(first, str)
@@ -65,14 +66,14 @@ def check_params(params: Any) -> SamplingParams:
 
 def as_list(token_ids: Any, param: str, expected: str) -> Sequence[Any]:
     """Return a list or an array as a sequence, without looking at its members."""
-    values: Sequence[Any] = _plain(token_ids)
+    values: Sequence[Any] = as_plain(token_ids)
     if not _is_list(values):
         raise RequestError(f"{param} is a {type(token_ids).__name__}. Pass {expected}.", param)
     return values
 
 
 def check_token_ids(values: Iterable[Any], vocab_size: int, param: str) -> list[int]:
-    token_ids = [value if type(value) is int else _plain(value) for value in values]
+    token_ids = [value if type(value) is int else as_plain(value) for value in values]
     for value in token_ids:
         if type(value) is not int or not 0 <= value < vocab_size:
             raise RequestError(
@@ -120,18 +121,13 @@ def resolve_max_tokens(params: SamplingParams, prompt_len: int, max_model_len: i
 
 
 def check_truncate(truncate: Any) -> bool | int:
-    value = _plain(truncate)
+    value = as_plain(truncate)
     if isinstance(value, bool) or (isinstance(value, int) and value > 0):
         return value
     raise RequestError(
         f"truncate is {reprlib.repr(truncate)}. Pass True, False or a number of tokens above 0.",
         "truncate",
     )
-
-
-def _plain(value: Any) -> Any:
-    """Return a numpy or torch value as Python's own numbers and lists."""
-    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def _is_list(value: Any) -> bool:

@@ -39,6 +39,7 @@ from bedplate.plugin.experimental import (
     KvConnector,
     LoadedTokenizer,
     PoolingConfig,
+    Remote,
     Vision,
 )
 from bedplate.plugin.settings import FIXED_BY_THE_WORKERS, explain
@@ -123,6 +124,7 @@ _EXPECTED: dict[str, tuple[str, type | Callable[[Any], bool]]] = {
         "a mapping from plain file names to bytes",
         lambda it: _is_mapping(it, lambda k, v: is_plain_name(k) and isinstance(v, bytes)),
     ),
+    "remote": ("a Remote", Remote),
     "checkpoint": ("a Checkpoint", Checkpoint),
     "describe_model": ("a DescribedModel of a subclass of Model and a ModelSpec", _is_described),
     "pooling": ("a PoolingConfig", PoolingConfig),

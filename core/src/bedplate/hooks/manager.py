@@ -16,6 +16,7 @@ from bedplate.plugin import (
     Config,
     Device,
     Model,
+    ModelError,
     ModelSpec,
     Placement,
     PluginError,
@@ -31,6 +32,7 @@ from bedplate.plugin.experimental import (
     Executor,
     KvConnector,
     PoolingConfig,
+    Remote,
     Repository,
 )
 from bedplate.plugin.experimental import hookspecs as experimental
@@ -109,6 +111,13 @@ class Hooks:
     def reply_formats(self) -> list[ReplyFormat]:
         """Return all plugins' formats, in the order in which to try them."""
         return [each for answer in self._hook.bedplate_reply_formats() for each in answer]
+
+    def remote(self, name: str) -> Remote | None:
+        answer = self._optional(experimental.bedplate_remote)(name)
+        if answer or "builtin-hub" in self.implementers("bedplate_remote"):
+            return answer
+        absence = self.explain_absence("builtin-hub", "A hub name")
+        raise ModelError(f"There is no folder or file {name!r}. {absence}")
 
     def pooling(self, model: ModelSpec, folder: Path) -> PoolingConfig:
         if answer := self._optional(experimental.bedplate_pooling)(model, folder):

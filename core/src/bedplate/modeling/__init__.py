@@ -14,19 +14,17 @@ from bedplate.modeling.config import (
 )
 from bedplate.modeling.decoder import Decoder, DecoderLayer
 from bedplate.modeling.fields import Fields, read_json, read_json_value
-from bedplate.modeling.headers import read_safetensors
+from bedplate.modeling.headers import read_arrays, read_index, read_safetensors
 from bedplate.modeling.layers import (
     Attention,
     Experts,
     GatedMlp,
-    GatheredRmsNorm,
     LayerContext,
     LayerNorm,
     Linear,
     RmsNorm,
 )
 from bedplate.modeling.rope import read_rope, rotary_table_specs
-from bedplate.modeling.stored import read_arrays
 from bedplate.modeling.weights import WeightList
 
 __all__ = [
@@ -37,7 +35,6 @@ __all__ = [
     "Experts",
     "Fields",
     "GatedMlp",
-    "GatheredRmsNorm",
     "LayerContext",
     "LayerNorm",
     "Linear",
@@ -48,6 +45,7 @@ __all__ = [
     "read_arrays",
     "read_decoder_spec",
     "read_dtype",
+    "read_index",
     "read_json",
     "read_json_value",
     "read_labels",

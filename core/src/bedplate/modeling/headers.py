@@ -1,16 +1,17 @@
-"""Reads safetensors files: their headers without torch, and their tensors by memory map."""
+"""Reads safetensors files: headers and small tensors without torch, the rest by memory map."""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import TYPE_CHECKING, Any
 
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError, deserialize, safe_open
 
-from bedplate.modeling.stored import as_floats
+from bedplate.modeling.fields import read_json
 from bedplate.plugin import DType, ModelError
 from bedplate.plugin.experimental import StoredTensor
 
@@ -24,6 +25,27 @@ _CHUNK_BYTES = 1 << 20
 _MOST_MAPPED_BYTES = 16 << 20
 
 
+def read_index(index: Path) -> list[str]:
+    """Return the files that a `.safetensors.index.json` lists, or raise `ModelError`."""
+    weight_map = read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise ModelError(f"{index} has no weight_map. Download it again.")
+    for name in weight_map.values():
+        if not isinstance(name, str) or not _is_shard_name(name):
+            raise ModelError(
+                f"{index} names {name!r}, which is not a safetensors file inside its folder. "
+                "Correct it or download it again."
+            )
+    return sorted(set(weight_map.values()))
+
+
+def _is_shard_name(name: str) -> bool:
+    # Check the name, not the real path: a hub snapshot's files all link to somewhere else.
+    # PureWindowsPath understands both kinds of slash, and drive letters.
+    path = PureWindowsPath(name)
+    return path.suffix == ".safetensors" and not path.anchor and ".." not in path.parts
+
+
 def read_safetensors(paths: Iterable[Path]) -> list[StoredTensor]:
     """List the files' tensors. Raise `ModelError` if a file is missing or truncated."""
     reader = MappedReader()
@@ -33,19 +55,36 @@ def read_safetensors(paths: Iterable[Path]) -> list[StoredTensor]:
 def read_header(path: Path, reader: MappedReader) -> list[StoredTensor]:
     if not path.is_file():
         raise ModelError(f"{path} is missing. Copy or download the checkpoint again.")
+    with _explaining(path), safe_open(path, framework="numpy") as file:
+        views = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+        return [
+            StoredTensor(
+                path=path,
+                name=name,
+                shape=tuple(view.get_shape()),
+                dtype=view.get_dtype(),
+                read=partial(reader.read, path, name),
+            )
+            for name, view in views.items()
+        ]
+
+
+def read_arrays(path: Path) -> dict[str, NDArray[np.float32] | None]:
+    """Return a small file's tensors in float32, and None for one that is not F32, F16 or BF16."""
+    with _explaining(path):
+        stored = deserialize(path.read_bytes())  # type: ignore[no-untyped-call]
+    return {
+        name: _as_floats(each["data"], each["dtype"]).reshape(each["shape"])
+        if each["dtype"] in FLOAT_DTYPES
+        else None
+        for name, each in stored
+    }
+
+
+@contextmanager
+def _explaining(path: Path) -> Iterator[None]:
     try:
-        with safe_open(path, framework="numpy") as file:
-            views = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
-            return [
-                StoredTensor(
-                    path=path,
-                    name=name,
-                    shape=tuple(view.get_shape()),
-                    dtype=view.get_dtype(),
-                    read=partial(reader.read, path, name),
-                )
-                for name, view in views.items()
-            ]
+        yield
     except OSError as error:
         raise ModelError(f"Cannot read {path}: {error}. Check its permissions.") from error
     except SafetensorError as error:
@@ -64,7 +103,15 @@ def have_equal_bytes(first: StoredTensor, second: StoredTensor) -> bool:
 
 def read_floats(tensor: StoredTensor) -> NDArray[np.float32]:
     """Return the values of a tensor in a safetensors file, without importing torch."""
-    return as_floats(b"".join(_chunks(tensor)), tensor.dtype).reshape(tensor.shape)
+    return _as_floats(b"".join(_chunks(tensor)), tensor.dtype).reshape(tensor.shape)
+
+
+def _as_floats(data: bytes, dtype: str) -> NDArray[np.float32]:
+    import numpy as np  # A worker must set its environment first.
+
+    if dtype == "BF16":  # numpy lacks it, but it is the upper half of a float32.
+        return (np.frombuffer(data, "<u2").astype(np.uint32) << 16).view(np.float32)
+    return np.frombuffer(data, "<f2" if dtype == "F16" else "<f4").astype(np.float32)
 
 
 def _chunks(tensor: StoredTensor) -> Iterator[bytes]:

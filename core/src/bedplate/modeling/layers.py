@@ -102,33 +102,6 @@ class RmsNorm:
         return rms_norm(self._ops, x, self._weight, self._bias, self._eps)
 
 
-class GatheredRmsNorm:
-    """An RMS norm over features that tensor ranks share out, such as those of all the heads.
-
-    Its weight is replicated. It takes and returns this rank's features.
-    """
-
-    def __init__(self, layer: LayerContext, name: str) -> None:
-        self._ops, self._norm = layer.ops, RmsNorm(layer, name)
-        self._size = layer.weight(name).spec.shape[0]
-        self._rank = layer.config.placement.tensor_rank
-        self._ranks = layer.config.settings.tensor_parallel_size
-
-    def __call__(self, x: Tensor) -> Tensor:
-        ops, width = self._ops, x.shape[1]
-        if width == self._size:
-            return self._norm(x)
-        whole, num_parts = ops.all_gather(x), self._size // width
-        # With more ranks than KV heads, neighbouring ranks have copies of one head.
-        if (copies := self._ranks // num_parts) > 1:
-            whole = ops.apply(
-                "drop copies of heads",
-                lambda every: every.unflatten(1, (-1, copies, width))[:, :, 0].flatten(1),
-                whole,
-            )
-        return ops.split(self._norm(whole), [width] * num_parts)[self._rank // copies]
-
-
 def rms_norm(ops: Ops, x: Tensor, weight: Weight, bias: Weight | None, eps: float) -> Tensor:
     # A norm that is stored less 1 is a parameter, so that the sum stays in float32.
     if weight.spec.role == "parameter":

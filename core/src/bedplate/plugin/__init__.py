@@ -19,6 +19,7 @@ from bedplate.plugin.errors import (
     UnsupportedError,
 )
 from bedplate.plugin.features import FEATURES, VERSION_1_FEATURES
+from bedplate.plugin.files import write_atomically
 from bedplate.plugin.groups import CacheGroup
 from bedplate.plugin.hookspecs import hookimpl
 from bedplate.plugin.manifest import CONTRACT_VERSION, Logger, Manifest
@@ -168,4 +169,5 @@ __all__ = [
     "format_bytes",
     "hookimpl",
     "split_pattern",
+    "write_atomically",
 ]

@@ -45,13 +45,13 @@ class BackgroundProcessor(ABC):
         """Change the logits in place, as any `LogitsProcessor` does."""
 
 
-def _plain(value: Any) -> Any:
+def as_plain(value: Any) -> Any:
     """Return a numpy or torch value as Python's own numbers and lists."""
     return value.tolist() if hasattr(value, "tolist") else value
 
 
 def _refuse_inexact(value: Any) -> Any:
-    value = _plain(value)
+    value = as_plain(value)
     if isinstance(value, bool | float):
         raise ValueError("a token id should be an integer")
     return value
@@ -99,7 +99,7 @@ class SamplingParams(UserInput):
     )
     stop: Annotated[tuple[_Stop, ...], Field(max_length=64), BeforeValidator(_one_or_many)] = ()
     """A string or several. The text ends before the first that appears."""
-    stop_token_ids: Annotated[tuple[_TokenId, ...], BeforeValidator(_plain)] = ()
+    stop_token_ids: Annotated[tuple[_TokenId, ...], BeforeValidator(as_plain)] = ()
     ignore_eos: bool = False
     logprobs: _Alternatives | None = None
     """Report each generated token's log probability, and those of this many likeliest tokens."""

@@ -37,6 +37,7 @@ from bedplate.plugin import (
     Progress,
     Settings,
     SettingsError,
+    Task,
 )
 from bedplate.plugin.experimental import Checkpoint, PoolingConfig, Vision
 from bedplate.plugin.settings import FIXED_BY_THE_WORKERS
@@ -61,6 +62,13 @@ class WorkerConfig:
     """Set in the driver, if the engine takes images."""
     adapters: Mapping[str, Adapter] = field(default_factory=dict, compare=False)
     """Those that the model starts with. The driver keeps them, and sends one to fill a slot."""
+
+    @property
+    def tasks(self) -> frozenset[Task]:
+        model = self.config.model
+        if not model.labels:
+            return frozenset({model.task})
+        return frozenset({"classify", "score"} if len(model.labels) == 1 else {"classify"})
 
     @property
     def replicas_in_step(self) -> bool:
@@ -152,7 +160,10 @@ def _configure(
     _check_ranks(chosen)
     if not isinstance(paths := {} if adapters is None else adapters, Mapping):
         raise SettingsError("`adapters` takes a dict, such as {'name': 'path or hub name'}.")
-    stored = {name: read_adapter(name, paths[name], hooks.adapter, progress) for name in paths}
+    stored = {
+        name: read_adapter(name, path, hooks.adapter, hooks.remote, progress)
+        for name, path in paths.items()
+    }
     if not (models := hooks.models()):
         raise SettingsError(hooks.explain_absence("builtin-models", "Loading a model"))
 
@@ -171,7 +182,9 @@ def _configure(
         pooling = hooks.pooling(spec, checkpoint.folder) if spec.task == "embed" else None
         return model_class, spec, pooling
 
-    checkpoint = find_checkpoint(model, chosen.revision, progress, describe, hooks.checkpoint)
+    checkpoint = find_checkpoint(
+        model, chosen.revision, progress, describe, hooks.checkpoint, hooks.remote
+    )
     model_class, spec, pooling = describe(checkpoint)
     if manifest := read_manifest(checkpoint.folder):
         chosen = _as_saved(chosen, manifest, checkpoint.folder)

@@ -8,11 +8,13 @@ from bedplate.plugin.experimental.chat import Chat, ChatOptions, Reply, ReplyDel
 from bedplate.plugin.experimental.checkpoint import (
     Checkpoint,
     DescribedModel,
+    Remote,
     Repository,
     StoredTensor,
 )
-from bedplate.plugin.experimental.connector import KvConnector, Prefix
+from bedplate.plugin.experimental.connector import KvConnector, Prefix, Transfer
 from bedplate.plugin.experimental.drafter import Drafter, DrafterFactory
+from bedplate.plugin.experimental.entries import KvEntries
 from bedplate.plugin.experimental.executor import Executor, Spawn, WorkerProcess
 from bedplate.plugin.experimental.pooling import PoolingConfig
 from bedplate.plugin.experimental.tokenizer import LoadedTokenizer, encode_within
@@ -30,11 +32,13 @@ __all__ = [
     "ImageEncoder",
     "ImageSpan",
     "KvConnector",
+    "KvEntries",
     "LoadedTokenizer",
     "LowRank",
     "PoolingConfig",
     "Prefix",
     "PromptImage",
+    "Remote",
     "Reply",
     "ReplyDelta",
     "ReplyReader",
@@ -42,6 +46,7 @@ __all__ = [
     "Spawn",
     "StoredAdapter",
     "StoredTensor",
+    "Transfer",
     "Vision",
     "WorkerProcess",
     "encode_within",

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from bedplate.plugin.config import Config
     from bedplate.plugin.model import Model
     from bedplate.plugin.quantized import QuantizedWeight
+    from bedplate.plugin.runner import Progress
     from bedplate.plugin.spec import ModelSpec
     from bedplate.plugin.weights import PortableWeight, WeightSpec
 
@@ -33,6 +34,24 @@ class Repository:
 
     def fetch(self, files: Collection[str], *, quietly: bool = False) -> None:
         """Download those of these files that are not here. Unless quiet, report the progress."""
+
+
+class Remote(ABC):
+    """A model or an adapter whose files are not at a path on this machine."""
+
+    @abstractmethod
+    def download(
+        self,
+        revision: str | None,
+        read: Callable[[Repository], Checkpoint],
+        vet: Callable[[Checkpoint], object],
+        progress: Progress,
+    ) -> Checkpoint:
+        """Return what `read` makes of its `Repository`, with all its `files` here.
+
+        Call `vet` before fetching those, since it raises for a model that cannot run.
+        Raise `ModelError` if the files cannot be had.
+        """
 
 
 @dataclass(frozen=True, kw_only=True)

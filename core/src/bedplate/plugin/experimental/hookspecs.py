@@ -14,6 +14,7 @@ from bedplate.plugin.experimental.chat import Chat
 from bedplate.plugin.experimental.checkpoint import (
     Checkpoint,
     DescribedModel,
+    Remote,
     Repository,
     StoredTensor,
 )
@@ -33,6 +34,14 @@ from bedplate.plugin.weights import PortableWeight, WeightSpec
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+
+@hookspec(firstresult=True)
+def bedplate_remote(name: str) -> Remote | None:
+    """Return what a name stands for, or None if it is not of the kind that this plugin fetches.
+
+    Called in the driver, for a model or an adapter that is no path here. Make no request yet.
+    """
 
 
 @hookspec(firstresult=True)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from bedplate.modeling import read_json, read_safetensors
+from bedplate.modeling import read_index, read_safetensors
 from bedplate.plugin import ModelError, UnsupportedError
 from bedplate.plugin.experimental import Repository, StoredTensor
 from bedplate_formats.modelslim import matrices
@@ -92,16 +92,4 @@ def _weight_files(repository: Repository, description: Path) -> list[str]:
             f"{repository.name} has {description.name}, but no quant_model_weights.safetensors "
             "and no index of its parts. Copy or download the checkpoint again."
         )
-    if not own[0].endswith(".json"):
-        return own[:1]
-    index = repository.folder / own[0]
-    weight_map = read_json(index).get("weight_map")
-    if not isinstance(weight_map, dict) or not weight_map:
-        raise ModelError(f"{index} has no weight_map. Download it again.")
-    for name in weight_map.values():
-        if not isinstance(name, str) or not re.fullmatch(r"\w[\w.+-]*\.safetensors", name):
-            raise ModelError(
-                f"{index} names {name!r}, which is not a safetensors file in its folder. "
-                "Correct it or download it again."
-            )
-    return sorted(set(weight_map.values()))
+    return read_index(repository.folder / own[0]) if own[0].endswith(".json") else own[:1]

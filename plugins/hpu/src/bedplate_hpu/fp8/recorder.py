@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bedplate.plugin import Cache, Config, DeviceError, Logger, WeightSpec
+from bedplate.plugin import Cache, Config, DeviceError, Logger, WeightSpec, write_atomically
 from bedplate_hpu.fp8.config import QuantConfig
 from bedplate_hpu.fp8.modules import Module, cache_modules, module_of
 
@@ -91,9 +91,7 @@ class Recorder:
         }
         rank = self._config.placement.rank
         content = {"GlobalRank": None, "LocalRank": rank, "Mode": "DynamicRange", "Nodes": nodes}
-        partial = self.path.with_suffix(".partial")
-        partial.write_text(json.dumps(content), encoding="utf-8")
-        partial.replace(self.path)
+        write_atomically(self.path, json.dumps(content))
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:

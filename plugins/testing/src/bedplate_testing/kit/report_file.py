@@ -6,13 +6,12 @@ import json
 import os
 import platform
 import re
-import secrets
 from collections.abc import Callable, Iterator, Mapping
 from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
 
-from bedplate.plugin import SettingsError
+from bedplate.plugin import SettingsError, write_atomically
 from bedplate_testing.kit.target import Target
 
 VERSION = 1
@@ -44,12 +43,9 @@ def write_report(path: Path, target: Target, findings: Mapping[str, Any]) -> Non
         **findings,
     }
     text = json.dumps(_each_string(content, _redactor(target)), indent=2)
-    partial = path.with_name(f".{secrets.token_hex(8)}.partial")
     try:
-        partial.write_text(f"{text}\n", encoding="utf-8")
-        partial.replace(path)
+        write_atomically(path, f"{text}\n")
     except OSError as error:
-        partial.unlink(missing_ok=True)
         raise SettingsError(
             f"Cannot write the report to {path}: {error.strerror}. Name another file."
         ) from error

@@ -21,15 +21,15 @@ from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils.tqdm import tqdm
 from loguru import logger
 
-from bedplate.checkpoint.files import CONFIG, IMAGE_FILES, INDEX, WEIGHTS, write_text
-from bedplate.checkpoint.manifest import MANIFEST
-from bedplate.plugin import ModelError, Progress, UnsupportedError
+from bedplate.plugin import ModelError, Progress, UnsupportedError, write_atomically
 from bedplate.plugin.experimental import Checkpoint, Repository
 
 T = TypeVar("T")
 
 _TASK = "Downloading weights"
 _COMMIT = re.compile("[0-9a-f]{40}")
+_IMAGE_FILES = ("preprocessor_config.json", "processor_config.json")
+_LISTS_OF_PARTS = {"model.safetensors.index.json", "bedplate_manifest.json"}
 _BUSY_STATUSES = (408, 429, 500, 502, 503, 504)
 _PAUSES_S = (0.5, 1, 2, 4, 8)
 # With a model to fall back on, a busy hub is not worth a long wait.
@@ -75,7 +75,7 @@ class _Cached(Repository):
     """A commit in the cache, complete or not."""
 
     def fetch(self, files: Collection[str], *, quietly: bool = False) -> None:
-        needed = (file for file in files if file not in IMAGE_FILES)  # Text runs without those.
+        needed = (file for file in files if file not in _IMAGE_FILES)  # Text runs without those.
         if missing := [file for file in needed if not (self.folder / file).exists()]:
             raise ModelError(f"The cached copy lacks {missing[0]}.")
 
@@ -92,7 +92,7 @@ def find_snapshot(request: Request, vet: Callable[[Checkpoint], object]) -> Chec
         except (ModelError, UnsupportedError) as error:
             gap = f" {error}{_other_commits(snapshot)}"
         if listing:
-            is_whole = all((snapshot / file).exists() for file in IMAGE_FILES if file in listing)
+            is_whole = all((snapshot / file).exists() for file in _IMAGE_FILES if file in listing)
         if cached and is_whole and revision == snapshot.name:
             return cached  # A commit never changes.
 
@@ -141,8 +141,8 @@ def _open_cached(request: Request, snapshot: Path, listing: list[str] | None) ->
         paths = (path for path in snapshot.rglob("*") if path.is_file())
         listing = [path.relative_to(snapshot).as_posix() for path in paths]
         # A config is fetched only for safetensors, so they are what an interruption left out.
-        if CONFIG in listing and not {INDEX, MANIFEST}.intersection(listing):
-            listing.append(WEIGHTS)
+        if "config.json" in listing and _LISTS_OF_PARTS.isdisjoint(listing):
+            listing.append("model.safetensors")
     repository = _Cached(name=request.name, folder=snapshot, files=listing, choice=request.choice)
     checkpoint = request.open(repository)
     repository.fetch(_file_names(checkpoint, snapshot))
@@ -176,7 +176,7 @@ def _move_ref(request: Request, commit: str) -> None:
     ref = request.cache / "refs" / request.revision
     with contextlib.suppress(OSError):  # The cache may be read-only.
         ref.parent.mkdir(parents=True, exist_ok=True)
-        write_text(ref, commit)
+        write_atomically(ref, commit)
 
 
 def _cached_listing(name: str, commit: str) -> list[str] | None:
