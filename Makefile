@@ -1,6 +1,8 @@
 # Every target sets up what it needs, in .venv.
 PYTHON ?= python3
-# An index that has a CPU-only torch saves gigabytes of CUDA libraries.
+# On Linux, `cuda` takes torch's default build, with its gigabytes of CUDA libraries.
+TORCH ?= cpu
+# An index to take torch from, such as a mirror of PyTorch's.
 TORCH_INDEX_URL ?=
 
 # The tests start hundreds of processes, each of which would compile the sources again.
@@ -8,6 +10,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+INSTALL_TORCH := $(BIN)/python scripts/install_torch.py --index-url '$(TORCH_INDEX_URL)'
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 PARTS := core $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/pyproject.toml))
 ENGINE := core plugins/cpu plugins/formats plugins/transformers
@@ -18,7 +21,7 @@ NUMERICS := tests/test_cases.py tests/test_outliers.py tests/families/test_cpu.p
 	$(addprefix tests/lifecycle/test_,sharded.py sleep.py swap.py) tests/parallel/test_connector.py
 NATIVE := plugins/cpu/CMakeLists.txt $(shell find plugins/cpu/native -type f)
 
-.PHONY: run test test-all test-kernels test-emulated lint sanitize dist
+.PHONY: run test test-all test-kernels test-emulated lint sanitize dist wheels
 
 run: .venv/engine.stamp
 	$(BIN)/bedplate run HuggingFaceTB/SmolLM2-135M-Instruct "What is a bedplate in an engine?" \
@@ -67,20 +70,50 @@ dist: .venv/pip.stamp
 	$(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir dist $(addprefix ./,$(PARTS))
 	@ls dist
 
+# It needs Docker, or Podman and CIBW_CONTAINER_ENGINE=podman. cibuildwheel copies all of its
+# working directory into the container, so it gets the last commit and not .venv.
+wheels: .venv/pip.stamp
+	$(INSTALL) cibuildwheel
+	rm -rf dist build/wheels
+	mkdir -p build/wheels
+	git archive HEAD | tar -x -C build/wheels
+	cd build/wheels && ../../$(BIN)/cibuildwheel plugins/cpu --platform linux --output-dir ../../dist
+	$(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir dist \
+		$(addprefix build/wheels/,$(filter-out plugins/cpu,$(PARTS)))
+	@ls dist
+
 .venv/pip.stamp:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit( \
 		"Bedplate needs Python 3.11 or newer. Name one: make PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
 	@touch $@
 
+# It keeps any build of the pinned version that is there already.
 .venv/torch.stamp: .venv/pip.stamp constraints.txt
 	@echo "Installing torch, which may take some minutes."
-	$(INSTALL) $(if $(TORCH_INDEX_URL),--index-url '$(TORCH_INDEX_URL)') torch
+	$(INSTALL_TORCH)
 	@touch $@
 
-.venv/engine.stamp: .venv/torch.stamp $(ENGINE:=/pyproject.toml) $(NATIVE)
-	@echo "Installing Bedplate and compiling its kernels, which takes a few minutes."
-	$(INSTALL) $(addprefix --editable ,$(ENGINE))
+.venv/torch-%.stamp: .venv/pip.stamp constraints.txt
+	$(INSTALL_TORCH) --build $*
+	@touch $@
+
+# Without MAKEFLAGS, the compiler's jobs are not held to make's two.
+.venv/kernels.stamp: .venv/pip.stamp plugins/cpu/pyproject.toml $(NATIVE)
+	@echo "Compiling Bedplate's kernels, which takes a few minutes."
+	MAKEFLAGS= $(INSTALL) --no-deps --editable plugins/cpu
+	@touch $@
+
+.venv/python.stamp: .venv/torch.stamp $(ENGINE:=/pyproject.toml)
+	$(INSTALL) $(addprefix --editable ,$(filter-out plugins/cpu,$(ENGINE)))
+	@touch $@
+
+# The kernels need no other package to compile, so pip fetches those meanwhile. The last install
+# only checks that they include all that bedplate-cpu requires.
+.venv/engine.stamp: .venv/pip.stamp constraints.txt $(ENGINE:=/pyproject.toml) $(NATIVE) \
+		| $(patsubst %,.venv/torch-%.stamp,$(filter-out cpu,$(TORCH)))
+	@$(MAKE) --no-print-directory --jobs=2 .venv/python.stamp .venv/kernels.stamp
+	$(INSTALL) --no-index bedplate-cpu
 	@touch $@
 
 .venv/tools.stamp: .venv/engine.stamp requirements-dev.txt $(OTHERS:=/pyproject.toml)
