@@ -16,12 +16,12 @@ from unittest import mock
 
 import pydantic
 import typer
-from fastapi import FastAPI
 
 import bedplate.plugin
 from bedplate.cli.app import find_commands
 from bedplate.plugin import Settings, hookspecs
-from bedplate_server.web.app import Access, make_app
+from bedplate_server.config.options import ServerOptions
+from bedplate_server.web.app import App
 
 PINNED = Path(__file__).with_name("interface.txt")
 MODULES = (
@@ -120,9 +120,9 @@ def flags():
 
 
 def routes():
-    access = Access(api_key=None, origins=(), has_admin=True)
-    asgi = make_app(mock.MagicMock(), access, (), heartbeat_s=5)
-    [app] = (each for each in vars(asgi).values() if isinstance(each, FastAPI))
+    server = App(mock.MagicMock(), mock.MagicMock(), ServerOptions(enable_admin=True))
+    server.open()
+    app = server.routes
     for path, methods in app.openapi()["paths"].items():
         for method, operation in methods.items():
             yield (route := f"{method.upper()} {path}")

@@ -10,6 +10,7 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 
+from bedplate import Ticket
 from bedplate.engine.pacing import Allowance, Price
 from bedplate.engine.request import Request, Sequence
 from bedplate.engine.scheduler import Scheduler
@@ -45,13 +46,13 @@ class Order(Request):
 class Job(Sequence):
     """The one sequence of its request. A row of its logits holds an index into `prefixes`."""
 
-    def __init__(self, prompt, num_new, scores=False, salt=None, group=None):
+    def __init__(self, prompt, num_new, scores=False, salt=None, group=None, priority=0):
         max_len = len(prompt) + num_new - 1
         request = Order(list(prompt))
         super().__init__(request, max_len=max_len, wants_every_row=scores, cache_salt=salt)
         request.sequences.append(self)
         self.group = self if group is None else group
-        self.salt = salt
+        self.salt, self.ticket = salt, Ticket(priority)
         self.expected = list(prompt)
         for _ in range(num_new):
             self.expected.append(next_token(self.expected))
@@ -234,6 +235,7 @@ def test_every_row_is_delivered_once_from_the_right_context_and_no_block_leaks(s
             shared = random.randint(0, length)
             prompt = random.choice(stems)[:shared] + random.choices(range(3), k=length - shared)
             caller = {"group": random.choice(groups), "salt": random.choice([None, None, "a", "b"])}
+            caller["priority"] = random.choice([0, 1, -1]) if seed % 2 else 0
             for _ in range(random.choice([1, 1, 3])):
                 num_new = random.randint(1, max_len - length)
                 jobs.append(simulation.add(prompt, num_new, random.random() < 0.2, **caller))
@@ -425,6 +427,24 @@ def test_a_newcomer_displaces_choices_that_have_taken_everything(settings):
     assert not simulation.scheduler.is_idle
     while not all(job.token_ids == job.expected for job in choices[:12]):
         simulation.step()
+
+
+@pytest.mark.parametrize(
+    "settings", [{"max_num_seqs": 1}, {"num_blocks": 4}], ids=["seat", "blocks"]
+)
+def test_the_most_urgent_runs_first_and_preempts_the_rest(settings):
+    simulation = Simulation(enable_prefix_caching=False, **settings)
+    background = simulation.add([1] * 9, 6, priority=5)
+    simulation.step()
+    usual, urgent = simulation.add([2] * 9, 3), simulation.add([0] * 9, 3, priority=-1)
+    assert usual.ticket.started is None
+    finished = []
+    while not simulation.scheduler.is_idle:
+        simulation.step()
+        finished += [x for x in (background, usual, urgent) if x.is_finished and x not in finished]
+    assert finished == [urgent, usual, background]
+    assert simulation.scheduler.num_preemptions == 1
+    assert background.ticket.started <= urgent.ticket.started <= usual.ticket.started
 
 
 def test_the_caller_with_most_sequences_loses_one_when_the_cache_fills():

@@ -1,6 +1,7 @@
 """Ranks that die, fail or stop, and replicas that go on without them."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -9,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from bedplate import BedplateError, Engine, EngineError
+from bedplate import BedplateError, Engine, EngineError, ModelError
 from parallel.helpers import (
     ENDLESS,
     PROMPTS,
@@ -153,3 +154,33 @@ def test_replicas_share_the_load_and_outlive_each_other(llama, checkpoint, tmp_p
         wait_until(lambda: engine.closed)
         with pytest.raises(EngineError, match="rank 3"):
             answers(engine)
+
+
+@pytest.mark.slow
+def test_a_lost_replica_restarts_while_the_other_serves(checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint("llama"), tmp_path / "model")
+    sizes = {"data_parallel_size": 2, **TENSOR}
+    with Engine(folder, **sizes, **SMALL) as engine, ThreadPoolExecutor() as threads:
+        before, total_blocks, pids = answers(engine), engine.stats().total_blocks, pids_of(engine)
+        os.kill(pids[1], signal.SIGKILL)
+        wait_until(lambda: engine.stats().lost_replicas)
+        restart, num_answered = threads.submit(engine.restart_replicas), 0
+        while not restart.done():
+            assert answers(engine) == before
+            num_answered += 1
+        restart.result()
+        assert num_answered > 1
+        assert (engine.stats().lost_replicas, engine.stats().total_blocks) == (0, total_blocks)
+
+        os.kill(pids[2], signal.SIGKILL)  # Only the new one is left.
+        wait_until(lambda: engine.stats().lost_replicas)
+        engine.sleep()
+        with pytest.raises(EngineError, match="during a sleep"):
+            engine.restart_replicas()
+        engine.wake()
+        assert answers(engine) == before
+        os.utime(folder / "model.safetensors")
+        with pytest.raises(ModelError, match="replicas would differ"):
+            engine.restart_replicas()
+        pids = pids_of(engine)
+    assert not any(map(is_running, pids))

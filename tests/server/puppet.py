@@ -28,6 +28,8 @@ class Steered(Runner):
 
 @hookimpl
 def bedplate_wrap_graph(runner):
+    while _file("compile").exists():
+        time.sleep(0.005)
     return Steered(runner)
 
 

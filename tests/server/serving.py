@@ -198,15 +198,16 @@ class Puppeteer:
 
 
 class Server(Puppeteer):
-    def __init__(self, folder, model, *flags, key=None, **keywords):
-        arguments = ("serve", model, "--port", 0, "--served-model-name", NAME, *flags)
-        super().__init__(folder, *arguments, **keywords)
-        self._key = key
+    def __init__(self, folder, model, *flags, key=None, waits=True, **keywords):
+        """Without a `model`, the flags name the models. Unless it `waits`, they may be loading."""
+        named = () if model is None else (model, "--served-model-name", NAME)
+        super().__init__(folder, "serve", *named, "--port", 0, *flags, **keywords)
+        self._key, self._announcement = key, "Serving .* at" if waits else "Listening on"
 
     def __enter__(self):
         def announced():
             assert self.process.poll() is None, self.log
-            return re.search(r"at (http://127\.0\.0\.1:(\d+))\n", self.log)
+            return re.search(self._announcement + r" (https?://127\.0\.0\.1:(\d+))\n", self.log)
 
         try:
             self.url, port = wait_for(announced).groups()
@@ -311,10 +312,13 @@ class Server(Puppeteer):
         head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n\r\n"
         return self.connect(head.encode() + data)
 
-    def metrics(self):
+    def states(self):
+        return {card["id"]: card["state"] for card in self.http.get("/v1/models").json()["data"]}
+
+    def metrics(self, **labels):
         found = {}
         for family in text_string_to_metric_families(self.http.get("/metrics").text):
-            for sample in family.samples:
+            for sample in (x for x in family.samples if labels.items() <= x.labels.items()):
                 name = sample.name.removeprefix("bedplate:")
                 found[name] = found.get(name, 0) + sample.value
         return found

@@ -23,7 +23,7 @@ SMALL_CACHE = ("--kv-cache-memory-bytes", "32MiB", "-o", "cpu.threads=1")
 def cramped(tiny_model, tmp_path_factory):
     """No deadline passes, so only the want of descriptors closes a connection."""
     flags = [f"--timeout-{name}=9999" for name in ("request", "send", "keep-alive")]
-    flags += ["--max-queue", 64, "--stream-heartbeat", 0.02, *SMALL_CACHE]
+    flags += ["--max-queue", 64, "--stream-heartbeat", 0.02, "--log-requests", "off", *SMALL_CACHE]
     with Server(tmp_path_factory.mktemp("cramped"), tiny_model, *flags, most_files=128) as server:
         yield server
         assert len(server.log) < 1000

@@ -61,7 +61,7 @@ def test_a_second_signal_drops_the_open_requests(start_server, tiny_model):
 
 
 def test_the_engines_death_reaches_everyone(start_server, tiny_model):
-    server = start_server(tiny_model)
+    server = start_server(tiny_model, "--max-restarts", 0)
     endless = {"prompt": "Hi", "n": 8, "max_tokens": 4000, "ignore_eos": True}
     with ThreadPoolExecutor() as pool:
         streamed = pool.submit(server.streamed, **endless)

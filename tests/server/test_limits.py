@@ -29,13 +29,13 @@ def guarded(tiny_model, tmp_path_factory):
 
 
 @pytest.mark.parametrize("header", [None, "Bearer", f"Bearer {KEY}x", f"Basic {KEY}", KEY])
-def test_the_key_guards_all_but_health(guarded, header):
+def test_the_key_guards_all_but_the_probes(guarded, header):
     paths = guarded.http.get("/openapi.json").json()["paths"]
     routes = [(method, path) for path, methods in paths.items() for method in methods]
     headers = {"Authorization": header} if header else {}
     with httpx2.Client(base_url=guarded.url, headers=headers, trust_env=False) as stranger:
         for method, path in [*routes, ("get", "/openapi.json"), ("get", "/health/more")]:
-            expected = 200 if path == "/health" else 401
+            expected = 200 if path in ("/health", "/livez", "/readyz") else 401
             assert stranger.request(method, path).status_code == expected, path
     assert KEY not in guarded.log
 

@@ -18,7 +18,9 @@ if TYPE_CHECKING:
         Output,
         Stats,
     )
+    from bedplate.engine.preview import Preview, preview
     from bedplate.engine.saving import check_save_path
+    from bedplate.engine.ticket import Ticket
     from bedplate.engine.tracing import prepare_profile_dir
     from bedplate.hooks.selection import PluginStatus, list_plugins
     from bedplate.plugin import (
@@ -60,11 +62,13 @@ __all__ = [
     "Plan",
     "PluginError",
     "PluginStatus",
+    "Preview",
     "RequestError",
     "SamplingParams",
     "SettingsError",
     "Stats",
     "Stream",
+    "Ticket",
     "ToolCall",
     "ToolCallDelta",
     "UnsupportedError",
@@ -72,6 +76,7 @@ __all__ = [
     "check_save_path",
     "list_plugins",
     "prepare_profile_dir",
+    "preview",
 ]
 
 # Names load on first use, so a plugin that imports the contract does not import the engine.
@@ -85,7 +90,9 @@ _HOMES = {
     ),
     **dict.fromkeys(["ChatPrompt", "ToolCall", "ToolCallDelta"], "plugin.reply"),
     "ModelChecksum": "checkpoint.fingerprint",
+    **dict.fromkeys(["Preview", "preview"], "engine.preview"),
     "Plan": "worker.plan",
+    "Ticket": "engine.ticket",
     "PluginStatus": "hooks.selection",
     "check_save_path": "engine.saving",
     "list_plugins": "hooks.selection",

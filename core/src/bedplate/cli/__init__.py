@@ -8,7 +8,6 @@ from bedplate.cli.process import main, raise_on_first_interrupt
 __all__ = [
     "AsJson",
     "EngineFlags",
-    "ModelChecksum",
     "ModelName",
     "main",
     "note",
@@ -24,11 +23,9 @@ __all__ = [
 _HOMES = {
     **dict.fromkeys(__all__, "bedplate.cli.terminal"),
     **dict.fromkeys(["AsJson", "EngineFlags", "ModelName"], "bedplate.cli.flags"),
-    "ModelChecksum": "bedplate",
 }
 
 if TYPE_CHECKING:
-    from bedplate import ModelChecksum
     from bedplate.cli.flags import AsJson, EngineFlags, ModelName
     from bedplate.cli.terminal import (
         note,

@@ -213,6 +213,10 @@ class AsyncEngine(BaseEngine):
         """Let open requests finish, then drop the model."""
         await self._core.send(commands.unload()).awaited_result()
 
+    async def restart_replicas(self) -> None:
+        """Start the replicas that were lost again. The others serve meanwhile."""
+        await asyncio.to_thread(self._restart_replicas)
+
     async def start_profile(self, folder: str | os.PathLike[str] | None = None) -> None:
         """Start recording a trace."""
         await self._core.send(commands.start_profile(folder)).awaited_result()

@@ -125,6 +125,12 @@ class BaseEngine:
         self._core.check_open()
         self._inputs.add_adapter(name, path, progress or ignore_progress)
 
+    def _restart_replicas(self) -> None:
+        from bedplate.engine.restart import restart_replica  # Most engines have one process.
+
+        for replica in list(self._core.executor.lost):
+            restart_replica(self._core, replica)
+
     def _prepare_load(
         self,
         model: str | os.PathLike[str],

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
 from heapq import heapify, heappop, heappush
@@ -13,11 +14,16 @@ from bedplate.engine.request import Sequence
 class Caller:
     """The unfinished sequences of one call."""
 
-    def __init__(self, turn: int) -> None:
+    def __init__(self, priority: int, turn: int) -> None:
+        self.priority = priority
         self.turn = turn
         """Orders the callers that have as many sequences running. The lowest goes first."""
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.num_running = 0
+
+    def owes(self, other: Caller) -> bool:
+        """Whether it should give up a running sequence for one of the other's that waits."""
+        return (self.priority, self.num_running) > (other.priority, other.num_running + 1)
 
 
 class Callers:
@@ -27,7 +33,7 @@ class Callers:
         self.running: list[Sequence] = []  # oldest first
         self.num_waiting = 0
         # By identity, so any object can name a group. Its sequences keep it alive.
-        self._by_group: dict[int, Caller] = {}
+        self._by_group: dict[tuple[int, int], Caller] = {}
         self._turns = count(1)
 
     def __len__(self) -> int:
@@ -37,11 +43,11 @@ class Callers:
         return iter(self._by_group.values())
 
     def of(self, sequence: Sequence) -> Caller:
-        return self._by_group[id(sequence.group)]
+        return self._by_group[_key_of(sequence)]
 
     def add(self, sequence: Sequence) -> None:
-        if id(sequence.group) not in self._by_group:
-            self._by_group[id(sequence.group)] = Caller(next(self._turns))
+        if _key_of(sequence) not in self._by_group:
+            self._by_group[_key_of(sequence)] = Caller(sequence.ticket.priority, next(self._turns))
         self.of(sequence).waiting[sequence] = None
         self.num_waiting += 1
 
@@ -52,6 +58,7 @@ class Callers:
         self.num_waiting -= 1
         caller.num_running += 1
         self.running.append(sequence)
+        sequence.ticket.started = sequence.ticket.started or time.monotonic()
 
     def requeue(self, sequence: Sequence) -> None:
         """Move a running sequence back, to the very front of the line."""
@@ -64,7 +71,7 @@ class Callers:
 
     def remove(self, sequence: Sequence) -> None:
         """Forget a sequence, if it is here. It counts as running for as long as it has blocks."""
-        if (caller := self._by_group.get(id(sequence.group))) is None:
+        if (caller := self._by_group.get(_key_of(sequence))) is None:
             return
         if sequence in caller.waiting:
             del caller.waiting[sequence]
@@ -73,7 +80,7 @@ class Callers:
             self.running.remove(sequence)
             caller.num_running -= 1
         if not (caller.waiting or caller.num_running):
-            del self._by_group[id(sequence.group)]
+            del self._by_group[_key_of(sequence)]
 
     def end_turn(self, caller: Caller) -> None:
         caller.turn = next(self._turns)
@@ -81,9 +88,12 @@ class Callers:
     def first_to_yield(self) -> Sequence:
         """Return the sequence to preempt: the youngest of the callers with the most running.
 
-        It is never the oldest of several, so that one always finishes.
+        Only the least urgent callers count. It is never the oldest of their several sequences, so
+        that one always finishes.
         """
-        return max(reversed(self.running), key=lambda sequence: self.of(sequence).num_running)
+        return max(
+            reversed(self.running), key=lambda x: (x.ticket.priority, self.of(x).num_running)
+        )
 
 
 class Line:
@@ -98,12 +108,12 @@ class Line:
         for sequence in begun:
             self._begun.setdefault(callers.of(sequence), deque()).append(sequence)
         self._waiting: dict[Caller, deque[Sequence]] = {}
-        # Ordered by sequences running, then by prompt length (0 until `put_shortest_first`), then
-        # by turn. Turns are unique, so two callers are never compared.
+        # Ordered by priority, sequences running, prompt length (0 until `put_shortest_first`), and
+        # turn. Turns are unique, so two callers are never compared.
         self._heap = [
-            (caller.num_running - len(self._begun.get(caller, ())), 0, caller.turn, caller)
-            for caller in callers
-            if caller.waiting or caller in self._begun
+            (each.priority, each.num_running - len(self._begun.get(each, ())), 0, each.turn, each)
+            for each in callers
+            if each.waiting or each in self._begun
         ]
         heapify(self._heap)
 
@@ -115,21 +125,31 @@ class Line:
     def put_shortest_first(self) -> None:
         """Order the callers by the length of their next prompts instead. Call it before `pop`."""
         self._heap = [
-            (0, next(iter(self._begun.get(caller) or caller.waiting)).num_uncomputed, turn, caller)
-            for *_, turn, caller in self._heap
+            (
+                priority,
+                0,
+                next(iter(self._begun.get(each) or each.waiting)).num_uncomputed,
+                turn,
+                each,
+            )
+            for priority, _, _, turn, each in self._heap
         ]
         heapify(self._heap)
 
     def pop(self, *, with_waiting: bool = True) -> Sequence | None:
         """Return the next prompt, which counts against its caller's place for the one after."""
         while self._heap and (with_waiting or any(self._begun.values())):
-            share, length, turn, caller = heappop(self._heap)
+            priority, share, length, turn, caller = heappop(self._heap)
             prompts = self._begun.get(caller)
             if not prompts and with_waiting:
                 if caller not in self._waiting:
                     self._waiting[caller] = deque(islice(caller.waiting, self._depth))
                 prompts = self._waiting[caller]
             if prompts:
-                heappush(self._heap, (share + 1, length, turn, caller))
+                heappush(self._heap, (priority, share + 1, length, turn, caller))
                 return prompts.popleft()
         return None
+
+
+def _key_of(sequence: Sequence) -> tuple[int, int]:
+    return id(sequence.group), sequence.ticket.priority

@@ -269,7 +269,7 @@ class EngineCore:
         """Wait a little for steps to finish, and return those that a scheduler is waiting for."""
         if not (num_in_flight := model.num_in_flight):
             for scheduler in model.schedulers.values():
-                scheduler.wait_for_grammars()
+                scheduler.wait_for_parked()
         # A step in lockstep has not ended until the idle replicas' has too.
         num_needed = len(model.schedulers) if model.in_lockstep else 1
         if not num_in_flight or len(self._finished) >= num_needed:
@@ -291,6 +291,7 @@ class EngineCore:
 
     def _drop_lost_replicas(self, model: ServedModel) -> None:
         unstarted = []
+        self._finished = [each for each in self._finished if each[0] not in self.executor.lost]
         for replica, cause in self.executor.lost.items():
             if scheduler := model.schedulers.pop(replica, None):
                 # A request that has been in a step may be what killed it, and would kill the next.

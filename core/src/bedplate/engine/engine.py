@@ -187,6 +187,10 @@ class Engine(BaseEngine):
         """Let open requests finish, then drop the model. The engine keeps its device."""
         self._core.send(commands.unload()).result()
 
+    def restart_replicas(self) -> None:
+        """Start the replicas that were lost again. The others serve meanwhile."""
+        self._restart_replicas()
+
     def start_profile(self, folder: str | os.PathLike[str] | None = None) -> None:
         """Start recording a trace, for this folder or else that of the setting `profile_dir`."""
         self._core.send(commands.start_profile(folder)).result()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -26,6 +27,7 @@ from bedplate.engine.pooled_inputs import PooledInputs
 from bedplate.engine.request import LogitsRequest, Request
 from bedplate.engine.sampler import Sampler, penalised_in_prompt
 from bedplate.engine.stops import TokenRules, TokenRulesCache
+from bedplate.engine.ticket import Ticket, current_ticket
 from bedplate.engine.tokenizer import Detokenizer, Tokenizer, Vocabulary
 from bedplate.hooks.manager import Hooks
 from bedplate.hooks.negotiation import why_no_images
@@ -71,10 +73,12 @@ class InputProcessor:
         """Read the checkpoint's text files. This precedes the weights, so a fault shows early."""
         self.worker_config = replace(worker_config, adapters={})  # A removed one must be freed.
         self.adapters = dict(worker_config.adapters)
+        self.tasks = worker_config.tasks
         config, hooks = worker_config.config, worker_config.hooks
         folder = worker_config.checkpoint.folder
         self.text_files = list_text_files(folder)
         self.fingerprint = Fingerprint(folder / name for name in self.text_files)
+        self.weights_fingerprint = Fingerprint(worker_config.checkpoint.files())
         self._vocab_size = config.model.vocab_size
         self._tokenizer: Tokenizer | None = None
         self._chat: Chat | None = None
@@ -104,13 +108,6 @@ class InputProcessor:
         self._seeds = Random(plan.seed)
 
     @property
-    def tasks(self) -> frozenset[Task]:
-        model = self.worker_config.config.model
-        if not model.labels:
-            return frozenset({model.task})
-        return frozenset({"classify", "score"} if len(model.labels) == 1 else {"classify"})
-
-    @property
     def has_chat_template(self) -> bool:
         # Without the plugin nobody knows, and a "no" would have chats run as plain prompts.
         return self._tokenizer is not None and self._need_chat().reply_format is not None
@@ -122,7 +119,7 @@ class InputProcessor:
                 "This engine has no slots for adapters. Start it with max_adapters set, such as "
                 "to 4, or with an adapter."
             )
-        stored = read_adapter(name, path, own.hooks.adapter, progress)
+        stored = read_adapter(name, path, own.hooks.adapter, own.hooks.remote, progress)
         self.adapters[name] = fit_adapter(name, stored, own.model_class, own.checkpoint, own.config)
 
     def remove_adapter(self, name: str) -> None:
@@ -233,10 +230,12 @@ class InputProcessor:
     def _as_one_call(self, requests: list[_Request], group: object = None) -> list[_Request]:
         """Mark requests as this model's, and as one caller's for the scheduler's fair shares."""
         group = object() if group is None else group
+        ticket = current_ticket.get() or Ticket()
+        ticket.queued = ticket.queued or time.monotonic()
         for request in requests:
             request.inputs = self
             for sequence in request.sequences:
-                sequence.group = group
+                sequence.group, sequence.ticket = group, ticket
         return requests
 
     def _each(

@@ -171,5 +171,7 @@ class Stats:
     """How many of `drafted_tokens` were right. Each saved its sequence a step."""
     encoded_tokens: int = 0
     """Image tokens that the encoder has made rows for. Those from its cache do not count."""
+    lost_replicas: int = 0
+    """Replicas that have failed, and that `restart_replicas` has not brought back."""
     counters: Mapping[str, int] = field(default_factory=dict)
     """The plugins' own totals, such as "compiles"."""

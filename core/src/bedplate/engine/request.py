@@ -16,6 +16,7 @@ from bedplate.checkpoint.adapters import Adapter
 from bedplate.engine.images import PlacedSpan, overlapping
 from bedplate.engine.outputs import Delta
 from bedplate.engine.sampler import Floats
+from bedplate.engine.ticket import Ticket
 from bedplate.plugin import RowSampling
 
 if TYPE_CHECKING:
@@ -67,6 +68,7 @@ class Sequence(ABC):
         """How many steps its scheduler had started when it came."""
         self.group = object()
         """One object for all the sequences of one call, compared by identity."""
+        self.ticket = Ticket()
         self.is_finished = False
         self.next_row = 0 if wants_every_row else len(request.prompt) - 1
         """The first position whose logits it still needs. Preemption does not move it back."""
@@ -92,7 +94,7 @@ class Sequence(ABC):
         self.pixels: dict[bytes, Future[Any]] = {}
         """The encoder's inputs for the spans that it has reached, by key."""
         self.in_flight: object = None
-        """The sequence's chunk in a step that is still running. It is in one step at a time."""
+        """Its chunk in a step that is still running, or its KV transfer. It has one at a time."""
         self._hashes: list[bytes] = []
 
     @abstractmethod

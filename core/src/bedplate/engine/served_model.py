@@ -9,6 +9,7 @@ from typing import Any
 
 from bedplate.engine.encoder_cache import EncoderCache
 from bedplate.engine.inputs import InputProcessor
+from bedplate.engine.kv_transfer import KvTransfers
 from bedplate.engine.outputs import Stats
 from bedplate.engine.request import Request, RequestOutput
 from bedplate.engine.scheduler import Scheduler
@@ -43,26 +44,31 @@ class ServedModel:
         """What a replica without work runs beside the others, if they are in lockstep."""
         self.schedulers: dict[int, Scheduler] = {}
         """A scheduler for each replica that has not been lost."""
+        self._all_schedulers: list[Scheduler] = []
+        """The totals go on counting what a lost replica did."""
+        self._config, self._executor, self._outputs = config, executor, outputs
         for replica in range(settings.data_parallel_size):
-            transfer = partial(executor.call, replica=replica)
-            images = None
-            if config.images and (vision := inputs.worker_config.vision):
-                images = EncoderCache(config.images, vision.cache_tokens, transfer)
-            self.schedulers[replica] = Scheduler(
-                config,
-                num_blocks,
-                outputs,
-                speculator=speculator,
-                kv_transfer=transfer if settings.kv_connector else None,
-                max_idle_blocks=max_idle_blocks,
-                write_adapter=partial(transfer, "write_adapter"),
-                images=images,
-            )
-        # The totals go on counting what a lost replica did.
-        self._all_schedulers = list(self.schedulers.values())
+            self.add_replica(replica, num_blocks, max_idle_blocks)
         if in_lockstep:
             for scheduler in self._all_schedulers:
                 scheduler.pace_with(self._all_schedulers)
+
+    def add_replica(self, replica: int, num_blocks: int, max_idle_blocks: int | None) -> None:
+        config, settings, images = self._config, self.settings, None
+        call = partial(self._executor.call, replica=replica)
+        if config.images and (vision := self.inputs.worker_config.vision):
+            images = EncoderCache(config.images, vision.cache_tokens, call)
+        self.schedulers[replica] = Scheduler(
+            config,
+            num_blocks,
+            self._outputs,
+            speculator=self.speculator,
+            transfers=KvTransfers(call, settings.block_size) if settings.kv_connector else None,
+            max_idle_blocks=max_idle_blocks,
+            write_adapter=partial(call, "write_adapter"),
+            images=images,
+        )
+        self._all_schedulers.append(self.schedulers[replica])
 
     @property
     def num_scheduled(self) -> int:
@@ -100,7 +106,11 @@ class ServedModel:
         each = [scheduler.stats() for scheduler in self._all_schedulers]
         if len(each) == 1:
             return each[0]
-        return replace(sum_stats(each), total_blocks=each[0].total_blocks * len(self.schedulers))
+        return replace(
+            sum_stats(each),
+            total_blocks=sum(x.cache.pool.num_blocks for x in self.schedulers.values()),
+            lost_replicas=self.settings.data_parallel_size - len(self.schedulers),
+        )
 
 
 def sum_stats(each: Sequence[Stats]) -> Stats:

@@ -59,7 +59,7 @@ class WorkerHandle:
         self.lagging_s = 0.0
         """How long other ranks have waited for it in a call, while it reported no progress."""
         self.death: DeviceError | None = None
-        self._inbox = inbox
+        self.inbox = inbox
         self._outgoing: SimpleQueue[bytes | None] = SimpleQueue()
         name = f"bedplate-rank-{placement.rank}"
         for work in (self._write, self._read):
@@ -88,12 +88,12 @@ class WorkerHandle:
                 self.silent_s = 0
                 if not isinstance(message, Heartbeat):
                     self.lagging_s = 0
-                    self._inbox.put((self, message))
+                    self.inbox.put((self, message))
         except EOFError as how:
             self.death = DeviceError(f"{self.name} {how}")
         except Exception as error:
             self.death = DeviceError(f"{self.name} cannot be heard: {summarise(error)}.")
-        self._inbox.put((self, self.death))
+        self.inbox.put((self, self.death))
 
 
 class PendingCall:

@@ -29,8 +29,17 @@ from bedplate.executor.messages import (
 )
 from bedplate.executor.process import ChildProcess, LocalExecutor
 from bedplate.hooks.guard import clean_up
-from bedplate.plugin import BedplateError, DeviceError, EngineError, Progress, Step
+from bedplate.plugin import (
+    BedplateError,
+    DeviceError,
+    EngineError,
+    Placement,
+    Progress,
+    Step,
+    UnsupportedError,
+)
 from bedplate.worker.config import WorkerConfig
+from bedplate.worker.phases import ignore_progress
 from bedplate.worker.plan import Plan
 from bedplate.worker.ranks import LOOPBACK, Rendezvous, place_ranks, replica_size, world_size
 from bedplate.worker.worker import StepResult
@@ -80,7 +89,8 @@ class MultiprocExecutor(ModelExecutor):
     def start(self, progress: Progress) -> Sequence[Plan]:
         try:
             packed = pack(self._worker_config)
-            self._spawn(progress)
+            if not self._workers:
+                self._spawn(progress)
             places = self._arrange_rendezvous()
             messages = {
                 worker: pickle.dumps(Assignment(packed, worker.placement, places.get(worker)))
@@ -130,16 +140,35 @@ class MultiprocExecutor(ModelExecutor):
                     self.call("held")
                 self.call("close")
 
-    def _spawn(self, progress: Progress) -> None:
-        settings = self._worker_config.config.settings
+    def respawn(self, replica: int, config: WorkerConfig) -> MultiprocExecutor:
+        """Return an executor with new processes for a lost replica. Any one thread may start it."""
+        if not isinstance(self._spawner, LocalExecutor):
+            raise UnsupportedError("Only the executor 'mp' restarts a replica. Start a new engine.")
+        fresh = MultiprocExecutor(config, self._is_closing)
+        placements = [x.placement for x in self._workers if x.placement.data_rank == replica]
+        fresh._spawn(ignore_progress, placements)
+        return fresh
+
+    def adopt(self, fresh: MultiprocExecutor) -> None:
+        """Take over the workers of an executor that `respawn` gave, once it has started."""
+        for worker in fresh._living:
+            worker.inbox, self._workers[worker.placement.rank] = self._inbox, worker
+            self.lost.pop(worker.placement.data_rank, None)
+        self._living = [x for x in self._workers if x.placement.data_rank not in self.lost]
+        fresh._living = []
+        while not fresh._inbox.empty():
+            self._inbox.put(fresh._inbox.get())
+
+    def _spawn(self, progress: Progress, placements: Sequence[Placement] = ()) -> None:
+        settings, count = self._worker_config.config.settings, len(placements) or self._world_size
         try:
-            processes = self._spawner.start(self._world_size, ChildProcess, progress)
+            processes = self._spawner.start(count, ChildProcess, progress)
         except OSError as error:
             raise DeviceError(
-                f"Cannot start {self._world_size} worker processes: {error}. Use fewer ranks, or "
+                f"Cannot start {count} worker processes: {error}. Use fewer ranks, or "
                 "raise the system's limits."
             ) from error
-        placements = place_ranks(settings, [process.machine for process in processes])
+        placements = placements or place_ranks(settings, [process.machine for process in processes])
         self._workers = self._living = [
             WorkerHandle(process, placement, settings.device, self._inbox)
             for process, placement in zip(processes, placements, strict=True)
@@ -266,5 +295,5 @@ class MultiprocExecutor(ModelExecutor):
         return [worker for worker in self._living if worker.placement.data_rank == replica]
 
     def _group_of(self, worker: WorkerHandle) -> list[WorkerHandle]:
-        first = worker.placement.rank // self._group_size * self._group_size
-        return self._workers[first : first + self._group_size]
+        group = worker.placement.rank // self._group_size
+        return [x for x in self._workers if x.placement.rank // self._group_size == group]

@@ -23,7 +23,7 @@ from bedplate.plugin import (
 from bedplate_cpu import _native
 from bedplate_cpu._native import STRIP, Element, KvKind
 from bedplate_cpu.integer_cache import IntegerBlock
-from bedplate_cpu.pages import Bytes, discard_pages, map_pages
+from bedplate_cpu.pages import Bytes, discard_pages, map_pages, use_small_pages
 
 LAYOUT = "cpu-strips"
 
@@ -61,6 +61,8 @@ class CpuCache(Cache):
         self.native = _native.KvCache(num_blocks + 1, self.block_size, slots)
         sizes, places = _page_bytes(config), _places(config)
         self._pages = [map_pages((num_blocks + 1) * size, "the KV cache") for size in sizes]
+        for pages, size in zip(self._pages, sizes, strict=True):
+            use_small_pages(pages, num_blocks * size)  # or the scratch block takes 2 MiB a layer
         self._blocks: dict[int, Tensor] = {}
         self._states: list[Bytes] = []
         for layer, spec in enumerate(specs):

@@ -37,16 +37,25 @@ def map_pages(size_bytes: int, purpose: str) -> Bytes:
 
 def discard_pages(pages: Bytes, start_bytes: int) -> None:
     """Give the system back what follows `start_bytes` in a result of `map_pages`."""
+    # Whole huge pages only, since the system would in time fill a split one again.
+    _advise(pages, "MADV_DONTNEED", start_bytes + -start_bytes % _HUGE_PAGE_BYTES)
+
+
+def use_small_pages(pages: Bytes, start_bytes: int) -> None:
+    """Have what follows `start_bytes` in a result of `map_pages` take only what is touched."""
+    _advise(pages, "MADV_NOHUGEPAGE", start_bytes - start_bytes % mmap.PAGESIZE)
+
+
+def _advise(pages: Bytes, advice: str, start_bytes: int) -> None:
     whole = pages.base
     assert isinstance(whole, np.ndarray)
     assert isinstance(whole.base, memoryview)
     mapping = whole.base.obj
     assert isinstance(mapping, mmap.mmap)
-    # Whole huge pages only, since the system would in time fill a split one again.
-    start = pages.ctypes.data - whole.ctypes.data + start_bytes + -start_bytes % _HUGE_PAGE_BYTES
-    if start < len(mapping):
-        with contextlib.suppress(OSError):  # Locked memory stays.
-            mapping.madvise(mmap.MADV_DONTNEED, start)
+    if (start := pages.ctypes.data - whole.ctypes.data + start_bytes) < len(mapping):
+        # Locked memory stays, and not every system has huge pages.
+        with contextlib.suppress(AttributeError, OSError):
+            mapping.madvise(getattr(mmap, advice), start)
 
 
 class Slabs:

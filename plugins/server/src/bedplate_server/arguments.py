@@ -6,9 +6,6 @@ from typing import Annotated
 
 import typer
 
-ModelName = Annotated[
-    str, typer.Argument(metavar="MODEL", help="A name on the Hugging Face hub, a folder or a file.")
-]
 ServedNames = Annotated[
     list[str] | None,
     typer.Option(

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import asdict
-from typing import Any
+from pathlib import Path
+from typing import Annotated, Any
 
+import typer
+from importlib_metadata import entry_points
 from pydantic_core import to_jsonable_python
 
-from bedplate import Plan
+from bedplate import Plan, SettingsError
 from bedplate.builtin.commands.report import (
     CORE_DISTRIBUTION,
     Bar,
@@ -16,14 +19,63 @@ from bedplate.builtin.commands.report import (
     device_label,
     print_report,
 )
-from bedplate.cli import AsJson, EngineFlags, ModelName, write_json
+from bedplate.cli import AsJson, EngineFlags, note, write_json
 from bedplate.plugin import format_bytes
 
+_MODELS = typer.Argument(
+    metavar="MODEL...", help="A name on the Hugging Face hub, a folder or a file."
+)
+_CONFIG = typer.Option("--config", metavar="FILE", help="The file that `serve` is given.")
+_MEMORY = typer.Option("--memory", metavar="SIZE", help="The budget that `serve` is given.")
 
-def plan(model: ModelName, *, as_json: AsJson = False, flags: EngineFlags) -> None:
-    """Load a model, and show its device, the settings that plugins changed, and its memory."""
+
+def plan(
+    model: Annotated[list[str] | None, _MODELS] = None,
+    *,
+    config: Annotated[Path | None, _CONFIG] = None,
+    memory: Annotated[str | None, _MEMORY] = None,
+    as_json: AsJson = False,
+    flags: EngineFlags,
+) -> None:
+    """Load a model, and show its device, the settings that plugins changed, and its memory.
+
+    With several models, --config or --memory, show how `serve` would divide the memory.
+    """
+    if not (model or config):
+        raise typer.BadParameter("Give a MODEL, or --config.")
     # Compiling can take an hour, and the plan is how one learns that beforehand.
-    with flags.with_defaults(warm_up=False).start(model) as engine:
+    flags = flags.with_defaults(warm_up=False)
+    if model and len(model) == 1 and not (config or memory):
+        _plan_one(model[0], as_json, flags)
+        return
+    if not (planners := list(entry_points(group="bedplate.planners", name="serve"))):
+        raise SettingsError("Planning for several models needs bedplate-server. Install it.")
+    division = planners[0].load()(model or [], config, memory, flags)
+    if as_json:
+        write_json(division)
+    else:
+        print_report(_division(*each) for each in division["devices"].items())
+    for name, error in division["errors"].items():
+        note(f"Error: {name} cannot load. {error}")
+    if division["errors"]:
+        raise typer.Exit(1)
+
+
+def _division(device: str, division: dict[str, Any]) -> Section:
+    sizes = ("weights_bytes", "activation_bytes", "cache_bytes", "total_bytes")
+    rows: list[tuple[str, ...]] = [
+        ("model", "tasks", "context", "weights", "activations", "KV cache", "total")
+    ]
+    for each in division["models"]:
+        described = each["name"], ", ".join(each["tasks"]), f"{each['max_model_len']:,}"
+        rows.append((*described, *(format_bytes(each[size]) for size in sizes)))
+    verdict = "all fit at once" if division["all_fit"] else "they take turns"
+    title = f"Device {device}, with a budget of {format_bytes(division['budget_bytes'])}: {verdict}"
+    return Section(title, rows, "<<>>>>>")
+
+
+def _plan_one(model: str, as_json: bool, flags: EngineFlags) -> None:
+    with flags.start(model) as engine:
         decided = engine.plan
     if as_json:
         write_json(to_jsonable_python(_describe(model, decided), inf_nan_mode="null", fallback=str))

@@ -1,12 +1,11 @@
-"""State that all requests share: the engine, the served model and the queue's limits."""
+"""State that all requests share: an engine with its model, and the server's services."""
 
 from __future__ import annotations
 
 import asyncio
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Coroutine, Iterator, Sequence
+from collections.abc import Callable, Collection, Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar, cast
 
@@ -34,39 +33,20 @@ class ServedModel:
     """The LoRA adapter that the request's name for the model stands for."""
 
 
-class Backend:
-    """The engine, plus the state that the requests of one server or batch share.
+class Services:
+    """The state that all the requests of one server or batch share, whatever their model.
 
     Create it inside the event loop that will use it.
     """
 
-    def __init__(
-        self,
-        engine: AsyncEngine,
-        names: Sequence[str],
-        max_queue: int | None,
-        max_requests: int | None = None,
-        *,
-        is_one_caller: bool = False,
-    ) -> None:
-        """`max_queue` limits open sequences, and `max_requests` open requests.
-
-        The second limit leaves connections free for other routes, such as /health.
-        """
-        self.engine = engine
+    def __init__(self, *, is_one_caller: bool = False) -> None:
         self.group = object() if is_one_caller else None
         """The `group` that makes all requests one caller in the engine's queue, or None."""
-        self.model: ServedModel | None = None
-        self.metrics = Metrics(engine)
-        self.open_sequences = 0
-        self._open_requests = 0
-        self._max_queue = max_queue
-        self._max_requests = max_requests
+        self.metrics = Metrics()
         # The engine checks requests in this executor, and slow grammars must not fill it.
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
         self.grammars = GrammarLimiter()
         self._shared: dict[object, Any] = {}
-        self.set_model(names)
 
     def shared(self, kind: Callable[[], _T]) -> _T:
         """Return the single instance of `kind`, in which an API keeps state between requests."""
@@ -74,11 +54,21 @@ class Backend:
             self._shared.setdefault(kind, kind())  # Two threads may be here at once.
         return cast(_T, self._shared[kind])
 
+
+class Backend:
+    """One engine, and the model that it serves."""
+
+    def __init__(self, engine: AsyncEngine, names: Sequence[str], services: Services) -> None:
+        self.engine = engine
+        self.services = services
+        self.is_simulated = engine.plan.config.settings.simulate
+        self.model: ServedModel | None = None
+        self.set_model(names)
+
     def set_model(self, names: Sequence[str]) -> None:
         """Serve the model that the engine has loaded now, under these names."""
         engine = self.engine
         self.model = ServedModel(names, engine.vocabulary, engine.plan.max_model_len, engine.tasks)
-        self.metrics.model_name = names[0]
 
     @property
     def adapters(self) -> Collection[str]:
@@ -112,35 +102,6 @@ class Backend:
                 status=503,
                 code="engine_unavailable",
             )
-
-    @contextmanager
-    def reserve_queue_room(self, num_sequences: int) -> Iterator[None]:
-        """Count a request as open, from before tokenizing until its reply is sent.
-
-        Raises if the queue has no room for it.
-        """
-        self._check_room(num_sequences)
-        self.open_sequences += num_sequences
-        self._open_requests += 1
-        try:
-            yield
-        finally:
-            self.open_sequences -= num_sequences
-            self._open_requests -= 1
-
-    def _check_room(self, num_sequences: int) -> None:
-        if self._max_queue is None:
-            return
-        if num_sequences > self._max_queue:
-            raise ApiError(
-                f"The request makes {num_sequences} sequences, and the queue holds "
-                f"{self._max_queue}. Send fewer prompts or inputs, or lower any n.",
-                "n",
-            )
-        if self.open_sequences + num_sequences > self._max_queue:
-            raise _queue_full(f"it holds {self._max_queue} sequences")
-        if self._open_requests == self._max_requests:
-            raise _queue_full(f"the limit on open files allows {self._max_requests} requests")
 
 
 class GrammarLimiter:
@@ -183,12 +144,3 @@ class GrammarLimiter:
 def check_adapter_names(adapters: Collection[str], model_names: Collection[str]) -> None:
     for name in set(adapters).intersection(model_names):
         raise SettingsError(f"{name!r} is a name of the model. Give the adapter another.")
-
-
-def _queue_full(reason: str) -> ApiError:
-    return ApiError(
-        f"The queue is full: {reason}. Try again shortly.",
-        status=429,
-        code="rate_limit_exceeded",
-        headers={"Retry-After": "1"},
-    )

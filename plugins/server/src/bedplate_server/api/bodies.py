@@ -5,9 +5,9 @@ from __future__ import annotations
 import difflib
 import json
 import reprlib
-from typing import Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import from_json
 
 from bedplate_server.api.errors import ApiError
@@ -57,6 +57,8 @@ class Body(BaseModel):
         return kept
 
 
+Priority = Annotated[int, Field(ge=-(2**31), lt=2**31)] | None
+"""As in vLLM, a lower one runs sooner."""
 BodyT = TypeVar("BodyT", bound=Body)
 
 

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 from pydantic import Field, SkipValidation
 
 from bedplate_server.api.backend import Backend
-from bedplate_server.api.bodies import Body
+from bedplate_server.api.bodies import Body, Priority
 from bedplate_server.api.completions import split_prompts
 from bedplate_server.api.errors import renaming_params, wording_overflow
+from bedplate_server.api.record import current_record
 from bedplate_server.api.truncation import TruncationLength
 
 if TYPE_CHECKING:
@@ -26,11 +27,11 @@ class EmbeddingBody(Body):
         "add_special_tokens": (True,),
         "messages": (),
         "normalize": (),
-        "priority": (0,),
         "truncation_side": ("right",),
     }
 
     model: str | None = None
+    priority: Priority = None
     input: SkipValidation[str | list[str] | list[int] | list[list[int]]]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
@@ -60,7 +61,7 @@ class EmbeddingHandler:
             )
             self._backend.check_unchanged(self._model)
             vectors = await engine.embed(prompts, prompt_name=name, dimensions=body.dimensions)
-        tokens = sum(map(len, prompts))
+        tokens = current_record().prompt_tokens = sum(map(len, prompts))
         return {
             "object": "list",
             "model": body.model or self._model.names[0],

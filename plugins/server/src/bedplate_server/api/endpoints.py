@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from bedplate_server.api.backend import Backend
+from bedplate_server.api.backend import Backend, Services
 from bedplate_server.api.bodies import Body
 from bedplate_server.api.chat import ChatHandler
 from bedplate_server.api.chat_fields import ChatBody
@@ -32,6 +32,12 @@ from bedplate_server.api.scoring import (
     ScoreBody,
     ScoreHandler,
 )
+from bedplate_server.api.tokens import (
+    DetokenizeBody,
+    DetokenizeHandler,
+    TokenizeBody,
+    TokenizeHandler,
+)
 
 COMPLETIONS = "/v1/completions"
 CHAT = "/v1/chat/completions"
@@ -47,7 +53,7 @@ class Route:
     method: Literal["GET", "DELETE"]
     path: str
     summary: str
-    reply: Callable[[Backend, Mapping[str, str]], Awaitable[Json]]
+    reply: Callable[[Services, Mapping[str, str]], Awaitable[Json]]
     """Called with the query and path parameters, such as `response_id`, in one mapping."""
 
 
@@ -62,6 +68,8 @@ class Endpoint:
     write_error: Callable[[ApiError], Json] = ApiError.as_json
     """Formats any error on this path, or on a path under it."""
     routes: Sequence[Route] = ()
+    task: str = "generate"
+    """Which of several models answers a request that names none."""
 
 
 ENDPOINTS = {
@@ -97,6 +105,7 @@ ENDPOINTS = {
         "Turn texts into vectors",
         EmbeddingBody,
         lambda backend, body, _: EmbeddingHandler(backend, body),
+        task="embed",
     ),
     # Cohere's newer clients use the second, and vLLM's and llama.cpp's also the third.
     **dict.fromkeys(
@@ -105,17 +114,33 @@ ENDPOINTS = {
             "Order documents by their relevance to a query",
             RerankBody,
             lambda backend, body, _: RerankHandler(backend, body),
+            task="score",
         ),
     ),
     "/score": Endpoint(
-        "Score pairs of texts", ScoreBody, lambda backend, body, _: ScoreHandler(backend, body)
+        "Score pairs of texts",
+        ScoreBody,
+        lambda backend, body, _: ScoreHandler(backend, body),
+        task="score",
     ),
     "/classify": Endpoint(
         "Give each text a label",
         ClassifyBody,
         lambda backend, body, _: ClassifyHandler(backend, body),
+        task="classify",
     ),
 }
+SERVER_ENDPOINTS = {
+    "/tokenize": Endpoint(
+        "Text to token ids", TokenizeBody, lambda backend, body, _: TokenizeHandler(backend, body)
+    ),
+    "/detokenize": Endpoint(
+        "Token ids to text",
+        DetokenizeBody,
+        lambda backend, body, _: DetokenizeHandler(backend, body),
+    ),
+}
+"""Those that a batch does not have."""
 
 
 def write_error(path: str, error: ApiError) -> Json:

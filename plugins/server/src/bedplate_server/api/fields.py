@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, SkipValidation
 
-from bedplate_server.api.bodies import Body, parse_object
+from bedplate_server.api.bodies import Body, Priority, parse_object
 from bedplate_server.api.errors import ApiError
 from bedplate_server.api.truncation import Side, TruncationLength
 
@@ -96,13 +96,13 @@ class GenerationBody(SamplingFields):
         "guided_grammar": (),
         "include_stop_str_in_output": (False,),
         "length_penalty": (1,),
-        "priority": (0,),
         "prompt_logprobs": (),
         "spaces_between_special_tokens": (True,),
         "use_beam_search": (False,),
     }
 
     model: str | None = None
+    priority: Priority = None
     max_completion_tokens: SkipValidation[int | None] = None
     truncate_prompt_tokens: TruncationLength | None = None
     truncation_side: Side = "left"

@@ -13,6 +13,7 @@ from bedplate import AsyncStream, ChatPrompt, Delta, Output, RequestError, Sampl
 from bedplate_server.api.backend import Backend, ServedModel
 from bedplate_server.api.errors import ApiError
 from bedplate_server.api.metrics import RequestTimer
+from bedplate_server.api.record import current_record
 from bedplate_server.structured.hooks import NAME as STRUCTURED
 
 Prompt = str | Sequence[int]
@@ -59,7 +60,7 @@ class Run:
         self._default_max_tokens = default_max_tokens
         self._streams: list[AsyncStream] = []
         self._backend = backend
-        self._group = backend.group or object()
+        self._group = backend.services.group or object()
         self._model = model
         self._params = params
         # All prompts use one object, because the engine shares its tables among calls that pass the
@@ -71,7 +72,8 @@ class Run:
         )
         structure = params.extra.get(STRUCTURED)
         self._grammar_key = hash((repr(structure), params.cache_salt)) if structure else None
-        self._timer = RequestTimer(backend.metrics)
+        self._record = current_record()
+        self._timer = RequestTimer(backend.services.metrics, model.names[0], self._record)
         self._readers: list[asyncio.Task[None]] = []
         self._num_unfinished = len(prompts)
         self._deltas: deque[tuple[int, Delta]] = deque()
@@ -93,6 +95,12 @@ class Run:
             reader.cancel()
         for stream in self._streams:
             await stream.aclose()
+        self._timer.end()
+        # A request that also scores its prompts runs them twice.
+        record, usage = self._record, self.usage()
+        record.prompt_tokens = max(record.prompt_tokens or 0, usage.prompt_tokens)
+        record.cached_tokens = max(record.cached_tokens or 0, usage.cached_tokens)
+        record.completion_tokens = (record.completion_tokens or 0) + usage.completion_tokens
 
     async def take(self) -> list[tuple[int, Delta]]:
         """Wait for the next deltas, each with its choice's index. An empty list means the end."""
@@ -133,7 +141,11 @@ class Run:
             # thread.
             key = hash((key, self._params.cache_salt, await asyncio.to_thread(repr, prompt.reply)))
         try:
-            stream = await (submit() if key is None else self._backend.grammars.admit(key, submit))
+            if key is None:
+                stream = await submit()
+            else:  # Each model compiles its own.
+                key = hash((key, self._model.names[0]))
+                stream = await self._backend.services.grammars.admit(key, submit)
         except RequestError as error:
             if len(self._prompts) > 1:
                 error.args = (f"Prompt at index {number}: {error}",)

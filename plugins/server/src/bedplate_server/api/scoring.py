@@ -13,10 +13,11 @@ from pydantic import BeforeValidator, Field, SkipValidation
 
 from bedplate import Classification, RequestError
 from bedplate_server.api.backend import Backend
-from bedplate_server.api.bodies import Body
+from bedplate_server.api.bodies import Body, Priority
 from bedplate_server.api.completions import MAX_PROMPTS, split_prompts
 from bedplate_server.api.errors import ApiError, renaming_params, wording_overflow
 from bedplate_server.api.handler import Json
+from bedplate_server.api.record import current_record
 from bedplate_server.api.truncation import TruncationLength
 
 
@@ -25,12 +26,12 @@ class _ScoringBody(Body):
     UNSUPPORTED: ClassVar[dict[str, tuple[Any, ...]]] = {
         "max_chunks_per_doc": (1,),
         "max_tokens_per_doc": (),
-        "priority": (0,),
         "rank_fields": (["text"],),
         "use_activation": (True,),
     }
 
     model: str | None = None
+    priority: Priority = None
     truncate_prompt_tokens: TruncationLength | None = None
 
 
@@ -119,7 +120,7 @@ class _ScoringHandler:
         return results
 
     def _reply(self, kind: str, results: Sequence[Classification], /, **content: Any) -> Json:
-        tokens = sum(result.num_tokens for result in results)
+        tokens = current_record().prompt_tokens = sum(result.num_tokens for result in results)
         return {
             "id": f"{kind}-{secrets.token_hex(12)}",
             "object": "list",

@@ -14,11 +14,11 @@ import rich.progress
 import typer
 from rich.console import Console
 
-from bedplate import AsyncEngine, SamplingParams, SettingsError
-from bedplate.cli import EngineFlags, ModelChecksum
-from bedplate_server.api.backend import Backend, check_adapter_names
+from bedplate import AsyncEngine, ModelChecksum, SamplingParams, SettingsError
+from bedplate.cli import EngineFlags, ModelName
+from bedplate_server.api.backend import Backend, Services, check_adapter_names
 from bedplate_server.api.errors import ApiError
-from bedplate_server.arguments import ModelName, ServedNames
+from bedplate_server.arguments import ServedNames
 from bedplate_server.batch.input import InputFile, Line
 from bedplate_server.batch.output import OutputFile
 from bedplate_server.batch.provenance import Provenance, model_name, result_settings
@@ -123,7 +123,7 @@ async def _run(
             log.warning(f"Line {result.line.number}: {result.reply}")
 
     async with engine:
-        backend = Backend(engine, names, max_queue=None, is_one_caller=True)
+        backend = Backend(engine, names, Services(is_one_caller=True))
         answer = partial(answer_line, backend, defaults=defaults.model_dump(exclude_unset=True))
         settings = engine.plan.config.settings
         width = settings.max_num_seqs * settings.data_parallel_size

@@ -12,6 +12,8 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from ssl import SSLContext
+from typing import Any
 
 from bedplate_server.web.connections import Awaiting, Connection
 from bedplate_server.web.replies import log
@@ -34,13 +36,19 @@ class Acceptor:
         listener: socket.socket,
         max_connections: int,
         new_connection: Callable[[Callable[[], None]], Connection],
+        tls: SSLContext | None,
+        handshake_s: float,
     ) -> None:
         """`new_connection` makes a connection, given a callback for when that one closes."""
         self._listener = listener
+        self._tls: dict[str, Any] = (
+            {"ssl": tls, "ssl_handshake_timeout": handshake_s} if tls else {}
+        )
         self._max_connections = max_connections
         self._new_connection = new_connection
         self._connections: dict[socket.socket, Connection] = {}
-        self._starting: set[asyncio.Task[None]] = set()
+        self._starting: dict[asyncio.Task[None], float] = {}
+        """The connections that are being set up, oldest first, and since when."""
         self._last_warning = -math.inf
 
     async def run(self) -> None:
@@ -55,7 +63,9 @@ class Acceptor:
                 self._accept_waiting()
             except OSError as error:
                 await self._make_room(f"A connection cannot be accepted ({error.strerror})")
-            if self._starting:
+            if self._tls:  # A handshake lasts as long as its client likes.
+                await asyncio.sleep(0)
+            elif self._starting:
                 await asyncio.wait(self._starting)
 
     async def _wait_for_client(self) -> None:
@@ -72,14 +82,15 @@ class Acceptor:
                 client, _address = self._listener.accept()
                 self._connections[client] = self._new_connection(partial(self._forget, client))
                 task = asyncio.create_task(self._start(client))
-                self._starting.add(task)
-                task.add_done_callback(self._starting.discard)
+                self._starting[task] = time.monotonic()
+                task.add_done_callback(self._starting.pop)
 
     async def _start(self, client: socket.socket) -> None:
         connection = self._connections[client]
+        loop = asyncio.get_running_loop()
         try:
-            await asyncio.get_running_loop().connect_accepted_socket(lambda: connection, client)
-        except OSError:  # The client has gone already.
+            await loop.connect_accepted_socket(lambda: connection, client, **self._tls)
+        except (OSError, asyncio.CancelledError):  # It has gone, or not finished its handshake.
             self._forget(client)
             client.close()
 
@@ -95,11 +106,16 @@ class Acceptor:
                 f"{problem}, so idle and stalled ones are closed early. If the clients are yours, "
                 "raise the hard limit on open files (ulimit -Hn)."
             )
+        oldest, since = next(iter(self._starting.items()), (None, now))
+        if oldest and now - since > _GRACE_S:
+            oldest.cancel()
+            await asyncio.wait([oldest])
+            return
         slowest = min(
             (
                 each
                 for each in self._connections.values()
-                if each.transport and each.awaiting is not Awaiting.NOTHING
+                if each.can_drop and each.awaiting is not Awaiting.NOTHING
             ),
             # Dropping a client that is reading loses its reply, so that is the last resort.
             key=lambda each: (each.awaiting is Awaiting.READING, each.waiting_since),

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager
 from typing import Annotated, Any
 
 from fastapi import FastAPI, Query
@@ -13,8 +12,11 @@ from pydantic import Field
 
 from bedplate import EngineError, OutOfMemoryError
 from bedplate_server.api.backend import Backend, check_adapter_names
-from bedplate_server.api.bodies import Body
+from bedplate_server.api.bodies import Body, BodyT
 from bedplate_server.api.errors import ApiError
+from bedplate_server.api.record import current_record
+from bedplate_server.hosting.model import HostedModel
+from bedplate_server.hosting.pool import ModelPool
 from bedplate_server.web.posts import PostRoutes
 from bedplate_server.web.replies import DeferredReply
 
@@ -45,42 +47,61 @@ class UnloadAdapterBody(Body):
     lora_name: _Name
 
 
-def add_admin_routes(
-    app: FastAPI, posts: PostRoutes, backend: Backend, fixed_names: Sequence[str]
-) -> None:
-    engine = backend.engine
+def add_admin_routes(app: FastAPI, posts: PostRoutes, pool: ModelPool) -> None:
+    """With several models, each route takes the query parameter `model`."""
     # Concurrent swaps must update the served name in the same order as the model.
     swapping = asyncio.Lock()
 
-    @contextmanager
-    def conflict_if_refused() -> Iterator[None]:
-        """Reply 409 if a live engine cannot do this in its present state."""
-        try:
-            yield
-        except (EngineError, OutOfMemoryError) as error:
-            if engine.closed:
-                raise
-            raise ApiError(str(error), status=409) from error
+    @asynccontextmanager
+    async def using(name: str | None) -> AsyncIterator[Backend]:
+        """Yield a model's backend. Reply 409 if a live engine cannot do this in its state."""
+        model = pool.find(name)
+        current_record().model = model.name
+        async with pool.use(model) as backend:
+            try:
+                yield backend
+            except (EngineError, OutOfMemoryError) as error:
+                if backend.engine.closed:
+                    raise
+                raise ApiError(str(error), status=409) from error
+
+    def add_post(
+        path: str,
+        summary: str,
+        kind: type[BodyT],
+        work: Callable[[BodyT, str | None], Awaitable[Any]],
+    ) -> None:
+        def prepare(body: BodyT, _: object) -> DeferredReply:
+            return DeferredReply(lambda request: work(body, request.query_params.get("model")))
+
+        posts.add(path, summary, kind, prepare)
+
+    def check_free(names: Sequence[str], owner: HostedModel) -> None:
+        others = [each for each in pool.models if each is not owner]
+        for name in {x for each in others for x in (*each.names, *each.flags.adapters)} & {*names}:
+            raise ApiError(f"{name[:200]!r} is a name of another model. Choose another.")
 
     @app.get("/is_sleeping")
-    async def is_sleeping() -> dict[str, bool]:
-        return {"is_sleeping": engine.asleep}
+    async def is_sleeping(model: str | None = None) -> dict[str, bool]:
+        return {"is_sleeping": pool.find(model).shown_state == "asleep"}
 
     @app.post("/sleep")
-    async def sleep(level: int = 1) -> dict[str, bool]:
-        with conflict_if_refused():
-            await engine.sleep(level)
-        return await is_sleeping()
+    async def sleep(level: int = 1, model: str | None = None) -> dict[str, bool]:
+        async with using(model) as backend:
+            await backend.engine.sleep(level)
+        return await is_sleeping(model)
 
     @app.post("/wake_up")
-    async def wake_up(tags: Annotated[list[str] | None, Query()] = None) -> dict[str, bool]:
-        with conflict_if_refused():
-            await engine.wake(tags)
-        return await is_sleeping()
+    async def wake_up(
+        tags: Annotated[list[str] | None, Query()] = None, model: str | None = None
+    ) -> dict[str, bool]:
+        async with using(model) as backend:
+            await backend.engine.wake(tags)
+        return await is_sleeping(model)
 
-    async def load(body: LoadBody) -> dict[str, str]:
-        for name in body.settings.keys() & {"self", "model", "progress", "adapters", "options"}:
-            raise ApiError(f"Unknown setting {name!r}. Leave it out.", "settings")
+    async def load(body: LoadBody, name: str | None) -> dict[str, str]:
+        for key in body.settings.keys() & {"self", "model", "progress", "adapters", "options"}:
+            raise ApiError(f"Unknown setting {key!r}. Leave it out.", "settings")
         if body.settings.get("chat_template") is not None:
             # Any file is a valid template, so /tokenize would reveal the file's text.
             raise ApiError(
@@ -88,72 +109,66 @@ def add_admin_routes(
                 "--chat-template, or put a chat_template.jinja in the model's folder.",
                 "settings",
             )
-        names = [body.served_model_name] if body.served_model_name else fixed_names or [body.model]
-        async with swapping:
-            with conflict_if_refused():
-                await engine.load(body.model, **body.settings)
-            backend.set_model(names)
+        model = pool.find(name)
+        usual = model.entry.names if model.entry.has_given_names else [body.model]
+        names = [body.served_model_name] if body.served_model_name else usual
+        async with swapping, using(name):
+            check_free(names, model)
+            await model.swap(body.model, body.settings, names)
         return {"model": names[0]}
 
-    posts.add("/load", "Swap the model", LoadBody, lambda body: DeferredReply(partial(load, body)))
-
     @app.post("/unload")
-    async def unload() -> dict[str, None]:
-        async with swapping:
-            with conflict_if_refused():
-                await engine.unload()
+    async def unload(model: str | None = None) -> dict[str, None]:
+        async with swapping, using(model) as backend:
+            await backend.engine.unload()
             backend.model = None
         return {"model": None}
 
-    async def load_adapter(body: LoadAdapterBody) -> dict[str, str]:
-        name = body.lora_name
-        async with swapping:
+    async def load_adapter(body: LoadAdapterBody, base: str | None) -> dict[str, str]:
+        name, model = body.lora_name, pool.find(base, "generate")
+        async with swapping, pool.use(model) as backend:
             check_adapter_names([name], backend.find_model(None).names)
+            check_free([name], model)
             if name in backend.adapters and not body.load_inplace:
                 raise ApiError(
                     f"The adapter {name[:200]!r} is loaded. Set load_inplace to replace it.",
                     "lora_name",
                 )
-            await engine.add_adapter(name, body.lora_path)
+            await backend.engine.add_adapter(name, body.lora_path)
+            model.note_adapter(name, body.lora_path)
         return {"model": name}
 
-    async def unload_adapter(body: UnloadAdapterBody) -> dict[str, None]:
-        if body.lora_name not in backend.adapters:
+    async def unload_adapter(body: UnloadAdapterBody, _: str | None) -> dict[str, None]:
+        name = body.lora_name
+        if not (model := next((x for x in pool.models if name in x.flags.adapters), None)):
             raise ApiError(
-                f"There is no adapter {body.lora_name[:200]!r}. See /v1/models for those loaded.",
+                f"There is no adapter {name[:200]!r}. See /v1/models for those loaded.",
                 "lora_name",
                 status=404,
                 code="model_not_found",
             )
-        engine.remove_adapter(body.lora_name)
+        async with pool.use(model) as backend:
+            backend.engine.remove_adapter(name)
+            model.note_adapter(name, None)
         return {"model": None}
 
-    posts.add(
-        "/v1/load_lora_adapter",
-        "Add a LoRA adapter",
-        LoadAdapterBody,
-        lambda body: DeferredReply(partial(load_adapter, body)),
-    )
-    posts.add(
-        "/v1/unload_lora_adapter",
-        "Remove a LoRA adapter",
-        UnloadAdapterBody,
-        lambda body: DeferredReply(partial(unload_adapter, body)),
-    )
+    add_post("/load", "Swap the model", LoadBody, load)
+    add_post("/v1/load_lora_adapter", "Add a LoRA adapter", LoadAdapterBody, load_adapter)
+    add_post("/v1/unload_lora_adapter", "Remove a LoRA adapter", UnloadAdapterBody, unload_adapter)
 
     @app.post("/reset_encoder_cache")
-    async def reset_encoder_cache() -> dict[str, None]:
-        with conflict_if_refused():
-            await engine.reset_encoder_cache()
+    async def reset_encoder_cache(model: str | None = None) -> dict[str, None]:
+        async with using(model) as backend:
+            await backend.engine.reset_encoder_cache()
         return {}
 
     @app.post("/start_profile")
-    async def start_profile() -> dict[str, None]:
-        with conflict_if_refused():
-            await engine.start_profile()
+    async def start_profile(model: str | None = None) -> dict[str, None]:
+        async with using(model) as backend:
+            await backend.engine.start_profile()
         return {}
 
     @app.post("/stop_profile")
-    async def stop_profile() -> dict[str, str]:
-        with conflict_if_refused():
-            return {"trace": str(await engine.stop_profile())}
+    async def stop_profile(model: str | None = None) -> dict[str, str]:
+        async with using(model) as backend:
+            return {"trace": str(await backend.engine.stop_profile())}

@@ -2,156 +2,126 @@
 
 from __future__ import annotations
 
+import asyncio
 import re
-import time
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 import bedplate
-from bedplate_server.api.backend import Backend, ServedModel
-from bedplate_server.api.bodies import Body
-from bedplate_server.api.endpoints import ENDPOINTS, Endpoint, Route
+from bedplate_server.api.endpoints import ENDPOINTS, SERVER_ENDPOINTS, Endpoint, Route
 from bedplate_server.api.errors import ApiError
-from bedplate_server.api.handler import Handler
-from bedplate_server.api.tokens import (
-    DetokenizeBody,
-    DetokenizeHandler,
-    TokenizeBody,
-    TokenizeHandler,
-)
+from bedplate_server.api.record import current_record
+from bedplate_server.config.options import ServerOptions
+from bedplate_server.hosting.pool import ModelPool
 from bedplate_server.web.admin import add_admin_routes
 from bedplate_server.web.extensions import Server, add_extensions
 from bedplate_server.web.guards import AccessMiddleware
-from bedplate_server.web.posts import PostRoutes
-from bedplate_server.web.replies import HandlerReply, error_reply, json_reply
+from bedplate_server.web.keys import Key
+from bedplate_server.web.posts import Offload, PostRoutes
+from bedplate_server.web.queue import Queue
+from bedplate_server.web.replies import error_reply, json_reply
+from bedplate_server.web.running import Runner
+from bedplate_server.web.status import add_status_routes, make_probes
 
 
-@dataclass(frozen=True, kw_only=True)
-class Access:
-    """Who may use the server, and whether it has the admin routes."""
+class App:
+    """The server's routes. Until `open`, only the probes answer, and other requests wait.
 
-    api_key: str | None = field(repr=False)
-    origins: Sequence[str]
-    has_admin: bool
+    That is because an extension, which is called once its model has loaded, may be a guard.
+    """
 
+    def __init__(self, pool: ModelPool, queue: Queue, options: ServerOptions) -> None:
+        # No /docs or /redoc: those pages would load scripts from another site.
+        app = FastAPI(title="Bedplate", version=bedplate.__version__, docs_url=None, redoc_url=None)
+        kinds = (bedplate.BedplateError, HTTPException, RequestValidationError, ClientDisconnect)
+        for kind in (*kinds, Exception):
+            app.add_exception_handler(kind, _refuse)
+        self.routes, self._pool, self._options = app, pool, options
+        self._runner, self._posts = Runner(pool, queue, options.stream_heartbeat), PostRoutes(app)
+        self._is_open, self._is_decided = False, asyncio.Event()
+        self._probes = make_probes(pool, lambda: self._is_open)
+        app.router.routes += self._probes.routes
+        add_status_routes(app, pool)
+        for path, endpoint in (ENDPOINTS | SERVER_ENDPOINTS).items():
+            self._posts.add(path, endpoint.summary, endpoint.body, partial(self._run, endpoint))
+            for route in endpoint.routes:
+                self._add_route(route)
+        usual = _paths_of(app)
+        if options.enable_admin:
+            add_admin_routes(app, self._posts, pool)
+        self._admin_paths = _paths_of(app) - usual
 
-def make_app(
-    backend: Backend, access: Access, fixed_names: Sequence[str], heartbeat_s: float
-) -> ASGIApp:
-    """Return the app. Any `fixed_names` remain the served names when the model is swapped."""
-    # No /docs or /redoc: those pages would load scripts from another site.
-    app = FastAPI(title="Bedplate", version=bedplate.__version__, docs_url=None, redoc_url=None)
-    kinds = (bedplate.BedplateError, HTTPException, RequestValidationError, ClientDisconnect)
-    for kind in (*kinds, Exception):
-        app.add_exception_handler(kind, _refuse)
-    _add_status_routes(app, backend)
+    def open(self) -> None:
+        """Call the extensions, and let requests in."""
+        server = Server(self.routes, self._pool, self._posts, self._add_route, self._runner)
+        add_extensions(server, self.routes)
+        self._posts.add_schemas_to_openapi()
+        self._is_open = True
+        self._is_decided.set()
 
-    def reply(handler: Handler) -> Response:
-        return HandlerReply(handler, backend, heartbeat_s)
+    def stop_waiting(self) -> None:
+        """Refuse the requests that wait for `open`, which will not come."""
+        self._is_decided.set()
 
-    def run(endpoint: Endpoint, body: Body) -> Response:
-        return reply(endpoint.handler(backend, body, {}))
-
-    def tokenize(body: TokenizeBody) -> Response:
-        return reply(TokenizeHandler(backend, body))
-
-    def detokenize(body: DetokenizeBody) -> Response:
-        return reply(DetokenizeHandler(backend, body))
-
-    posts = PostRoutes(app)
-    for path, endpoint in ENDPOINTS.items():
-        posts.add(path, endpoint.summary, endpoint.body, partial(run, endpoint))
-        for route in endpoint.routes:
-            _add_route(app, backend, route)
-    posts.add("/tokenize", "Text to token ids", TokenizeBody, tokenize)
-    posts.add("/detokenize", "Token ids to text", DetokenizeBody, detokenize)
-    if access.has_admin:
-        add_admin_routes(app, posts, backend, fixed_names)
-    add_extensions(Server(app, backend, posts, partial(_add_route, app, backend), reply), app)
-    posts.add_schemas_to_openapi()
-
-    guarded = AccessMiddleware(app, access.api_key, access.origins)
-    if not access.origins:
-        return guarded
-    return CORSMiddleware(
-        guarded,
-        allow_origins=access.origins,
-        allow_methods=["GET", "POST", "DELETE"],
-        allow_headers=["*"],
-        expose_headers=["Retry-After"],
-    )
-
-
-def _add_route(app: FastAPI, backend: Backend, route: Route) -> None:
-    async def reply(request: Request) -> Response:
-        parameters = {**request.query_params, **request.path_params}
-        return json_reply(await route.reply(backend, parameters))
-
-    in_path = [
-        {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
-        for name in re.findall(r"{(\w+)", route.path)
-    ]
-    app.add_api_route(
-        route.path,
-        reply,
-        methods=[route.method],
-        summary=route.summary,
-        openapi_extra={"parameters": in_path},
-    )
-
-
-def _add_status_routes(app: FastAPI, backend: Backend) -> None:
-    started = int(time.time())
-
-    def describe(name: str, model: ServedModel) -> dict[str, Any]:
-        return {
-            "id": name,
-            "object": "model",
-            "created": started,
-            "owned_by": "bedplate",
-            "max_model_len": model.max_model_len,
-            "tasks": sorted(model.tasks),
-            "simulated": backend.metrics.is_simulated,
-            "parent": None if name in model.names else model.names[0],
-        }
-
-    @app.get("/v1/models")
-    async def list_models() -> Response:
-        model = backend.model
-        cards = (
-            [describe(name, model) for name in (*model.names, *backend.adapters)] if model else []
+    def guarded(self, keys: Mapping[bytes, Key]) -> ASGIApp:
+        # A browser writes an origin in lower case, and without a path.
+        origins = [origin.lower().rstrip("/") for origin in self._options.allow_origin]
+        guarded = AccessMiddleware(self._serve, keys, origins, self._admin_paths)
+        if not origins:
+            return guarded
+        return CORSMiddleware(
+            guarded,
+            allow_origins=origins,
+            allow_methods=["GET", "POST", "DELETE"],
+            allow_headers=["*"],
+            expose_headers=["Retry-After", "X-Request-Id"],
         )
-        return json_reply({"object": "list", "data": cards})
 
-    @app.get("/v1/models/{name:path}")
-    async def get_model(name: str) -> Response:
-        model = backend.find_model(name)
-        return json_reply(describe(name or model.names[0], model))
+    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app: ASGIApp = self._probes
+        if scope["path"] not in ("/livez", "/readyz"):
+            await self._is_decided.wait()
+            refusal = ApiError("The server did not start.", status=503, code="engine_unavailable")
+            app = self.routes if self._is_open else error_reply(scope["path"], refusal)
+        await app(scope, receive, send)
 
-    @app.head("/health", include_in_schema=False)
-    @app.get("/health")
-    async def health() -> dict[str, str]:
-        if backend.engine.closed:
-            raise ApiError("The engine has failed.", status=503, code="engine_unavailable")
-        return {"status": "ok"}
+    def _run(self, endpoint: Endpoint, body: Any, offload: Offload) -> Response:
+        return self._runner.reply(
+            lambda: self._pool.find(body.model, endpoint.task),
+            lambda backend: offload(partial(endpoint.handler, backend, body, {})),
+            getattr(body, "priority", None),
+        )
 
-    @app.get("/version")
-    async def version() -> dict[str, str]:
-        return {"version": app.version}
+    def _add_route(self, route: Route) -> None:
+        async def reply(request: Request) -> Response:
+            parameters = {**request.query_params, **request.path_params}
+            if salt := current_record().own_salt(parameters.get("cache_salt")):
+                parameters["cache_salt"] = salt
+            return json_reply(await route.reply(self._pool.services, parameters))
 
-    @app.get("/metrics", response_class=Response)
-    async def metrics() -> Response:
-        return Response(backend.metrics.render(), media_type=CONTENT_TYPE_LATEST)
+        in_path = [
+            {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
+            for name in re.findall(r"{(\w+)", route.path)
+        ]
+        self.routes.add_api_route(
+            route.path,
+            reply,
+            methods=[route.method],
+            summary=route.summary,
+            openapi_extra={"parameters": in_path},
+        )
+
+
+def _paths_of(app: FastAPI) -> set[str]:
+    return {getattr(route, "path", "") for route in app.routes}
 
 
 async def _refuse(request: Request, error: Exception) -> Response:

@@ -68,7 +68,8 @@ class Connection(H11Protocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         # Writing then pauses exactly while the kernel has no room for what was written.
-        transport.set_write_buffer_limits(high=0)
+        # asyncio's TLS pauses at the limit, and not above it.
+        transport.set_write_buffer_limits(high=1 if self.scheme == "https" else 0, low=0)
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
@@ -99,7 +100,15 @@ class Connection(H11Protocol):
         super().resume_writing()
         self._note_state()
 
+    @property
+    def can_drop(self) -> bool:
+        """A closing TLS transport cannot be used, and has asyncio's own deadline."""
+        transport = self.transport
+        return bool(transport) and not (self.scheme == "https" and transport.is_closing())
+
     def close_if_overdue(self, now: float) -> None:
+        if not self.can_drop:
+            return
         match self.awaiting:
             case Awaiting.NOTHING:
                 return

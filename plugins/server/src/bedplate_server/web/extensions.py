@@ -15,12 +15,14 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from bedplate import AsyncEngine, BedplateError, PluginError
-from bedplate_server.api.backend import Backend
 from bedplate_server.api.bodies import MAX_BODY_BYTES, BodyT, too_large
 from bedplate_server.api.endpoints import Route
+from bedplate_server.api.errors import ApiError
 from bedplate_server.api.handler import Handler, Json
+from bedplate_server.hosting.pool import ModelPool
 from bedplate_server.web.posts import PostRoutes
 from bedplate_server.web.replies import error_reply
+from bedplate_server.web.running import Runner
 
 GROUP = "bedplate.server"
 # A parameter in the first segment could match /health, which needs no key.
@@ -33,28 +35,46 @@ class Server:
     def __init__(
         self,
         app: FastAPI,
-        backend: Backend,
+        pool: ModelPool,
         posts: PostRoutes,
         add_route: Callable[[Route], None],
-        reply: Callable[[Handler], Response],
+        runner: Runner,
     ) -> None:
-        self.engine: AsyncEngine = backend.engine
-        self._app, self._posts, self._add_route, self._reply = app, posts, add_route, reply
+        self._app, self._posts, self._add_route, self._runner = app, posts, add_route, runner
+        self._pool, self._model = pool, pool.models[0]
         self._taken = {getattr(route, "path", "") for route in app.routes}
+
+    @property
+    def engine(self) -> AsyncEngine:
+        """The first model's engine, which is awake during a handler. A restart replaces it."""
+        if (engine := self._model.engine) is None:
+            message = f"The model {self._model.name!r} is not loaded. {self._model.error}"
+            raise ApiError(message, status=503, code="engine_unavailable")
+        return engine
 
     def get(self, path: str, handler: Callable[[Mapping[str, str]], Awaitable[Json]]) -> None:
         """Add a route. `handler` gets the query's parameters and the path's, such as `{id}`."""
+
+        async def reply(_: object, parameters: Mapping[str, str]) -> Json:
+            async with self._pool.use(self._model):
+                return await handler(parameters)
+
         self._claim("GET", path)
-        self._add_route(Route("GET", path, _summary(handler), lambda _, given: handler(given)))
+        self._add_route(Route("GET", path, _summary(handler), reply))
 
     def post(
         self, path: str, body: type[BodyT], handler: Callable[[BodyT], Awaitable[Json]]
     ) -> None:
         """Add a route. A call takes a place in the queue, and is cancelled if its client leaves."""
+
+        def prepare(given: BodyT, _: object) -> Response:
+            async def make_handler(_: object) -> Handler:
+                return _Call(partial(handler, given))
+
+            return self._runner.reply(lambda: self._model, make_handler)
+
         self._claim("POST", path)
-        self._posts.add(
-            path, _summary(handler), body, lambda given: self._reply(_Call(partial(handler, given)))
-        )
+        self._posts.add(path, _summary(handler), body, prepare)
 
     def add_middleware(self, middleware: Callable[..., ASGIApp], **options: Any) -> None:
         """Put `middleware(app, **options)` around every route. It may raise `ApiError`."""
@@ -68,8 +88,14 @@ class Server:
         self._taken.add(f"{method} {path}")
 
 
+def has_extensions() -> bool:
+    return bool(entry_points(group=GROUP))
+
+
 def add_extensions(server: Server, app: FastAPI) -> None:
     """Call each installed extension. One that fails stops the start, since it may be a guard."""
+    if not has_extensions():
+        return
     disabled = server.engine.plan.config.settings.disabled_plugins
     for entry in sorted(entry_points(group=GROUP), key=lambda entry: entry.name):
         try:

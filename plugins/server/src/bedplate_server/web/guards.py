@@ -1,25 +1,34 @@
-"""Access control: the API key, and the origins of web pages."""
+"""Access control: the API keys, and the origins of web pages."""
 
 from __future__ import annotations
 
-import hashlib
-import hmac
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from bedplate_server.api.errors import ApiError
+from bedplate_server.api.record import current_record
+from bedplate_server.web.keys import Key, digest
 from bedplate_server.web.replies import error_reply
+
+_OPEN_PATHS = {"/health", "/livez", "/readyz"}
 
 
 class AccessMiddleware:
-    """ASGI middleware that refuses a request from a foreign origin, or without the API key."""
+    """ASGI middleware that refuses a request from a foreign origin, or without a fitting key."""
 
-    def __init__(self, app: ASGIApp, api_key: str | None, origins: Collection[str]) -> None:
+    def __init__(
+        self,
+        app: ASGIApp,
+        keys: Mapping[bytes, Key],
+        origins: Collection[str],
+        admin_paths: Collection[str],
+    ) -> None:
         self._app = app
-        self._key_digest = _digest(api_key.encode(errors="surrogateescape")) if api_key else None
+        self._keys = keys
         self._origins = origins
+        self._admin_paths = admin_paths
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         refusal = self._find_refusal(scope)
@@ -38,22 +47,24 @@ class AccessMiddleware:
                 status=403,
                 code="origin_not_allowed",
             )
-        if self._key_digest is None or scope["path"] == "/health":
+        if not self._keys or scope["path"] in _OPEN_PATHS:
             return None
-        scheme, _, key = headers.get("authorization", "").partition(" ")
-        keys = [key if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
-        digests = [_digest(key.strip().encode("latin-1")) for key in keys]
-        if any(hmac.compare_digest(digest, self._key_digest) for digest in digests):
-            return None
-        return ApiError(
-            "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY' or as "
-            "'x-api-key: KEY'.",
-            status=401,
-            code="invalid_api_key",
-            headers={"WWW-Authenticate": "Bearer"},
-        )
-
-
-def _digest(key: bytes) -> bytes:
-    """Hash a key to a fixed length, so that the time to compare it does not reveal its length."""
-    return hashlib.sha256(key).digest()
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        sent = [bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
+        found = (self._keys.get(digest(each.strip().encode("latin-1"))) for each in sent)
+        if (key := next(filter(None, found), None)) is None:
+            return ApiError(
+                "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY' or as "
+                "'x-api-key: KEY'.",
+                status=401,
+                code="invalid_api_key",
+                headers={"WWW-Authenticate": "Bearer"},
+            )
+        record = current_record()
+        record.key, record.tenant = key.origin, key.tenant
+        # A route's pattern also matches its path with a newline after it.
+        if scope["path"].rstrip() in self._admin_paths and not key.is_admin:
+            return ApiError(
+                "This route needs the key of --api-key.", status=403, code="admin_key_required"
+            )
+        return None

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from time import monotonic
+from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from pydantic.json_schema import models_json_schema
@@ -17,6 +20,10 @@ from bedplate_server.api.bodies import (
     read_body,
     too_large,
 )
+from bedplate_server.api.record import current_record
+
+Offload = Callable[[Callable[[], Any]], Awaitable[Any]]
+"""Runs work that grows with the body: on another thread, if the body is large."""
 
 _REFERENCE = "#/components/schemas/{model}"
 # A body of this size takes a few milliseconds at most, so a thread would only delay it.
@@ -35,28 +42,37 @@ class PostRoutes:
         self._parser = ThreadPoolExecutor(1, thread_name_prefix="bedplate-parser")
 
     def add(
-        self, path: str, summary: str, kind: type[BodyT], prepare: Callable[[BodyT], Response]
+        self,
+        path: str,
+        summary: str,
+        kind: type[BodyT],
+        prepare: Callable[[BodyT, Offload], Response],
     ) -> None:
         """Add a route whose body is a `kind`.
 
-        `prepare` may run on another thread, and should only check the body. The response that it
-        returns does the work when it is sent.
+        The response that `prepare` returns does the work when it is sent.
         """
-
-        def read(data: bytes) -> Response:
-            return prepare(read_body(kind, parse_object(data, "body")))
 
         async def route(request: Request) -> Response:
             data = await _receive(request)
-            if len(data) <= _MAX_INLINE_BYTES:
-                return read(data)
-            executor = self._parser if len(data) > _MAX_ORDINARY_BYTES else None
-            return await asyncio.get_running_loop().run_in_executor(executor, read, data)
+            offload = partial(self._offload, len(data))
+            body = await offload(lambda: read_body(kind, parse_object(data, "body")))
+            record = current_record()
+            record.arrival = monotonic()  # A slow upload is no time in the queue.
+            if record.tenant and "cache_salt" in kind.model_fields:
+                body = body.model_copy(update={"cache_salt": record.own_salt(body.cache_salt)})
+            return prepare(body, offload)
 
         schema = {"$ref": _REFERENCE.format(model=kind.__name__)}
         body = {"required": True, "content": {"application/json": {"schema": schema}}}
         self._app.post(path, summary=summary, openapi_extra={"requestBody": body})(route)
         self._bodies.append(kind)
+
+    async def _offload(self, size_bytes: int, work: Callable[[], Any]) -> Any:
+        if size_bytes <= _MAX_INLINE_BYTES:
+            return work()
+        executor = self._parser if size_bytes > _MAX_ORDINARY_BYTES else None
+        return await asyncio.get_running_loop().run_in_executor(executor, work)
 
     def add_schemas_to_openapi(self) -> None:
         """Add the bodies' schemas to the OpenAPI document. Call it after the last route."""

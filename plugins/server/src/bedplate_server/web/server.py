@@ -1,4 +1,4 @@
-"""The server's lifecycle: it serves until a signal or the engine's death, and then drains."""
+"""The server's lifecycle: it serves until a signal or the last model's failure, and then drains."""
 
 from __future__ import annotations
 
@@ -6,19 +6,27 @@ import asyncio
 import logging
 import math
 import socket
-import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from ssl import SSLContext
 from types import FrameType
 
 import uvicorn
-from starlette.types import ASGIApp
 
-from bedplate_server.api.backend import Backend
+from bedplate import EngineError
+from bedplate.cli import note
+from bedplate_server.config.merge import ModelEntry
+from bedplate_server.config.options import ServerOptions
+from bedplate_server.hosting.pool import ModelPool
 from bedplate_server.web.acceptor import Acceptor
+from bedplate_server.web.app import App
 from bedplate_server.web.connections import Awaiting, Connection, Timeouts
-from bedplate_server.web.listener import url_of
+from bedplate_server.web.extensions import has_extensions
+from bedplate_server.web.keys import Key
+from bedplate_server.web.listener import count_possible_connections, url_of
+from bedplate_server.web.queue import Queue
 from bedplate_server.web.replies import log
+from bedplate_server.web.request_log import LineWriter, RequestLog
 
 # Long enough for a health check to see the failure, and for open requests to get their errors.
 _LINGER_AFTER_DEATH_S = 2.0
@@ -30,8 +38,26 @@ class Server(uvicorn.Server):
     """uvicorn's server, with our accept loop, client timeouts and graceful shutdown."""
 
     def __init__(
-        self, app: ASGIApp, backend: Backend, timeouts: Timeouts, max_connections: int
+        self,
+        entries: Sequence[ModelEntry],
+        options: ServerOptions,
+        keys: Mapping[bytes, Key],
+        tls: SSLContext | None,
     ) -> None:
+        """Create it inside the event loop that will run it."""
+        self._pool = pool = ModelPool(entries, options.memory, options.max_restarts)
+        self._max_connections = count_possible_connections()
+        # The rest stay free for /health, and for telling a client that the queue is full.
+        self._queue = Queue(options, self._max_connections * 3 // 4)
+        self._app, self._log = App(pool, self._queue, options), LineWriter()
+        app = RequestLog(
+            self._app.guarded(keys), pool.services.metrics, options.log_requests, self._log
+        )
+        self._timeouts = timeouts = Timeouts(
+            request_s=options.timeout_request,
+            send_s=options.timeout_send,
+            keep_alive_s=options.timeout_keep_alive,
+        )
         config = uvicorn.Config(
             app,
             http="h11",
@@ -44,26 +70,59 @@ class Server(uvicorn.Server):
             timeout_keep_alive=math.ceil(timeouts.keep_alive_s),
         )
         super().__init__(config)
-        self._backend = backend
-        self._timeouts = timeouts
-        self._max_connections = max_connections
+        self._tls = tls
         self._last_alive = time.monotonic()
-        self.ending_signal: int | None = None
+        self._ending_signal: int | None = None
         uvicorn_log = logging.getLogger("uvicorn")
         uvicorn_log.addHandler(_UvicornLogHandler())
         uvicorn_log.propagate = False
 
+    async def run_on(self, listener: socket.socket) -> int | None:
+        """Serve, and return the signal that ended it. Raise if the last model has failed."""
+        try:
+            await self.serve([listener])
+        finally:
+            await self._pool.close()
+            self._log.close()
+        if self._pool.has_failed and not self._ending_signal:
+            first, *others = self._pool.models
+            raise EngineError("Every model has failed, as said above." if others else first.error)
+        return self._ending_signal
+
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup([])
         assert sockets
-        acceptor = Acceptor(sockets[0], self._max_connections, self._new_connection)
+        url = url_of(sockets[0], "https" if self._tls else "http")
+        acceptor = Acceptor(
+            sockets[0],
+            self._max_connections,
+            self._new_connection,
+            self._tls,
+            self._timeouts.request_s,
+        )
         self._accepting = asyncio.create_task(acceptor.run())
         self._enforcing = asyncio.create_task(self._enforce_deadlines())
-        model = self._backend.find_model(None).names[0]
-        device = self._backend.engine.plan.device
-        if self._backend.metrics.is_simulated:
-            device += " (simulated)"
-        print(f"Serving {model} on {device} at {url_of(sockets[0])}", file=sys.stderr, flush=True)
+        self._hosting = asyncio.create_task(self._host(url))
+        note(f"Listening on {url}")
+
+    async def _host(self, url: str) -> None:
+        """Load the models while the port is open, and then keep them running."""
+        pool, first = self._pool, self._pool.models[0]
+        # Extensions are given the first model's engine.
+        needed = [first] if has_extensions() else []
+        if not needed:
+            self._app.open()
+        await pool.start(also=needed)
+        if pool.has_failed:
+            self.should_exit = True
+            return
+        if needed:
+            self._app.open()
+        served = ", ".join(model.name for model in pool.models if model.state != "failed")
+        if len(pool.models) == 1 and first.engine:
+            served += f" on {first.engine.plan.device}{' (simulated)' * first.is_simulated}"
+        note(f"Serving {served} at {url}")
+        await pool.supervise()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Drain on the first signal, and drop everything on the second.
@@ -72,21 +131,25 @@ class Server(uvicorn.Server):
         """
         self.force_exit = self.should_exit
         self.should_exit = True
-        self.ending_signal = sig
+        self._ending_signal = sig
 
     async def on_tick(self, counter: int) -> bool:
-        if not self._backend.engine.closed:
+        if not self._pool.has_failed:
             self._last_alive = time.monotonic()
-        if self._accepting.done():
-            # The accept loop ends only by failing. Raise that, rather than live on unreachable.
-            self._accepting.result()
+        for task in (self._accepting, self._hosting):
+            if task.done():  # Raise what ended it, rather than live on without it.
+                task.result()
         is_dead = time.monotonic() - self._last_alive > _LINGER_AFTER_DEATH_S
         return await super().on_tick(counter) or is_dead
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._accepting.cancel()
         await asyncio.wait([self._accepting])
-        if self._backend.open_sequences:
+        self._app.stop_waiting()
+        if not self._pool.started.is_set():  # Nobody should have to wait out a compilation.
+            self._hosting.cancel()
+            await self._pool.close()
+        elif self._queue.open_sequences:
             log.warning("Finishing the open requests. A second signal drops them.")
         watching = asyncio.create_task(self._drop_stragglers())
         try:
@@ -97,6 +160,7 @@ class Server(uvicorn.Server):
         finally:
             watching.cancel()
             self._enforcing.cancel()
+            self._hosting.cancel()
 
     def _new_connection(self, on_close: Callable[[], None]) -> Connection:
         return Connection(
@@ -125,15 +189,16 @@ class Server(uvicorn.Server):
         last_busy = time.monotonic()
         while not self.force_exit and time.monotonic() - last_busy < _SHUTDOWN_IDLE_S:
             await asyncio.sleep(0.1)
-            stats = self._backend.engine.stats()
+            stats = filter(None, (model.stats() for model in self._pool.models))
             is_serving = any(each.awaiting is Awaiting.NOTHING for each in self._connections())
-            if is_serving or stats.running or stats.waiting:
+            if is_serving or any(each.running or each.waiting for each in stats):
                 last_busy = time.monotonic()
         self._drop_connections()
 
     def _drop_connections(self) -> None:
         for connection in self._connections():
-            connection.transport.abort()
+            if connection.can_drop:
+                connection.transport.abort()
 
 
 class _UvicornLogHandler(logging.Handler):

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, SkipValidation, model_validator
 
-from bedplate_server.api.bodies import Body
+from bedplate_server.api.bodies import Body, Priority
 from bedplate_server.api.conversation import MAX_MESSAGES, MAX_TOOLS, Conversation
 from bedplate_server.api.messages.content import Content, refusal
 from bedplate_server.api.messages.errors import no_threads
@@ -86,6 +86,7 @@ class MessagesBody(Body):
     }
 
     model: str | None = None
+    priority: Priority = None
     system: Content = ""
     messages: Annotated[_Objects, Field(min_length=1, max_length=MAX_MESSAGES)]
     tools: Annotated[_Objects, Field(max_length=MAX_TOOLS)] = Field(default_factory=list)

@@ -12,7 +12,7 @@ from typing import Any
 from pydantic_core import from_json, to_json
 
 from bedplate import RequestError
-from bedplate_server.api.backend import Backend
+from bedplate_server.api.backend import Backend, Services
 from bedplate_server.api.block_handler import BlockHandler
 from bedplate_server.api.blocks import Block, BlockEvent
 from bedplate_server.api.errors import ApiError, renaming_params
@@ -33,7 +33,7 @@ from bedplate_server.api.truncation import MAX_PROMPT_TOKENS
 
 def _read_request(backend: Backend, body: ResponseBody) -> ResponseRequest:
     max_model_len = backend.find_model(body.model).max_model_len
-    return ResponseRequest(body, backend.shared(ResponseStore), max_model_len)
+    return ResponseRequest(body, backend.services.shared(ResponseStore), max_model_len)
 
 
 class ResponseHandler(BlockHandler):
@@ -144,7 +144,8 @@ class ResponseHandler(BlockHandler):
             response = self._response("incomplete", usage=usage, incomplete_details=details)
         else:
             response = self._response("completed", usage=usage, completed_at=int(time.time()))
-        is_batch = self.backend.group is not None  # No batch line could refer to the stored id.
+        # No batch line could refer to the stored id.
+        is_batch = self.backend.services.group is not None
         if self._request.body.store and not is_batch:
             self._keep(response)
         return response
@@ -154,7 +155,7 @@ class ResponseHandler(BlockHandler):
         history = History(self._request.conversation.history, list(output.values()))
         salt = self._request.body.cache_salt
         stored = StoredResponse(self._id, salt, to_json(response), history, output)
-        self.backend.shared(ResponseStore).add(stored)
+        self.backend.services.shared(ResponseStore).add(stored)
 
 
 class InputTokensHandler:
@@ -172,20 +173,20 @@ class InputTokensHandler:
         return {"object": "response.input_tokens", "input_tokens": len(prompt)}
 
 
-async def get_response(backend: Backend, parameters: Mapping[str, str]) -> Json:
+async def get_response(services: Services, parameters: Mapping[str, str]) -> Json:
     if parameters.get("stream", "false") != "false":
         raise ApiError("A stored response cannot be streamed. Leave stream out.", "stream")
     response_id = parameters["response_id"]
-    stored = backend.shared(ResponseStore).find(response_id, parameters.get("cache_salt"))
+    stored = services.shared(ResponseStore).find(response_id, parameters.get("cache_salt"))
     if stored is None:
         raise _not_found(response_id)
     response: Json = from_json(stored.body)
     return response
 
 
-async def delete_response(backend: Backend, parameters: Mapping[str, str]) -> Json:
+async def delete_response(services: Services, parameters: Mapping[str, str]) -> Json:
     response_id = parameters["response_id"]
-    if not backend.shared(ResponseStore).delete(response_id, parameters.get("cache_salt")):
+    if not services.shared(ResponseStore).delete(response_id, parameters.get("cache_salt")):
         raise _not_found(response_id)
     return {"id": response_id, "object": "response", "deleted": True}
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, SkipValidation, model_validator
 
-from bedplate_server.api.bodies import MAX_BODY_BYTES, Body
+from bedplate_server.api.bodies import MAX_BODY_BYTES, Body, Priority
 from bedplate_server.api.conversation import MAX_MESSAGES
 from bedplate_server.api.errors import ApiError
 from bedplate_server.api.fields import GenerationBody, NumAlternatives, SamplingFields
@@ -64,6 +64,7 @@ class ResponseBody(SamplingFields):
     UNSUPPORTED: ClassVar[dict[str, tuple[Any, ...]]] = {**GenerationBody.UNSUPPORTED, "n": (1,)}
 
     model: str | None = None
+    priority: Priority = None
     input: SkipValidation[str | list[dict[str, Any]] | None] = None
     instructions: str | None = None
     previous_response_id: str | None = None

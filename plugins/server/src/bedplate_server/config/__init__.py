@@ -1,0 +1,1 @@
+"""What `bedplate serve` is told: by its flags, and by a TOML or YAML file."""

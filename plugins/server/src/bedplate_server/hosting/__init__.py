@@ -1,0 +1,1 @@
+"""Keeps a server's models running: their memory, their sleeps and their restarts."""
