@@ -51,7 +51,7 @@ def measure(model: str, width: int, threads: int, kernels: str | None, rounds: i
     tallies = {name: Tally() for name in commands}
     with ExitStack() as stack:
         engine = stack.enter_context(Process(launch_bedplate(model, width, threads, kernels)))
-        ports = {name: stack.enter_context(serving(each)) for name, each in commands.items()}
+        ports = {name: stack.enter_context(serving(each)).port for name, each in commands.items()}
         for number in range(-1, rounds):  # The first round only warms up.
             prompts = BATCH.prompts(vocab_size(model), seed=number)
             timing = engine.time(prompts, BATCH.new_tokens)

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from http.client import HTTPConnection
 from tempfile import TemporaryFile
+from typing import NamedTuple
 
 from bedplate.builtin.commands.workloads import Workload
 from benchmarks.contenders.process import ContenderError, clean_environment
@@ -19,6 +20,13 @@ from benchmarks.peers import llama_cpp
 from benchmarks.peers.store import checkpoint
 
 Command = Sequence[object]
+
+
+class Running(NamedTuple):
+    """A server's port on loopback, and its process."""
+
+    port: int
+    pid: int
 
 
 def bedplate_command(model: str, width: int, threads: int, kernels: str | None) -> Command:
@@ -46,8 +54,8 @@ def llama_commands(model: str, width: int, threads: int, workload: Workload) -> 
 
 
 @contextmanager
-def serving(command: Command) -> Iterator[int]:
-    """Yield the port, once the server is ready."""
+def serving(command: Command) -> Iterator[Running]:
+    """Yield the server, once it is ready."""
     with socket.create_server(("127.0.0.1", 0)) as vacant:
         port = vacant.getsockname()[1]
     arguments = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
@@ -61,7 +69,7 @@ def serving(command: Command) -> Iterator[int]:
                     log.seek(0)
                     raise ContenderError(f"{log.read()}\nThis ended: {' '.join(arguments)}")
                 time.sleep(0.2)
-            yield port
+            yield Running(port, process.pid)
         finally:
             process.kill()
 

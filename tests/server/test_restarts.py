@@ -81,8 +81,12 @@ def test_a_killed_replica_returns_while_the_other_serves(start_server, tiny_mode
     text, (first, second) = server.text("Hi"), descendants(server.process.pid)
     os.kill(first, signal.SIGKILL)
     wait_for(lambda: server.metrics()["lost_replicas"])
-    while server.metrics()["lost_replicas"]:
+
+    def is_back():
         assert (server.text("Hi"), statuses(server)) == (text, [200] * 3)
+        return not server.metrics()["lost_replicas"]
+
+    wait_for(is_back)
     assert second in descendants(server.process.pid)
     os.kill(second, signal.SIGKILL)
     wait_for(lambda: server.metrics()["lost_replicas"])

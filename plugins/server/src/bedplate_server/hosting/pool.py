@@ -24,7 +24,7 @@ _FIRST_DELAY_S, _LONGEST_DELAY_S = 1.0, 60.0
 _FORGIVEN_AFTER_S = 600.0
 
 
-@dataclass
+@dataclass(eq=False)
 class _Supervision:
     """What the pool is doing about one model."""
 
@@ -231,6 +231,7 @@ class ModelPool:
         except BedplateError as error:
             model.note_failure("worker", error)
         del engine
+        self._replica_restarts[model].retry_at = 0  # The new engine has all of its replicas.
         await model.close()
         if was_asleep:
             model.state = "unloaded"
