@@ -24,14 +24,13 @@ NATIVE := plugins/cpu/CMakeLists.txt $(shell find plugins/cpu/native -type f)
 .PHONY: run test test-all test-kernels test-emulated lint sanitize dist wheels
 
 run: .venv/engine.stamp
-	$(BIN)/bedplate run HuggingFaceTB/SmolLM2-135M-Instruct "What is a bedplate in an engine?" \
-		--temperature 0 --max-tokens 256
+	$(BIN)/bedplate run HuggingFaceTB/SmolLM2-135M-Instruct "What is the capital of France?" --temperature 0
 
 # Side by side, one thread each is quickest. The kernels' tests name their own numbers of threads.
 test: .venv/tools.stamp
 	OMP_NUM_THREADS=1 $(PYTEST) -m "not slow"
 
-test-all: .venv/tools.stamp
+test-all: .venv/tools.stamp .venv/nixl.stamp
 	$(PYTEST)
 	$(MAKE) test-kernels
 
@@ -81,6 +80,11 @@ wheels: .venv/pip.stamp
 	$(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir dist \
 		$(addprefix build/wheels/,$(filter-out plugins/cpu,$(PARTS)))
 	@ls dist
+
+# Without its dependencies, which are CUDA's. Its tests skip without it.
+.venv/nixl.stamp: .venv/pip.stamp
+	$(INSTALL) --no-deps nixl==1.5.2 nixl-cu12==1.5.2
+	@touch $@
 
 .venv/pip.stamp:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit( \

@@ -52,35 +52,33 @@ def _choose(random: Random) -> tuple[str, dict[str, Any] | None, int]:
     common = {"model": random.choice(["chat", "worker"]), "stream": random.random() < 0.5}
     common |= {"priority": random.randrange(3)}
     short, choices = {**common, "max_tokens": 12}, {"guided_choice": ["yes", "no"]}
-    requests: list[tuple[str, dict[str, Any] | None, int]] = (
-        [
-            ("/v1/completions", {**short, "prompt": text, "n": 2, "logprobs": 2}, 200),
-            ("/v1/chat/completions", {**short, "messages": messages}, 200),
-            ("/v1/chat/completions", {**short, "messages": messages, **choices}, 200),
-            ("/v1/messages", {**short, "messages": messages}, 200),
-            ("/v1/messages/count_tokens", {"model": "chat", "messages": messages}, 200),
-            (
-                "/v1/responses",
-                {**common, "input": text, "max_output_tokens": 12, "store": False},
-                200,
-            ),
-            ("/v1/responses", {"model": "chat", "input": text, "max_output_tokens": 4}, 200),
-            ("/v1/responses/input_tokens", {"model": "chat", "input": text}, 200),
-            ("/v1/embeddings", {"input": texts}, 200),
-            (
-                random.choice(["/v1/rerank", "/v2/rerank", "/rerank"]),
-                {"query": text, "documents": texts},
-                200,
-            ),
-            ("/score", {"text_1": text, "text_2": texts}, 200),
-            ("/classify", {"input": texts}, 200),
-            ("/tokenize", {"model": "embedder", "prompt": text}, 200),
-            ("/detokenize", {"model": "chat", "tokens": [5, 600]}, 200),
-            (random.choice(["/v1/models", "/metrics", "/health", "/livez", "/readyz"]), None, 200),
-            ("/v1/embeddings", {"model": "chat", "input": text}, 400),
-            ("/v1/completions", {"model": "nobody", "prompt": text}, 404),
-        ]
-    )
+    requests: list[tuple[str, dict[str, Any] | None, int]] = [
+        ("/v1/completions", {**short, "prompt": text, "n": 2, "logprobs": 2}, 200),
+        ("/v1/chat/completions", {**short, "messages": messages}, 200),
+        ("/v1/chat/completions", {**short, "messages": messages, **choices}, 200),
+        ("/v1/messages", {**short, "messages": messages}, 200),
+        ("/v1/messages/count_tokens", {"model": "chat", "messages": messages}, 200),
+        (
+            "/v1/responses",
+            {**common, "input": text, "max_output_tokens": 12, "store": False},
+            200,
+        ),
+        ("/v1/responses", {"model": "chat", "input": text, "max_output_tokens": 4}, 200),
+        ("/v1/responses/input_tokens", {"model": "chat", "input": text}, 200),
+        ("/v1/embeddings", {"input": texts}, 200),
+        (
+            random.choice(["/v1/rerank", "/v2/rerank", "/rerank"]),
+            {"query": text, "documents": texts},
+            200,
+        ),
+        ("/score", {"text_1": text, "text_2": texts}, 200),
+        ("/classify", {"input": texts}, 200),
+        ("/tokenize", {"model": "embedder", "prompt": text}, 200),
+        ("/detokenize", {"model": "chat", "tokens": [5, 600]}, 200),
+        (random.choice(["/v1/models", "/metrics", "/health", "/livez", "/readyz"]), None, 200),
+        ("/v1/embeddings", {"model": "chat", "input": text}, 400),
+        ("/v1/completions", {"model": "nobody", "prompt": text}, 404),
+    ]
     return random.choice(requests)
 
 

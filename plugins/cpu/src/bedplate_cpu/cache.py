@@ -23,7 +23,7 @@ from bedplate.plugin import (
 from bedplate_cpu import _native
 from bedplate_cpu._native import STRIP, Element, KvKind
 from bedplate_cpu.integer_cache import IntegerBlock
-from bedplate_cpu.pages import Bytes, discard_pages, map_pages, use_small_pages
+from bedplate_cpu.pages import Bytes, discard_pages, map_pages, shrink_end_pages
 
 LAYOUT = "cpu-strips"
 
@@ -62,7 +62,8 @@ class CpuCache(Cache):
         sizes, places = _page_bytes(config), _places(config)
         self._pages = [map_pages((num_blocks + 1) * size, "the KV cache") for size in sizes]
         for pages, size in zip(self._pages, sizes, strict=True):
-            use_small_pages(pages, num_blocks * size)  # or the scratch block takes 2 MiB a layer
+            # Or the scratch block and the first request would each take 2 MiB of every layer.
+            shrink_end_pages(pages, size)
         self._blocks: dict[int, Tensor] = {}
         self._states: list[Bytes] = []
         for layer, spec in enumerate(specs):

@@ -41,12 +41,14 @@ def discard_pages(pages: Bytes, start_bytes: int) -> None:
     _advise(pages, "MADV_DONTNEED", start_bytes + -start_bytes % _HUGE_PAGE_BYTES)
 
 
-def use_small_pages(pages: Bytes, start_bytes: int) -> None:
-    """Have what follows `start_bytes` in a result of `map_pages` take only what is touched."""
+def shrink_end_pages(pages: Bytes, last_bytes: int) -> None:
+    """Give a result of `map_pages` small pages in its first huge one, and in its `last_bytes`."""
+    start_bytes = len(pages) - last_bytes
+    _advise(pages, "MADV_NOHUGEPAGE", 0, _HUGE_PAGE_BYTES)
     _advise(pages, "MADV_NOHUGEPAGE", start_bytes - start_bytes % mmap.PAGESIZE)
 
 
-def _advise(pages: Bytes, advice: str, start_bytes: int) -> None:
+def _advise(pages: Bytes, advice: str, start_bytes: int, *length: int) -> None:
     whole = pages.base
     assert isinstance(whole, np.ndarray)
     assert isinstance(whole.base, memoryview)
@@ -55,7 +57,7 @@ def _advise(pages: Bytes, advice: str, start_bytes: int) -> None:
     if (start := pages.ctypes.data - whole.ctypes.data + start_bytes) < len(mapping):
         # Locked memory stays, and not every system has huge pages.
         with contextlib.suppress(AttributeError, OSError):
-            mapping.madvise(getattr(mmap, advice), start)
+            mapping.madvise(getattr(mmap, advice), start, *length)
 
 
 class Slabs:
