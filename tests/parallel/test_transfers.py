@@ -1,6 +1,8 @@
 """Transfers that take a while, and what happens to requests and blocks meanwhile."""
 
 import random
+import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -97,6 +99,35 @@ def test_other_requests_go_on_while_the_folder_is_slow(
         assert held.result()[0].logprobs == expected
         assert len(list(tmp_path.glob("*.kv"))) == len(LONG) // 16
     assert not [each for each in threading.enumerate() if "folder" in each.name]
+
+
+def test_the_choices_of_a_request_write_its_prompt_once(llama, tmp_path, monkeypatch):
+    plain, written = kv_folder.Folder.write, []
+
+    def slow(folder, key, *rest):
+        time.sleep(0.02)
+        written.append(key)
+        return plain(folder, key, *rest)
+
+    monkeypatch.setattr(kv_folder.Folder, "write", slow)
+    with Engine(llama, kv_connector="folder", options={"folder.path": tmp_path}, **SMALL) as engine:
+        engine.generate(LONG, SamplingParams(max_tokens=1, n=4))
+    assert len(written) == len(LONG) // 16
+
+
+@pytest.mark.slow
+def test_a_program_that_leaves_its_engine_open_ends_without_a_warning(llama, tmp_path):
+    script = f"""
+from loguru import logger
+from bedplate import Engine
+options = {{"folder.path": {str(tmp_path)!r}}}
+engine = Engine({str(llama)!r}, kv_connector="folder", options=options, **{SMALL})
+logger.enable("bedplate")
+"""
+    ended = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, timeout=120, check=True
+    )
+    assert "WARNING" not in ended.stderr
 
 
 @pytest.mark.parametrize(

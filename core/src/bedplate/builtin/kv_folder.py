@@ -144,9 +144,10 @@ class FolderConnector(KvConnector):
 
     def close(self) -> None:
         for thread in self._reader, self._writer:
-            # A thread that is stuck in a dead mount cannot be joined.
-            is_idle = bool(wait([thread.submit(lambda: None)], _CLOSE_WAIT_S).done)
-            thread.shutdown(wait=is_idle, cancel_futures=True)
+            with suppress(RuntimeError):  # As Python exits, it has already ended the threads.
+                # A thread that is stuck in a dead mount cannot be joined.
+                is_idle = bool(wait([thread.submit(lambda: None)], _CLOSE_WAIT_S).done)
+                thread.shutdown(wait=is_idle, cancel_futures=True)
 
     def _touch(self, dates: Mapping[str, int]) -> set[str]:
         """Date these entries, and return the keys of those that are missing."""
@@ -154,7 +155,9 @@ class FolderConnector(KvConnector):
 
     def _write(self, batch: Mapping[str, Mapping[str, Tensor]], dates: Mapping[str, int]) -> bool:
         """Write entries for as long as they fit, and return whether all did."""
-        return all(self._folder.write(key, _encode(key, x), dates[key]) for key, x in batch.items())
+        # Another save of the same prompt may have written some since they were found missing.
+        new = [key for key in batch if not self._folder.touch(key, dates[key])]
+        return all(self._folder.write(key, _encode(key, batch[key]), dates[key]) for key in new)
 
     def _keys_of_block(self, keys: Sequence[str], index: int) -> Sequence[str]:
         return keys[index * self._per_block : (index + 1) * self._per_block]
