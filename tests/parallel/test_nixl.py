@@ -1,12 +1,14 @@
 """Engines that share prompts through the real NIXL library, on loopback."""
 
+import errno
 import os
 import signal
 import socket
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -212,6 +214,52 @@ def test_a_peer_that_fails_midway_costs_a_recompute(
             with start(**options | {"timeout_seconds": 30}) as consumer:
                 [fed] = consumer.generate(PROMPT, DECODE)
             assert (fed.num_cached_tokens, fed.logprobs) == (144, expected)
+
+
+@real
+def test_a_peer_that_is_slow_to_fail_does_not_hold_up_every_prompt(start, monkeypatch):
+    attempts = []
+
+    def unreachable(address, timeout_s):
+        attempts.append(address)
+        time.sleep(0.6 * timeout_s)  # Linux takes 3 s to give up on a machine of its own network.
+        raise OSError(errno.EHOSTUNREACH, "No route to host")
+
+    monkeypatch.setattr(socket, "create_connection", unreachable)
+    with start(peers=f"127.0.0.1:{free_ports(1)}", timeout_seconds=1) as consumer:
+        consumer.generate([PROMPT, OTHER], PREFILL)
+    assert len(attempts) == 1
+
+
+@real
+def test_the_exporter_has_none_of_the_engines_secrets(start, monkeypatch):
+    monkeypatch.setenv("BEDPLATE_API_KEY", "hush")
+    monkeypatch.setenv("UCX_LOG_LEVEL", "error")
+    with start(port=0) as producer:
+        exporter = producer.plan.kv_handshakes[0, 0]["exporter"]
+        variables = Path(f"/proc/{exporter}/environ").read_bytes().split(b"\0")
+    found = [each in variables for each in (b"BEDPLATE_API_KEY=hush", b"UCX_LOG_LEVEL=error")]
+    assert found == [False, True]
+
+
+def test_a_producer_without_descriptors_does_not_spin(monkeypatch):
+    from bedplate_nixl.options import Address
+    from bedplate_nixl.server import Server
+
+    attempts = []
+
+    def accept(_):
+        attempts.append(None)
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    monkeypatch.setattr(socket.socket, "accept", accept)
+    with (
+        closing(Server(Address("127.0.0.1", 0), None, None)) as server,
+        socket.create_connection(("127.0.0.1", server.port), 60),
+    ):
+        wait_until(lambda: attempts)
+        time.sleep(0.1)
+    assert len(attempts) < 50
 
 
 @real

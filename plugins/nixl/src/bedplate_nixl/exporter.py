@@ -20,6 +20,11 @@ import numpy as np
 from bedplate_nixl.messages import Channel, Export
 
 _START_WAIT_S = 60.0
+_PASSED_VARIABLES = (
+    *("PATH", "HOME", "TMPDIR", "LANG", "LC_", "LD_", "PYTHON", "OMP_", "OPENBLAS_"),
+    *("UCX_", "NIXL_", "CUDA_", "HIP_", "ROCR_", "IBV_", "RDMAV_", "MLX4_", "MLX5_"),
+)
+"""How the names of the variables that the process inherits begin. Others may hold secrets."""
 
 
 class Exporter:
@@ -50,6 +55,7 @@ class Exporter:
             # -P, so that no file in the working directory can stand in for a module.
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", __name__, *map(str, inherited), self._ucx_config],
+                env={k: v for k, v in os.environ.items() if k.startswith(_PASSED_VARIABLES)},
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # UCX logs to stdout, where the program's answers go.
                 pass_fds=inherited,

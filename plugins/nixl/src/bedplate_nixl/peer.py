@@ -21,6 +21,8 @@ from bedplate_nixl.options import Address, NixlOptions
 
 _REST_FACTOR = 6
 """A peer that has stalled is not asked for this many timeouts, or every prompt would wait."""
+_STALL_SHARE = 0.2
+"""Any failure that took this share of the timeout is a stall, as that of a lost machine does."""
 
 _log = Logger("nixl")
 
@@ -43,15 +45,16 @@ class Peer:
         """Return these entries, up to the first that it lacks. A failure gives none, and warns."""
         if self._closing.is_set() or time.monotonic() < self._rests_until:
             return []
-        was_connected = self._channel is not None
+        was_connected, start = self._channel is not None, time.monotonic()
         try:
             blocks = self._read(keys)
         except Exception as error:  # NIXL's errors have no base class of their own.
             self.disconnect()
-            if isinstance(error, TimeoutError):
-                self._rests_until = time.monotonic() + _REST_FACTOR * self._options.timeout_seconds
-            elif was_connected:  # It may have restarted, or loaded its model again.
-                return self.fetch(keys)
+            if was_connected and not isinstance(error, TimeoutError):
+                return self.fetch(keys)  # It may have restarted, or loaded its model again.
+            now, timeout_s = time.monotonic(), self._options.timeout_seconds
+            if isinstance(error, TimeoutError) or now - start > _STALL_SHARE * timeout_s:
+                self._rests_until = now + _REST_FACTOR * timeout_s
             self._warn(error)
             return []
         self._last_warning = ""

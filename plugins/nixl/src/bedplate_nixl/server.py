@@ -5,6 +5,7 @@ from __future__ import annotations
 import selectors
 import socket
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -13,6 +14,7 @@ from bedplate_nixl.options import Address
 from bedplate_nixl.store import Store
 
 _MAX_CONSUMERS = 256
+_RETRY_S = 0.05
 
 _servers: list[Server] = []
 
@@ -52,8 +54,12 @@ class Server:
             selector.register(self._listener, selectors.EVENT_READ)
             selector.register(self._stopped, selectors.EVENT_READ)
             while all(key.fileobj is self._listener for key, _ in selector.select()):
-                with suppress(OSError):  # It may have left, or gone to the server that shares.
+                try:
                     self._admit(self._listener.accept()[0])
+                except OSError:
+                    # It may have left, or gone to the server that shares. But if descriptors have
+                    # run out it is still there, and this would spin.
+                    time.sleep(_RETRY_S)
 
     def _admit(self, connection: socket.socket) -> None:
         self._consumers = {t: channel for t, channel in self._consumers.items() if t.is_alive()}
