@@ -29,6 +29,7 @@ class Steered(Runner):
 @hookimpl
 def bedplate_wrap_graph(runner):
     while _file("compile").exists():
+        _file("compiling").touch()
         time.sleep(0.005)
     return Steered(runner)
 

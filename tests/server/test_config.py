@@ -126,6 +126,7 @@ MERGES = "a0: &a0 {x: 1}\n" + "".join(
         ("a.toml", "port = 1", "no model to serve"),
         ("a.toml", "#" * 70_000, "over 65,536"),
         ("a.toml", "port = 1".encode("utf-16"), "not UTF-8"),
+        ("a.yaml", "# \xa0\nport:\xa01", "line 2 has a no-break space"),
         ("a.ini", "", "for its format"),
     ],
     ids=lambda value: str(value)[:20],
@@ -133,6 +134,12 @@ MERGES = "a0: &a0 {x: 1}\n" + "".join(
 def test_a_bad_file_is_refused_with_its_cause(tmp_path, name, text, words):
     with pytest.raises(SettingsError, match=words):
         read(tmp_path, name, text)
+
+
+def test_an_option_that_is_a_path_starts_from_the_files_folder(tmp_path):
+    text = "models: [a]\noptions: {draft: {model: ./small, tokens: }, acme.name: a/b}"
+    _, [entry] = read(tmp_path, "a.yaml", text)
+    assert entry.own.options == {"draft.model": str(tmp_path / "small"), "acme.name": "a/b"}
 
 
 def keys_in(tmp_path, text, **options):

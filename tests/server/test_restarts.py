@@ -50,10 +50,10 @@ def test_a_signal_ends_a_start_and_answers_those_who_wait(tmp_path, tiny_model):
     with Server(tmp_path, tiny_model, waits=False) as server, ThreadPoolExecutor() as pool:
         early = pool.submit(server.post, COMPLETIONS, prompt="Hi")
         wait_for(lambda: server.metrics()["num_requests_waiting"] == 1)
+        wait_for((tmp_path / "compiling").exists)
         server.process.terminate()
         assert "stopping" in refusal(early.result(), 503)["message"]
-        (tmp_path / "compile").unlink()
-        assert server.finish() == 0
+        assert server.finish() == 0  # although it is still compiling
     assert "Traceback" not in server.log
 
 

@@ -188,3 +188,66 @@ def test_the_admin_routes_take_a_model_and_a_sleep_by_hand_lasts(start_server, f
     refusal(server.post("/load?model=other", **swap, served_model_name="chat"))
     assert server.post("/load?model=other", **swap, served_model_name="twin").is_success
     assert text_of(server, "twin") == text_of(server, "chat")
+
+
+@pytest.mark.slow
+def test_a_client_that_stops_reading_keeps_no_model_awake(start_server, folder):
+    flags = *config(folder, TWO_OF_THREE), "--memory", "600MiB", "--timeout-send", 9999
+    server = start_server(None, *flags)
+    huge = {"model": "a", "n": 16, "max_tokens": 1000, "logprobs": 20, "stream": True}
+    with server.send_and_wait(COMPLETIONS, **GREEDY | huge):
+        wait_for(lambda: server.metrics(model_name="a")["generation_tokens_total"] == 16_000)
+        assert text_of(server, "c")
+        assert server.states()["a"] == "asleep"
+        assert "model=a" not in server.log  # Its reply is still being sent.
+
+
+@pytest.mark.slow
+def test_a_model_that_compiles_holds_up_no_wake_and_no_shutdown(start_server, folder):
+    text = "models: [{model: chat, lazy: true}, {model: embedder, idle_sleep: 0.1}]"
+    server = start_server(None, *config(folder, text))
+    wait_for(lambda: server.states()["embedder"] == "asleep")
+    (server.folder / "compile").touch()
+    with server.send_and_wait(COMPLETIONS, prompt="Hi"):
+        wait_for((server.folder / "compiling").exists)
+        assert server.post(EMBEDDINGS, input="Hi").is_success
+    server.process.terminate()
+    assert server.finish() == 0
+
+
+@pytest.mark.slow
+def test_a_model_that_recovers_gets_its_room_back(start_server, folder, tmp_path):
+    names = "--served-model-name=chat", "--served-model-name=late"
+    flags = *names, "--memory", "256MiB", "--max-num-seqs", 2048
+    server = start_server(None, folder / "chat", tmp_path / "late", *flags)
+    shutil.copytree(folder / "embedder", tmp_path / "late")
+    wait_for(lambda: server.post(EMBEDDINGS, model="late", input="Hi").is_success)
+    assert text_of(server, "chat")
+    assert server.states() == {"chat": "ready", "late": "ready"}
+
+
+@pytest.mark.slow
+def test_an_admins_wake_keeps_to_the_budget(start_server, folder):
+    flags = *config(folder, TWO_OF_THREE), "--memory", "600MiB", "--enable-admin"
+    server = start_server(None, *flags)
+    assert server.post("/sleep?model=b").is_success
+    assert text_of(server, "a")
+    assert server.post("/wake_up?model=b").is_success
+    assert server.states() == {"a": "asleep", "b": "ready", "c": "unloaded"}
+
+
+@pytest.mark.slow
+def test_one_models_mistakes_and_limits_are_its_own(start_server, folder, tmp_path):
+    text = """
+    models:
+      - chat
+      - {model: embedder, settings: {memory_utilization: 0.05}}
+      - {model: other, settings: {kv_cache_memory_bytes: 2GiB}}
+    """
+    (tmp_path / "acme-1.dist-info").mkdir()
+    (tmp_path / "acme-1.dist-info/METADATA").write_text("Name: acme\nVersion: 1\n")
+    (tmp_path / "acme-1.dist-info/entry_points.txt").write_text(
+        "[bedplate.server]\nacme = builtins:id"
+    )
+    with Server(tmp_path, None, *config(folder, text), "--adapter", "a=./missing") as server:
+        assert server.states() == {"chat": "failed", "embedder": "ready", "other": "ready"}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hmac
+from asyncio import Task
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from time import monotonic
@@ -25,6 +26,8 @@ class RequestRecord:
     model: str | None = None
     ticket: Ticket = field(default_factory=Ticket)
     awaits_model: bool = False
+    readers: list[Task[None]] = field(default_factory=list)
+    """The tasks that take its tokens from the engine."""
     is_simulated: bool = False
     first_token: float | None = None
     prompt_tokens: int | None = None

@@ -156,6 +156,7 @@ class Run:
         self._readers.append(
             asyncio.create_task(self._read_stream(number * self._params.n, stream))
         )
+        self._record.readers.append(self._readers[-1])
 
     def _check_reply_size(self, prompt_len: int) -> None:
         """Refuse a request whose logprobs and echoes could take gigabytes.

@@ -77,7 +77,7 @@ def _tidy(document: Document, table: dict[Any, Any], at: Keys) -> dict[str, Any]
             case "settings", dict() if "settings" not in at:
                 value = _tidy(document, value, keys)
             case "options", dict():
-                value = _dotted(value)
+                value = {k: _in_folder(folder, v) for k, v in _dotted(value).items()}
             case "adapters", dict():
                 value = {adapter: _beside(folder, path) for adapter, path in value.items()}
             case "model", str() if len(at) == 2:
@@ -98,7 +98,13 @@ def _dotted(options: dict[Any, Any]) -> dict[str, Any]:
             flat |= {f"{key}.{option}": each for option, each in value.items()}
         else:
             flat[key] = value
-    return flat
+    return {key: value for key, value in flat.items() if value is not None}
+
+
+def _in_folder(folder: Path, value: Any) -> Any:
+    """Only its plugin knows whether an option is a path, unless it starts as one."""
+    is_path = isinstance(value, str) and value.startswith(("./", "../", "~/"))
+    return _beside(folder, value) if is_path else value
 
 
 def _beside(folder: Path, name: Any) -> Any:

@@ -16,6 +16,7 @@ from bedplate import SettingsError
 
 _MOST_CHARACTERS = 64 << 10
 _MOST_TRIALS = 100
+_PASTED_SPACE = re.compile(r"^[^#\"'\n]*\xa0", re.MULTILINE)  # outside comments and quotes
 _MARK = "bedplate_mark"
 _SYNTAX_ERRORS = (tomllib.TOMLDecodeError, yaml.YAMLError)
 
@@ -66,6 +67,11 @@ class Document:
         if not self._is_toml and path.suffix.lower() not in (".yaml", ".yml"):
             raise SettingsError(f"Name the config {path} .toml, .yaml or .yml, for its format.")
         self._text = read_text(path, "config", _MOST_CHARACTERS)
+        if match := _PASTED_SPACE.search(self._text):
+            number = self._text.count("\n", 0, match.start()) + 1
+            raise SettingsError(
+                f"{path}, line {number} has a no-break space, as pasted text may. Type a plain one."
+            )
         try:
             self.values = self._parse(self._text)
         except RecursionError:

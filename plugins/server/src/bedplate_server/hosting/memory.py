@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
 
 from bedplate import OutOfMemoryError, Plan, Preview
@@ -91,6 +91,15 @@ class CacheShare:
     others_bytes: int
     num_caches: int
     """How many caches, this one included, are yet to be sized."""
+    expected_weights_bytes: int
+    disturbances: list[str] = field(default_factory=list)
+    """The models that have woken or slept since this load began. That voids what it measures."""
+
+    def footprint(self, plan: Plan) -> Footprint:
+        measured = measure(plan)
+        if self.disturbances:
+            return measured._replace(weights_bytes=self.expected_weights_bytes)
+        return measured
 
     def cache_bytes(self, budget_bytes: int, fixed_bytes: int, least_bytes: int) -> int:
         spare_bytes = max(0, budget_bytes - self.others_bytes - fixed_bytes - least_bytes)
@@ -102,7 +111,8 @@ class CacheShare:
     ) -> MemoryLimit | None:
         sharers, given_bytes = _sharers(config), config.settings.kv_cache_memory_bytes
         budget_bytes = self.budget_bytes or room_alone(config, budget)
-        fixed_bytes = sum(_own_bytes(budget)) * sharers
+        weights, activations = (size * sharers for size in _own_bytes(budget))
+        fixed_bytes = (self.expected_weights_bytes if self.disturbances else weights) + activations
         if (needed_bytes := fixed_bytes + (given_bytes or 0) * sharers) > budget_bytes:
             raise too_large(needed_bytes, budget_bytes)
         if given_bytes or not cost.bytes_per_block:

@@ -24,7 +24,7 @@ log = Logger("server")
 
 
 class HostedModel:
-    """Loads, sleeps and swaps a model. `ModelPool` decides when, on the event loop."""
+    """Loads, sleeps and swaps a model. Its `Supervisor` and the `Budget` decide when."""
 
     def __init__(self, entry: ModelEntry, services: Services) -> None:
         self.entry = entry
@@ -34,8 +34,10 @@ class HostedModel:
         self.backend: Backend | None = None
         self.preview: Preview | None = None
         self.footprint = Footprint(0, 0, 0)
-        """An estimate, until it `is_measured`."""
-        self.is_measured = False
+        """An estimate, until it has loaded."""
+        self.is_sized = False
+        """Whether the size of its cache is settled."""
+        self.changing = asyncio.Lock()
         self.error = ""
         """Why it last failed."""
         self.failures: Counter[FailureKind] = Counter()
@@ -124,15 +126,21 @@ class HostedModel:
         self.flags, self.preview = found
         self.footprint, self._first_adapters = estimate(self.preview), self.flags.adapters
 
-    async def load(self, plugins: Sequence[object]) -> None:
-        """Wake the engine or, failing that, start one."""
-        if self.engine:
-            try:
-                await self.engine.wake()
-                return
-            except BedplateError as error:
-                log.warning(f"{self.name} cannot wake, so it is loaded again. {error}")
-                await self.close()
+    def admit(self) -> None:
+        self.running |= self.waiting
+        self.waiting.clear()
+
+    async def wake(self) -> bool:
+        """Wake the engine. One that cannot is closed, and the result is False."""
+        assert self.engine
+        try:
+            await self.engine.wake()
+        except BedplateError as error:
+            log.warning(f"{self.name} cannot wake, so it is loaded again. {error}")
+            await self.close()
+        return self.engine is not None
+
+    async def start(self, plugins: Sequence[object] = ()) -> None:
         flags = self.flags
         settings = {**flags.settings, **self._swapped_settings, "adapters": flags.adapters}
         with showing_progress() as progress:
@@ -141,18 +149,29 @@ class HostedModel:
             )
         self._started_with = tuple(self._swapped_settings)
         self.backend = Backend(engine, self.names, self._services)
-        self.footprint, self.is_measured = measure(engine.plan), True
+        self.is_sized = True
 
-    async def sleep(self) -> None:
+    async def sleep(self, *, closes: bool = False) -> None:
         """Free its memory. An engine that cannot sleep is closed."""
-        assert self.engine
         self.state = "asleep"
-        try:
-            await self.engine.sleep(2)
-        except BedplateError as error:
-            log.info(f"{self.name} cannot sleep, so it is unloaded. {error}")
+        async with self.changing:
+            try:
+                if self.engine and not closes:
+                    await self.engine.sleep(2)
+                    return
+            except BedplateError as error:
+                log.info(f"{self.name} cannot sleep, so it is unloaded. {error}")
             self.state = "unloaded"
             await self.close()
+
+    async def bury(self) -> None:
+        """Note what killed the engine, and close it."""
+        assert self.engine
+        try:
+            await self.engine.memory()  # Any call to a dead engine raises the cause.
+        except BedplateError as error:
+            self.note_failure("worker", error)
+        await self.close()
 
     async def swap(self, source: str, settings: Mapping[str, Any], names: Sequence[str]) -> None:
         """Serve another model, which is also the one that a restart loads."""

@@ -12,7 +12,6 @@ from typing import Any
 from bedplate.cli import EngineFlags
 from bedplate_server.api.errors import ApiError
 from bedplate_server.config.merge import ModelEntry, configure
-from bedplate_server.hosting.budget import Budget
 from bedplate_server.hosting.pool import ModelPool
 
 
@@ -26,8 +25,8 @@ def divide(
 
 
 async def _load_all(entries: Sequence[ModelEntry], memory_bytes: int | None) -> dict[str, Any]:
-    pool = ModelPool(entries, memory_bytes, max_restarts=0)
-    pool.budget = budget = pool.budget or Budget(pool.models, None)
+    pool = ModelPool(entries, memory_bytes, max_restarts=0, always_divides=True)
+    assert pool.budget
     devices: dict[str | None, dict[str, Any]] = {}
     try:
         await pool.start()
@@ -36,9 +35,9 @@ async def _load_all(entries: Sequence[ModelEntry], memory_bytes: int | None) -> 
                 with suppress(ApiError):
                     async with pool.use(model):
                         pass
-        for model in [model for model in pool.models if model.is_measured]:
+        for model in [model for model in pool.models if model.preview and not model.error]:
             division: dict[str, Any] = {
-                "budget_bytes": budget.size_bytes(model.device),
+                "budget_bytes": pool.budget.size_bytes(model.device),
                 "models": [],
             }
             devices.setdefault(model.device, division)["models"].append(
@@ -53,5 +52,7 @@ async def _load_all(entries: Sequence[ModelEntry], memory_bytes: int | None) -> 
     finally:
         await pool.close()
     for each in devices.values():
-        each["all_fit"] = sum(x["total_bytes"] for x in each["models"]) <= each["budget_bytes"]
+        total_bytes = sum(model["total_bytes"] for model in each["models"])
+        each["budget_bytes"] = each["budget_bytes"] or total_bytes  # Each has a limit of its own.
+        each["all_fit"] = total_bytes <= each["budget_bytes"]
     return {"devices": devices, "errors": {x.name: x.error for x in pool.models if x.error}}

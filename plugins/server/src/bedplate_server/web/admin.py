@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from typing import Annotated, Any
 
 from fastapi import FastAPI, Query
@@ -76,6 +76,9 @@ def add_admin_routes(app: FastAPI, posts: PostRoutes, pool: ModelPool) -> None:
 
         posts.add(path, summary, kind, prepare)
 
+    def room_for(model: HostedModel) -> AbstractAsyncContextManager[None]:
+        return pool.budget.room_for(model) if pool.budget else nullcontext()
+
     def check_free(names: Sequence[str], owner: HostedModel) -> None:
         others = [each for each in pool.models if each is not owner]
         for name in {x for each in others for x in (*each.names, *each.flags.adapters)} & {*names}:
@@ -95,7 +98,7 @@ def add_admin_routes(app: FastAPI, posts: PostRoutes, pool: ModelPool) -> None:
     async def wake_up(
         tags: Annotated[list[str] | None, Query()] = None, model: str | None = None
     ) -> dict[str, bool]:
-        async with using(model) as backend:
+        async with using(model) as backend, room_for(pool.find(model)):
             await backend.engine.wake(tags)
         return await is_sleeping(model)
 
@@ -114,7 +117,8 @@ def add_admin_routes(app: FastAPI, posts: PostRoutes, pool: ModelPool) -> None:
         names = [body.served_model_name] if body.served_model_name else usual
         async with swapping, using(name):
             check_free(names, model)
-            await model.swap(body.model, body.settings, names)
+            async with room_for(model):
+                await model.swap(body.model, body.settings, names)
         return {"model": names[0]}
 
     @app.post("/unload")

@@ -62,7 +62,7 @@ class App:
     def open(self) -> None:
         """Call the extensions, and let requests in."""
         server = Server(self.routes, self._pool, self._posts, self._add_route, self._runner)
-        add_extensions(server, self.routes)
+        add_extensions(server, self.routes, self._pool.models[0])
         self._posts.add_schemas_to_openapi()
         self._is_open = True
         self._is_decided.set()

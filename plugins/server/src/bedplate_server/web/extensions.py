@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import re
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from importlib.metadata import entry_points
@@ -15,10 +15,13 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from bedplate import AsyncEngine, BedplateError, PluginError
+from bedplate.plugin import Settings
 from bedplate_server.api.bodies import MAX_BODY_BYTES, BodyT, too_large
 from bedplate_server.api.endpoints import Route
 from bedplate_server.api.errors import ApiError
 from bedplate_server.api.handler import Handler, Json
+from bedplate_server.config.merge import combine
+from bedplate_server.hosting.model import HostedModel
 from bedplate_server.hosting.pool import ModelPool
 from bedplate_server.web.posts import PostRoutes
 from bedplate_server.web.replies import error_reply
@@ -92,11 +95,11 @@ def has_extensions() -> bool:
     return bool(entry_points(group=GROUP))
 
 
-def add_extensions(server: Server, app: FastAPI) -> None:
+def add_extensions(server: Server, app: FastAPI, first: HostedModel) -> None:
     """Call each installed extension. One that fails stops the start, since it may be a guard."""
     if not has_extensions():
         return
-    disabled = server.engine.plan.config.settings.disabled_plugins
+    disabled = _disabled_plugins(first)
     for entry in sorted(entry_points(group=GROUP), key=lambda entry: entry.name):
         try:
             if entry.name not in disabled:
@@ -107,6 +110,13 @@ def add_extensions(server: Server, app: FastAPI) -> None:
                 f"failed to extend the server: {type(error).__name__}: {error}. "
                 "Update or uninstall it.",
             ) from error
+
+
+def _disabled_plugins(model: HostedModel) -> Sequence[str]:
+    if model.engine:
+        return model.engine.plan.config.settings.disabled_plugins
+    given = combine(model.entry.own, model.entry.shared).settings.get("disabled_plugins", ())
+    return Settings.model_validate({"disabled_plugins": given}).disabled_plugins
 
 
 def _apply(extend: Callable[[Server], object], server: Server, app: FastAPI) -> None:

@@ -80,10 +80,11 @@ class _HandlerReply(Response):
 
     async def _serve(self, send: Send) -> None:
         async with AsyncExitStack() as using_model:
-            handler = await self._make_handler(await self._wait_for_model(using_model))
+            model, backend = await self._wait_for_model(using_model)
+            handler = await self._make_handler(backend)
             with self._queue.reserve(handler.num_sequences), self._record.ticket:
                 if isinstance(handler, GenerationHandler) and handler.is_streamed:
-                    await self._stream(handler, send)
+                    await self._stream(handler, model, send)
                     await using_model.aclose()
                 else:
                     async with using_model, self._queue.deadline(self._record):
@@ -93,7 +94,7 @@ class _HandlerReply(Response):
                 # towards the queue.
                 await send({"type": "http.response.body"})
 
-    async def _wait_for_model(self, using_model: AsyncExitStack) -> Backend:
+    async def _wait_for_model(self, using_model: AsyncExitStack) -> tuple[HostedModel, Backend]:
         record, pool = self._record, self._pool
         record.awaits_model = True
         async with self._queue.deadline(record):
@@ -103,9 +104,9 @@ class _HandlerReply(Response):
             model = self._find_model()
             record.model = model.name
             with nullcontext() if model.is_ready else self._queue.reserve(1):
-                backend = await using_model.enter_async_context(pool.use(model))
+                backend = await using_model.enter_async_context(pool.use(model, self))
         record.awaits_model, record.is_simulated = False, backend.is_simulated
-        return backend
+        return model, backend
 
     async def _send_whole(self, reply: Json, send: Send) -> None:
         data = await asyncio.to_thread(_encode_in_parts, reply)
@@ -113,12 +114,15 @@ class _HandlerReply(Response):
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         await _write(send, data)
 
-    async def _stream(self, handler: GenerationHandler, send: Send) -> None:
+    async def _stream(self, handler: GenerationHandler, model: HostedModel, send: Send) -> None:
         async with aclosing(handler.stream()) as batches:
             # Hold the headers until the engine accepts the request, so that an error can set the
             # status.
             async with self._queue.deadline(self._record):
                 await anext(batches)
+            # The tokens are kept for a slow reader, who therefore need not keep the model awake.
+            generated = asyncio.gather(*self._record.readers, return_exceptions=True)
+            generated.add_done_callback(lambda _: model.running.discard(self))
             await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
             heartbeats = asyncio.create_task(self._send_heartbeats(send))
             try:

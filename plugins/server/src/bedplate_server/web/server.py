@@ -5,6 +5,8 @@ from __future__ import annotations
 import asyncio
 import logging
 import math
+import os
+import signal
 import socket
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -82,8 +84,10 @@ class Server(uvicorn.Server):
         try:
             await self.serve([listener])
         finally:
-            await self._pool.close()
+            is_closed = await self._pool.close()
             self._log.close()
+        if not is_closed:  # Python's own exit would wait for the engine's thread.
+            os._exit(128 + signal.SIGINT if self._ending_signal == signal.SIGINT else 0)
         if self._pool.has_failed and not self._ending_signal:
             first, *others = self._pool.models
             raise EngineError("Every model has failed, as said above." if others else first.error)
@@ -103,10 +107,11 @@ class Server(uvicorn.Server):
         self._accepting = asyncio.create_task(acceptor.run())
         self._enforcing = asyncio.create_task(self._enforce_deadlines())
         self._hosting = asyncio.create_task(self._host(url))
+        self._supervising = asyncio.create_task(self._pool.supervise())
         note(f"Listening on {url}")
 
     async def _host(self, url: str) -> None:
-        """Load the models while the port is open, and then keep them running."""
+        """Load the models while the port is open."""
         pool, first = self._pool, self._pool.models[0]
         # Extensions are given the first model's engine.
         needed = [first] if has_extensions() else []
@@ -122,7 +127,6 @@ class Server(uvicorn.Server):
         if len(pool.models) == 1 and first.engine:
             served += f" on {first.engine.plan.device}{' (simulated)' * first.is_simulated}"
         note(f"Serving {served} at {url}")
-        await pool.supervise()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Drain on the first signal, and drop everything on the second.
@@ -136,7 +140,7 @@ class Server(uvicorn.Server):
     async def on_tick(self, counter: int) -> bool:
         if not self._pool.has_failed:
             self._last_alive = time.monotonic()
-        for task in (self._accepting, self._hosting):
+        for task in (self._accepting, self._hosting, self._supervising):
             if task.done():  # Raise what ended it, rather than live on without it.
                 task.result()
         is_dead = time.monotonic() - self._last_alive > _LINGER_AFTER_DEATH_S
@@ -148,8 +152,8 @@ class Server(uvicorn.Server):
         self._app.stop_waiting()
         if not self._pool.started.is_set():  # Nobody should have to wait out a compilation.
             self._hosting.cancel()
-            await self._pool.close()
-        elif self._queue.open_sequences:
+            self._pool.stop_loading()
+        if self._queue.open_sequences:
             log.warning("Finishing the open requests. A second signal drops them.")
         watching = asyncio.create_task(self._drop_stragglers())
         try:
