@@ -1,11 +1,14 @@
 import json
 import re
 import subprocess
+import weakref
 
 import jsonschema
 import pytest
+from tokenizers import Tokenizer
 
 from bedplate import Engine, RequestError, SamplingParams
+from bedplate_server.structured.vocabulary import index_vocabulary
 from server.serving import CHAT, COMPLETIONS, HI, wait_for
 
 SCHEMA = {
@@ -166,3 +169,12 @@ def test_from_python(tiny_model):
         for structure in ({"json": {"type": "banana"}}, {"json": {"const": {1}}}, {}, "json"):
             with pytest.raises(RequestError):
                 engine.stream("Go", wanting(structure))
+
+
+def test_a_vocabulary_lasts_as_long_as_its_tokenizer(tiny_model):
+    """However many models there are, none is indexed twice, and a restart leaves nothing behind."""
+    tokenizers = [Tokenizer.from_file(str(tiny_model / "tokenizer.json")) for _ in range(4)]
+    found = [weakref.ref(index_vocabulary(each, None)) for each in tokenizers]
+    assert [index_vocabulary(each, None) for each in tokenizers] == [each() for each in found]
+    del tokenizers
+    assert [each() for each in found] == [None] * 4

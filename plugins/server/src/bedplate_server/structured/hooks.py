@@ -50,7 +50,7 @@ def bedplate_logits_processor(
     grammar = write_grammar(
         wanted, reply, may_reason_later=vocabulary.may_reason_later, cache_salt=params.cache_salt
     )
-    matcher = new_matcher(grammar, vocabulary.tokens, params.cache_salt)
+    matcher = new_matcher(grammar, vocabulary, params.cache_salt)
     param = "tools" if wanted is None or is_forced else "extra"
     return GrammarProcessor(matcher, sequence, params.stop_token_ids, param)
 

@@ -10,10 +10,11 @@ import textwrap
 from dataclasses import dataclass
 from functools import lru_cache
 
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLMatcher
 
 from bedplate_server.structured import trial
 from bedplate_server.structured.shapes import TOO_COMPLEX, SchemaError
+from bedplate_server.structured.vocabulary import Vocabulary
 
 # llguidance quotes the grammar that we wrote, and its positions mean nothing in the caller's text.
 _OUR_GRAMMAR = re.compile(r"^at \d+\(\d+\): |^ *\d* \|.*$|^ *\^+$", re.MULTILINE)
@@ -32,13 +33,13 @@ class Matcher:
     """An extra token id, which llguidance takes as the end of text. The model never sees it."""
 
 
-def new_matcher(grammar: str, vocabulary: LLTokenizer, cache_salt: str | None) -> Matcher:
+def new_matcher(grammar: str, vocabulary: Vocabulary, cache_salt: str | None) -> Matcher:
     """Return a matcher at the start of a grammar, which must have been `checked`.
 
     Any remaining fault shows as an error in the matcher's state. The salt is part of every cache
     key, or a fast start would reveal that another client had sent the same schema.
     """
-    return Matcher(_compile(grammar, vocabulary, cache_salt).deep_copy(), vocabulary.eos_token)
+    return Matcher(vocabulary.compile(grammar, cache_salt).deep_copy(), vocabulary.tokens.eos_token)
 
 
 def checked(grammar: str, cache_salt: str | None) -> str:
@@ -56,11 +57,6 @@ def explain_fault(fault: str) -> str:
         return "no text matches it"
     fault = fault.replace("anyOf is empty", "an enum or an anyOf has no member that fits")
     return textwrap.shorten(_OUR_GRAMMAR.sub("", fault)[:1000], 400).rstrip(".")
-
-
-@lru_cache(maxsize=32)
-def _compile(grammar: str, vocabulary: LLTokenizer, cache_salt: str | None) -> LLMatcher:
-    return LLMatcher(vocabulary, grammar, log_level=0, limits=trial.LIMITS)
 
 
 @lru_cache(maxsize=128)

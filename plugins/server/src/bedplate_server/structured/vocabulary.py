@@ -4,36 +4,49 @@ from __future__ import annotations
 
 import secrets
 import threading
-from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
+from weakref import WeakKeyDictionary
 
-from llguidance import LLTokenizer, TokenizerWrapper
+from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 from tokenizers import Tokenizer
 
 from bedplate.plugin import ReplySpec, RequestError
+from bedplate_server.structured import trial
 from bedplate_server.structured.lark import MARKER_BYTE, marker_bytes
 
 _lock = threading.Lock()  # Indexing is slow, and the first requests come together.
 
 
-@dataclass(frozen=True)
 class Vocabulary:
-    """llguidance's index of a model's tokens."""
+    """llguidance's index of a model's tokens, and the latest grammars that were compiled for it."""
 
-    tokens: LLTokenizer
-    may_reason_later: bool = False
-    """Whether reasoning opens with a special token, which the parser also heeds in mid-reply."""
+    def __init__(self, tokens: LLTokenizer, *, may_reason_later: bool = False) -> None:
+        self.tokens = tokens
+        self.may_reason_later = may_reason_later
+        """Whether reasoning opens with a special token, which the parser also heeds in mid-reply."""
+        self.compile = lru_cache(maxsize=32)(partial(_compile, tokens))
+
+
+# Each model's last as long as its engine does. They are by the markers and the reasoning's opening.
+_vocabularies: WeakKeyDictionary[Tokenizer, dict[object, Vocabulary]] = WeakKeyDictionary()
 
 
 def index_vocabulary(tokenizer: Tokenizer, reply: ReplySpec | None) -> Vocabulary:
     """Return the cached index of a tokenizer. With `reply`, grammars can use its markers."""
     with _lock:
-        if reply is None:
-            return Vocabulary(_index(tokenizer))
-        return _index_markers(tokenizer, tuple(reply.markers.items()), reply.format.reasoning or "")
+        if tokenizer not in _vocabularies:
+            _vocabularies[tokenizer] = {None: Vocabulary(_index(tokenizer))}
+        known = _vocabularies[tokenizer]
+        key = (tuple(reply.markers.items()), reply.format.reasoning or "") if reply else None
+        if key is not None and key not in known:
+            known[key] = _index_markers(tokenizer, known[None].tokens, *key)
+        return known[key]
 
 
-@lru_cache(maxsize=2)
+def _compile(tokens: LLTokenizer, grammar: str, cache_salt: str | None) -> LLMatcher:
+    return LLMatcher(tokens, grammar, log_level=0, limits=trial.LIMITS)
+
+
 def _index(tokenizer: Tokenizer) -> LLTokenizer:
     """Index a tokenizer, with a dummy EOS token added.
 
@@ -50,12 +63,11 @@ def _index(tokenizer: Tokenizer) -> LLTokenizer:
         ) from None
 
 
-@lru_cache(maxsize=2)
 def _index_markers(
-    tokenizer: Tokenizer, markers: tuple[tuple[str, int], ...], reasoning: str
+    tokenizer: Tokenizer, plain: LLTokenizer, markers: tuple[tuple[str, int], ...], reasoning: str
 ) -> Vocabulary:
     """Give each marker bytes that no text can spell, so that terminals can have markers in them."""
-    plain, added = _index(tokenizer), tokenizer.get_added_tokens_decoder()
+    added = tokenizer.get_added_tokens_decoder()
     tokens = [plain.decode_bytes([token]) for token in range(plain.vocab_size)]
     special = {plain.eos_token, *(token for token in added if added[token].special)}
     special.update(
@@ -70,7 +82,7 @@ def _index_markers(
     for token in special:  # No grammar of ours allows these.
         tokens[token] = b"<%d>" % token
     wrapper = TokenizerWrapper(_Tokens(tokens, sorted(special), plain))
-    return Vocabulary(LLTokenizer(wrapper), opens_specially)
+    return Vocabulary(LLTokenizer(wrapper), may_reason_later=opens_specially)
 
 
 class _Tokens:
