@@ -23,7 +23,7 @@ class Vocabulary:
     def __init__(self, tokens: LLTokenizer, *, may_reason_later: bool = False) -> None:
         self.tokens = tokens
         self.may_reason_later = may_reason_later
-        """Whether reasoning opens with a special token, which the parser also heeds in mid-reply."""
+        """Whether reasoning opens with a special token, which also counts in mid-reply."""
         self.compile = lru_cache(maxsize=32)(partial(_compile, tokens))
 
 
