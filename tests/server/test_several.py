@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from bedplate import Engine, SamplingParams
+from bedplate_server.hosting.memory import CacheShare
 from server.serving import CHAT, COMPLETIONS, HI, Puppeteer, Server, refusal, wait_for
 from support.checkpoints import make_checkpoint
 
@@ -251,3 +252,14 @@ def test_one_models_mistakes_and_limits_are_its_own(start_server, folder, tmp_pa
     )
     with Server(tmp_path, None, *config(folder, text), "--adapter", "a=./missing") as server:
         assert server.states() == {"chat": "failed", "embedder": "ready", "other": "ready"}
+
+
+@pytest.mark.parametrize("expected_bytes", [1000, 1 << 30])
+def test_a_load_that_was_disturbed_late_still_fits_as_its_cache_was_sized(folder, expected_bytes):
+    share = CacheShare(
+        budget_bytes=256 << 20, others_bytes=0, num_caches=1, expected_weights_bytes=expected_bytes
+    )
+    with Engine(folder / "chat", plugins=[share]) as engine:
+        share.disturbances.append("another")
+        found = share.footprint(engine.plan)
+    assert 32 << 20 < found.total_bytes <= 256 << 20

@@ -96,10 +96,15 @@ class CacheShare:
     """The models that have woken or slept since this load began. That voids what it measures."""
 
     def footprint(self, plan: Plan) -> Footprint:
-        measured = measure(plan)
-        if self.disturbances:
-            return measured._replace(weights_bytes=self.expected_weights_bytes)
-        return measured
+        measured, expected_bytes = measure(plan), self.expected_weights_bytes
+        if not self.disturbances:
+            return measured
+        # If they came after the cache was sized, that rests on the measurement, and still fits.
+        budget_bytes = self.budget_bytes or room_alone(plan.config, plan.budget)
+        spare_bytes = budget_bytes - self.others_bytes - measured.total_bytes
+        if spare_bytes >= 0:
+            expected_bytes = min(expected_bytes, measured.weights_bytes + spare_bytes)
+        return measured._replace(weights_bytes=expected_bytes)
 
     def cache_bytes(self, budget_bytes: int, fixed_bytes: int, least_bytes: int) -> int:
         spare_bytes = max(0, budget_bytes - self.others_bytes - fixed_bytes - least_bytes)

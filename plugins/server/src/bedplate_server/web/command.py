@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+import ctypes
+import os
 import signal
 import sys
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -26,6 +28,7 @@ def _flag(name: str, metavar: str | None, meaning: str) -> Any:
     return typer.Option(f"--{name}", metavar=metavar, help=meaning)
 
 
+_M_ARENA_MAX, _ARENAS = -8, 2
 _DEFAULT = ServerOptions()
 _MODELS = typer.Argument(
     metavar="MODEL...", help="Names on the Hugging Face hub, folders or files."
@@ -105,6 +108,7 @@ def serve(
     options, entries = configure(model or (), names or (), config, typed, flags)
     keys, tls = read_keys(options), make_tls_context(options)
     allow_many_connections()
+    _limit_arenas()
     # A vendor's SDK prints as it starts.
     with listen(options.host, options.port) as listener, redirect_stdout(sys.stderr):
         if not (keys or is_loopback(listener)):
@@ -118,3 +122,10 @@ def serve(
         ending_signal = asyncio.run(run())
     if ending_signal == signal.SIGINT:
         raise KeyboardInterrupt
+
+
+def _limit_arenas() -> None:
+    """glibc gives each thread an arena, which keeps some of every tokenizer that it has loaded."""
+    if "MALLOC_ARENA_MAX" not in os.environ:
+        with suppress(AttributeError):  # Other C libraries have no `mallopt`.
+            ctypes.CDLL(None).mallopt(_M_ARENA_MAX, _ARENAS)
