@@ -14,7 +14,6 @@ import pytest
 from bedplate.plugin import FEATURES
 from bedplate_testing.kit.catalog import CHECKS
 from bedplate_testing.kit.tolerance import COARSE, FP8_ACTIVATIONS, TOLERANCES
-from support.marks import slow
 
 DOCS = Path(__file__).parents[2] / "docs"
 TUTORIAL, RUNTIME, KIT = (
@@ -77,10 +76,10 @@ def test_the_runtime_has_under_150_lines():
     assert len([line for line in code.splitlines() if line]) < 150
 
 
-@pytest.mark.parametrize("sample", [["--sample", "12"], slow([])], ids=["a sample", "all"])
-def test_the_kit_catches_the_tutorials_mutants(sample):
+@pytest.mark.slow
+def test_the_kit_catches_the_tutorials_mutants():
     done = subprocess.run(
-        [sys.executable, "-m", "conformance.mutation", *sample],
+        [sys.executable, "-m", "conformance.mutation"],
         cwd=Path(__file__).parents[1],
         capture_output=True,
         text=True,

@@ -387,6 +387,7 @@ def test_what_is_appended_during_a_run_is_left_for_a_resume(batch, run_while):
     assert (batch.run(LONG + prompts(1), "--resume"), len(batch.records())) == (0, 13)
 
 
+@pytest.mark.slow
 def test_a_kill_and_a_full_disk_in_mid_run(batch, tmp_path):
     content = prompts(600)
     assert batch.run(content) == 0

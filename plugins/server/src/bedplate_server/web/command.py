@@ -28,7 +28,7 @@ def _flag(name: str, metavar: str | None, meaning: str) -> Any:
     return typer.Option(f"--{name}", metavar=metavar, help=meaning)
 
 
-_M_ARENA_MAX, _ARENAS = -8, 2
+_M_ARENA_MAX, _ARENAS = -8, 1
 _DEFAULT = ServerOptions()
 _MODELS = typer.Argument(
     metavar="MODEL...", help="Names on the Hugging Face hub, folders or files."
@@ -125,7 +125,7 @@ def serve(
 
 
 def _limit_arenas() -> None:
-    """glibc gives each thread an arena, which keeps some of every tokenizer that it has loaded."""
+    """glibc gives threads arenas of their own, and gives back all free memory only of the first."""
     if "MALLOC_ARENA_MAX" not in os.environ:
         with suppress(AttributeError):  # Other C libraries have no `mallopt`.
             ctypes.CDLL(None).mallopt(_M_ARENA_MAX, _ARENAS)
