@@ -14,14 +14,14 @@ from bedplate.checkpoint.describe import describe_model
 from bedplate.checkpoint.plain import PlainCheckpoint
 from bedplate.modeling.sharding import config_of_rank, weights_of_rank
 from bedplate.plugin import Config, Settings, hookimpl
-from bedplate.worker.ranks import place_ranks, world_size
+from bedplate.worker.ranks import place_ranks
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def ranks_of(model, **sizes):
     config = Config(model=model, settings=Settings(**sizes))
-    places = place_ranks(config.settings, ["here"] * world_size(config.settings))
+    places = place_ranks(config.settings, ["here"] * config.settings.world_size)
     return [config_of_rank(config, place) for place in places]
 
 

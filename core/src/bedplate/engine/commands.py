@@ -25,7 +25,6 @@ from bedplate.plugin import EngineError, ModelError, Progress, RequestError
 from bedplate.plugin.errors import suggest
 from bedplate.worker.config import WorkerConfig
 from bedplate.worker.plan import ALL_TAGS, Plan
-from bedplate.worker.ranks import world_size
 from bedplate.worker.sizing import max_idle_blocks
 
 if TYPE_CHECKING:
@@ -250,7 +249,7 @@ def _serve(
 ) -> None:
     """Take requests for the model that the workers have just loaded."""
     plan, config = plans[0], inputs.worker_config.config
-    if world_size(config.settings) > 1:
+    if config.settings.world_size > 1:
         # The first replica's come last, and so stay.
         handshakes = {key: x for each in plans[::-1] for key, x in each.kv_handshakes.items()}
         plan = replace(plan, config=config, ranks=tuple(plans), kv_handshakes=handshakes)

@@ -24,7 +24,6 @@ from bedplate.engine.inputs import InputProcessor
 from bedplate.engine.validation import as_path
 from bedplate.executor.base import ModelExecutor
 from bedplate.plugin import ModelError, PluginError, Progress, RequestError
-from bedplate.worker.ranks import replica_size
 
 
 class SaveOptions(NamedTuple):
@@ -71,7 +70,7 @@ def save_checkpoint(
     progress: Progress,
 ) -> None:
     target, pattern, _, overwrite = options
-    if replica_size(inputs.worker_config.config.settings) > 1 and "{rank" not in pattern:
+    if inputs.worker_config.config.settings.replica_size > 1 and "{rank" not in pattern:
         raise RequestError(
             f"There are several ranks, so the pattern {pattern!r} needs {{rank}} in it.", "pattern"
         )

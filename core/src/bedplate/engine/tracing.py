@@ -17,7 +17,6 @@ from loguru import logger
 from bedplate.engine.validation import as_path
 from bedplate.executor.base import ModelExecutor
 from bedplate.plugin import BedplateError, EngineError, RequestError, Settings, write_atomically
-from bedplate.worker.ranks import world_size
 
 if TYPE_CHECKING:
     from bedplate.engine.served_model import ServedModel
@@ -55,7 +54,7 @@ class Tracer:
         if timeline is None:
             raise EngineError("No profile is being recorded. Call start_profile() first.")
         traces = dict(self._executor.call("stop_profile"))
-        device_trace = traces[0] if world_size(self.settings) == 1 else _merge_traces(traces)
+        device_trace = traces[0] if self.settings.world_size == 1 else _merge_traces(traces)
         events = list(timeline.merged_with(device_trace))
         trace = {"baseTimeNanoseconds": timeline.origin_ns, "otherData": self._about}
         name = f"bedplate-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}.trace.json"

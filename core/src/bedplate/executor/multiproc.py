@@ -41,7 +41,7 @@ from bedplate.plugin import (
 from bedplate.worker.config import WorkerConfig
 from bedplate.worker.phases import ignore_progress
 from bedplate.worker.plan import Plan
-from bedplate.worker.ranks import LOOPBACK, Rendezvous, place_ranks, replica_size, world_size
+from bedplate.worker.ranks import LOOPBACK, Rendezvous, place_ranks
 from bedplate.worker.worker import StepResult
 
 _POLL_S = 0.1
@@ -65,8 +65,8 @@ class MultiprocExecutor(ModelExecutor):
         self.lost = {}
         self._worker_config = config
         self._is_closing = is_closing
-        self._world_size = world_size(settings)
-        self._group_size = self._world_size if config.replicas_in_step else replica_size(settings)
+        self._world_size = settings.world_size
+        self._group_size = self._world_size if config.replicas_in_step else settings.replica_size
         self._workers: list[WorkerHandle] = []
         self._living: list[WorkerHandle] = []
         self._inbox: SimpleQueue[tuple[WorkerHandle, object]] = SimpleQueue()

@@ -151,6 +151,16 @@ class Settings(UserInput):
         None, description="Trace these steps, such as 3,5 for the fourth to the sixth."
     )
 
+    @property
+    def replica_size(self) -> int:
+        """The number of ranks that hold one copy of the model."""
+        return self.tensor_parallel_size * self.pipeline_parallel_size
+
+    @property
+    def world_size(self) -> int:
+        """The number of ranks in all replicas."""
+        return self.replica_size * self.data_parallel_size
+
 
 def explain(
     error: ValidationError, model: type[BaseModel], noun: str, prefix: str = ""

@@ -42,7 +42,7 @@ from bedplate.plugin import (
 from bedplate.plugin.experimental import Checkpoint, PoolingConfig, Vision
 from bedplate.plugin.settings import FIXED_BY_THE_WORKERS
 from bedplate.worker.adjustment import settle
-from bedplate.worker.ranks import MOST_RANKS, world_size
+from bedplate.worker.ranks import MOST_RANKS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -143,7 +143,7 @@ def runs_in_process(settings: Settings, hooks: Hooks) -> bool:
     """Whether the one worker is in the driver's process."""
     needs_process = (
         settings.simulate
-        or world_size(settings) > 1
+        or settings.world_size > 1
         or any(plugin.manifest.own_process for plugin in hooks.plugins if not plugin.error)
     )
     return settings.executor == "in-process" or (settings.executor is None and not needs_process)
@@ -275,7 +275,7 @@ def _check_named(settings: Settings, hooks: Hooks, with_options: Collection[str]
 
 
 def _check_ranks(settings: Settings) -> None:
-    count = world_size(settings)
+    count = settings.world_size
     if count > MOST_RANKS:
         raise SettingsError(
             f"The three parallel sizes make {count:,} ranks. Lower them to {MOST_RANKS:,} or fewer."

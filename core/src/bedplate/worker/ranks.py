@@ -23,14 +23,6 @@ class Rendezvous(NamedTuple):
     port: int
 
 
-def replica_size(settings: Settings) -> int:
-    return settings.tensor_parallel_size * settings.pipeline_parallel_size
-
-
-def world_size(settings: Settings) -> int:
-    return replica_size(settings) * settings.data_parallel_size
-
-
 def place_ranks(settings: Settings, machines: Sequence[str]) -> list[Placement]:
     """Return each rank's placement, given each rank's machine."""
     tensor_size = settings.tensor_parallel_size
@@ -42,7 +34,7 @@ def place_ranks(settings: Settings, machines: Sequence[str]) -> list[Placement]:
             local_world_size=machines.count(machine),
             tensor_rank=rank % tensor_size,
             pipeline_rank=rank // tensor_size % settings.pipeline_parallel_size,
-            data_rank=rank // replica_size(settings),
+            data_rank=rank // settings.replica_size,
         )
         for rank, machine in enumerate(machines)
     ]

@@ -82,7 +82,7 @@ class NixlConnector(KvConnector):
                 f"{MAX_PAGES * page_bytes:,}. Raise it."
             )
         address = Address(options.host, first_port + place.rank)
-        size = place.world_size // config.settings.data_parallel_size
+        size = config.settings.replica_size
         ports = range(first_port + place.rank % size, first_port + place.world_size, size)
 
         def greet() -> Hello:

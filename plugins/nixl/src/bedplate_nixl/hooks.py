@@ -21,12 +21,7 @@ def bedplate_adjust_config(config: Config) -> None:
             "The KV connector 'nixl' has nothing to do. Set the option nixl.port on the engine "
             "that prefills, and nixl.peers on the one that decodes."
         )
-    num_ranks = (
-        settings.tensor_parallel_size
-        * settings.pipeline_parallel_size
-        * settings.data_parallel_size
-    )
-    port = options.port
+    port, num_ranks = options.port, settings.world_size
     if port is not None and num_ranks > 1 and not 0 < port <= MAX_PORT + 1 - num_ranks:
         raise SettingsError(
             f"{num_ranks} ranks listen on as many ports in a row, which cannot begin at "

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar, cast
 
 from bedplate import AsyncEngine, AsyncStream, EngineError, SettingsError
-from bedplate_server.api.errors import ApiError
+from bedplate_server.api.errors import ApiError, model_not_found
 from bedplate_server.api.metrics import Metrics
 
 _THREADS = 32
@@ -85,13 +85,7 @@ class Backend:
         if name and name not in self.model.names:
             if name in self.adapters:
                 return replace(self.model, adapter=name)
-            raise ApiError(
-                f"The model {name[:200]!r} is not served here. Ask for {self.model.names[0]!r}, "
-                "or start with --served-model-name.",
-                "model",
-                status=404,
-                code="model_not_found",
-            )
+            raise model_not_found(name, self.model.names[:1])
         return self.model
 
     def check_unchanged(self, model: ServedModel) -> None:

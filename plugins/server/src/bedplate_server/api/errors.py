@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -40,6 +40,16 @@ class ApiError(BedplateError):
         kind = "invalid_request_error" if self.status < 500 else "server_error"
         details = {"message": str(self), "type": kind, "param": self.param, "code": self.code}
         return {"error": details}
+
+
+def model_not_found(name: str, choices: Iterable[str]) -> ApiError:
+    return ApiError(
+        f"The model {name[:200]!r} is not served here. Ask for {' or '.join(map(repr, choices))}, "
+        "or start with --served-model-name.",
+        "model",
+        status=404,
+        code="model_not_found",
+    )
 
 
 def as_api_error(error: Exception) -> ApiError:

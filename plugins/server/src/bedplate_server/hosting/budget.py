@@ -120,9 +120,8 @@ class Budget:
         config, (weights, activations, cache) = model.preview.config, model.footprint
         if (budget_bytes := share.budget_bytes) is None:
             return model.footprint.total_bytes
-        shards = config.settings.tensor_parallel_size * config.settings.pipeline_parallel_size
         # Quantising may take a weight well below the byte that the estimate gives it.
-        shards *= 2 if config.settings.quantization else 1
+        shards = config.settings.replica_size * (2 if config.settings.quantization else 1)
         if (least_bytes := weights_bytes(model.preview) // shards) > budget_bytes:
             raise too_large(least_bytes, budget_bytes)
         if has_free_cache(config):

@@ -50,8 +50,7 @@ def estimate(found: Preview) -> Footprint:
         step_bytes * _STATES_FOR_A_TOKEN,
         settings.kv_cache_memory_bytes or (cache_bytes + config.state_bytes) * _PACKING,
     )
-    shards = settings.tensor_parallel_size * settings.pipeline_parallel_size
-    return Footprint(*(int(size * _sharers(config) / shards) for size in sizes))
+    return Footprint(*(int(size * _sharers(config) / settings.replica_size) for size in sizes))
 
 
 def weights_bytes(found: Preview) -> int:
@@ -148,8 +147,4 @@ def _own_bytes(budget: MemoryBudget) -> tuple[int, int]:
 
 def _sharers(config: Config) -> int:
     """Return how many ranks draw on one memory: on cards each has its own, and on a host all do."""
-    settings = config.settings
-    if settings.device != "cpu":
-        return 1
-    ranks = settings.tensor_parallel_size * settings.pipeline_parallel_size
-    return ranks * settings.data_parallel_size
+    return config.settings.world_size if config.settings.device == "cpu" else 1

@@ -39,7 +39,7 @@ class HostedModel:
         """Whether the size of its cache is settled."""
         self.changing = asyncio.Lock()
         self.error = ""
-        """Why it last failed."""
+        """Why it failed, until it is ready again."""
         self.failures: Counter[FailureKind] = Counter()
         self.waiting: set[object] = set()
         """The requests that wait for it to be ready."""

@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager
 from functools import partial
 
 from bedplate_server.api.backend import Backend, Services
-from bedplate_server.api.errors import ApiError
+from bedplate_server.api.errors import ApiError, model_not_found
 from bedplate_server.config.merge import ModelEntry
 from bedplate_server.hosting.budget import Budget
 from bedplate_server.hosting.memory import has_free_cache
@@ -103,16 +103,10 @@ class ModelPool:
         able = [model for model in self.models if task in model.tasks]
         if not name and len(able) == 1:
             return able[0]
-        choices = " or ".join(repr(model.name) for model in able or self.models)
-        if not name:
-            raise ApiError(f"model is required. Ask for {choices}.", "model")
-        raise ApiError(
-            f"The model {name[:200]!r} is not served here. Ask for {choices}, or start with "
-            "--served-model-name.",
-            "model",
-            status=404,
-            code="model_not_found",
-        )
+        choices = [model.name for model in able or self.models]
+        if name:
+            raise model_not_found(name, choices)
+        raise ApiError(f"model is required. Ask for {' or '.join(map(repr, choices))}.", "model")
 
     @asynccontextmanager
     async def use(self, model: HostedModel, request: object = None) -> AsyncIterator[Backend]:

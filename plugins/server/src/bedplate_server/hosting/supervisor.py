@@ -60,9 +60,13 @@ class Supervisor:
     def tasks(self) -> list[asyncio.Task[None]]:
         return [each for each in (self._change, self._replica_restart) if each and not each.done()]
 
+    @property
+    def _is_changing(self) -> bool:
+        return self._change is not None and not self._change.done()
+
     def wake(self) -> asyncio.Task[None] | None:
         """Return the change in progress, or start a load. None if it is too soon to try again."""
-        if self._change and not self._change.done():
+        if self._is_changing:
             return self._change
         if self._model.state == "failed" and self._back_off.delay_s > 0:
             return None
@@ -71,7 +75,7 @@ class Supervisor:
     def check(self) -> None:
         """Start whatever is due: a restart, or a sleep."""
         model = self._model
-        if self._change and not self._change.done():
+        if self._is_changing:
             return
         if model.has_died:
             self._begin(self._restart())
@@ -114,7 +118,7 @@ class Supervisor:
             elif not await self._budget.load(model):
                 model.state = "asleep" if model.engine else "unloaded"
                 return
-        model.state, model.last_used = "ready", time.monotonic()
+        model.state, model.error, model.last_used = "ready", "", time.monotonic()
         model.admit()  # before another model that wants its room can take it for idle
         log.info(f"{model.name} is ready.")
 
@@ -171,7 +175,7 @@ class Supervisor:
             await model.engine.restart_replicas()
             log.info(f"{model.name} has all its replicas again.")
         except UnsupportedError:  # Its executor can only start them all.
-            if not self._change or self._change.done():
+            if not self._is_changing:
                 self._begin(self._reload())
         except BedplateError as error:
             log.warning(f"A replica of {model.name} cannot restart. {error}")

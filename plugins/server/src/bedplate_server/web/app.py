@@ -86,12 +86,15 @@ class App:
         )
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app: ASGIApp = self._probes
-        if scope["path"] not in ("/livez", "/readyz"):
-            await self._is_decided.wait()
+        if scope["path"] in ("/livez", "/readyz"):
+            await self._probes(scope, receive, send)
+            return
+        await self._is_decided.wait()
+        if self._is_open:
+            await self.routes(scope, receive, send)
+        else:
             refusal = ApiError("The server did not start.", status=503, code="engine_unavailable")
-            app = self.routes if self._is_open else error_reply(scope["path"], refusal)
-        await app(scope, receive, send)
+            await error_reply(scope["path"], refusal)(scope, receive, send)
 
     def _run(self, endpoint: Endpoint, body: Any, offload: Offload) -> Response:
         return self._runner.reply(
