@@ -1,5 +1,7 @@
 """Config files, their merge with flags, and files of keys. No server starts."""
 
+from pathlib import Path
+
 import pytest
 
 from bedplate import SettingsError
@@ -118,6 +120,14 @@ MERGES = "a0: &a0 {x: 1}\n" + "".join(
         ("a.yaml", "models: [{names: a}]", "Model 1 lacks the key 'model'"),
         ("a.yaml", "a: !!python/object/apply:os.getpid []", "not valid YAML"),
         ("a.yaml", "", "has no keys"),
+        ("a.yaml", "models: [a]\napi-key: #abc", "line 2: api_key is empty"),
+        ("a.yaml", "api_keys_file:", "api_keys_file is empty"),
+        ("a.yaml", "ssl_certfile:", "ssl_certfile is empty"),
+        ("a.yaml", "lazy: !!bool maybe", "line 1 .* does not suit"),
+        ("a.yaml", "port: !!timestamp x", "line 1 .* does not suit"),
+        ("a.yaml", "api_key: *secret", r"undefined alias\.$"),
+        ("a.yaml", "api_key: !secret", r"for the tag\.$"),
+        ("a.yaml", "api_key: !sec!ret", r"tag handle\.$"),
         ("a.yaml", "[" * 5000, "nested too deeply"),
         ("a.yaml", MERGES, "Unknown key"),
         ("a.toml", "a = " + "[" * 5000, "nested too deeply"),
@@ -140,6 +150,19 @@ def test_an_option_that_is_a_path_starts_from_the_files_folder(tmp_path):
     text = "models: [a]\noptions: {draft: {model: ./small, tokens: }, acme.name: a/b}"
     _, [entry] = read(tmp_path, "a.yaml", text)
     assert entry.own.options == {"draft.model": str(tmp_path / "small"), "acme.name": "a/b"}
+
+
+def test_a_missing_folder_never_becomes_a_name_on_the_hub(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    _, [entry] = read(Path(), "a.yaml", "models: [./acme/chat]")
+    assert entry.source == str(tmp_path / "acme" / "chat")
+
+
+def test_a_home_of_nobody_is_a_missing_file():
+    with pytest.raises(SettingsError, match="Cannot read the file of keys"):
+        read_keys(ServerOptions(api_keys_file="~no-such-user/keys"))
+    with pytest.raises(SettingsError, match="Cannot read the config"):
+        configure((), (), Path("~no-such-user/a.toml"), {}, combine())
 
 
 def keys_in(tmp_path, text, **options):

@@ -68,7 +68,9 @@ def test_errors_and_disconnects_are_logged_and_counted_without_their_text(operat
         with operated.connect(request):
             wait_for_step()
         assert logged(operated, "gone")["status"] == 499
-    assert operated.metrics(reason="disconnected")["request_failure_total"] == 1
+    operated.connect(request.replace(b"gone", b"early")[:-5]).close()
+    assert logged(operated, "early")["status"] == 499
+    assert operated.metrics(reason="disconnected")["request_failure_total"] == 2
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """The probes while a model starts, and the restart of lost workers."""
 
 import os
+import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,6 +9,7 @@ import pytest
 
 from parallel.helpers import descendants
 from server.serving import COMPLETIONS, NAME, Server, refusal, wait_for
+from support.adapters import make_adapter
 from support.checkpoints import make_checkpoint
 
 
@@ -66,9 +68,8 @@ def test_a_killed_worker_returns_with_the_model_that_was_swapped_in(
     assert server.post("/load", model=other, settings={"max_model_len": 99}).is_success
     text = server.text("Hi")
     for count in (1, 2):
-        [worker] = descendants(server.process.pid)
-        os.kill(worker, signal.SIGKILL)
-        wait_for(lambda: f"restarts in {count} s" in server.log)  # noqa: B023
+        kill_worker(server)
+        assert f"restarts in {count} s" in server.log
         assert server.text("Hi") == text
     assert [each.max_model_len for each in server.client.models.list()] == [99]
     assert server.post("/load", model=str(tiny_model)).is_success
@@ -92,3 +93,39 @@ def test_a_killed_replica_returns_while_the_other_serves(start_server, tiny_mode
     wait_for(lambda: server.metrics()["lost_replicas"])
     assert server.text("Hi") == text
     assert server.metrics(kind="worker")["model_failures_total"] == 0
+
+
+def kill_worker(server):
+    [worker] = descendants(server.process.pid)
+    count = server.log.count("and restarts in")
+    os.kill(worker, signal.SIGKILL)
+    wait_for(lambda: server.log.count("and restarts in") > count)
+
+
+@pytest.mark.slow
+def test_a_restart_drops_an_adapter_that_has_gone_and_keeps_its_slot(
+    start_server, tiny_model, tmp_path
+):
+    first, second = (make_adapter(tiny_model, tmp_path / name) for name in "ab")
+    server = start_server(tiny_model, "--executor=mp", "--enable-admin", f"--adapter=a={first}")
+    text = server.text("Hi")
+    shutil.rmtree(first)
+    kill_worker(server)
+    assert (server.text("Hi"), server.states()) == (text, {NAME: "ready"})
+    assert "The adapter 'a' no longer loads" in server.log
+    body = {"lora_name": "b", "lora_path": str(second)}
+    assert server.http.post("/v1/load_lora_adapter", json=body).is_success
+    kill_worker(server)
+    assert server.post(COMPLETIONS, model="b", prompt="Hi").is_success
+
+
+@pytest.mark.slow
+def test_an_admins_sleep_or_unload_outlasts_a_restart(start_server, tiny_model):
+    server = start_server(tiny_model, "--executor=mp", "--enable-admin")
+    text = server.text("Hi")
+    for stop, resume in [("/sleep", "/wake_up"), ("/unload", "/load")]:
+        assert server.http.post(stop).is_success
+        kill_worker(server)
+        refusal(server.post(COMPLETIONS, prompt="Hi"), 503)
+        assert server.http.post(resume, json={"model": str(tiny_model)}).is_success
+        assert server.text("Hi") == text

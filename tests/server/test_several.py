@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +12,7 @@ import pytest
 from bedplate import Engine, SamplingParams
 from bedplate_server.hosting.memory import CacheShare
 from server.serving import CHAT, COMPLETIONS, HI, Puppeteer, Server, refusal, wait_for
+from support.adapters import make_adapter
 from support.checkpoints import make_checkpoint
 
 GREEDY = {"prompt": "Hi", "temperature": 0, "max_tokens": 8, "ignore_eos": True}
@@ -263,3 +265,36 @@ def test_a_load_that_was_disturbed_late_still_fits_as_its_cache_was_sized(folder
         share.disturbances.append("another")
         found = share.footprint(engine.plan)
     assert 32 << 20 < found.total_bytes <= 256 << 20
+
+
+@pytest.mark.slow
+def test_a_stalled_download_holds_up_no_other_model_and_no_shutdown(folder, tmp_path):
+    flags = config(folder, "models: [{model: acme/large, lazy: true}, embedder]")
+    with socket.create_server(("127.0.0.1", 0)) as mute:
+        variables = {
+            "HF_ENDPOINT": f"http://127.0.0.1:{mute.getsockname()[1]}",
+            "HF_HOME": str(tmp_path / "hub"),
+            "HF_HUB_OFFLINE": "0",
+            "HF_HUB_ETAG_TIMEOUT": "600",
+        }
+        with Server(tmp_path, None, *flags, variables=variables) as server:
+            assert server.post(EMBEDDINGS, model="embedder", input="Hi").is_success
+            assert server.http.get("/readyz").is_success
+            assert server.states() == {"acme/large": "loading", "embedder": "ready"}
+            server.process.terminate()
+            assert server.finish() == 0
+    assert "acme/large is still downloading" in server.log
+
+
+@pytest.mark.slow
+def test_failed_loads_use_up_no_restart_and_a_lost_adapter_is_named(start_server, folder, tmp_path):
+    late, adapter = tmp_path / "late", make_adapter(folder / "chat", tmp_path / "adapter")
+    server = start_server(None, late, folder / "chat", "--max-restarts=1", f"--adapter=a={adapter}")
+    assert "The adapter 'a' is not served" in server.log
+    shutil.copytree(folder / "chat", late)
+    wait_for(lambda: server.post(COMPLETIONS, model=str(late), **GREEDY).is_success)
+    (server.folder / "crash").touch()
+    refusal(server.post(COMPLETIONS, model=str(late), **GREEDY), 503)
+    (server.folder / "crash").unlink()
+    assert text_of(server, str(late)) == text_of(server, str(folder / "chat"))
+    assert "a" in server.states()

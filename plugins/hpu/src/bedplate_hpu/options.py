@@ -82,8 +82,11 @@ class HpuOptions(Options):
     @field_validator("recipe_cache")
     @classmethod
     def _check_folder(cls, folder: Path | None) -> Path | None:
-        if folder is not None and "," in str(folder := folder.expanduser().absolute()):
+        if folder is None:
+            return None
+        folder = Path(os.path.expanduser(folder)).absolute()  # noqa: PTH111
+        if "," in str(folder):
             raise ValueError("the Gaudi software cannot take a path that has a comma")
-        if folder is not None and folder.is_file():
+        if folder.is_file():
             raise ValueError("it is a file; name a folder")
         return folder

@@ -112,7 +112,7 @@ def _write_trace(engine: Engine) -> None:
 
 def _read_image(path: Path) -> bytes:
     try:
-        with path.expanduser().open("rb") as file:
+        with Path(os.path.expanduser(path)).open("rb") as file:  # noqa: PTH111
             return file.read(_MOST_IMAGE_BYTES)  # The engine refuses one as large as that.
     except OSError as error:
         raise RequestError(f"Cannot read {path}: {error.strerror}. Name an image file.") from error

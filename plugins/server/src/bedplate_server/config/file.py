@@ -14,7 +14,7 @@ from pydantic import BaseModel, ValidationError
 from bedplate import SettingsError
 from bedplate.plugin import Settings
 from bedplate_server.config.options import ConfigFile, ModelTable, ServerOptions
-from bedplate_server.config.syntax import Document
+from bedplate_server.config.syntax import Document, expanded
 
 Keys = Sequence[str | int]
 
@@ -59,13 +59,16 @@ def invalid(name: str, complaint: Any) -> str:
 
 def _tidy(document: Document, table: dict[Any, Any], at: Keys) -> dict[str, Any]:
     """Spell the keys as the fields are, drop empty values, and resolve paths."""
-    folder = document.path.expanduser().parent
+    folder = expanded(document.path).absolute().parent
     tidy: dict[str, Any] = {}
     for key, value in table.items():
         name, keys = str(key).replace("-", "_"), (*at, key)
         if name in tidy and value is not None:
             raise SettingsError(f"{document.place(keys)}: {name} is given twice. Remove one.")
         match name, value:
+            case _, None if name.startswith(("api_key", "ssl_")):
+                # Most often a variable that was never set, which must not open the server.
+                raise SettingsError(f"{document.place(keys)}: {name} is empty. Fill or remove it.")
             case _, None:
                 continue
             case "models", list() if not at:
@@ -85,7 +88,7 @@ def _tidy(document: Document, table: dict[Any, Any], at: Keys) -> dict[str, Any]
                     tidy["names"] = value
                 value = _beside(folder, value)
             case _, str() if name in _PATHS:
-                value = folder / os.path.expanduser(value)  # noqa: PTH111
+                value = folder / expanded(value)
         tidy[name] = value
     return tidy
 
@@ -111,7 +114,7 @@ def _beside(folder: Path, name: Any) -> Any:
     """Return a model's or an adapter's path, unless it is a name on the hub."""
     if not isinstance(name, str) or not name:
         return name
-    path = folder / os.path.expanduser(name)  # noqa: PTH111
+    path = folder / expanded(name)
     return str(path) if name.startswith((".", "~")) or os.path.exists(path) else name  # noqa: PTH110
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import tomllib
 from collections.abc import Sequence
@@ -17,14 +18,21 @@ from bedplate import SettingsError
 _MOST_CHARACTERS = 64 << 10
 _MOST_TRIALS = 100
 _PASTED_SPACE = re.compile(r"^[^#\"'\n]*\xa0", re.MULTILINE)  # outside comments and quotes
+# A key that begins with * or ! is read as an alias or a tag, and must not reach the log.
+_QUOTED_VALUE = re.compile(r"(?:(?<=alias)|(?<=tag)|(?<=handle)) ['\"].*")
 _MARK = "bedplate_mark"
 _SYNTAX_ERRORS = (tomllib.TOMLDecodeError, yaml.YAMLError)
+
+
+def expanded(path: str | Path) -> Path:
+    """Expand a leading `~`. Unlike pathlib, leave it if there is no such user."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 def read_text(path: Path, noun: str, most_characters: int) -> str:
     """Return a small file's text. `noun` is what messages call the file."""
     try:
-        with path.expanduser().open(encoding="utf-8-sig") as file:
+        with expanded(path).open(encoding="utf-8-sig") as file:
             text = file.read(most_characters + 1)
     except OSError as error:
         raise SettingsError(f"Cannot read the {noun} {path}: {error.strerror}.") from None
@@ -42,6 +50,14 @@ class _Loader(yaml.SafeLoader):
         first: [each for each in resolvers if each[0].endswith((":null", ":merge"))]
         for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        try:
+            return super().construct_object(node, deep)
+        except (AttributeError, LookupError):  # The library's way to refuse `!!bool maybe`.
+            raise yaml.MarkedYAMLError(
+                None, None, "the value does not suit its type", node.start_mark
+            ) from None
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         """Refuse a repeated key, of which YAML's library would keep the last."""
@@ -78,7 +94,8 @@ class Document:
             raise SettingsError(f"{path} is nested too deeply. Flatten it.") from None
         except yaml.MarkedYAMLError as error:
             line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-            raise SettingsError(f"{path}{line} is not valid YAML: {error.problem}.") from None
+            problem = _QUOTED_VALUE.sub("", str(error.problem))
+            raise SettingsError(f"{path}{line} is not valid YAML: {problem}.") from None
         except (*_SYNTAX_ERRORS, ValueError) as error:
             kind, reason = "TOML" if self._is_toml else "YAML", str(error).partition("\n")[0]
             raise SettingsError(f"{path} is not valid {kind}: {reason}.") from None

@@ -1,9 +1,10 @@
-"""Decides which of the settings that were given once apply to one of several models."""
+"""Decides which settings and adapters apply to a model, by previewing it with them."""
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
+from typing import Any
 
 from bedplate import ModelError, Preview, SettingsError, UnsupportedError, preview
 from bedplate.cli import EngineFlags
@@ -57,6 +58,19 @@ def resolve(
     adapters = entry.shared.adapters if generates and takes_adapters else {}
     flags = combine(own, replace(shared, adapters=adapters))
     return flags, look(flags)
+
+
+def find_lost(source: str, adapters: Mapping[str, str], arguments: Mapping[str, Any]) -> list[str]:
+    """Return the adapters that no longer load. Raises if the model itself does not."""
+    preview(source, **arguments)
+    lost = []
+    for name, path in adapters.items():
+        try:
+            preview(source, adapters={name: path}, **arguments)
+        except _REFUSALS as error:
+            _log.warning(f"The adapter {name!r} no longer loads, so it is dropped. {error}")
+            lost.append(name)
+    return lost
 
 
 def _without(flags: EngineFlags, settings: Collection[str]) -> EngineFlags:

@@ -17,7 +17,7 @@ from bedplate.plugin import Logger
 from bedplate_server.api.backend import Backend, Services
 from bedplate_server.api.metrics import FailureKind, State
 from bedplate_server.config.merge import ModelEntry
-from bedplate_server.hosting.applicable import resolve
+from bedplate_server.hosting.applicable import find_lost, resolve
 from bedplate_server.hosting.memory import Footprint, estimate, measure
 
 log = Logger("server")
@@ -53,6 +53,7 @@ class HostedModel:
         self._services = services
         self._source = entry.source
         self._swapped_settings: Mapping[str, Any] = {}
+        self._slots: Mapping[str, int] = {}
         self._started_with: Collection[str] = ()
 
     @property
@@ -119,11 +120,14 @@ class HostedModel:
                 if show:
                     show(task, done, total)
 
+            work = asyncio.to_thread(resolve, self.entry, takes_adapters, report)
+            thread = asyncio.create_task(work)
             try:
-                found = await asyncio.to_thread(resolve, self.entry, takes_adapters, report)
+                self.flags, self.preview = await asyncio.shield(thread)
             finally:
                 cancelled.set()
-        self.flags, self.preview = found
+                # The task lasts as long as the thread, so that a shutdown sees one that is stuck.
+                await asyncio.gather(thread, return_exceptions=True)
         self.footprint, self._first_adapters = estimate(self.preview), self.flags.adapters
 
     def admit(self) -> None:
@@ -141,13 +145,21 @@ class HostedModel:
         return self.engine is not None
 
     async def start(self, plugins: Sequence[object] = ()) -> None:
-        flags = self.flags
-        settings = {**flags.settings, **self._swapped_settings, "adapters": flags.adapters}
+        kept = {**self._swapped_settings, **self._slots}
+        arguments = {**self.flags.settings, **kept, "options": self.flags.options}
+        if self._slots:  # It has run before, and an adapter's files may have gone since.
+            adapters = self.flags.adapters
+            for name in await asyncio.to_thread(find_lost, self._source, adapters, arguments):
+                self.note_adapter(name, None)
         with showing_progress() as progress:
             engine = await AsyncEngine.start(
-                self._source, plugins=plugins, options=flags.options, progress=progress, **settings
+                self._source,
+                plugins=plugins,
+                adapters=self.flags.adapters,
+                progress=progress,
+                **arguments,
             )
-        self._started_with = tuple(self._swapped_settings)
+        self._started_with, self._slots = tuple(kept), _slots_of(engine)
         self.backend = Backend(engine, self.names, self._services)
         self.is_sized = True
 
@@ -163,6 +175,15 @@ class HostedModel:
                 log.info(f"{self.name} cannot sleep, so it is unloaded. {error}")
             self.state = "unloaded"
             await self.close()
+
+    async def suspend(self, state: State) -> None:
+        """Leave a new engine `asleep` or `unloaded`, as an admin had left the old one."""
+        assert self.backend
+        if state == "asleep":
+            await self.backend.engine.sleep(2)
+        else:
+            await self.backend.engine.unload()
+            self.backend.model = None
 
     async def bury(self) -> None:
         """Note what killed the engine, and close it."""
@@ -186,7 +207,7 @@ class HostedModel:
         self._source, self._swapped_settings = source, {**forgotten, **settings}
         self.names, self.flags = names, replace(self.flags, adapters=adapters)
         self.backend.set_model(names)
-        self.footprint = measure(engine.plan)
+        self.footprint, self._slots = measure(engine.plan), _slots_of(engine)
 
     def note_adapter(self, name: str, path: str | None) -> None:
         """Record that an adapter was added or removed, so that a restart keeps that."""
@@ -203,3 +224,11 @@ class HostedModel:
         backend, self.backend = self.backend, None
         if backend:
             await backend.engine.close()
+
+
+def _slots_of(engine: AsyncEngine) -> dict[str, int]:
+    """Return the settings that give a new engine as much room for adapters, whichever it has."""
+    settings = engine.plan.config.settings
+    if not settings.max_adapters:
+        return {}
+    return {"max_adapters": settings.max_adapters, "max_adapter_rank": settings.max_adapter_rank}

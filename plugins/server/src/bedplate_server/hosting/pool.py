@@ -13,11 +13,12 @@ from bedplate_server.api.errors import ApiError, model_not_found
 from bedplate_server.config.merge import ModelEntry
 from bedplate_server.hosting.budget import Budget
 from bedplate_server.hosting.memory import has_free_cache
-from bedplate_server.hosting.model import HostedModel
+from bedplate_server.hosting.model import HostedModel, log
 from bedplate_server.hosting.supervisor import Supervisor
 
 _CHECK_S = 0.1
 _CANCELLING_S = 5.0
+_PATIENCE_S = 10.0
 
 
 class ModelPool:
@@ -37,12 +38,16 @@ class ModelPool:
         self.budget = Budget(self.models, memory_bytes) if is_divided else None
         self.described = asyncio.Event()
         """Set once every model's tasks and adapters are known, or it has failed."""
+        self.begun = asyncio.Event()
+        """Set once loads may begin. They do not wait for another model's slow download."""
         self.started = asyncio.Event()
         """Set once the models that are not lazy have loaded, or failed."""
         self._supervisors = {
             model: Supervisor(model, self.budget, max_restarts, partial(self._describe, model))
             for model in self.models
         }
+        self._patience_s = None if always_divides or len(entries) == 1 else _PATIENCE_S
+        self._checks: dict[HostedModel, asyncio.Task[None]] = {}
         self._stopped: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     @property
@@ -52,17 +57,21 @@ class ModelPool:
 
     async def start(self, also: Sequence[HostedModel] = ()) -> None:
         """Download every model, and load those that are not lazy, and `also` these."""
-        for model, supervisor in self._supervisors.items():
-            try:
-                if self.budget or model.entry.is_lazy:
-                    await self._describe(model)
-            except Exception as error:
-                supervisor.fail_load(error)
+        for model in [x for x in self.models if self.budget or x.entry.is_lazy]:
+            self._checks[model] = self._supervisors[model].describe()
+            _, slow = await asyncio.wait([self._checks[model]], timeout=self._patience_s)
+            if slow:
+                log.warning(f"{model.name} is still downloading. The others start without it.")
+        pending = {model: check for model, check in self._checks.items() if not check.done()}
+        for check in pending.values():
+            check.add_done_callback(self._note_checked)
+        self._note_checked()
         eager = [x for x in self.models if (x in also or not x.entry.is_lazy) and not x.error]
         # Caches come last, since they take what the others turn out to leave.
         eager.sort(key=lambda x: x.preview is not None and has_free_cache(x.preview.config))
         loads = [load for model in eager if (load := self._supervisors[model].wake())]
-        self.described.set()
+        self.begun.set()
+        await asyncio.gather(*(self._load_once_checked(x) for x in eager if x in pending))
         if loads:
             await asyncio.wait(loads)
         self.started.set()
@@ -78,8 +87,8 @@ class ModelPool:
         """Cancel the loads, and refuse those who wait for one. Ready models go on serving."""
         if not self._stopped.done():
             self._stopped.set_result(None)
-            self.described.set()
-            self.started.set()
+            for event in (self.described, self.begun, self.started):
+                event.set()
             for task in self._tasks():
                 task.cancel()
 
@@ -101,7 +110,7 @@ class ModelPool:
             if name in model.names or name in model.flags.adapters:
                 return model
         able = [model for model in self.models if task in model.tasks]
-        if not name and len(able) == 1:
+        if not name and len(able) == 1 and self.described.is_set():
             return able[0]
         choices = [model.name for model in able or self.models]
         if name:
@@ -130,8 +139,8 @@ class ModelPool:
             model.admit()
         elif self._stopped.done():
             raise ApiError("The server is stopping.", status=503, code="engine_unavailable")
-        elif not self.described.is_set():
-            await self.described.wait()
+        elif not self.begun.is_set():
+            await self.begun.wait()
         else:
             if change := self._supervisors[model].wake():
                 await asyncio.wait([change, self._stopped], return_when=asyncio.FIRST_COMPLETED)
@@ -141,9 +150,27 @@ class ModelPool:
     async def _describe(self, model: HostedModel) -> None:
         """Adapters that were given once go to the first model that generates, or to none."""
         earlier = self.models[: self.models.index(model)]
+        if earlier and model.entry.shared.adapters:
+            await asyncio.wait([self._checks[each] for each in earlier])
         await model.describe(
             takes_adapters=all(x.tasks and "generate" not in x.tasks for x in earlier)
         )
+
+    async def _load_once_checked(self, model: HostedModel) -> None:
+        await asyncio.wait([self._checks[model]])
+        if not model.error and (load := self._supervisors[model].wake()):
+            await asyncio.wait([load])
+
+    def _note_checked(self, _: object = None) -> None:
+        if self.described.is_set() or not all(check.done() for check in self._checks.values()):
+            return
+        self.described.set()
+        taken = {name for model in self.models for name in model.flags.adapters}
+        for name in self.models[0].entry.shared.adapters.keys() - taken:
+            log.warning(
+                f"The adapter {name!r} is not served: it is for the first model that generates, "
+                "and there is none, or an earlier model has failed."
+            )
 
     def _tasks(self) -> list[asyncio.Task[None]]:
         return [task for supervisor in self._supervisors.values() for task in supervisor.tasks]

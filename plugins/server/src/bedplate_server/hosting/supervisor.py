@@ -64,6 +64,10 @@ class Supervisor:
     def _is_changing(self) -> bool:
         return self._change is not None and not self._change.done()
 
+    def describe(self) -> asyncio.Task[None]:
+        """Start to download and check the model."""
+        return self._begin(self._check_files())
+
     def wake(self) -> asyncio.Task[None] | None:
         """Return the change in progress, or start a load. None if it is too soon to try again."""
         if self._is_changing:
@@ -84,7 +88,7 @@ class Supervisor:
         elif not self.tasks and self._lacks_replicas:
             self._replica_restart = asyncio.create_task(self._restart_replicas())
 
-    def fail_load(self, error: Exception) -> None:
+    def _fail_load(self, error: Exception) -> None:
         self._model.note_failure("load", error)
         self._model.state = "failed"
         self._back_off.fail()
@@ -95,16 +99,27 @@ class Supervisor:
         self._change = asyncio.create_task(work)
         return self._change
 
+    async def _check_files(self) -> None:
+        self._model.state = "loading"
+        try:
+            await self._describe()
+            self._model.state = "unloaded"
+        except Exception as error:
+            self._fail_load(error)
+
     async def _load(self) -> None:
+        had_failed = self._model.state == "failed"
         try:
             if self._budget and not self._model.preview:
                 await self._describe()
             await self._bring_up("loading")
+            if had_failed:  # Those tries were no restarts.
+                self._back_off = BackOff()
         except Exception as error:
             await self._model.close()
-            self.fail_load(error)
+            self._fail_load(error)
 
-    async def _bring_up(self, state: State) -> None:
+    async def _bring_up(self, state: State, suspension: State | None = None) -> None:
         model = self._model
         while model.is_draining and model.state == "ready":  # It may not have to go after all.
             await asyncio.sleep(_POLL_S)
@@ -118,6 +133,8 @@ class Supervisor:
             elif not await self._budget.load(model):
                 model.state = "asleep" if model.engine else "unloaded"
                 return
+            if suspension:
+                await model.suspend(suspension)
         model.state, model.error, model.last_used = "ready", "", time.monotonic()
         model.admit()  # before another model that wants its room can take it for idle
         log.info(f"{model.name} is ready.")
@@ -139,6 +156,7 @@ class Supervisor:
         async with model.changing:
             if not model.has_died:  # A sleep that failed has closed it since.
                 return
+            suspension = model.shown_state if model.is_suspended else None
             was_asleep, model.state = model.state == "asleep", "restarting"
             await model.bury()
         self._replica_back_off = BackOff()
@@ -148,7 +166,7 @@ class Supervisor:
         while self._may_retry(self._back_off, "has failed", model.error):
             await asyncio.sleep(self._back_off.delay_s)
             try:
-                await self._bring_up("restarting")
+                await self._bring_up("restarting", suspension)
                 return
             except Exception as error:
                 model.note_failure("load", error)

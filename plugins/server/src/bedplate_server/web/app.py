@@ -28,6 +28,7 @@ from bedplate_server.web.keys import Key
 from bedplate_server.web.posts import Offload, PostRoutes
 from bedplate_server.web.queue import Queue
 from bedplate_server.web.replies import error_reply, json_reply
+from bedplate_server.web.request_log import DISCONNECTED
 from bedplate_server.web.running import Runner
 from bedplate_server.web.status import add_status_routes, make_probes
 
@@ -143,5 +144,9 @@ async def _refuse(request: Request, error: Exception) -> Response:
             param = str(first_error["loc"][1])
             error = ApiError(f"Invalid {param}: {first_error['msg']}.", param)
         case ClientDisconnect():
-            error = ApiError("The connection closed before the body's end.")
+            error = ApiError(
+                "The connection closed before the body's end.",
+                status=DISCONNECTED,
+                code="disconnected",
+            )
     return error_reply(request.scope["path"], error)

@@ -24,7 +24,7 @@ _MOST_CHARACTERS = 200
 _VISIBLE = string.punctuation + " "
 _BARE = frozenset(string.ascii_letters + string.digits + "/_.:+-")
 _POLLED = {"/health", "/livez", "/readyz", "/metrics"}
-_DISCONNECTED = 499  # nginx's status for it
+DISCONNECTED = 499  # nginx's status for it
 _MOST_UNWRITTEN_LINES = 10_000
 
 
@@ -59,7 +59,7 @@ class RequestLog:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         given = next((value for name, value in scope["headers"] if name == _ID_HEADER), b"")
         request_id = quote(given[:_MOST_CHARACTERS].strip(), _VISIBLE) or secrets.token_hex(16)
-        record, status, is_complete = RequestRecord(), _DISCONNECTED, False
+        record, status, is_complete = RequestRecord(), DISCONNECTED, False
         arrival = record.arrival
 
         async def send_with_id(message: Message) -> None:

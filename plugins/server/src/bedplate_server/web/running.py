@@ -14,6 +14,7 @@ from starlette.types import Receive, Scope, Send
 
 from bedplate_server.api.backend import Backend
 from bedplate_server.api.bodies import to_json
+from bedplate_server.api.errors import ApiError
 from bedplate_server.api.handler import GenerationHandler, Handler, Json
 from bedplate_server.api.record import RequestRecord, current_record
 from bedplate_server.hosting.model import HostedModel
@@ -98,10 +99,12 @@ class _HandlerReply(Response):
         record, pool = self._record, self._pool
         record.awaits_model = True
         async with self._queue.deadline(record):
-            if not pool.described.is_set():
-                with self._queue.reserve(1):
+            try:
+                model = self._find_model()
+            except ApiError:  # It may be a model's task or adapter that is not known yet.
+                with nullcontext() if pool.described.is_set() else self._queue.reserve(1):
                     await pool.described.wait()
-            model = self._find_model()
+                model = self._find_model()
             record.model = model.name
             with nullcontext() if model.is_ready else self._queue.reserve(1):
                 backend = await using_model.enter_async_context(pool.use(model, self))

@@ -54,8 +54,8 @@ def add_status_routes(app: FastAPI, pool: ModelPool) -> None:
         }
 
     async def until_known() -> None:
-        """Wait until each model has been described. A lone one is that only once it has loaded."""
-        await (pool.described if pool.budget else pool.started).wait()
+        """Wait until the models have been described. A lone one is only once it has loaded."""
+        await (pool.begun if pool.budget else pool.started).wait()
 
     @app.get("/v1/models")
     async def list_models() -> Response:
