@@ -131,6 +131,32 @@ def test_tiny_classifiers_match_transformers(tmp_path, family, changes, settings
     assert [x.label for x in results] == [labels["id2label"][n] for n in logits.argmax(1).tolist()]
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"plugins": [ReferenceDevice()]},
+        slow({"tensor_parallel_size": 2}),
+        slow({"pipeline_parallel_size": 2}),
+    ],
+    ids=lambda value: str(value)[:14],
+)
+def test_a_pairs_second_text_has_its_own_token_type(settings):
+    pair = "What is a bedplate?", "The base of a machine. [PAD]"
+    inputs = transformers.AutoTokenizer.from_pretrained(RERANKER)(*([x] for x in pair))
+    model = getattr(transformers, CLASSIFIER).from_pretrained(RERANKER)
+    with torch.no_grad():
+        expected = model(**inputs.convert_to_tensors("pt")).logits[0].tolist()
+    with Engine(RERANKER, **settings) as engine:
+        assert engine.score(*pair) == pytest.approx(expected, abs=1e-4)
+
+
+def test_token_types_need_no_second_table_of_words(reranker):
+    model = getattr(transformers, CLASSIFIER).from_pretrained(RERANKER)
+    (weights,) = (item for item in reranker.memory().items if item.name == "weights")
+    assert weights.size_bytes < 1.1 * sum(each.nbytes for each in model.parameters())
+
+
 def test_a_reranker_without_a_stated_activation_scores_by_the_sigmoid(tmp_path):
     make_checkpoint(tmp_path, "bert", kind=CLASSIFIER, num_labels=1)
     with Engine(tmp_path) as engine:

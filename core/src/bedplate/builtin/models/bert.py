@@ -91,8 +91,7 @@ class Bert(Model):
     @classmethod
     def weight_specs(cls, config: Config) -> Sequence[WeightSpec]:
         model, weights = config.model, WeightList()
-        _list_embedding(weights, model)
-        _list_positions(weights, model)
+        _list_embeddings(weights, model)
         weights.norm("embedding_norm", "embeddings.LayerNorm", model.hidden_size, bias=True)
         for index in range(len(model.layers)):
             _list_layer(weights.layer(index, f"encoder.layer.{index}."), model, index)
@@ -116,13 +115,24 @@ class Bert(Model):
 
     def embed(self, batch: Batch) -> Tensor:
         ops, weights = self.ops, self.weights
+        positions = ops.embed(batch.positions, weights["position_embedding"])
         if self.config.model.num_token_types > 1:
-            tokens = ops.embed(batch.token_ids, weights["embedding"])
+            summed = self._embed_pair(batch, positions)
         else:
-            tokens = self.embed_tokens(batch)
-        summed = ops.add(tokens, ops.embed(batch.positions, weights["position_embedding"]))
+            summed = ops.add(self.embed_tokens(batch), positions)
         norm = weights["embedding_norm"], weights["embedding_norm_bias"]
         return ops.layer_norm(summed, *norm, self.config.model.norm_eps)
+
+    def _embed_pair(self, batch: Batch, first_positions: Tensor) -> Tensor:
+        """Add tokens to positions, where ids of the second type come after the vocabulary."""
+        ops, weights, ids = self.ops, self.weights, batch.token_ids
+        words = weights["embedding"]
+        count = words.spec.shape[0]
+        tokens = ops.add(ops.embed_share(ids, words, 0), ops.embed_share(ids, words, count))
+        is_second = ops.embed_share(ids, weights["ones"], count)
+        second_positions = ops.embed(batch.positions, weights["second_position_embedding"])
+        choices = is_second, second_positions, first_positions
+        return ops.add(tokens, ops.apply("where", lambda x, y, z: y.where(x > 0, z), *choices))
 
     def final_norm(self, hidden: Tensor) -> Tensor:
         return hidden
@@ -178,40 +188,38 @@ class BertLayer:
         return self.mlp_norm(ops.add(hidden, ops.all_reduce(self.down(inner))))
 
 
-def _list_embedding(weights: WeightList, model: ModelSpec) -> None:
-    """List the tokens' table. For pairs it follows again, with what the second type changes."""
+def _list_embeddings(weights: WeightList, model: ModelSpec) -> None:
     count, size = model.vocab_size, model.hidden_size
+    _list_positions(weights, model, "position_embedding", token_type=0)
     if model.num_token_types == 1:
         weights.tensor("embedding", "embedding", _WORDS, (count, size), sharding="vocabulary")
         return
-
-    def for_both_types(stored: Tensor) -> Tensor:
-        table = stored[:count].float().repeat(2, 1)
-        table[count:] += stored[count + 1].float() - stored[count].float()
-        return table
-
-    stored = {_WORDS: (count, size), _TYPES: (model.details["token_types"], size)}
-    shape = 2 * count, size
+    weights.tensor("embedding", "embedding", _WORDS, (count, size), sharding="replicated")
+    _list_positions(weights, model, "second_position_embedding", token_type=1)
+    # Looking an id up in this tells its type.
     weights.fused(
-        "embedding", "embedding", stored, shape, arrange=for_both_types, sharding="replicated"
+        "ones",
+        "embedding",
+        {_TYPES: (model.details["token_types"], size)},
+        (count, 1),
+        arrange=lambda stored: stored.new_ones(count, 1),
+        sharding="replicated",
     )
 
 
-def _list_positions(weights: WeightList, model: ModelSpec) -> None:
-    """List the position table. Every token has the first type, so that type's row is added in."""
+def _list_positions(weights: WeightList, model: ModelSpec, name: str, token_type: int) -> None:
+    """List a table of positions, with the row of a token type added in."""
     first, size = model.details["first_position"], model.hidden_size
     end = first + model.max_positions
     tables = {"embeddings.position_embeddings.weight": (end, size)}
     if num_types := model.details["token_types"]:
         tables[_TYPES] = num_types, size
-    weights.fused(
-        "position_embedding",
-        "embedding",
-        tables,
-        (model.max_positions, size),
-        arrange=lambda stored: stored[first:end].float() + (stored[end] if num_types else 0),
-        sharding="replicated",
-    )
+
+    def arrange(stored: Tensor) -> Tensor:
+        return stored[first:end].float() + (stored[end + token_type] if num_types else 0)
+
+    shape = model.max_positions, size
+    weights.fused(name, "embedding", tables, shape, arrange=arrange, sharding="replicated")
 
 
 def _list_layer(weights: WeightList, model: ModelSpec, index: int) -> None:
