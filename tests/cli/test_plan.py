@@ -2,6 +2,7 @@ import re
 
 import pytest
 
+from bedplate.builtin.commands.report import Section, print_report
 from cli.samples.devices import HOSTILE, MIB
 
 
@@ -28,6 +29,12 @@ def test_the_report_has_every_part_within_80_columns(plan):
         "puppet 1.25 s rehearsed 4 scenes",
     }
     assert any(re.fullmatch(r"  load the weights +[\d.]+ s +\+0 B", line) for line in lines)
+
+
+@pytest.mark.parametrize("row", [("none",), ("none", ""), ("none", "", "")])
+def test_empty_columns_fold_no_word(capsys, row):
+    print_report([Section("Adjusted settings", [row], "<<<")])
+    assert capsys.readouterr().out == "Adjusted settings\n  none\n"
 
 
 def test_json_has_the_same_in_numbers(plan):

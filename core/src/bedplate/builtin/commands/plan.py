@@ -213,7 +213,7 @@ def _cache(plan: Plan) -> Section:
     block_size = config.settings.block_size
     if not plan.cache_bytes:
         keeps = "its own state" if config.model.task == "generate" else "nothing"
-        return Section("KV cache", [(f"none: this model keeps {keeps} between steps",)], "<")
+        return Section("KV cache", [(f"none: this model keeps {keeps} between steps",)])
     rows = [("size", f"{format_bytes(plan.cache_bytes)} of {config.kv_cache_dtype}")]
     if config.state_bytes:
         sequences = config.settings.max_num_seqs

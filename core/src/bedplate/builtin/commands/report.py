@@ -74,10 +74,12 @@ def print_report(sections: Iterable[Section]) -> None:
     with console.capture() as capture:
         for title, rows, alignment in sections:
             grid = Table.grid(padding=(0, 2))
-            for mark in alignment:
+            # An empty last column makes rich fold the one before it.
+            used = max((at + 1 for row in rows for at, cell in enumerate(row) if cell), default=0)
+            for mark in alignment[:used]:
                 grid.add_column(justify="left" if mark == "<" else "right", overflow="fold")
             for row in rows:
-                grid.add_row(*map(render, row))
+                grid.add_row(*map(render, row[:used]))
             if rows:
                 console.print(render(Styled(title, "bold")), Padding.indent(grid, 2))
                 console.print()
