@@ -2,7 +2,10 @@
 
 import asyncio
 import contextlib
+import gc
 import socket
+import struct
+import weakref
 
 import pytest
 import uvicorn
@@ -84,7 +87,8 @@ def client(monkeypatch):
         client.start()
         yield client
         client.socket.close()
-        client.served.transport.abort()
+        if client.served:
+            client.served.transport.abort()
         client.settle()
 
 
@@ -133,6 +137,18 @@ def test_an_idle_connection_is_kept_from_its_last_reply(client):
         client.send(GET)
         assert (client.read().endswith(b"done"), client.wait(119)) == (True, True)
     assert (client.wait(2), client.read()) == (False, b"")
+
+
+def test_a_connection_that_its_client_resets_is_freed_at_once(client):
+    client.send(GET)
+    assert client.read().endswith(b"done")
+    client.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    client.socket.close()
+    client.settle()
+    assert client.is_dropped
+    connection, client.served = weakref.ref(client.served), None
+    gc.collect()
+    assert connection() is None
 
 
 def test_a_slow_answer_is_not_the_clients_fault(client):

@@ -18,6 +18,7 @@ from bedplate_server.api.backend import Backend, Services
 from bedplate_server.api.metrics import FailureKind, State
 from bedplate_server.config.merge import ModelEntry
 from bedplate_server.hosting.applicable import find_lost, resolve
+from bedplate_server.hosting.heap import trim_heap
 from bedplate_server.hosting.memory import Footprint, estimate, measure
 
 log = Logger("server")
@@ -170,6 +171,7 @@ class HostedModel:
             try:
                 if self.engine and not closes:
                     await self.engine.sleep(2)
+                    trim_heap()
                     return
             except BedplateError as error:
                 log.info(f"{self.name} cannot sleep, so it is unloaded. {error}")
@@ -224,6 +226,8 @@ class HostedModel:
         backend, self.backend = self.backend, None
         if backend:
             await backend.engine.close()
+            del backend  # It holds the tokenizer.
+            trim_heap()
 
 
 def _slots_of(engine: AsyncEngine) -> dict[str, int]:

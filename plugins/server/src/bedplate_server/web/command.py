@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import asyncio
-import ctypes
-import os
 import signal
 import sys
-from contextlib import redirect_stdout, suppress
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,6 +15,7 @@ from bedplate.cli import EngineFlags
 from bedplate_server.arguments import ServedNames
 from bedplate_server.config.merge import configure
 from bedplate_server.config.options import ServerOptions
+from bedplate_server.hosting.heap import limit_arenas
 from bedplate_server.web.keys import KEY_VARIABLE, read_keys
 from bedplate_server.web.listener import allow_many_connections, is_loopback, listen
 from bedplate_server.web.replies import log
@@ -28,7 +27,6 @@ def _flag(name: str, metavar: str | None, meaning: str) -> Any:
     return typer.Option(f"--{name}", metavar=metavar, help=meaning)
 
 
-_M_ARENA_MAX, _ARENAS = -8, 1
 _DEFAULT = ServerOptions()
 _MODELS = typer.Argument(
     metavar="MODEL...", help="Names on the Hugging Face hub, folders or files."
@@ -108,7 +106,7 @@ def serve(
     options, entries = configure(model or (), names or (), config, typed, flags)
     keys, tls = read_keys(options), make_tls_context(options)
     allow_many_connections()
-    _limit_arenas()
+    limit_arenas()
     # A vendor's SDK prints as it starts.
     with listen(options.host, options.port) as listener, redirect_stdout(sys.stderr):
         if not (keys or is_loopback(listener)):
@@ -122,10 +120,3 @@ def serve(
         ending_signal = asyncio.run(run())
     if ending_signal == signal.SIGINT:
         raise KeyboardInterrupt
-
-
-def _limit_arenas() -> None:
-    """glibc gives threads arenas of their own, and gives back all free memory only of the first."""
-    if "MALLOC_ARENA_MAX" not in os.environ:
-        with suppress(AttributeError):  # Other C libraries have no `mallopt`.
-            ctypes.CDLL(None).mallopt(_M_ARENA_MAX, _ARENAS)

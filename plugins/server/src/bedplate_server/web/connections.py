@@ -73,6 +73,9 @@ class Connection(H11Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
+        # After a reset uvicorn leaves this running, and it holds on to the last request.
+        if self.timeout_keep_alive_task:
+            self.timeout_keep_alive_task.cancel()
         self._on_close()
 
     def data_received(self, data: bytes) -> None:
