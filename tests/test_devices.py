@@ -31,7 +31,9 @@ without_a_card = pytest.mark.skipif(
 )
 @pytest.mark.slow
 def test_a_real_model_on_a_simulated_device(settings, most_kl):
-    question = [{"role": "user", "content": "What is the capital of France?"}]
+    # In float32 each token of this reply leads by about 1.9 or more. Without "Be brief", the end
+    # leads by only 0.26, and int8's rounding decides it.
+    question = [{"role": "user", "content": "What is the capital of France? Be brief."}]
     token_ids = prose_tokens(MODEL, 255)
     with Engine(MODEL, simulate=True, max_model_len=256, max_num_seqs=2, **settings) as engine:
         [answer] = engine.chat(question, SamplingParams(max_tokens=12, temperature=0))

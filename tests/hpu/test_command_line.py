@@ -20,9 +20,10 @@ def test_a_real_model_answers():
     typed = "--device hpu --simulate --temperature 0 --max-tokens 12"
     typed += " --max-model-len 256 --max-num-seqs 2"
     model = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    result = bedplate("run", model, "What is the capital of France?", *typed.split())
+    # Without "Be brief", whether the reply ends here is nearly a tie, which rounding could decide.
+    result = bedplate("run", model, "What is the capital of France? Be brief.", *typed.split())
     assert result.stdout == "The capital of France is Paris.\n"
-    assert result.stderr == "hpu (simulated): 37 tokens in, 8 out\n"
+    assert result.stderr == "hpu (simulated): 40 tokens in, 8 out\n"
 
 
 @pytest.mark.parametrize(
