@@ -18,9 +18,11 @@ constexpr Size kFewestRowsToStageTogether = 4;
 
 // How far ahead to fetch when the weights are read just once. A narrow tile has too few streams
 // to leave that to the processor.
-inline Size streaming_prefetch_bytes(Size rows) {
+template <class Codec>
+Size streaming_prefetch_bytes(Size rows) {
   if (reads_few_streams(rows)) return kFewStreamsAheadBytes;
   if (kLanes == 16) return 768;
+  if (IsLowBits<Codec> && kLanes == 8) return 1536;  // a step's last lines are read with its first
   return rows <= 2 ? 256 : 4096;
 }
 
@@ -179,7 +181,7 @@ class LinearBlock {
     const Size passes = divide_up(rows.size(), by_amx ? kAmxRows : kTileRows);
     // With several passes over a segment, each fetches its share of a later one. So does unpacking.
     const Size shares = passes + kUnpacks;
-    const Size lead_bytes = shares == 1 ? streaming_prefetch_bytes(rows.size())
+    const Size lead_bytes = shares == 1 ? streaming_prefetch_bytes<Codec>(rows.size())
                                         : std::min(steps_, kSegmentSteps * (1 + kUnpacks)) * kStepBytes;
     const Size prefetch_stride = divide_up(kStepBytes, kFetchesOf<Used> * shares);
     for (Size start = 0; start < steps_; start += kSegmentSteps) {

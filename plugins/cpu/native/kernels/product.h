@@ -196,7 +196,8 @@ concept HasDoubleSums = sizeof(typename Codec::Sum) == 2 * sizeof(Floats);
 template <class Codec>
 constexpr int widest_tile(int rows) {
   // Taking codes apart needs registers of its own.
-  if constexpr (IsGrouped<Codec>) return std::min(tile_vectors(rows), Codec::kUnits < Int8::kUnits ? 8 : 16);
+  if constexpr (IsLowBits<Codec> && kLanes == 8) return 4;
+  else if constexpr (IsGrouped<Codec>) return std::min(tile_vectors(rows), Codec::kUnits < Int8::kUnits ? 8 : 16);
   else return tile_vectors(rows) / (HasDoubleSums<Codec> && rows > 2 ? 2 : 1);
 }
 

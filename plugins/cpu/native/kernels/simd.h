@@ -155,17 +155,23 @@ ALWAYS_INLINE Words look_up_bytes(Words table, Words indices) {
 
 // Takes each byte from `yes` where that byte of `flags` has this bit, and otherwise from `no`.
 ALWAYS_INLINE Words select_bytes(Words flags, int bit, Words yes, Words no) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  return Words(_mm256_blendv_epi8(NativeInts(no), NativeInts(yes), NativeInts(flags << (7 - bit))));
+#else
   const auto mask = std::int8_t(1 << bit);
   return Words((Octets(flags) & mask) != 0 ? Octets(yes) : Octets(no));
+#endif
 }
 
 // Inverts each byte where that byte of `flags` has this bit.
 ALWAYS_INLINE Words invert_bytes(Words flags, int bit, Words x) {
-  const auto mask = std::int8_t(1 << bit);
-#ifdef __AVX512F__
-  const auto flagged = _mm512_test_epi8_mask(NativeInts(flags), _mm512_set1_epi8(mask));
+#if defined(__AVX512F__)
+  const auto flagged = _mm512_test_epi8_mask(NativeInts(flags), _mm512_set1_epi8(std::int8_t(1 << bit)));
   return Words(_mm512_mask_sub_epi8(NativeInts(x), flagged, _mm512_set1_epi8(-1), NativeInts(x)));
+#elif defined(__AVX2__)
+  return x ^ Words(Octets(flags << (7 - bit)) < 0);  // a mask for each bit would take a register
 #else
+  const auto mask = std::int8_t(1 << bit);
   return x ^ Words((Octets(flags) & mask) == mask);
 #endif
 }
